@@ -1,0 +1,16 @@
+import os
+
+os.environ["QNN_SDK_ROOT"] = ""  # keeps ExecuTorch from downloading the SDK
+
+import pytest
+import torch
+from hypothesis import settings
+
+torch.set_num_threads(1)  # the tests run in several processes
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,1 @@
+"""Graph to results: coverage, checks, cost and differences."""

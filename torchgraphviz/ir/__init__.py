@@ -1,0 +1,1 @@
+"""Frozen data that knows no file format and no torch."""

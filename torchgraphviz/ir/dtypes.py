@@ -1,0 +1,63 @@
+"""Facts about dtypes, which are named as in torch, without the prefix."""
+
+import re
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+SCALAR_TYPES = frozenset({"SymInt", "SymFloat", "SymBool"})
+_FLOAT8_LIMITS = {
+    "float8_e4m3fn": 448,
+    "float8_e4m3fnuz": 240,
+    "float8_e5m2": 57344,
+    "float8_e5m2fnuz": 57344,
+}
+
+
+@cache
+def storage_bits(dtype: str | None) -> int | None:
+    """Bits that one element occupies."""
+    if dtype == "bool":
+        return 8
+    found = re.match(r"(?:q?u?int|b?float|complex)(\d{1,3})", dtype or "")
+    return int(found[1]) if found else None
+
+
+def is_float(dtype: str | None) -> bool:
+    return dtype is not None and dtype.startswith(("float", "bfloat", "complex"))
+
+
+def is_narrow(dtype: str | None) -> bool:
+    """Whether the dtype is one that quantized values are stored in, and little else."""
+    return dtype != "bool" and (storage_bits(dtype) or 64) <= 8
+
+
+@cache
+def full_range(dtype: str | None) -> tuple[int, int] | None:
+    """The lowest and highest value of an integer or float8 dtype."""
+    if dtype in _FLOAT8_LIMITS:
+        return -_FLOAT8_LIMITS[dtype], _FLOAT8_LIMITS[dtype]
+    bits = storage_bits(dtype)
+    if dtype is None or not bits or "int" not in dtype:
+        return None
+    return (0, 2**bits - 1) if "uint" in dtype else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def numpy_dtype(dtype: str) -> "np.dtype[Any] | None":
+    """The numpy dtype with the same bytes, if there is one."""
+    if dtype.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, dtype)) if hasattr(ml_dtypes, dtype) else None
+    known = re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)", dtype)
+    return np.dtype(dtype) if known else None
+
+
+def widened(array: Array) -> Array:
+    """The same values in a dtype that numpy computes with quickly and exactly."""
+    is_small_float = array.dtype.kind not in "biuc" and array.dtype.itemsize < 4
+    return array.astype(np.float32) if is_small_float else array

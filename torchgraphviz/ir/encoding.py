@@ -1,0 +1,105 @@
+"""How the stored numbers of a tensor map to real ones: real = scale * (q - zero_point)."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from torchgraphviz.ir.dtypes import Array, is_float, storage_bits
+
+Scheme = Literal["per-tensor", "per-channel", "per-block", "dynamic", "unreadable"]
+
+
+@dataclass(frozen=True)
+class ScaleSummary:
+    """The digest is equal exactly when the scales, as float32, and the zero points are."""
+
+    count: int
+    scale_min: float
+    scale_max: float
+    zero_point_min: float
+    zero_point_max: float
+    real_min: float | None
+    real_max: float | None
+    digest: str
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """`scales` and `zero_points` are flat, read-only and in row-major order of channels or blocks.
+
+    They are None for dynamic and unreadable encodings, and where a snapshot kept only a summary.
+    Whatever else the program does not state is None too, and `note` says why.
+    """
+
+    scheme: Scheme
+    dtype: str | None
+    qmin: int | None = None
+    qmax: int | None = None
+    scales: Array | None = None
+    zero_points: Array | None = None
+    axis: int | None = None
+    block: tuple[int | str, ...] | None = None
+    scale_dtype: str = "float32"
+    note: str = ""
+    saw_no_data: bool = False
+    recorded_summary: ScaleSummary | None = None
+
+    @property
+    def bits(self) -> int | None:
+        """The width that the range needs, whatever the storage."""
+        if is_float(self.dtype):
+            return storage_bits(self.dtype)
+        if self.qmin is None or self.qmax is None:
+            return None
+        return max(self.qmax - self.qmin, 1).bit_length()
+
+    @property
+    def is_static(self) -> bool:
+        return self.scheme not in ("dynamic", "unreadable")
+
+    @cached_property
+    def summary(self) -> ScaleSummary | None:
+        scales, zero_points = self.scales, self.zero_points
+        if scales is None or zero_points is None:
+            return self.recorded_summary
+        zero_min, zero_max = float(zero_points.min()), float(zero_points.max())
+        scale_min, scale_max = float(scales.min()), float(scales.max())
+        # With one zero point the extreme scales decide the range, which spares a large array.
+        uniform = zero_min == zero_max
+        zeros = (zero_points[:1] if uniform else zero_points).astype("<f8") + 0.0
+        real_min = real_max = None
+        with np.errstate(all="ignore"):
+            if self.qmin is not None and self.qmax is not None:
+                factors = np.array([scale_min, scale_max]) if uniform else scales
+                if uniform or len(zeros) == len(factors):
+                    ends = np.array([(end - zeros) * factors for end in (self.qmin, self.qmax)])
+                    real_min, real_max = float(ends.min()) + 0.0, float(ends.max()) + 0.0
+            digest = hashlib.sha256(np.ascontiguousarray(scales, "<f4").data)
+        digest.update(zeros.data)
+        extremes = (scale_min, scale_max, zero_min, zero_max, real_min, real_max)
+        return ScaleSummary(len(scales), *extremes, digest.hexdigest()[:32])
+
+    @cached_property
+    def _identity(self) -> tuple[object, ...]:
+        digest = self.summary and self.summary.digest
+        return self.scheme, self.dtype, self.qmin, self.qmax, self.axis, self.block, digest
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Encoding) and self._identity == other._identity)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+
+def frozen_numbers(scales: Array, zero_points: Array) -> tuple[Array, Array]:
+    """Flat read-only copies, so that training on does not change a graph already read."""
+    scales = scales.flatten()
+    if zero_points.size in (1, scales.size) and zero_points.min() == zero_points.max():
+        zero_points = np.broadcast_to(zero_points.flat[0], scales.shape)
+    else:
+        zero_points = zero_points.flatten()
+    scales.flags.writeable = zero_points.flags.writeable = False
+    return scales, zero_points

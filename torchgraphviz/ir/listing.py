@@ -1,0 +1,47 @@
+"""The graph as aligned lines of text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from torchgraphviz.ir.op import Op, id_order
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.text import encoding_text, printable, shape_text
+
+COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
+_WIDEST_ALIGNED = 44
+
+
+def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]]:
+    """A row of COLUMNS for each op, input and constant, and each further result of an op."""
+    listed: Mapping[str, Tensor] = {
+        tensor.id: tensor for tensor in tensors if not (tensor.is_folded or tensor.is_unused)
+    }
+    rows = [
+        [tensor.id, tensor.role, tensor.name, *_described(tensor), tensor.module]
+        for tensor in listed.values()
+        if tensor.role != "activation"
+    ]
+    for op in ops:
+        if not op.is_shown and op.role != "call":
+            continue
+        inputs = " ".join(operand.tensor for operand in op.operands)
+        if op.role == "call":
+            inputs = " ".join(str(value) for value in op.arguments.values())
+        own = _described(listed[op.id]) if op.id in listed else ["", "", ""]
+        rows.append([op.id, op.title, inputs, *own, op.module])
+        parts = (listed[id] for id in op.results if id != op.id and id in listed)
+        rows += [[part.id, "", "", *_described(part), ""] for part in parts]
+    return sorted(rows, key=lambda row: id_order(row[0]))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Columns padded to a common width, which one very long cell does not get to set."""
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= _WIDEST_ALIGNED), default=0)
+        for column in zip(*rows, strict=True)
+    ]
+    return "\n".join(printable("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
+
+
+def _described(tensor: Tensor) -> list[str]:
+    shape = shape_text(tensor.shape) if tensor.size is None else str(tensor.size)
+    return [tensor.dtype or "", shape, "; ".join(map(encoding_text, tensor.encodings))]

@@ -1,0 +1,111 @@
+"""The short texts for numbers, shapes and encodings that every output shares."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+
+from torchgraphviz.ir.dtypes import is_float, storage_bits
+from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.op import Argument, Ref
+from torchgraphviz.ir.sizes import Size
+from torchgraphviz.ir.tensor import Tensor
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that XML, cells and terminals cannot hold."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shortened(text: str, limit: int) -> str:
+    """Cut in the middle, since both ends of a path or a name tell something."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number_text(number: float) -> str:
+    """Whole numbers in full, others to four significant digits."""
+    if not math.isfinite(number):
+        return str(number)
+    if number == int(number) and abs(number) < 1e10:
+        return str(int(number))
+    if 1e-3 <= abs(number) < 1e4:
+        return f"{number:.4g}"
+    digits, exponent = f"{number:.3e}".split("e")
+    return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
+
+
+def range_text(low: float, high: float) -> str:
+    first, last = number_text(low), number_text(high)
+    return first if first == last else f"{first}…{last}"
+
+
+def shape_text(shape: Iterable[Size] | None) -> str:
+    return "" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+def dtype_text(encoding: Encoding) -> str:
+    """`int4` for a four-bit range, whatever it is stored in."""
+    bits, qmin = encoding.bits, encoding.qmin
+    if bits is None or qmin is None or is_float(encoding.dtype):
+        return encoding.dtype or "?"
+    if bits == storage_bits(encoding.dtype):
+        return encoding.dtype or "?"
+    return f"{'int' if qmin < 0 else 'uint'}{bits}"
+
+
+def scheme_text(encoding: Encoding) -> str:
+    if encoding.scheme == "per-channel":
+        return f"per-channel({encoding.axis})"
+    if encoding.scheme == "per-block":
+        return f"per-block({'×'.join(map(str, encoding.block or ()))})"
+    return "observer saw no data" if encoding.saw_no_data else encoding.scheme
+
+
+def parameters_text(encoding: Encoding) -> str:
+    """Such as `s 0.02  zp -14`, or `per-channel(0)  s 0.001…0.003` when all zero points are 0."""
+    summary, single = encoding.summary, encoding.scheme == "per-tensor"
+    parts = [] if single else [scheme_text(encoding)]
+    if summary:
+        parts.append(f"s {range_text(summary.scale_min, summary.scale_max)}")
+        if single or summary.zero_point_min or summary.zero_point_max:
+            parts.append(f"zp {range_text(summary.zero_point_min, summary.zero_point_max)}")
+    return "  ".join(parts)
+
+
+def encoding_text(encoding: Encoding) -> str:
+    return f"{dtype_text(encoding)} {parameters_text(encoding)}"
+
+
+def type_text(tensor: Tensor, encoding: Encoding | None = None) -> str:
+    """Such as `int8 [1, 64]`."""
+    if tensor.size is not None:
+        return f"{tensor.dtype} {tensor.size}"
+    dtype = dtype_text(encoding) if encoding else tensor.dtype
+    return f"{dtype or ''} {shape_text(tensor.shape)}".strip() or "unknown type"
+
+
+def samples_text(tensor: Tensor) -> str:
+    return ", ".join(map(number_text, tensor.stats.samples)) if tensor.stats else ""
+
+
+def argument_text(argument: Argument, tensors: Mapping[str, Tensor]) -> str:
+    if isinstance(argument, Ref):
+        size = tensors[argument.id].size
+        return argument.id if size is None else str(size)
+    if isinstance(argument, tuple):
+        return f"[{', '.join(argument_text(item, tensors) for item in argument)}]"
+    return str(argument)
+
+
+def arguments_text(arguments: Mapping[str, Argument], tensors: Mapping[str, Tensor]) -> str:
+    return ", ".join(
+        ("" if name.isdigit() else f"{name}=") + argument_text(value, tensors)
+        for name, value in arguments.items()
+    )

@@ -1,0 +1,1 @@
+"""One reader per source. Each reports ops, arguments and annotations, and interprets nothing."""

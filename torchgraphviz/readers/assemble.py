@@ -1,0 +1,210 @@
+"""Numbers the nodes that a reader reported, and wires subgraphs to what is around them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torchgraphviz.errors import ReadError
+from torchgraphviz.ir.graph import Graph, Output, Scope, ScopeKind
+from torchgraphviz.ir.kinds import kind_of
+from torchgraphviz.ir.op import Annotation, Argument, Op, Ref
+from torchgraphviz.ir.sizes import Symbol
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.readers.raw import RawGraph, RawNode, RawValue
+from torchgraphviz.readers.symbols import SizeNamer
+
+MAX_SUBGRAPH_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class _Calling:
+    """How a higher-order op passes the arguments after its last subgraph to its subgraphs."""
+
+    kind: ScopeKind
+    labels: tuple[str, ...] = ()
+    changing_groups: int = 0
+    """The leading groups of operands that differ on each turn of a loop."""
+
+
+_CALLING = {
+    "cond": _Calling("branch", ("cond true", "cond false")),
+    "while_loop": _Calling("loop", ("while_loop condition", "while_loop body"), 1),
+    "map_impl": _Calling("loop", ("map body",), 1),
+    "scan": _Calling("loop", ("scan body",), 2),
+    "wrap_with_set_grad_enabled": _Calling("region", ("grad mode",)),
+    "wrap_with_autocast": _Calling("region", ("autocast",)),
+    "executorch_call_delegate": _Calling("delegate"),
+}
+
+
+@dataclass
+class Assembly:
+    """A graph whose quantization is not recognised yet, with the evidence for doing so."""
+
+    graph: Graph
+    annotations: dict[str, list[Annotation]] = field(default_factory=dict)
+    spare_weights: list[Tensor] = field(default_factory=list)
+    handles: dict[str, object] = field(default_factory=dict)
+    """The reader's own node for each id."""
+
+
+def assemble(methods: Mapping[str, RawGraph]) -> Assembly:
+    assembler = _Assembler()
+    for name, raw in methods.items():
+        assembler.add_method(name, raw)
+    return assembler.finish()
+
+
+class _Assembler:
+    def __init__(self) -> None:
+        self._ops: list[Op] = []
+        self._tensors: list[Tensor] = []
+        self._outputs: list[Output] = []
+        self._scopes: list[Scope] = []
+        self._symbols: dict[str, Symbol] = {}
+        self._annotations: dict[str, list[Annotation]] = {}
+        self._spare: list[Tensor] = []
+        self._handles: dict[str, object] = {}
+        self._model_name = ""
+
+    def finish(self) -> Assembly:
+        parts = tuple(self._ops), tuple(self._tensors), tuple(self._outputs), tuple(self._scopes)
+        graph = Graph(self._model_name or "model", *parts, tuple(self._symbols.values()))
+        return Assembly(graph, self._annotations, self._spare, self._handles)
+
+    def add_method(self, name: str, raw: RawGraph) -> None:
+        self._name_size = SizeNamer(name, raw, self._symbols)
+        scope = Scope(name, "method", name)
+        self._spare += [self._tensor("", n, n.results[0], scope) for n in raw.spare_weights]
+        results = self._add_scope(scope, raw, [], 0, 0)
+        names = [output.name for output in raw.outputs if output.role == "output"]
+        for index, (label, result) in enumerate(zip(names, results, strict=True)):
+            label = label or (f"output {index}" if len(names) > 1 else "output")
+            if isinstance(result, Ref):
+                self._outputs.append(Output(label, "output", name, result.id))
+            else:
+                self._outputs.append(Output(label, "output", name, None, str(result)))
+
+    def _add_scope(
+        self, scope: Scope, raw: RawGraph, operands: list[Argument], changing: int, depth: int
+    ) -> list[Argument]:
+        if depth > MAX_SUBGRAPH_DEPTH:
+            raise ReadError(f"Subgraphs are nested more than {MAX_SUBGRAPH_DEPTH} deep.")
+        self._scopes.append(scope)
+        known: dict[str, Argument] = {}
+        position = 0
+        for node in raw.nodes:
+            if node.role != "input" or scope.kind == "method":
+                self._add_node(node, _resolved(node.arguments, known), scope, known, depth)
+                continue
+            given = {"initial": operands[position]} if position < len(operands) else {}
+            if given and position >= changing:
+                known[node.results[0].key] = given["initial"]
+            else:
+                carry = replace(node, role="activation", target="loop.carry")
+                self._add_node(carry, given, scope, known, depth)
+            position += 1
+        results = []
+        for output in raw.outputs:
+            value = _resolved(output.value, known)
+            if output.role == "output":
+                results.append(value)
+            elif isinstance(value, Ref):
+                self._outputs.append(Output(output.name, "state", scope.name, value.id))
+        return results
+
+    def _add_node(
+        self,
+        node: RawNode,
+        arguments: dict[str, Any],
+        scope: Scope,
+        known: dict[str, Argument],
+        depth: int,
+    ) -> None:
+        id = f"%{len(self._handles)}"
+        self._handles[id] = node.handle
+        if node.annotations:
+            self._annotations[id] = node.annotations
+        if node.modules and not node.modules[0].path:
+            if not self._model_name and scope.kind in ("method", "delegate"):
+                self._model_name = node.modules[0].type
+            node = replace(node, modules=tuple(call for call in node.modules if call.path))
+        inner_results = None
+        place = len(self._ops)
+        if any(isinstance(value, RawGraph) for value in arguments.values()):
+            arguments, inner_results = self._add_subgraphs(id, node, arguments, scope, depth)
+        if inner_results is not None:
+            known.update(zip((value.key for value in node.results), inner_results, strict=False))
+            results: tuple[str, ...] = ()
+        else:
+            count = len(node.results)
+            results = (
+                tuple(f"{id}.{i}" for i in range(count)) if node.returns_many else (id,) * count
+            )
+            for result, value in zip(results, node.results, strict=True):
+                self._tensors.append(self._tensor(result, node, value, scope))
+                known[value.key] = Ref(result)
+        if node.role == "activation":
+            wrapped = arguments.get("0") if node.target == "higher_order.out_dtype" else None
+            kind = kind_of(wrapped if isinstance(wrapped, str) else node.target)
+            fields = id, node.name, node.target, kind, arguments, results, scope.name
+            role = "compute" if inner_results is None else "call"
+            self._ops.insert(place, Op(*fields, node.modules, node.source, role))  # type: ignore[arg-type]
+
+    def _add_subgraphs(
+        self, id: str, node: RawNode, arguments: dict[str, Any], scope: Scope, depth: int
+    ) -> tuple[dict[str, Any], list[Argument] | None]:
+        """The arguments left to the op, and the inner results if they are the op's results too."""
+        kind = kind_of(node.target)
+        bodies = {name: body for name, body in arguments.items() if isinstance(body, RawGraph)}
+        calling = _CALLING.get(kind, _Calling("branch"))
+        names = list(arguments)
+        passed = names[names.index(list(bodies)[-1]) + 1 :] if kind in _CALLING else []
+        groups = [v if isinstance(v := arguments[name], tuple) else (v,) for name in passed]
+        operands = [operand for group in groups for operand in group]
+        changing = sum(map(len, groups[: calling.changing_groups]))
+        kept = {name: value for name, value in arguments.items() if name not in passed}
+        for index, (name, body) in enumerate(bodies.items()):
+            labels = calling.labels if len(calling.labels) == len(bodies) else ()
+            label = body.backend or (labels[index] if labels else f"{kind} {index}")
+            if label == "grad mode":
+                label = "enable_grad" if arguments.get("0") else "no_grad"
+            backend = body.backend or scope.backend
+            inner = Scope(
+                f"{scope.name}/{label} {id}", calling.kind, label, scope.name, id, backend
+            )
+            results = self._add_scope(inner, body, operands, changing, depth + 1)
+            if body.backend and not body.nodes:
+                return {**arguments, name: label}, None
+            if calling.kind in ("region", "delegate"):
+                return {**kept, name: label}, results
+            kept[name] = tuple(results)
+        return kept, None
+
+    def _tensor(self, id: str, node: RawNode, value: RawValue, scope: Scope) -> Tensor:
+        node_name = node.name + id[id.index(".") :] if "." in id else node.name
+        if node.role == "activation":
+            name = value.key if node.keys_are_names else node_name
+            module = node.modules[-1].path if node.modules else ""
+        else:
+            name, module = node.target, node.target.rpartition(".")[0]
+        shape = value.shape and tuple(map(self._name_size, value.shape))
+        size = None if value.size is None else self._name_size(value.size)
+        described = id, name, node_name, node.role, value.dtype, shape, scope.name, module, size
+        return Tensor(*described, values=node.values)
+
+
+def _resolved(value: Any, known: Mapping[str, Argument]) -> Any:
+    """The value with ids in place of the reader's keys."""
+    kind = type(value)
+    if kind is Ref:
+        if value.id not in known:
+            raise ReadError(
+                f"The graph uses {value.id!r} before defining it. Export the model again."
+            )
+        return known[value.id]
+    if kind is tuple:
+        return tuple([_resolved(item, known) for item in value])
+    if kind is dict:
+        return {name: _resolved(item, known) for name, item in value.items()}
+    return value

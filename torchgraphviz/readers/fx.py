@@ -1,0 +1,245 @@
+"""Reads a live fx graph, leaving it untouched."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torchgraphviz.ir.op import Annotation, ModuleCall, Ref
+from torchgraphviz.ir.tensor import TensorRole
+from torchgraphviz.readers.fx_annotations import (
+    backend_annotations,
+    is_observer,
+    observer_parameters,
+)
+from torchgraphviz.readers.fx_symbols import symbol_facts
+from torchgraphviz.readers.fx_types import TypeFinder, described, is_sequence
+from torchgraphviz.readers.provenance import module_calls, source_line
+from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue, named_outputs
+from torchgraphviz.readers.torch_values import torch_name, values_of
+
+_ROLES: dict[str, TensorRole] = {
+    "PARAMETER": "parameter",
+    "BUFFER": "buffer",
+    "CONSTANT_TENSOR": "constant",
+    "CUSTOM_OBJ": "constant",
+}
+_ROLES_BY_DESCRIPTION: dict[str, TensorRole] = {
+    "ParamAOTInput": "parameter",
+    "BufferAOTInput": "buffer",
+}
+
+
+def read_exported(program: Any) -> RawGraph:
+    signature = program.graph_signature
+    weights = {**program.constants, **program.state_dict}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = {spec.arg.name: spec for spec in signature.input_specs}
+    stored = {
+        node: (_ROLES[spec.kind.name], spec.target, weights.get(spec.target))
+        for node in placeholders
+        if (spec := specs.get(node.name)) and spec.kind.name in _ROLES
+    }
+    raw = _FxReader(program.graph_module, stored, distrust_metadata=False).read()
+    outputs = [
+        output._replace(role="state", name=spec.target) if "MUTATION" in spec.kind.name else output
+        for output, spec in zip(raw.outputs, signature.output_specs, strict=False)
+    ]
+    calls = program.module_call_graph
+    tree = calls[0].signature.out_spec if calls and calls[0].signature else None
+    outputs = named_outputs(outputs + raw.outputs[len(outputs) :], getattr(tree, "context", None))
+    ranges, names = symbol_facts(program.graph, program.range_constraints)
+    return replace(raw, outputs=outputs, ranges=ranges, symbol_names=names)
+
+
+def read_module(module: GraphModule) -> RawGraph:
+    # The module of an exported program has placeholders for weights that it does not hold.
+    stored = {
+        node: (role, node.meta["desc"].target, None)
+        for node in module.graph.find_nodes(op="placeholder")
+        if (role := _ROLES_BY_DESCRIPTION.get(type(node.meta.get("desc")).__name__))
+    }
+    raw = _FxReader(module, stored, distrust_metadata=True).read()
+    used = {node.target for node in raw.nodes}
+    spare = [
+        RawNode(name, name, [described(name, weight)], "parameter", values=values_of(weight))
+        for name, weight in (*module.named_parameters(), *module.named_buffers())
+        if name not in used
+    ]
+    ranges, names = symbol_facts(module.graph, {})
+    return replace(raw, ranges=ranges, symbol_names=names, spare_weights=spare)
+
+
+class _FxReader:
+    def __init__(
+        self,
+        module: GraphModule,
+        stored: Mapping[Node, tuple[TensorRole, str, object]],
+        distrust_metadata: bool,
+    ) -> None:
+        self._module, self._stored = module, stored
+        self._types = TypeFinder(distrust_metadata)
+        self._nodes: dict[str, RawNode] = {}
+        self._meanings: dict[Node, Any] = {}
+        self._stacks: dict[tuple[Any, ...], tuple[ModuleCall, ...]] = {}
+
+    def read(self) -> RawGraph:
+        outputs = []
+        for node in self._module.graph.nodes:
+            if node.op == "output":
+                outputs = [RawOutput(value) for value in _leaves(self._argument(node.args))]
+            elif node.op == "placeholder":
+                role, name, weight = self._stored.get(node, ("input", node.name, None))
+                self._add_source(node, role, name, weight)
+            elif node.op == "get_attr":
+                self._add_attribute(node)
+            elif not self._select_result(node):
+                self._add_op(node)
+        return RawGraph(list(self._nodes.values()), outputs)
+
+    def _add_source(self, node: Node, role: TensorRole, name: str, weight: object) -> None:
+        values = None
+        if isinstance(weight, torch.Tensor):
+            values = values_of(weight)
+            self._types.note(node, weight)
+        raw = RawNode(node.name, name, [described(node.name, self._types.value(node))], role)
+        raw.values, raw.handle, raw.annotations = values, node, backend_annotations(node, ())
+        self._nodes[node.name], self._meanings[node] = raw, Ref(node.name)
+
+    def _add_attribute(self, node: Node) -> None:
+        *path, name = str(node.target).split(".")
+        owner = reduce(getattr, path, self._module)
+        value = getattr(owner, name)
+        if isinstance(value, GraphModule):
+            self._meanings[node] = _FxReader(value, {}, distrust_metadata=False).read()
+        elif hasattr(value, "backend_id"):
+            original = getattr(value, "original_module", None)
+            inner = RawGraph([], []) if original is None else read_exported(original)
+            self._meanings[node] = replace(inner, backend=value.backend_id)
+        else:
+            self._add_source(node, _role_of(owner, name), str(node.target), value)
+
+    def _select_result(self, node: Node) -> bool:
+        """Treat `getitem` on an op with many results as a name for one of them."""
+        if node.target is not operator.getitem or not isinstance(node.args[0], Node):
+            return False
+        whole, index = self._nodes.get(node.args[0].name), node.args[1]
+        if not (whole and whole.returns_many and isinstance(index, int)):
+            return False
+        index = index + len(whole.results) if index < 0 else index
+        whole.results += [
+            RawValue(f"{whole.name}.{i}") for i in range(len(whole.results), index + 1)
+        ]
+        key, value = whole.results[index].key, self._types.value(node)
+        if whole.results[index].dtype is None:
+            whole.results[index] = described(key, value)
+        whole.annotations += [replace(a, index=index) for a in backend_annotations(node, ())]
+        self._meanings[node] = Ref(key)
+        return True
+
+    def _add_op(self, node: Node) -> None:
+        target, names = _signature(node)
+        positions = [*names[: len(node.args)], *map(str, range(len(names), len(node.args)))]
+        given = dict(zip(positions, node.args, strict=True)) | dict(node.kwargs)
+        order = [name for name in names if name in given] + [n for n in given if n not in names]
+        raw = RawNode(node.name, target, [], handle=node, modules=self._module_calls(node))
+        raw.arguments = {name: self._argument(given[name]) for name in order}
+        raw.source = source_line(node.meta.get("stack_trace"))
+        raw.annotations = backend_annotations(node, positions)
+        if node.op == "call_module":
+            self._describe_module(node, raw)
+        value = self._types.value(node)
+        calls_subgraph = any(isinstance(item, RawGraph) for item in raw.arguments.values())
+        is_unpacked = bool(node.users) and all(u.target is operator.getitem for u in node.users)
+        if is_sequence(value) or (value is None and calls_subgraph and is_unpacked):
+            raw.returns_many = True
+            raw.results = [described(f"{node.name}.{i}", v) for i, v in enumerate(value or ())]
+            self._meanings[node] = tuple(Ref(result.key) for result in raw.results)
+            if "quant_attrs" in node.meta:  # it stands again on each result that it applies to
+                raw.annotations = []
+        elif value is not None or node.users:
+            raw.results, self._meanings[node] = [described(node.name, value)], Ref(node.name)
+        self._nodes[node.name] = raw
+
+    def _describe_module(self, node: Node, raw: RawNode) -> None:
+        path = str(node.target)
+        module = self._module.get_submodule(path)
+        raw.target = f"nn.{type(module).__name__}"
+        if is_observer(module):
+            self._types.copy(node, node.all_input_nodes[0])
+            raw.target = f"observer.{type(module).__name__}"
+            if parameters := observer_parameters(module):
+                raw.annotations = [Annotation(parameters)]
+            return
+        if type(module).__module__.startswith("torch.ao.nn") and "quantized" in str(type(module)):
+            raw.annotations = [Annotation({"unreadable": "eager quantized modules are not read"})]
+        raw.modules = raw.modules or (ModuleCall(path, type(module).__name__),)
+        for name, weight in (*module.named_parameters(), *module.named_buffers()):
+            key = f"{path}.{name}"
+            role: TensorRole = "parameter" if isinstance(weight, torch.nn.Parameter) else "buffer"
+            stored = RawNode(key, key, [described(key, weight)], role, values=values_of(weight))
+            self._nodes.setdefault(key, stored)
+            raw.arguments[name] = Ref(key)
+
+    def _module_calls(self, node: Node) -> tuple[ModuleCall, ...]:
+        stack = tuple((node.meta.get("nn_module_stack") or {}).items())
+        if stack not in self._stacks:
+            self._stacks[stack] = module_calls(
+                (key, path, getattr(kind, "__name__", str(kind))) for key, (path, kind) in stack
+            )
+        return self._stacks[stack]
+
+    def _argument(self, value: Any) -> Any:
+        if value is None or type(value) in (int, float, bool, str):
+            return value
+        if isinstance(value, Node):
+            return self._meanings[value]
+        if isinstance(value, list | tuple | dict):
+            return tuple(map(self._argument, value.values() if isinstance(value, dict) else value))
+        if isinstance(value, slice):
+            return ("slice", *self._argument((value.start, value.stop, value.step)))
+        if isinstance(value, torch._ops.OperatorBase):
+            return _operator_name(value)
+        # The text of an arbitrary object may hold its address, which would differ between runs.
+        has_own_text = type(value).__repr__ is not object.__repr__ and not callable(value)
+        return torch_name(value) if has_own_text else getattr(value, "__name__", "object")
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if type(value) is tuple else [value]
+
+
+def _role_of(owner: torch.nn.Module, name: str) -> TensorRole:
+    if name in getattr(owner, "_parameters", ()):
+        return "parameter"
+    return "buffer" if name in getattr(owner, "_buffers", ()) else "constant"
+
+
+def _operator_name(target: Any) -> str:
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return str(target)
+
+
+def _signature(node: Node) -> tuple[str, list[str]]:
+    """The op's name, and the names of its arguments if it has a schema."""
+    target: Any = node.target
+    if isinstance(target, str):
+        return f"method.{target}", []
+    if type(target).__name__ in ("EdgeOpOverload", "BackendOpOverload"):
+        target = target._op
+    overload = target
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        overloads = target.overloads()
+        overload = getattr(target, "default" if "default" in overloads else overloads[0])
+    if isinstance(overload, torch._ops.OpOverload):
+        return str(target), [argument.name for argument in overload._schema.arguments]
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return _operator_name(target), []
+    package = (getattr(target, "__module__", None) or "torch").lstrip("_")
+    namespace = "memory" if package.endswith("exir.memory") else package.partition(".")[0]
+    return f"{namespace}.{getattr(target, '__name__', type(target).__name__)}", []

@@ -1,0 +1,117 @@
+"""Reads the op wrappers that ExecuTorch's Qualcomm backend hands to the QNN SDK."""
+
+import heapq
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torchgraphviz.errors import ReadError
+from torchgraphviz.ir.dtypes import full_range
+from torchgraphviz.ir.kinds import CONVOLUTIONS, LINEARS
+from torchgraphviz.ir.op import Annotation, Ref
+from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
+
+_TENSOR_VERSION = 2
+_DTYPES = {
+    "SFIXED_POINT": "int",
+    "UFIXED_POINT": "uint",
+    "INT": "int",
+    "UINT": "uint",
+    "FLOAT": "float",
+}
+
+
+def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
+    """The wrappers may come in any order; the result does not depend on it."""
+    ops, sources, outputs = [], {}, {}
+    for wrapper in wrappers:
+        op = wrapper.GetOpWrapper()
+        config = op.GetOpConfig()
+        has_weight = op.GetOpType().lower() in CONVOLUTIONS | LINEARS
+        names = ["input", "weight", "bias"] if has_weight else []
+        node = RawNode(op.GetName(), f"qnn.{op.GetOpType()}", [], keys_are_names=True)
+        node.returns_many = len(config["outputTensors"]) > 1
+        pairs = zip(config["inputTensors"], op.GetInputTensors(), strict=True)
+        for index, (versioned, tensor_wrapper) in enumerate(pairs):
+            tensor = _unversioned(versioned, node.name)
+            node.arguments[names[index] if index < len(names) else str(index)] = Ref(tensor.name)
+            source = RawNode(tensor.name, tensor.name, [_described(tensor)], "input")
+            if tensor.type.name.endswith("STATIC"):
+                source.role = "constant"
+            source.annotations = _annotations(tensor, tensor_wrapper, 0)
+            sources[tensor.name] = source
+        pairs = zip(config["outputTensors"], op.GetOutputTensors(), strict=True)
+        for index, (versioned, tensor_wrapper) in enumerate(pairs):
+            tensor = _unversioned(versioned, node.name)
+            node.results.append(_described(tensor))
+            node.annotations += _annotations(tensor, tensor_wrapper, index)
+            if "APP_READ" in tensor.type.name:
+                outputs[tensor.name] = RawOutput(Ref(tensor.name), name=tensor.name)
+        ops.append(node)
+    return RawGraph(_in_order(ops, sources), [outputs[name] for name in sorted(outputs)])
+
+
+def _unversioned(tensor: Any, op_name: str) -> Any:
+    if int(tensor.version) != _TENSOR_VERSION:
+        raise ReadError(
+            f"Unsupported tensor version {int(tensor.version)} on QNN op {op_name}: only version "
+            f"{_TENSOR_VERSION} is read. Draw the exported program instead, or update torchgraphviz."
+        )
+    return tensor.v2
+
+
+def _described(tensor: Any) -> RawValue:
+    family, _, bits = tensor.dataType.name.removeprefix("QNN_DATATYPE_").rpartition("_")
+    dtype = _DTYPES[family] + bits if family in _DTYPES else "bool" if family == "BOOL" else None
+    return RawValue(tensor.name, dtype, tuple(tensor.dimensions))
+
+
+def _annotations(tensor: Any, wrapper: Any, index: int) -> list[Annotation]:
+    kind = tensor.quantizeParams.quantizationEncoding.name.removeprefix(
+        "QNN_QUANTIZATION_ENCODING_"
+    )
+    if kind == "UNDEFINED" and "FIXED_POINT" not in tensor.dataType.name:
+        return []
+    dtype = _described(tensor).dtype
+    found: dict[str, object] = {"dtype": dtype, "range_unknown": True}
+    if not kind.endswith("SCALE_OFFSET"):
+        found["unreadable"] = f"QNN's Python binding does not expose {kind} encodings"
+        return [Annotation(found, index)]
+    adaptor: Any = sys.modules[type(wrapper).__module__]
+    encodings = adaptor.PyQnnTensorWrapper(wrapper).GetEncodings()
+    found |= {"scale": encodings.data["scale"], "zero_point": -encodings.data["offset"].astype(int)}
+    if "AXIS" in kind:
+        found["axis"] = encodings.axis
+    if kind.startswith("BW_"):
+        found["note"] = "4 bits or fewer; QNN's Python binding does not expose the width"
+    else:
+        found["quant_min"], found["quant_max"] = full_range(dtype) or (None, None)
+    return [Annotation(found, index)]
+
+
+def _in_order(ops: list[RawNode], sources: dict[str, RawNode]) -> list[RawNode]:
+    """Topological, with ties broken by name, and each input or constant before its first use."""
+    ops = sorted(ops, key=lambda op: (len(op.name), op.name, [r.key for r in op.results]))
+    produced = {result.key for op in ops for result in op.results}
+    missing = [{ref.id for ref in op.arguments.values()} & produced for op in ops]
+    waiting = defaultdict(list)
+    for position, keys in enumerate(missing):
+        for key in keys:
+            waiting[key].append(position)
+    ready = [position for position, keys in enumerate(missing) if not keys]
+    ordered = []
+    while ready:
+        op = ops[heapq.heappop(ready)]
+        for ref in op.arguments.values():
+            if ref.id in sources and ref.id not in produced:
+                ordered.append(sources.pop(ref.id))
+        ordered.append(op)
+        for result in op.results:
+            for position in waiting.pop(result.key, ()):
+                missing[position].discard(result.key)
+                if not missing[position]:
+                    heapq.heappush(ready, position)
+    if waiting:
+        raise ReadError(f"The QNN ops form a cycle through {min(waiting)}. Pass a single graph.")
+    return ordered

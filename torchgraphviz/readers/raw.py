@@ -1,0 +1,69 @@
+"""What a reader reports: nodes that refer to each other by local keys, before any has an id."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torchgraphviz.ir.op import Annotation, ModuleCall, Source
+from torchgraphviz.ir.sizes import Size
+from torchgraphviz.ir.tensor import TensorRole
+from torchgraphviz.ir.values import Values
+
+
+class RawValue(NamedTuple):
+    """A `Ref` to `key` means this value. Sizes are numbers or sympy's `srepr`."""
+
+    key: str
+    dtype: str | None = None
+    shape: tuple[Size, ...] | None = None
+    size: Size | None = None
+
+
+@dataclass(slots=True)
+class RawNode:
+    """An op when `role` is activation, otherwise an input or a constant known as `target`."""
+
+    name: str
+    target: str
+    results: list[RawValue]
+    role: TensorRole = "activation"
+    returns_many: bool = False
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """By schema name, or by position without a schema. A subgraph is a RawGraph."""
+    modules: tuple[ModuleCall, ...] = ()
+    source: Source | None = None
+    annotations: list[Annotation] = field(default_factory=list)
+    values: Values | None = None
+    keys_are_names: bool = False
+    """For programs that name tensors apart from ops."""
+    handle: object = None
+    """The reader's own object for this node."""
+
+
+class RawOutput(NamedTuple):
+    """`name` is that of the mutated buffer for state, and may be empty for an output."""
+
+    value: Any
+    role: Literal["output", "state"] = "output"
+    name: str = ""
+
+
+@dataclass
+class RawGraph:
+    nodes: list[RawNode]
+    outputs: list[RawOutput]
+    backend: str | None = None
+    """Set for a delegate, which has no nodes if it cannot be opened."""
+    ranges: Mapping[str, tuple[int | None, int | None]] = field(default_factory=dict)
+    symbol_names: Mapping[str, str] = field(default_factory=dict)
+    spare_weights: list[RawNode] = field(default_factory=list)
+    """Weights that the module holds and the graph no longer mentions."""
+
+
+def named_outputs(outputs: list[RawOutput], keys: object) -> list[RawOutput]:
+    """Name the user's outputs after the keys of a returned dict, if they pair up."""
+    count = sum(output.role == "output" for output in outputs)
+    if not isinstance(keys, list) or len(keys) != count:
+        return outputs
+    names = map(str, keys)
+    return [out._replace(name=next(names)) if out.role == "output" else out for out in outputs]

@@ -1,0 +1,1 @@
+"""Graph to what a picture shows."""

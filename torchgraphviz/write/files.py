@@ -1,0 +1,60 @@
+"""Puts finished files in place, so that a failure never leaves half of one."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from torchgraphviz.errors import OptionError, WriteError
+
+
+def output_paths(
+    target: str | os.PathLike[str],
+    formats: str | Iterable[str] | None,
+    known: Collection[str],
+    default: Iterable[str],
+) -> dict[str, Path]:
+    """A path for each format. A target that ends in a known format asks for that one alone."""
+    if not isinstance(target, str | os.PathLike):
+        raise OptionError(f"The output must be a path such as 'out/model', not {target!r}.")
+    stem = Path(target)
+    if os.fspath(target).endswith(("/", os.sep)) or stem.name in ("", ".."):
+        stem /= "graph"
+    if (suffix := stem.suffix[1:].lower()) in known:
+        if formats is None:
+            return {suffix: stem}
+        stem = stem.with_suffix("")
+    given = formats.split(",") if isinstance(formats, str) else formats
+    names = [str(name).strip(" .").lower() for name in (default if given is None else given)]
+    if unknown := [name for name in names if name not in known]:
+        raise OptionError(f"Unknown format {unknown[0]!r}. Choose from {', '.join(known)}.")
+    return {name: stem.with_name(f"{stem.name}.{name}") for name in names}
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `path` if all goes well."""
+    real = Path(os.path.realpath(path))
+    draft = real.with_name(f".{secrets.token_hex(6)}.part{path.suffix}")
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        if real.exists() and not os.access(real, os.W_OK):
+            raise PermissionError(0, "it is read-only")
+        yield draft
+        os.replace(draft, real)
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(
+            f"Cannot write {path}: {error.strerror or error}. Close it if it is open in Excel or "
+            "a viewer, check that the folder is writable and has room, or choose another path."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
