@@ -7,6 +7,7 @@ from torchgraphviz.ir.op import Annotation
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.quant import annotations, arithmetic, operators, subclasses
 from torchgraphviz.quant.fold import fold
+from torchgraphviz.quant.leftovers import mark_leftovers
 from torchgraphviz.quant.names import restore_names
 from torchgraphviz.quant.precision import with_precision
 from torchgraphviz.quant.program import Program, Recogniser
@@ -32,4 +33,5 @@ def recognise(
     for op in graph.ops:
         for recogniser in RECOGNISERS:
             program.facts += recogniser(op, program)
-    return with_precision(restore_names(fold(program), program.aliases, spare_weights))
+    folded = mark_leftovers(fold(program))
+    return with_precision(restore_names(folded, program.aliases, spare_weights))

@@ -4,17 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from torchgraphviz.ir import kinds
-from torchgraphviz.ir.dtypes import SCALAR_TYPES, is_float, is_narrow
+from torchgraphviz.ir.dtypes import SCALAR_TYPES
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand, OpRole
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.quant.parameters import unreadable
 from torchgraphviz.quant.program import Conversion, Holding, Program
 from torchgraphviz.quant.subclasses import as_stored, stated_encoding
-
-_QUANTIZED_LIBRARIES = ("quantized_decomposed.", "quantized.", "torchao.", "cortex_m.", "cadence.")
-_NO_SCALE = "it holds quantized values, but the graph does not state their scale"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +45,6 @@ class _Folder:
         self._copies: dict[str, str] = {}
         self._mismatches: dict[str, Operand] = {}
         self._converted: set[str] = set()
-        self._integer_sources: dict[str, Encoding] = {}
 
     def hold(self, fact: Holding) -> None:
         if fact.consumer is None:
@@ -76,11 +71,9 @@ class _Folder:
 
     def finish(self) -> Graph:
         for tensor in self._graph.tensors:
-            if tensor.values and tensor.id not in self._encodings:
-                if encoding := stated_encoding(tensor, self._program):
-                    self.hold(Holding(tensor.id, encoding))
-            if tensor.dtype and tensor.dtype.startswith(("qint", "quint")):
-                self._hold_leftover(tensor.id, unreadable(tensor.dtype, _NO_SCALE))
+            is_open = tensor.values and tensor.id not in self._encodings
+            if is_open and (encoding := stated_encoding(tensor, self._program)):
+                self.hold(Holding(tensor.id, encoding))
         operands = {op.id: self._visit(op) for op in self._graph.ops}
         outputs = tuple(
             replace(out, operand=self._operand(out.name, out.tensor)) if out.tensor else out
@@ -109,7 +102,7 @@ class _Folder:
         return Operand(name, reading.tensor, encoding, reading.through, reading.mismatch)
 
     def _visit(self, op: Op) -> tuple[Operand, ...]:
-        """The op's operands. On the way, looks through views of weights and marks leftovers."""
+        """The op's operands. A view of a weight has none: its readers get the weight."""
         if op.id in self._mismatches:
             return (self._mismatches[op.id],)
         if op.kind in kinds.NOISE or (op.results and op.results[0] in self._converted):
@@ -130,55 +123,11 @@ class _Folder:
                 self._readings[op.id] = replace(reading, through=(*reading.through, op.id))
                 self._converted.add(op.id)
                 return ()
-        self._mark_leftovers(op, references)
         return tuple(self._operand(name, id, op.name) for name, id in references)
 
     def _is_allocation(self, id: str) -> bool:
         producer = self._graph.producer(id)
         return producer is not None and producer.kind == "alloc"
-
-    def _mark_leftovers(self, op: Op, references: list[tuple[str, str]]) -> None:
-        """Narrow integers that are computed with are quantized, with or without a known scale."""
-        tensors = self._program.tensors
-        is_kernel = op.kind in kinds.PRODUCTS or op.kind.startswith(_QUANTIZED_LIBRARIES)
-        carried = None
-        for _, id in references:
-            reading = self._reading(id)
-            source = tensors[reading.tensor]
-            if reading.encoding is None and (id, op.name) not in self._for_consumer:
-                is_matrix = source.is_stored and len(source.shape or ()) >= 2
-                is_scaled = is_matrix and op.kind in ("sub", "clamp") and source.dtype != "uint8"
-                if is_narrow(source.dtype) and (is_kernel or is_scaled):
-                    self._hold_leftover(source.id, unreadable(source.dtype, _NO_SCALE))
-                    self._readings[id] = replace(reading, encoding=self._encodings[source.id][0])
-            reading = self._reading(id)
-            if reading.encoding and not is_float(tensors[id].dtype):
-                carried = carried or reading.encoding
-            carried = carried or self._integer_sources.get(id)
-        for id in op.results:
-            dtype = tensors[id].dtype
-            if id in self._encodings or is_float(dtype) or dtype in (None, "bool", "int64"):
-                continue
-            if carried and not is_narrow(dtype):
-                self._integer_sources[id] = unreadable(None, _NO_SCALE) if is_kernel else carried
-            elif carried and carried.scheme == "dynamic":
-                self._hold_leftover(
-                    id, carried if dtype == carried.dtype else _shifted(carried, dtype)
-                )
-            elif carried and carried.scheme == "per-tensor" and self._keeps_values(op, id):
-                self._hold_leftover(id, carried)
-            elif is_narrow(dtype) and (carried or is_kernel):
-                self._hold_leftover(id, unreadable(dtype, _NO_SCALE))
-
-    def _keeps_values(self, op: Op, result: str) -> bool:
-        tensors = self._program.tensors
-        source = tensors[self._program.references[op.id][0][1]]
-        is_move = op.kind in (kinds.REARRANGING | kinds.SELECTIONS) or op.kind == "clamp"
-        return is_move and source.dtype == tensors[result].dtype
-
-    def _hold_leftover(self, id: str, encoding: Encoding) -> None:
-        known = self._encodings.get(id)
-        self.hold(Holding(id, known[0] if known else encoding))
 
     def _with_roles(
         self, operands: dict[str, tuple[Operand, ...]], needed: set[str]
@@ -249,7 +198,3 @@ class _Folder:
             is_static=id in program.static,
             is_unused=is_unused and id not in program.mutated,
         )
-
-
-def _shifted(encoding: Encoding, dtype: str | None) -> Encoding:
-    return replace(encoding, dtype=dtype, qmin=None, qmax=None)

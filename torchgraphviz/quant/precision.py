@@ -7,6 +7,8 @@ from torchgraphviz.ir.dtypes import is_float
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand, Precision
 
+_LONGEST_FUSION = 4
+
 
 def with_precision(graph: Graph) -> Graph:
     # Results that hold quantized values without an encoding of their own: views, and fused steps.
@@ -71,6 +73,3 @@ def _fused_result(op: Op, graph: Graph) -> Op | None:
         if _writes_quantized(op, graph):
             return op
     return None
-
-
-_LONGEST_FUSION = 4

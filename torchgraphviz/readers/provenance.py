@@ -10,7 +10,9 @@ _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9})[^\n]*\n?(?!\s*File ")([^\
 _LIBRARY_FILE = re.compile(
     r"^<eval_with_key>|-packages/(torch|torchao|executorch/exir)/|/torch/(nn|fx|export|_\w+)/"
 )
-_TRACING_WRAPPER = re.compile(r"^torch\.(export|fx|_)|_empty_nn_module_stack")
+_TRACING_WRAPPER = re.compile(
+    r"^torch\.(export|fx|_)|^torchao.*\.WrapperModule$|_empty_nn_module_stack"
+)
 
 
 def module_calls(stack: Iterable[tuple[str, str, str]]) -> tuple[ModuleCall, ...]:

@@ -1,0 +1,136 @@
+"""`draw_graph`: from a program to its files. Writers are imported when used, to start quickly."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from torchgraphviz.analysis.checks import record_checks, run_checks
+from torchgraphviz.analysis.coverage import headline
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.measurement import Measurement
+from torchgraphviz.loading import read
+from torchgraphviz.report import Report
+from torchgraphviz.view.focus import select
+from torchgraphviz.view.marks import finding_marks
+from torchgraphviz.write.files import output_paths, write_file
+
+FORMATS = ("svg", "png", "pdf", "dot", "xlsx", "html", "md", "json")
+DEFAULT_FORMATS = ("svg", "xlsx")
+VIEWS = ("auto", "full", "raw")
+
+
+def draw_graph(
+    program: object,
+    path: str | os.PathLike[str] = "graph",
+    *,
+    formats: str | Iterable[str] | None = None,
+    view: Literal["auto", "full", "raw"] = "auto",
+    focus: str | int | None = None,
+    sizes: Mapping[str, int | Sequence[int]] | None = None,
+    channels: Literal["auto", "all"] = "auto",
+    ignore: Sequence[str] = (),
+    timeout: float = 60,
+    inputs: object = None,
+    reference: object = None,
+) -> Report:
+    """Write a diagram of a program and a workbook of its scales. The program is not changed.
+
+    Args:
+        program: An ExportedProgram, an fx GraphModule, an ExecuTorch program manager, a list of
+            QNN op wrappers, the path of a `.pt2` archive or a snapshot, or a graph from `read`.
+        path: The stem of the files. With an extension, such as `out/model.png`, that format alone.
+        formats: Any of svg, png, pdf, dot, xlsx, html, md and json. By default svg and xlsx.
+        view: `auto` folds until the picture fits a PR; `full` shows every op; `raw` every node.
+        focus: Draw only a module (a path or glob), an op type, or around a name or id.
+        sizes: Values for symbolic sizes by name, or shapes by input name.
+        channels: `all` lists every channel's scale, however many sheets that takes.
+        ignore: Checks to skip, each as `rule` or `rule:tensor-glob`.
+        timeout: Seconds that one Graphviz layout may take.
+        inputs: Batches to run the program on, to measure and show each tensor's error.
+        reference: The float program to measure accumulated error against. Needs `inputs`.
+    """
+    output_paths(path, formats := _reusable(formats), FORMATS, DEFAULT_FORMATS)
+    _require_choice("view", view, VIEWS)
+    _require_choice("channels", channels, ("auto", "all"))
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+        raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if reference is not None and inputs is None:
+        raise OptionError("A reference is compared by running it. Pass inputs= as well.")
+    graph, measurement = read(program, sizes=sizes), None
+    if inputs is not None:
+        from torchgraphviz.run import measure
+
+        measurement = measure(program, inputs, reference=reference)
+    options: dict[str, Any] = {"view": view, "focus": focus, "channels": channels}
+    return write_report(
+        graph, path, formats, measurement=measurement, ignore=ignore, timeout=timeout, **options
+    )
+
+
+def write_report(
+    graph: Graph,
+    path: str | os.PathLike[str],
+    formats: str | Iterable[str] | None = None,
+    *,
+    measurement: Measurement | None = None,
+    view: str = "auto",
+    focus: str | int | None = None,
+    channels: str = "auto",
+    ignore: Sequence[str] = (),
+    timeout: float = 60,
+    more_sheets: Sequence[Callable[[Any], object]] = (),
+) -> Report:
+    paths = output_paths(path, formats, FORMATS, DEFAULT_FORMATS)
+    selected = None if focus is None else select(graph, focus)
+    findings = run_checks(graph, ignore, measurement)
+    summary, marks = headline(graph, findings), finding_marks(findings)
+    if measurement:
+        from torchgraphviz.view.error_marks import error_marks
+        from torchgraphviz.write.error_sheet import add_error_sheet
+
+        marks += error_marks(measurement)
+        more_sheets = [*more_sheets, partial(add_error_sheet, graph=graph, measurement=measurement)]
+        summary += " · error measured on random data" if measurement.is_random else ""
+    if "xlsx" in paths:
+        from torchgraphviz.write.workbook import write_workbook
+
+        write_workbook(paths["xlsx"], graph, findings, selected, channels == "all", more_sheets)
+    if "json" in paths:
+        from torchgraphviz.write.snapshot import snapshot_text
+
+        write_file(paths["json"], snapshot_text(graph, record_checks(graph)))
+    if "md" in paths:
+        from torchgraphviz.write.markdown import model_markdown
+
+        write_file(paths["md"], model_markdown(graph, findings, measurement))
+    if "html" in paths:
+        from torchgraphviz.write.page import page_text
+
+        write_file(paths["html"], page_text(graph, findings, measurement, summary, timeout))
+    svg = None
+    if images := {name: paths[name] for name in paths if name in ("svg", "png", "pdf", "dot")}:
+        from torchgraphviz.write.diagram import write_diagram
+
+        heading = summary if focus is None else f"focus: {focus} · whole model: {summary}"
+        written, svg = write_diagram(
+            graph,
+            images,
+            headline=heading,
+            marks=marks,
+            view=view,
+            selected=selected,
+            timeout=timeout,
+        )
+        paths = {n: p for n, p in paths.items() if n in written or n not in images} | written
+    return Report(paths, graph, findings, summary, measurement, svg)
+
+
+def _reusable(formats: str | Iterable[str] | None) -> str | list[str] | None:
+    return formats if formats is None or isinstance(formats, str) else list(formats)
+
+
+def _require_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise OptionError(f"Unknown {name} {value!r}. Choose from {', '.join(choices)}.")

@@ -1,0 +1,172 @@
+"""Turns a tree, with some of its groups closed, into cards and edges."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.text import counted, shortened
+from torchgraphviz.view.cards import group_card, outside_card, unit_card
+from torchgraphviz.view.marks import TONES, Mark
+from torchgraphviz.view.picture import Card, Edge, Frame, Picture
+from torchgraphviz.view.tree import Group, units_in
+from torchgraphviz.view.units import Unit
+
+_MANY_CONSUMERS = 4
+_DISTANT_OPS = 40
+_LONGEST_EDGE = 120
+_MOST_EXITS = 8
+
+
+class Composer:
+    """Holds what all pictures of one graph share."""
+
+    def __init__(self, graph: Graph, marks: Iterable[Mark] = (), is_raw: bool = False) -> None:
+        self._graph, self._is_raw = graph, is_raw
+        self._shared = _widely_shared(graph)
+        self.marks: dict[str, list[Mark]] = defaultdict(list)
+        """By the id of the op or input whose card shows them."""
+        for mark in marks:
+            tensor = graph.tensor.get(mark.id)
+            is_in_card = tensor and tensor.is_stored and tensor.role != "state" and not is_raw
+            readers = [op.id for op in graph.consumers(mark.id)] if is_in_card else []
+            for id in readers or [mark.id.partition(".")[0]]:
+                self.marks[id].append(mark)
+
+    def compose(
+        self, root: Group, is_open: Callable[[Group], bool], with_outside: bool = False
+    ) -> Picture:
+        """`with_outside` adds stand-ins for what enters and leaves a part of the graph."""
+        placed = list(self._placed(root, is_open, (), root.place if root.kind == "module" else ""))
+        cards = {card.key: card for card, _ in placed}
+        home = {id: card.key for card, _ in placed for id in card.ids}
+        links: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for card, units in placed:
+            for id in (id for unit in units for id in unit.reads):
+                source = home.get(id.partition(".")[0])
+                if source is None and with_outside and not self._graph.tensor[id].is_stored:
+                    source = f"from {id}"
+                    producer = self._graph.producer(id)
+                    title = f"from {producer.title if producer else 'input'}"
+                    cards.setdefault(source, outside_card(source, title, id, self._graph))
+                if source not in (None, card.key):
+                    links[str(source), card.key].append(id)
+        if with_outside:
+            self._add_exits(cards, home, links)
+        ranks = _ranks(cards, links)
+        edges, by_name = [], defaultdict(list)
+        for (source, target), ids in links.items():
+            span = ranks[target] - ranks[source]
+            is_shared = all(id in self._shared for id in ids) and cards[source].kind != "outside"
+            if span > _LONGEST_EDGE or (is_shared and span > 1):
+                by_name[target] += [(source, id) for id in ids]
+            else:
+                edges.append(Edge(source, target, span))
+        return Picture(with_references(cards, by_name, self._graph), tuple(edges))
+
+    def _placed(
+        self, group: Group, is_open: Callable[[Group], bool], frames: tuple[Frame, ...], inside: str
+    ) -> Iterable[tuple[Card, list[Unit]]]:
+        for item in group.children:
+            if isinstance(item, Group) and is_open(item):
+                inner = frames
+                if item.kind not in ("run", "repeat"):
+                    place = shortened(item.place.removeprefix(f"{inside}."), 40)
+                    words = (place, item.title) if item.kind == "module" else (item.title, place)
+                    inner += (Frame(item.key, item.kind, "  ".join(words).strip()),)  # type: ignore[arg-type]
+                path = item.place if item.kind == "module" else inside
+                yield from self._placed(item, is_open, inner, path)
+                continue
+            if isinstance(item, Group):
+                card = group_card(item, self._graph, inside)
+            else:
+                card = unit_card(item, self._graph, self._is_raw, inside)
+            units = units_in(item)
+            marks = dict.fromkeys(mark for id in card.ids for mark in self.marks.get(id, ()))
+            is_framed = any(frame.kind == "delegate" for frame in frames)
+            backend = "" if is_framed else self._backends(units)
+            ordered = tuple(sorted(marks, key=pressing_first))
+            yield replace(card, frames=frames, marks=ordered, backend=backend), units
+
+    def _backends(self, units: Sequence[Unit]) -> str:
+        backends = [self._graph.scope[op.scope].backend for unit in units for op in unit.ops]
+        names = ", ".join(dict.fromkeys(filter(None, backends)))
+        taken = sum(map(bool, backends))
+        return names if taken in (0, len(backends)) else f"{names}: {taken} of {len(backends)} ops"
+
+    def _add_exits(
+        self, cards: dict[str, Card], home: dict[str, str], links: dict[tuple[str, str], list[str]]
+    ) -> None:
+        graph = self._graph
+        for op_id, source in home.items():
+            for id in graph.op[op_id].results if op_id in graph.op else ():
+                if readers := [op for op in graph.consumers(id) if op.id not in home]:
+                    rows = [(op.id, shortened(f"{op.title}  {op.module}", 50)) for op in readers]
+                    title, key = f"to {counted(len(readers), 'op')}", f"to {id}"
+                    cards[key] = Card(key, "outside", title, "", tuple(rows[:_MOST_EXITS]))
+                    links[source, key].append(id)
+
+
+def pressing_first(mark: Mark) -> tuple[int, float]:
+    return TONES.index(mark.tone), -(mark.heat or 0)
+
+
+def with_references(
+    cards: dict[str, Card], by_name: dict[str, list[tuple[str, str]]], graph: Graph
+) -> tuple[Card, ...]:
+    """Rows that take the place of edges. `by_name` gives each card's source cards and ids."""
+    cards = dict(cards)
+    sent: dict[str, list[str]] = defaultdict(list)
+    for target, sources in by_name.items():
+        ids = list(dict.fromkeys(id for _, id in sources))
+        names = ", ".join(_reference_name(id, graph) for id in ids)
+        row = ("uses", f"↑ {names if len(names) <= 60 else shortened(' '.join(ids), 60)}")
+        cards[target] = replace(cards[target], rows=(row, *cards[target].rows))
+        for source, id in sources:
+            sent[source].append(id)
+    for source, ids in sent.items():
+        row = ("shared", f"↓ as {shortened(' '.join(dict.fromkeys(ids)), 50)}")
+        cards[source] = replace(cards[source], rows=(*cards[source].rows, row))
+    return tuple(cards.values())
+
+
+def _reference_name(id: str, graph: Graph) -> str:
+    """Named after the op that computed it, since a view or a cast says nothing."""
+    tensor = graph.tensor.get(id)
+    while tensor and (op := graph.producer(tensor.id)) and op.role == "layout" and op.operands:
+        tensor = graph.tensor[op.operands[0].tensor]
+    name = tensor and (tensor.module.rpartition(".")[2] or tensor.name)
+    return f"{id} {shortened(name or '', 20)}".strip()
+
+
+def _widely_shared(graph: Graph) -> set[str]:
+    """Tensors such as masks and rotary tables, which many ops read from far away."""
+    place = {op.id: index for index, op in enumerate(op for op in graph.ops if op.is_shown)}
+    return {
+        tensor.id
+        for tensor in graph.tensors
+        if len(readers := graph.consumers(tensor.id)) >= _MANY_CONSUMERS
+        and place[readers[-1].id] - place[readers[0].id] > _DISTANT_OPS
+    }
+
+
+def _ranks(cards: dict[str, Card], links: Iterable[tuple[str, str]]) -> dict[str, int]:
+    """The row of each card by the longest path, with sources just above their first reader."""
+    sources, targets = defaultdict(list), defaultdict(list)
+    for source, target in links:
+        sources[target].append(source)
+        targets[source].append(target)
+
+    def position(card: Card) -> float:
+        if card.ids:
+            return max(int(id[1:]) for id in card.ids)
+        return -1 if card.key in targets else float("inf")
+
+    ranks: dict[str, int] = {}
+    order = [card.key for card in sorted(cards.values(), key=position)]
+    for key in order:
+        ranks[key] = max((ranks.get(source, -1) + 1 for source in sources[key]), default=0)
+    for key in reversed(order):
+        if targets[key] and len(sources[key]) <= len(targets[key]) <= 1:
+            ranks[key] = max(ranks[key], min(ranks[target] for target in targets[key]) - 1)
+    return ranks

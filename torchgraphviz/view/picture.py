@@ -1,0 +1,54 @@
+"""What a picture shows, before any layout."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchgraphviz.view.marks import Mark
+
+CardKind = Literal["quantized", "float", "mixed", "integer", "port", "state", "outside", "mismatch"]
+FrameKind = Literal["module", "method", "delegate", "subgraph", "part"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A box around cards."""
+
+    key: str
+    kind: FrameKind
+    title: str
+
+
+@dataclass(frozen=True)
+class Card:
+    key: str
+    kind: CardKind
+    title: str
+    subtitle: str
+    rows: tuple[tuple[str, str], ...]
+    """Pairs of a label and a text."""
+    ids: tuple[str, ...] = ()
+    """Of the ops, or the input, that it stands for."""
+    frames: tuple[Frame, ...] = ()
+    """Outermost first."""
+    marks: tuple[Mark, ...] = ()
+    """Most pressing first."""
+    backend: str = ""
+    """Set when no frame says who runs it."""
+    is_folded: bool = False
+    tooltip: str = ""
+
+
+@dataclass(frozen=True)
+class Edge:
+    source: str
+    target: str
+    span: int = 1
+    """Roughly how many rows of cards it goes down."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    cards: tuple[Card, ...]
+    edges: tuple[Edge, ...]
+    notes: tuple[str, ...] = ()
+    """What was folded, and how to open it."""

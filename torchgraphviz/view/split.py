@@ -1,0 +1,45 @@
+"""Cuts a long picture into parts that are laid out apart, which keeps layout time linear."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.view.compose import with_references
+from torchgraphviz.view.picture import Frame, Picture
+
+_LARGEST_WHOLE = 450
+_PART_SIZES = range(120, 260)
+
+
+def split_if_long(picture: Picture, graph: Graph) -> Picture:
+    if len(picture.cards) <= _LARGEST_WHOLE:
+        return picture
+    cards = picture.cards
+    place = {card.key: index for index, card in enumerate(cards)}
+    change = [0] * (len(cards) + 1)
+    for edge in picture.edges:
+        first, last = sorted((place[edge.source], place[edge.target]))
+        change[first + 1] += 1
+        change[last + 1] -= 1
+    crossing = [total := 0] + [total := total + step for step in change[1:]]
+    cuts = [0]
+    while len(cards) - cuts[-1] > _PART_SIZES.stop + _PART_SIZES.start // 2:
+        options = (cuts[-1] + size for size in _PART_SIZES)
+        cuts.append(min(options, key=lambda cut: (crossing[cut], _shared_frames(picture, cut))))
+    framed = {}
+    for number, (start, end) in enumerate(zip(cuts, [*cuts[1:], len(cards)], strict=True), 1):
+        part = Frame(f"part {number}", "part", f"part {number} of {len(cuts)}")
+        framed |= {c.key: replace(c, frames=(part, *c.frames)) for c in cards[start:end]}
+    edges, by_name = [], defaultdict(list)
+    for edge in picture.edges:
+        source = framed[edge.source]
+        if source.frames[0] == framed[edge.target].frames[0]:
+            edges.append(edge)
+        else:
+            by_name[edge.target].append((edge.source, source.ids[-1] if source.ids else ""))
+    note = f"Laid out in {len(cuts)} parts, left to right; ↑ and ↓ rows join them."
+    return Picture(with_references(framed, by_name, graph), tuple(edges), (*picture.notes, note))
+
+
+def _shared_frames(picture: Picture, cut: int) -> int:
+    return len(set(picture.cards[cut - 1].frames) & set(picture.cards[cut].frames))

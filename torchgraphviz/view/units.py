@@ -1,0 +1,160 @@
+"""Groups ops into units: the smallest things that get a card."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import takewhile
+
+from torchgraphviz.ir import kinds
+from torchgraphviz.ir.graph import Graph, Output
+from torchgraphviz.ir.op import ModuleCall, Op, Operand, id_order
+from torchgraphviz.ir.tensor import Tensor
+
+Stack = tuple[ModuleCall, ...]
+
+
+class Detail(IntEnum):
+    """Each level merges more ops into the unit that they feed."""
+
+    RAW = 0
+    EVERY_OP = 1
+    MERGE_LAYOUT = 2
+    MERGE_UNSCALED = 3
+
+
+@dataclass(eq=False)
+class Unit:
+    """Ops that end in one result, or an input or state tensor, or an output."""
+
+    key: str
+    scope: str
+    modules: Stack = ()
+    ops: list[Op] = field(default_factory=list)
+    tensor: Tensor | None = None
+    output: Output | None = None
+    reads: list[str] = field(default_factory=list)
+    """The ids that edges come from."""
+
+    @property
+    def ids(self) -> list[str]:
+        return [self.tensor.id] if self.tensor else [op.id for op in self.ops]
+
+
+def common_calls(first: Stack, second: Stack) -> Stack:
+    return tuple(a for a, _ in takewhile(lambda p: p[0] == p[1], zip(first, second, strict=False)))
+
+
+def units_of(graph: Graph, detail: Detail, selected: Collection[str] | None = None) -> list[Unit]:
+    """In graph order. With `selected`, only those ops and none of the graph's inputs or outputs."""
+    is_raw = detail == Detail.RAW
+    ops = [op for op in graph.ops if op.is_shown or (is_raw and op.role != "call")]
+    stacks = _filled_stacks(ops, graph)
+    if selected is not None:
+        ops = _selected(ops, graph, selected, is_raw)
+    units = _raw_units(ops, stacks) if is_raw else _merged_units(ops, stacks, graph, detail)
+    read = {id for unit in units for id in unit.reads}
+    for tensor in graph.tensors:
+        is_port = tensor.role in ("input", "state") or (is_raw and tensor.is_stored)
+        if is_port and (selected is None or tensor.id in read):
+            user = next(iter(graph.consumers(tensor.id)), None) if tensor.is_stored else None
+            scope, modules = (user.scope, stacks[user.id]) if user else (tensor.scope, ())
+            units.append(Unit(tensor.id, scope, modules, tensor=tensor))
+    units.sort(key=lambda unit: id_order(unit.key))
+    shown = {id for unit in units for id in unit.ids}
+    for index, output in enumerate(graph.outputs):
+        source = output.tensor if is_raw else output.operand and source_of(output.operand)
+        maker = (source or "").partition(".")[0]
+        if selected is None or maker in shown:
+            is_state = output.role == "state" and maker in stacks
+            modules = stacks[maker] if is_state else ()
+            reads = [source] if source else []
+            units.append(Unit(f"output{index}", output.scope, modules, output=output, reads=reads))
+    return units
+
+
+def source_of(operand: Operand) -> str:
+    return operand.mismatch or operand.tensor
+
+
+def _selected(ops: list[Op], graph: Graph, selected: Collection[str], is_raw: bool) -> list[Op]:
+    wanted = set(selected)
+    for op in reversed(ops if is_raw else ()):
+        if op.id in wanted:
+            makers = (graph.producer(id) for _, id in op.references())
+            wanted.update(maker.id for maker in makers if maker and not maker.is_shown)
+    return [op for op in ops if op.id in wanted]
+
+
+def _filled_stacks(ops: Sequence[Op], graph: Graph) -> dict[str, Stack]:
+    """An op that a pass added has no module, and belongs to the call that surrounds it."""
+
+    def own(op: Op) -> Stack:
+        caller = graph.scope[op.scope].caller
+        return op.modules or (graph.op[caller].modules if caller else ())
+
+    following: dict[str, Stack] = {}
+    nearest: Stack = ()
+    for op in reversed(ops):
+        following[op.id] = nearest = own(op) or nearest
+    stacks, nearest = {}, ()
+    for op in ops:
+        nearest = own(op) or nearest
+        stacks[op.id] = own(op) or common_calls(nearest, following[op.id])
+    return stacks
+
+
+def _raw_units(ops: Sequence[Op], stacks: dict[str, Stack]) -> list[Unit]:
+    return [
+        Unit(op.id, op.scope, stacks[op.id], [op], reads=[id for _, id in op.references()])
+        for op in ops
+    ]
+
+
+def _merged_units(
+    ops: Sequence[Op], stacks: dict[str, Stack], graph: Graph, detail: Detail
+) -> list[Unit]:
+    leaving = {output.operand.tensor for output in graph.outputs if output.operand}
+    unit_of: dict[str, Unit] = {}
+    for op in reversed(ops):
+        readers = [reader for id in op.results for reader in graph.consumers(id)]
+        homes = {unit_of.get(reader.id) for reader in readers}
+        home = homes.pop() if len(homes) == 1 and leaving.isdisjoint(op.results) else None
+        if home and _is_fused(op, home, graph):
+            home.modules = stacks[op.id]
+        elif not (home and home.modules == stacks[op.id] and _is_glue(op, home, graph, detail)):
+            home = Unit(op.id, op.scope, stacks[op.id])
+        home.ops.append(op)
+        unit_of[op.id] = home
+    units = list(dict.fromkeys(unit_of.values()))
+    for unit in units:
+        unit.ops.reverse()
+        operands = (operand for op in unit.ops for operand in op.operands)
+        unit.reads = list(dict.fromkeys(map(source_of, operands)))
+    return units
+
+
+def _is_fused(op: Op, home: Unit, graph: Graph) -> bool:
+    """An op and the activation after it, with no encoding between, run as one."""
+    is_lone_activation = len(home.ops) == 1 and home.ops[0].kind in kinds.ACTIVATIONS
+    can_fuse = op.kind in kinds.PRODUCTS or op.kind in kinds.BATCH_NORMS or op.kind == "add"
+    is_bare = not any(graph.tensor[id].encodings for id in op.results)
+    is_alike = home.scope == op.scope and home.ops[0].precision == op.precision
+    return is_lone_activation and can_fuse and is_bare and is_alike
+
+
+def _is_glue(op: Op, home: Unit, graph: Graph, detail: Detail) -> bool:
+    """Whether the op can join the unit that it feeds without a scale going out of sight."""
+    if detail < Detail.MERGE_LAYOUT or op.role == "mismatch" or home.ops[0].role == "mismatch":
+        return False
+    own, other = graph.scope[op.scope], graph.scope[home.scope]
+    if own != other and not {own.kind, other.kind} <= {"method", "delegate"}:
+        return False
+    shown = {encoding for id in home.ops[0].results for encoding in graph.tensor[id].encodings}
+    if any(e not in shown for id in op.results for e in graph.tensor[id].encodings):
+        return False
+    if op.role == "layout" and detail == Detail.MERGE_LAYOUT:
+        return home.ops[-1].role == "layout" and own.backend == other.backend
+    if detail < Detail.MERGE_UNSCALED or op.kind in kinds.PRODUCTS or "attention" in op.kind:
+        return False
+    has_scaled_weight = any(o.encoding and graph.tensor[o.tensor].is_weight for o in op.operands)
+    return not has_scaled_weight and (op.role == "layout" or home.ops[0].precision != "quantized")

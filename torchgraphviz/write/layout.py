@@ -1,0 +1,59 @@
+"""The one place that runs Graphviz: always in a child process, with a time limit."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchgraphviz.errors import TorchGraphvizError
+
+_WITH_PYGRAPHVIZ = """
+import sys, pygraphviz
+graph = pygraphviz.AGraph(filename="graph.dot")
+for extension in sys.argv[1:]:
+    graph.draw("graph." + extension, format=extension, prog="dot")
+"""
+
+
+class LayoutError(TorchGraphvizError):
+    """Graphviz failed, or is missing."""
+
+
+class LayoutTimeoutError(LayoutError):
+    """Graphviz was stopped at the time limit."""
+
+
+def render(source: str, formats: Sequence[str], timeout: float) -> dict[str, bytes]:
+    """Uses `dot` if it is on PATH, and otherwise the library in PyGraphviz's wheel."""
+    if dot := shutil.which("dot"):
+        flags = [flag for name in formats for flag in (f"-T{name}", f"-ograph.{name}")]
+        command = [str(Path(dot).absolute()), *flags, "graph.dot"]
+    else:
+        command = [sys.executable, "-c", _WITH_PYGRAPHVIZ, *formats]
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            Path(folder, "graph.dot").write_bytes(source.encode())
+            done = subprocess.run(
+                command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
+            )
+            # A failed run may still leave a picture, with parts missing.
+            if done.returncode:
+                last_words = done.stderr.decode(errors="replace").strip().splitlines()[-2:]
+                reason = " ".join(last_words)[:300] or f"exit status {done.returncode}"
+                raise LayoutError(f"Graphviz failed: {reason}")
+            return {name: Path(folder, f"graph.{name}").read_bytes() for name in formats}
+    except subprocess.TimeoutExpired:
+        raise LayoutTimeoutError(f"Graphviz took longer than {timeout:g} s") from None
+    except OSError as error:
+        raise LayoutError(f"Graphviz could not be run: {error.strerror}") from error
+
+
+def svg_size(svg: bytes) -> tuple[float, float]:
+    """Width and height in points."""
+    found = re.search(rb'<svg width="([\d.]+)pt" height="([\d.]+)pt"', svg)
+    if not found:
+        raise LayoutError("Graphviz wrote something that is not an SVG")
+    return float(found[1]), float(found[2])

@@ -1,0 +1,145 @@
+"""The workbook's first sheet: what a reviewer should know before opening a table."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from openpyxl.chart import LineChart, Reference
+from openpyxl.styles import Alignment, Font
+
+from torchgraphviz.analysis.coverage import compute_ops, headline, ops_by_backend
+from torchgraphviz.ir.text import counted, dtype_text
+from torchgraphviz.write.sheets import HEADER_FILL, cell
+from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables
+
+Section = tuple[Sequence[str], list[Sequence[object]]]
+_MOST_LISTED = 40
+
+
+def fill_summary(sheet: Any, tables: Tables) -> None:
+    graph = tables.graph
+    for letter, width in zip("ABCD", (38, 16, 16, 16), strict=True):
+        sheet.column_dimensions[letter].width = width
+    sheet.sheet_view.showGridLines = False
+    sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
+    sheet.sheet_properties.pageSetUpPr.fitToPage = True
+    rows = [[cell(sheet, graph.name, font=Font(bold=True, size=16))]]
+    rows += [[cell(sheet, line)] for line in (headline(graph, tables.findings), *_remarks(tables))]
+    chart_row = len(rows) + 2
+    ranges = _activation_ranges(tables)
+    sections = [*_sections(tables), (("Activation ranges", "real_min", "real_max"), ranges)]
+    for headers, body in sections:
+        if body:
+            sides = ["left"] + ["right"] * (len(headers) - 1)
+            style = {"font": Font(bold=True), "fill": HEADER_FILL}
+            pairs = zip(headers, sides, strict=True)
+            rows += [[], [cell(sheet, h, alignment=Alignment(side), **style) for h, side in pairs]]
+            rows += [[_number_cell(sheet, value) for value in row] for row in body]
+    for row in rows:
+        sheet.append(row)
+    if ranges:
+        sheet.add_chart(_chart(sheet, len(rows) - len(ranges), len(rows)), f"F{chart_row}")
+
+
+def _number_cell(sheet: Any, value: object) -> Any:
+    return cell(sheet, value, number_format="#,##0") if type(value) is int else cell(sheet, value)
+
+
+def _remarks(tables: Tables) -> Iterator[str]:
+    yield "real = scale × (q − zero_point). offset = −zero_point, as in QNN: real = scale × (q + offset)."
+    summarised = [e for e in tables.left_out if e.encoding and e.encoding.scales is None]
+    if over := len(tables.left_out) - len(summarised):
+        scales = sum(e.channel_count for e in tables.left_out) - sum(
+            e.channel_count for e in summarised
+        )
+        yield (
+            f"Channels holds up to {CHANNEL_ROW_LIMIT:,} rows, so {counted(scales, 'scale')} of "
+            f'{counted(over, "tensor")} are left out. Get them with focus="module" or channels="all".'
+        )
+    if summarised:
+        yield (
+            f"The snapshot keeps only statistics for the scales of {counted(len(summarised), 'tensor')}"
+            ", which are left out of Channels. Draw the model itself to list them."
+        )
+    if not tables.left_out:
+        yield f"Channels lists all {tables.channel_total:,} per-channel and per-block scales."
+
+
+def _sections(tables: Tables) -> Iterator[Section]:
+    graph = tables.graph
+    ops = compute_ops(graph)
+    floats = Counter(op.title for op in ops if op.precision != "quantized")
+    coverage: list[Sequence[object]] = [
+        ("quantized", len(ops) - floats.total()),
+        ("float", floats.total()),
+    ]
+    yield ("Compute ops", "count"), coverage + [(f"    {t}", n) for t, n in _top(floats)]
+    found = Counter(f"{finding.severity}: {finding.rule}" for finding in tables.findings)
+    yield ("Findings", "count"), list(found.items())
+    activations, weights = (
+        Counter(entry.encoding.scheme if entry.encoding else "none" for entry in entries)
+        for entries in (tables.activations, tables.weights)
+    )
+    schemes = sorted(activations | weights)
+    yield ("Scheme", "activations", "weights"), [(s, activations[s], weights[s]) for s in schemes]
+    yield ("Weights by stored dtype", "tensors", "bytes"), _sizes(tables)
+    backends = ops_by_backend(graph)
+    if any(scope.kind == "delegate" for scope in graph.scopes):
+        for backend in sorted(backends.keys() - {None}, key=str):
+            yield (f"Taken by {backend}", "ops"), list(_top(backends[backend]))
+        yield ("Not delegated (fell back)", "ops"), list(_top(backends[None])) or [("none", 0)]
+    sizes: list[Sequence[object]] = [(s.name, s.low, s.high, s.value) for s in graph.symbols]
+    yield ("Symbolic size", "lowest", "highest", "bound to"), sizes
+
+
+def _top(counts: Counter[str]) -> Iterator[tuple[str, int]]:
+    ranked = counts.most_common()
+    yield from ranked[:_MOST_LISTED]
+    if rest := ranked[_MOST_LISTED:]:
+        yield "others; see Ops", sum(count for _, count in rest)
+
+
+def _sizes(tables: Tables) -> list[Sequence[object]]:
+    tensors: Counter[str] = Counter()
+    nbytes: Counter[str] = Counter()
+    for tensor in {e.tensor.id: e.tensor for e in tables.weights if e.tensor.is_stored}.values():
+        label = str(tensor.dtype)
+        if (
+            tensor.encodings
+            and (held := dtype_text(tensor.encodings[0])) != label
+            and "?" not in held
+        ):
+            label += f", holding {held}" if "int" in label else f", read as {held}"
+        label += ", unused" if tensor.is_unused else ""
+        tensors[label] += 1
+        nbytes[label] += tensor.nbytes or 0
+    return [(label, tensors[label], size) for label, size in nbytes.most_common()]
+
+
+def _activation_ranges(tables: Tables) -> list[Sequence[object]]:
+    """The chart's own data, since Activations has many rows without a range."""
+    ranges: list[Sequence[object]] = []
+    for entry in tables.activations:
+        summary = entry.encoding and entry.encoding.summary
+        if summary and summary.real_min is not None and math.isfinite(summary.real_min):
+            ranges.append(
+                (f"{entry.tensor.id} {entry.tensor.name}", summary.real_min, summary.real_max)
+            )
+    return ranges
+
+
+def _chart(sheet: Any, header_row: int, last_row: int) -> LineChart:
+    chart: Any = LineChart()
+    chart.title = "Range that each activation can represent, along the model"
+    chart.title.overlay = False
+    chart.add_data(Reference(sheet, 2, header_row, 3, last_row), titles_from_data=True)
+    chart.set_categories(Reference(sheet, 1, header_row + 1, 1, last_row))
+    for series, colour in zip(chart.series, ("3B74C4", "CF222E"), strict=True):
+        series.smooth = False
+        series.graphicalProperties.line.solidFill = colour
+        series.graphicalProperties.line.width = 19050
+    chart.x_axis.delete = chart.y_axis.delete = False
+    chart.x_axis.tickLblPos, chart.legend.position = "low", "b"
+    chart.width, chart.height = 24, 11
+    return chart  # type: ignore[no-any-return]

@@ -1,0 +1,240 @@
+"""The columns and rows of the workbook's plain tables."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torchgraphviz.analysis.cost import op_costs
+from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.finding import Finding
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.text import arguments_text, samples_text, shape_text
+from torchgraphviz.write.sheets import MAX_ROWS, SCALE_FORMAT, Column, Link
+
+CHANNEL_ROW_LIMIT = 100_000
+ROWS_PER_SHEET = MAX_ROWS - 1
+_COUNT_FORMAT = "#,##0"
+
+ACTIVATION_COLUMNS = (
+    Column("id", 8),
+    Column("name", 34),
+    Column("shape", 20),
+    Column("dtype", 9),
+    Column("bits", 6),
+    Column("scheme", 12),
+    Column("scale", 14, SCALE_FORMAT, colour_scale=True),
+    Column("zero_point"),
+    Column("offset", 8),
+    Column("count", 8),
+    Column("scale_min", 14, SCALE_FORMAT, colour_scale=True),
+    Column("scale_max", 14, SCALE_FORMAT, colour_scale=True),
+    Column("real_min", 12),
+    Column("real_max", 12, colour_scale=True),
+    Column("qmin", 8),
+    Column("qmax", 8),
+    Column("axis", 6),
+    Column("block", 9),
+    Column("module", 34),
+    Column("op", 26),
+    Column("graph", 16),
+    Column("role", 11),
+    Column("findings", 18),
+    Column("note", 40),
+)
+WEIGHT_COLUMNS = (
+    *ACTIVATION_COLUMNS,
+    Column("min"),
+    Column("max"),
+    Column("samples", 50),
+    Column("bytes", 12, _COUNT_FORMAT),
+    Column("node", 26),
+)
+CHANNEL_COLUMNS = (
+    Column("id", 8),
+    Column("name", 44),
+    Column("index", 8),
+    Column("scale", 14, SCALE_FORMAT, colour_scale=True),
+    Column("zero_point"),
+    Column("offset", 8),
+)
+OP_COLUMNS = (
+    Column("id", 8),
+    Column("name", 28),
+    Column("op", 36),
+    Column("module", 34),
+    Column("precision"),
+    Column("role", 9),
+    Column("inputs", 16),
+    Column("macs", 14, _COUNT_FORMAT),
+    Column("parameter_bytes", 14, _COUNT_FORMAT),
+    Column("graph", 16),
+    Column("arguments", 60),
+    Column("source", 70),
+)
+FINDING_COLUMNS = (
+    Column("severity"),
+    Column("rule", 22),
+    Column("id", 8),
+    Column("name", 30),
+    Column("message", 110),
+    Column("module", 30),
+    Column("source", 70),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of Activations or Weights."""
+
+    tensor: Tensor
+    encoding: Encoding | None
+
+    @property
+    def channel_count(self) -> int:
+        """How many rows it has on Channels, given room."""
+        summary = self.encoding and self.encoding.summary
+        return summary.count if summary and self.encoding.scheme != "per-tensor" else 0  # type: ignore[union-attr]
+
+
+def channel_sheet(position: int) -> tuple[str, int]:
+    """The sheet and row of a channel, counting all listed channels from 0."""
+    page, row = divmod(position, ROWS_PER_SHEET)
+    return f"Channels {page + 1}" if page else "Channels", row + 2
+
+
+class Tables:
+    """Works out first where every row goes, since sheets link to each other and are write-only."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        findings: Sequence[Finding],
+        selected: Collection[str] | None = None,
+        all_channels: bool = False,
+    ) -> None:
+        self.graph, self.findings = graph, findings
+        shown = sorted((t for t in graph.tensors if not t.is_folded), key=lambda t: t.is_unused)
+        entries = [Entry(t, encoding) for t in shown for encoding in t.encodings or (None,)]
+        self.weights = [entry for entry in entries if entry.tensor.is_weight]
+        self.activations = [entry for entry in entries if not entry.tensor.is_weight]
+        self._rules: dict[str, list[str]] = defaultdict(list)
+        for finding in findings:
+            self._rules[finding.id].append(finding.rule)
+        self._roles = {out.operand.tensor: out.role for out in graph.outputs if out.operand}
+        self.listed: dict[tuple[str, Encoding | None], int] = {}
+        """Where on Channels each entry starts."""
+        self.left_out: list[Entry] = []
+        self._channel_entries: list[Entry] = []
+        self.channel_total = 0
+        urgent = {finding.id for finding in findings if finding.severity != "info"}
+        wanted = selected or ()
+
+        def priority(entry: Entry) -> tuple[bool, ...]:
+            id = entry.tensor.id
+            return id not in wanted, id not in urgent, id not in self._rules
+
+        for entry in sorted((e for e in entries if e.channel_count), key=priority):
+            fits = all_channels or self.channel_total + entry.channel_count <= CHANNEL_ROW_LIMIT
+            if fits and entry.encoding and entry.encoding.scales is not None:
+                self.listed[entry.tensor.id, entry.encoding] = self.channel_total
+                self._channel_entries.append(entry)
+                self.channel_total += entry.channel_count
+            else:
+                self.left_out.append(entry)
+
+    def activation_rows(self) -> Iterator[list[object]]:
+        return (self._row(entry, ACTIVATION_COLUMNS, {}) for entry in self.activations)
+
+    def weight_rows(self) -> Iterator[list[object]]:
+        for entry in self.weights:
+            tensor, stats = entry.tensor, entry.tensor.stats
+            more: dict[str, object] = {"bytes": tensor.nbytes, "node": tensor.node}
+            if stats:
+                more |= {"min": stats.low, "max": stats.high, "samples": samples_text(tensor)}
+            yield self._row(entry, WEIGHT_COLUMNS, more)
+
+    def channel_rows(self) -> Iterator[tuple[object, ...]]:
+        for entry in self._channel_entries:
+            tensor, encoding = entry.tensor, entry.encoding
+            if encoding and encoding.scales is not None and encoding.zero_points is not None:
+                zero_points = encoding.zero_points.tolist()
+                for index, scale in enumerate(encoding.scales.tolist()):
+                    zero = _whole(zero_points[index]) if index < len(zero_points) else None
+                    yield tensor.id, tensor.name, index, scale, zero, zero and -zero
+
+    def op_rows(self) -> Iterator[list[object]]:
+        """Q, DQ and assertions are left to the raw view: their numbers are on the tensors' rows."""
+        costs = op_costs(self.graph)
+        for op in self.graph.ops:
+            if op.is_shown or op.role == "call":
+                cost = costs.get(op.id)
+                inputs = " ".join(operand.tensor for operand in op.operands)
+                spent = (
+                    [cost.macs, sum(cost.parameter_bytes.values()) or None] if cost else [None] * 2
+                )
+                arguments = arguments_text(op.arguments, self.graph.tensor)
+                named = [op.id, op.name, op.target, op.module, op.precision, op.role, inputs]
+                yield [*named, *spent, op.scope, arguments, op.source]
+
+    def finding_rows(self) -> Iterator[list[object]]:
+        links = {
+            entry.tensor.id: Link(entry.tensor.id, sheet, row)
+            for sheet, entries in (("Activations", self.activations), ("Weights", self.weights))
+            for row, entry in reversed(list(enumerate(entries, 2)))
+        }
+        for f in self.findings:
+            yield [f.severity, f.rule, links.get(f.id, f.id), f.name, f.message, f.module, f.source]
+
+    def _row(
+        self, entry: Entry, columns: Sequence[Column], more: Mapping[str, object]
+    ) -> list[object]:
+        tensor, encoding = entry.tensor, entry.encoding
+        op = self.graph.producer(tensor.id) or next(iter(self.graph.consumers(tensor.id)), None)
+        cells: dict[str, object] = {
+            "id": tensor.id,
+            "name": tensor.name,
+            "module": tensor.module,
+            "op": op.target if op and tensor.role != "input" else None,
+            "graph": tensor.scope,
+            "role": self._role(tensor),
+            "shape": shape_text(tensor.shape) if tensor.size is None else tensor.size,
+            "dtype": (encoding and encoding.dtype) or tensor.dtype,
+            "scheme": encoding.scheme if encoding else "none",
+            "findings": ", ".join(self._rules.get(tensor.id, ())),
+            **more,
+        }
+        if encoding:
+            cells |= _encoding_cells(encoding)
+            if (start := self.listed.get((tensor.id, encoding))) is not None:
+                cells["count"] = Link(entry.channel_count, *channel_sheet(start))
+            elif entry.channel_count:
+                cells["note"] = f"not on Channels; see Summary. {encoding.note}".strip()
+        return [cells.get(column.name) for column in columns]
+
+    def _role(self, tensor: Tensor) -> str:
+        leaves_as = self._roles.get(tensor.id)
+        if tensor.is_unused or leaves_as is None:
+            return "unused" if tensor.is_unused else tensor.role
+        leaving = "output" if leaves_as == "output" else "state update"
+        return leaving if tensor.role == "activation" else f"{tensor.role}, {leaving}"
+
+
+def _encoding_cells(encoding: Encoding) -> dict[str, object]:
+    cells: dict[str, object] = {
+        name: getattr(encoding, name) for name in ("bits", "axis", "qmin", "qmax", "note")
+    }
+    cells["block"] = shape_text(encoding.block)
+    if summary := encoding.summary:
+        for name in ("count", "scale_min", "scale_max", "real_min", "real_max"):
+            cells[name] = getattr(summary, name)
+        if summary.count == 1:
+            cells["scale"] = summary.scale_min
+        if summary.zero_point_min == summary.zero_point_max or summary.count == 1:
+            zero = _whole(summary.zero_point_min)
+            cells |= {"zero_point": zero, "offset": zero and -zero}
+    return cells
+
+
+def _whole(number: float) -> float:
+    return int(number) if float(number).is_integer() else number
