@@ -4,10 +4,10 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 from torchgraphviz.errors import ReadError
@@ -17,17 +17,20 @@ Size = int | str
 
 MAX_EXPRESSION_LENGTH = 20_000
 _MAX_BITS = 256
-_ATOM, _PRODUCT, _SUM = 3, 2, 1
+_MAX_TERMS = 1024
+
+_Number = int | float | Fraction
+_Polynomial = dict[tuple[str, ...], _Number]
+"""A coefficient for each product of factors: symbols, calls, or quotients in brackets."""
 
 _INFIX: dict[type[ast.AST], str] = {
     ast.Add: "Add",
-    ast.Sub: "Sub",
     ast.Mult: "Mul",
     ast.FloorDiv: "FloorDiv",
     ast.Mod: "Mod",
     ast.Div: "TrueDiv",
 }
-_SIGNS = {"Add": " + ", "Sub": " - ", "Mul": "*", "FloorDiv": "//", "Mod": "%", "TrueDiv": "/"}
+_SIGNS = {"FloorDiv": "//", "Mod": "%", "TrueDiv": "/"}
 _SYNONYMS = {
     "CleanDiv": "FloorDiv",
     "PythonMod": "Mod",
@@ -41,9 +44,6 @@ _SYNONYMS = {
     "RoundToInt": "round",
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "Add": lambda *terms: sum(terms),
-    "Sub": operator.sub,
-    "Mul": lambda *factors: math.prod(factors),
     "FloorDiv": operator.floordiv,
     "Mod": operator.mod,
     "TrueDiv": lambda a, b: Fraction(a) / Fraction(b),
@@ -71,19 +71,12 @@ class Symbol:
 
     @property
     def range_text(self) -> str:
-        return f"{self.low or 0}…{'∞' if self.high is None else self.high}"
+        # A number taken out of a tensor can be negative, unlike the size of an input.
+        low = "-∞" if self.low is None and self.is_data_dependent else self.low or 0
+        return f"{low}…{'∞' if self.high is None else self.high}"
 
     def __str__(self) -> str:
         return f"{self.name} = {self.range_text if self.value is None else self.value}"
-
-
-@dataclass(frozen=True)
-class _Text:
-    text: str
-    strength: int = _ATOM
-
-
-_Term = int | float | Fraction | _Text
 
 
 def substitute(size: Size, replacements: Mapping[str, Size]) -> Size:
@@ -93,13 +86,22 @@ def substitute(size: Size, replacements: Mapping[str, Size]) -> Size:
     try:
         if len(size) > MAX_EXPRESSION_LENGTH or "\\" in size:
             raise ValueError
-        term = _term(ast.parse(size, mode="eval").body, replacements)
-        return int(term) if not isinstance(term, _Text) and term == int(term) else _text(term).text
+        result = _polynomial(_syntax(size), replacements)
+        number = _constant(result)
+        return int(number) if number is not None and number == int(number) else _text(result)
     except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):
         raise ReadError(
             f"Cannot compute the size expression {size[:80]!r}. "
             "Check the sizes you bound, or export the model again."
         ) from None
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return reduce(lambda left, right: _combined(left, "*", right), sizes, 1)
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return reduce(lambda left, right: _combined(left, "+", right), sizes, 0)
 
 
 def symbols_in(size: Size) -> list[str]:
@@ -112,50 +114,96 @@ def element_count(shape: tuple[Size, ...] | None) -> int | None:
     return math.prod(numbers) if shape is not None and len(numbers) == len(shape) else None
 
 
-def _term(node: ast.expr, replacements: Mapping[str, Size]) -> _Term:
+@lru_cache(maxsize=4096)
+def _combined(left: Size, sign: str, right: Size) -> Size:
+    if isinstance(left, int) and isinstance(right, int):
+        return left * right if sign == "*" else left + right
+    return substitute(f"({left}){sign}({right})", {})
+
+
+@lru_cache(maxsize=256)
+def _syntax(size: str) -> ast.expr:
+    return ast.parse(size, mode="eval").body
+
+
+def _polynomial(node: ast.expr, replacements: Mapping[str, Size]) -> _Polynomial:
+    def of(*nodes: ast.expr) -> list[_Polynomial]:
+        return [_polynomial(each, replacements) for each in nodes]
+
     match node:
         case ast.Constant(value=int(number) | float(number)):
-            return _bounded(number)
+            return _sum([((), number)])
         case ast.Name(id=name) | ast.Call(ast.Name("Symbol"), [ast.Constant(str(name))]):
             if not name.isidentifier():
                 raise ValueError
             value = replacements.get(name, name)
-            return value if isinstance(value, int) else _Text(value)
+            return _sum([((), value) if isinstance(value, int) else ((value,), 1)])
         case ast.Call(ast.Name("Float"), [ast.Constant(str(digits))]):
-            return _bounded(float(digits))
+            return _sum([((), float(digits))])
         case ast.Call(ast.Name("Integer" | "ToFloat" | "Identity"), [inner]):
-            return _term(inner, replacements)
+            return _polynomial(inner, replacements)
         case ast.UnaryOp(ast.USub(), inner):
-            return _apply("Mul", [-1, _term(inner, replacements)])
+            return _apply("Mul", [{(): -1}, *of(inner)])
+        case ast.BinOp(left, ast.Sub(), right):
+            return _apply("Add", of(left, ast.UnaryOp(ast.USub(), right)))
         case ast.BinOp(left, sign, right) if type(sign) in _INFIX:
-            return _apply(_INFIX[type(sign)], [_term(x, replacements) for x in (left, right)])
+            return _apply(_INFIX[type(sign)], of(left, right))
         case ast.Call(ast.Name(name), arguments) if arguments:
-            return _apply(_SYNONYMS.get(name, name), [_term(x, replacements) for x in arguments])
+            return _apply(_SYNONYMS.get(name, name), of(*arguments))
     raise ValueError
 
 
-def _apply(function: str, terms: list[_Term]) -> _Term:
-    if function in _FUNCTIONS and not any(isinstance(term, _Text) for term in terms):
-        return _bounded(_FUNCTIONS[function](*terms))
-    if function not in _SIGNS:
-        return _Text(f"{function}({', '.join(_text(term).text for term in terms)})")
-    return reduce(lambda left, right: _join(function, left, right), map(_text, terms))
+def _apply(function: str, operands: list[_Polynomial]) -> _Polynomial:
+    if function == "Add":
+        return _sum(term for operand in operands for term in operand.items())
+    if function == "Mul":
+        return reduce(_multiplied, operands)
+    numbers = [_constant(operand) for operand in operands]
+    if function in _FUNCTIONS and None not in numbers:
+        return _sum([((), _FUNCTIONS[function](*numbers))])
+    if function in _SIGNS:
+        left, right = map(_factor, operands)
+        return {(f"({left}{_SIGNS[function]}{right})",): 1}
+    return {(f"{function}({', '.join(map(_text, operands))})",): 1}
 
 
-def _join(function: str, left: _Text, right: _Text) -> _Text:
-    strength = _SUM if function in ("Add", "Sub") else _PRODUCT
-    first = left.text if left.strength >= strength else f"({left.text})"
-    second = right.text if right.strength > strength else f"({right.text})"
-    return _Text((first + _SIGNS[function] + second).replace(" + -", " - "), strength)
-
-
-def _text(term: _Term) -> _Text:
-    if isinstance(term, _Text):
-        return term
-    return _Text(str(term), _PRODUCT if "/" in str(term) else _ATOM)
-
-
-def _bounded(number: int | float | Fraction) -> int | float | Fraction:
-    if max(abs(part) for part in number.as_integer_ratio()).bit_length() > _MAX_BITS:
+def _multiplied(left: _Polynomial, right: _Polynomial) -> _Polynomial:
+    if min(len(left), len(right)) > 1 and len(left) * len(right) > _MAX_TERMS:
         raise OverflowError
-    return number
+    return _sum((tuple(sorted(a + b)), x * y) for a, x in left.items() for b, y in right.items())
+
+
+def _sum(terms: Iterable[tuple[tuple[str, ...], _Number]]) -> _Polynomial:
+    found: _Polynomial = {}
+    for factors, number in terms:
+        found[factors] = found.get(factors, 0) + number
+        if isinstance(number, complex):
+            raise TypeError
+        if max(map(abs, found[factors].as_integer_ratio())).bit_length() > _MAX_BITS:
+            raise OverflowError
+    return {factors: number for factors, number in found.items() if number}
+
+
+def _constant(polynomial: _Polynomial) -> _Number | None:
+    return None if any(polynomial) else polynomial.get((), 0)
+
+
+def _text(polynomial: _Polynomial) -> str:
+    """Equal polynomials get equal text: added terms first, and of those the highest degree."""
+    text = ""
+    for factors in sorted(polynomial, key=lambda key: (polynomial[key] < 0, -len(key), key)):
+        number = polynomial[factors]
+        parts = factors if factors and abs(number) == 1 else (str(abs(number)), *factors)
+        term = "*".join(parts)
+        # A leading minus would bind before the division inside the brackets.
+        if len(parts) == 1 and term.startswith("(") and (text or number > 0):
+            term = term[1:-1]
+        text += (f" {'-' if number < 0 else '+'} " if text else "-" * (number < 0)) + term
+        if len(text) > MAX_EXPRESSION_LENGTH:
+            raise ValueError
+    return text or "0"
+
+
+def _factor(polynomial: _Polynomial) -> str:
+    text = _text(polynomial)
+    return text if text.isdigit() or text.isidentifier() else f"({text})"

@@ -25,9 +25,9 @@ class SizeNamer:
         for size, axis_name in axes:
             if isinstance(size, str) and size.isidentifier():
                 self._declare(size, axis_name, is_data_dependent=False)
-        for size, _ in axes:
+        for size, axis_name in axes:
             for symbol in symbols_in(size):
-                self._declare(symbol, symbol, is_data_dependent=False)
+                self._declare(symbol, f"{axis_name}_base", is_data_dependent=False)
 
     def __call__(self, size: Size) -> Size:
         if isinstance(size, int):
@@ -42,7 +42,7 @@ class SizeNamer:
         if symbol in self._names:
             return
         name = self._raw.symbol_names.get(symbol, fallback)
-        if not name.isidentifier() or keyword.iskeyword(name):
+        if not name.isidentifier() or keyword.iskeyword(name) or name in self._names.values():
             name = symbol
         bounds = self._raw.ranges.get(symbol, (None, None))
         if (taken := self._symbols.get(name)) and (taken.low, taken.high) != bounds:

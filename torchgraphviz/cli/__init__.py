@@ -1,0 +1,90 @@
+"""The command line. Each command is the `command` of a module here, loaded only when needed."""
+
+import importlib
+import importlib.util
+import os
+import traceback
+import warnings
+from typing import Any
+
+import click
+
+from torchgraphviz.cli.streams import complain, prepare_streams
+from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
+
+COMMANDS = ("draw", "dump", "check", "diff", "extract", "run", "measure")
+_COULD_NOT, _INTERRUPTED = 2, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        module = f"{__name__}.{cmd_name}"
+        if cmd_name not in COMMANDS or not importlib.util.find_spec(module):
+            return None
+        command: click.Command = importlib.import_module(module).command
+        return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            hint = f"To draw it, run: torchgraphviz draw {args[0]}"
+            hint = hint if os.path.isfile(args[0]) else f"Choose from {', '.join(COMMANDS)}."
+            ctx.fail(f"No such command {args[0]!r}. {hint}")
+        return super().resolve_command(ctx, args)
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        prepare_streams()
+        return super().main(*args, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # Status 1 says that the model failed a test, so no failure of ours may end with it.
+        try:
+            with warnings.catch_warnings():
+                _show_our_warnings_plainly()
+                return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except (KeyboardInterrupt, click.Abort):
+            complain("error", "Interrupted.")
+            ctx.exit(_INTERRUPTED)
+        except (TorchGraphvizError, OSError) as error:
+            complain("error", str(error))
+        except MemoryError:
+            complain("error", "Out of memory. Close other programs, or use a larger machine.")
+        except Exception:
+            traceback.print_exc()
+            complain("error", "This is a bug in torchgraphviz. Please report the lines above.")
+        raise click.exceptions.Exit(_COULD_NOT)
+
+
+def _show_our_warnings_plainly() -> None:
+    show_other, shown = warnings.showwarning, set()
+
+    def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if not issubclass(category, TorchGraphvizWarning):
+            show_other(message, category, *args, **kwargs)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            complain("warning", str(message))
+
+    warnings.simplefilter("always", TorchGraphvizWarning)
+    warnings.showwarning = show
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="torchgraphviz", prog_name="torchgraphviz")
+def main() -> None:
+    """Draw a quantized PyTorch program, and list every scale in it.
+
+    MODEL is a .pt2 archive from torch.export.save, or a .json snapshot.
+
+    \b
+    Examples:
+      torchgraphviz draw model.pt2            graph.svg and graph.xlsx
+      torchgraphviz dump model.pt2 --cost     every op, with its id
+      torchgraphviz diff baseline.json model.pt2
+
+    Exit status: 0 fine; 1 the model failed the test asked for; 2 the job could not be done.
+    """

@@ -1,0 +1,78 @@
+"""`torchgraphviz draw`."""
+
+from typing import Any
+
+import click
+
+from torchgraphviz.api import FORMATS, VIEWS, draw_graph
+from torchgraphviz.cli.options import progress, size_options
+from torchgraphviz.cli.streams import coloured
+from torchgraphviz.ir.text import printable
+
+_MOST_FINDINGS = 20
+
+
+@click.command("draw")
+@click.argument("model")
+@click.option(
+    "-o",
+    "--output",
+    default="graph",
+    show_default=True,
+    metavar="STEM",
+    help="Where to write. With an extension, such as out/model.png, that format alone.",
+)
+@click.option(
+    "-f",
+    "--formats",
+    multiple=True,
+    metavar="LIST",
+    help=f"Any of {', '.join(FORMATS)}, with commas between.  [default: svg,xlsx]",
+)
+@click.option(
+    "--view",
+    type=click.Choice(VIEWS),
+    default="auto",
+    show_default=True,
+    help="auto folds until the picture fits; full shows every op; raw every node, Q and DQ too.",
+)
+@click.option(
+    "--focus", help="Only a module path or glob, a name, an id, an op type or source text."
+)
+@size_options
+@click.option(
+    "--channels",
+    type=click.Choice(["auto", "all"]),
+    default="auto",
+    show_default=True,
+    help="all lists every channel's scale, however many sheets that takes.",
+)
+@click.option("--ignore", multiple=True, metavar="RULE[:GLOB]", help="Skip a check. Repeatable.")
+@click.option(
+    "--timeout",
+    type=float,
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long one Graphviz layout may take.",
+)
+def command(model: str, output: str, formats: tuple[str, ...], **options: Any) -> None:
+    """Write a diagram and a workbook of scales.
+
+    \b
+    Examples:
+      torchgraphviz draw model.pt2
+      torchgraphviz draw model.pt2 -o out/attention.png --focus layers.3.self_attn
+      torchgraphviz draw model.pt2 -o baseline.json
+      torchgraphviz draw model.pt2 --shape x=4,3,224,224 --view full
+    """
+    with progress(f"Drawing {model}"):
+        report = draw_graph(model, output, formats=",".join(formats) or None, **options)
+    click.echo(printable(f"{report.graph.name}: {report.headline}"))
+    for finding in report.findings[:_MOST_FINDINGS]:
+        text = "\n".join(map(printable, str(finding).split("\n")))
+        click.echo(text.replace(finding.severity, coloured(finding.severity), 1))
+    if (rest := len(report.findings) - _MOST_FINDINGS) > 0:
+        click.echo(f"... and {rest:,} more, which `torchgraphviz check` lists.")
+    for path in report.files.values():
+        click.echo(printable(f"Wrote {path}"))

@@ -1,0 +1,63 @@
+"""Standard output and error that take any text, and outlive their reader."""
+
+import codecs
+import errno
+import io
+import os
+import sys
+from typing import Any
+
+import click
+
+from torchgraphviz.ir.text import printable
+
+_PLAIN = {"…": "...", "×": "x", "·": "-", "∞": "inf", "−": "-", "–": "-", "›": ">", "→": "->"}
+_COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
+
+
+class _Outlet(io.FileIO):
+    """Lets a command finish, and give its own exit status, after `| head` has left."""
+
+    _has_failed = False
+
+    def write(self, data: Any, /) -> int:
+        if not self._has_failed:
+            try:
+                return super().write(data)
+            except OSError as error:
+                self._has_failed = True  # or the flush at exit would fail again
+                if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows's
+                    raise
+        return len(data)
+
+
+def prepare_streams() -> None:
+    codecs.register_error("torchgraphviz", _plainer)
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        stream.reconfigure(errors="torchgraphviz")
+        if stream is getattr(sys, f"__{name}__") and not stream.isatty():
+            buffer = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
+            outlet = io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True)
+            setattr(sys, name, outlet)
+
+
+def complain(level: str, message: str) -> None:
+    """One line on standard error."""
+    line = printable(" ".join(part.strip() for part in message.splitlines()))
+    clear = "\r\x1b[K" if sys.stderr and sys.stderr.isatty() else ""  # a progress line may be there
+    click.echo(f"{clear}{coloured(level)}: {line}", err=True)
+
+
+def coloured(level: str) -> str:
+    """A severity in its colour, which click leaves out unless it writes to a terminal."""
+    return level if os.environ.get("NO_COLOR") else click.style(level, _COLOURS[level], bold=True)
+
+
+def _plainer(error: UnicodeError) -> tuple[str, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    characters = error.object[error.start : error.end]
+    return "".join(_PLAIN.get(each) or ascii(each)[1:-1] for each in characters), error.end

@@ -1,0 +1,141 @@
+"""The tensors of an archive, as values that load when asked."""
+
+import contextlib
+import io
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from torchgraphviz.errors import ReadError, TorchGraphvizWarning
+from torchgraphviz.ir.dtypes import Array, numpy_dtype
+from torchgraphviz.ir.values import Subclass, Values
+from torchgraphviz.readers.archive_schema import DTYPES, STRIDED, exactly, named
+from torchgraphviz.readers.archive_zip import CURE, ChangedError, Zip
+
+MAX_BROADCAST_ELEMENTS = 1 << 28
+_KEPT_UNPICKLED_BYTES = 64 << 20
+
+
+class Weights:
+    def __init__(self, archive: Zip) -> None:
+        self._archive = archive
+        self._warned: set[str] = set()
+        self._pickled_bytes = 0
+        # A weight is often asked for several times in a row.
+        self._inflated = lru_cache(maxsize=2)(archive.read)
+        self._unpickled = lru_cache(maxsize=1)(self._unpickle)
+
+    def values(self, key: str, folder: str, entry: Any) -> Values | None:
+        member, meta = folder + entry["path_name"], entry["tensor_meta"]
+        if meta is None:  # a custom object
+            return None
+        if member not in self._archive.members:
+            raise ReadError(f"{self._archive.path} lacks the data of {key!r}. {CURE}")
+        if entry["use_pickle"]:
+            return self._pickled(member)
+        stored = self._archive.members[member].file_size
+        dtype = numpy_dtype(named(DTYPES, meta["dtype"], "dtype"))
+        # Fake and meta tensors are saved as no bytes, which torch itself loads as zeros.
+        if dtype is None or not stored or meta["layout"] != STRIDED:
+            return Values()
+        shape, strides = (_numbers(meta[part]) for part in ("sizes", "strides"))
+        (offset,) = _numbers([meta["storage_offset"]])
+        if 0 in shape:
+            return Values(lambda: np.empty(0, dtype))
+        last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        if (last + 1) * dtype.itemsize > stored:
+            raise ReadError(f"{self._archive.path} holds too little data for {key!r}. {CURE}")
+        if math.prod(shape) > max(stored, MAX_BROADCAST_ELEMENTS):
+            self._warn(
+                f"{key} repeats its data past {MAX_BROADCAST_ELEMENTS:,} elements: not read."
+            )
+            return Values()
+        steps = [step * dtype.itemsize * (n > 1) for n, step in zip(shape, strides, strict=True)]
+        fetch = self._inflated if self._archive.is_compressed(member) else self._archive.view
+
+        def load() -> Array:
+            return np.ndarray(shape, dtype, fetch(member), offset * dtype.itemsize, steps)
+
+        return Values(partial(self._if_unchanged, load), is_mapped=self._archive.is_mapped(member))
+
+    def _if_unchanged(self, load: Callable[[], Array | None]) -> Array | None:
+        try:
+            return load()
+        except ChangedError as error:
+            self._warn(f"Weights are left unread. {error}")
+            return None
+
+    def _pickled(self, member: str) -> Values:
+        values = self._unpickled(member)
+        self._pickled_bytes += self._archive.members[member].file_size
+        is_kept = self._pickled_bytes <= _KEPT_UNPICKLED_BYTES
+        return values if is_kept else self._deferred(values, member, ())
+
+    def _deferred(self, values: Values, member: str, path: tuple[str, ...]) -> Values:
+        """The same values without their memory, to be unpickled again when asked for."""
+        if values.subclass:
+            inner = values.subclass.parts.items()
+            parts = {name: self._deferred(part, member, (*path, name)) for name, part in inner}
+            return Values(subclass=replace(values.subclass, parts=parts))
+
+        def load() -> Array | None:
+            found = self._unpickled(member)
+            for name in path:
+                found = found.subclass.parts[name] if found.subclass else found
+            return found.load()
+
+        return Values(partial(self._if_unchanged, load))
+
+    def _unpickle(self, member: str) -> Values:
+        """The one place where reading a file imports torch."""
+        data = self._archive.read(member)
+        cure = "Install the torch and torchao that wrote it"
+        try:
+            with _quietly():
+                import torch
+
+                from torchgraphviz.readers.torch_values import values_of
+
+                with contextlib.suppress(ImportError):
+                    import torchao  # noqa: F401  (declares its tensor classes safe to load)
+                return values_of(torch.load(io.BytesIO(data), "cpu", weights_only=True))
+        except ImportError:
+            cause = "torch is not installed"
+        except Exception:  # the unpickler and the classes that it builds raise what they like
+            cause = "torch.load(weights_only=True) refuses them"
+        self._warn(
+            f"{self._archive.path} has pickled weights whose scales are unreadable, because "
+            f"{cause}. {cure}, or call run_decompositions({{}}) before saving."
+        )
+        return Values(subclass=Subclass("pickled tensor"))
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, TorchGraphvizWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """torchao logs each GPU kernel that it cannot load, which has no bearing on reading."""
+    previous = logging.root.manager.disable
+    logging.disable(max(previous, logging.WARNING))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def _numbers(sizes: Any) -> list[int]:
+    numbers = [exactly(int, size["as_int"]) for size in sizes]
+    if not all(0 <= number < 2**63 for number in numbers):
+        raise ValueError("a stored tensor has a size or stride out of range")
+    return numbers

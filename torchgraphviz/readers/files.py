@@ -1,0 +1,61 @@
+"""Picks the reader for a file by what it holds, and says what a foreign file is."""
+
+import os
+import re
+
+from torchgraphviz.errors import ReadError
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.readers.archive import EXPORT_IT, read_archive
+from torchgraphviz.readers.archive_zip import CURE
+from torchgraphviz.readers.assemble import Assembly, assemble
+from torchgraphviz.readers.limits import MAX_JSON_BYTES, blaming, check_json_size
+from torchgraphviz.readers.snapshot import read_snapshot
+
+_ACCEPTED = "Pass a .pt2 archive from torch.export.save, or a .json snapshot."
+_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]")
+_FOREIGN = {
+    rb"\Z": "is empty. Save or download it again.",
+    rb"(\xef\xbb\xbf)?version https://git-lfs": (
+        "is a Git LFS pointer, not the model. Run `git lfs pull` to fetch it."
+    ),
+    rb"....ET\d\d": (
+        "is an ExecuTorch .pte program, which no longer holds the graph's scales. Save the program "
+        "with torch.export.save before lowering, or call draw_graph on the program manager."
+    ),
+    rb"\x80[\x02-\x05]": f"is a pickle or an old checkpoint, which holds no graph. {EXPORT_IT}",
+    rb'.{4}\0{4}\{"': f"is a safetensors file, which holds no graph. {EXPORT_IT}",
+    rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]": (
+        f"is an ONNX model, which we do not read. Open it in Netron. Or: {EXPORT_IT}"
+    ),
+    rb"GGUF|....TFL3": f"is a GGUF or TensorFlow Lite model, which we do not read. {_ACCEPTED}",
+    rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it first.",
+    rb"(?i)\s*<(!doctype html|html)": "is a web page, not the model. Download the raw file.",
+}
+
+
+def read_file(location: str | os.PathLike[str]) -> Assembly | Graph:
+    """An archive's graph, whose quantization is yet to be recognised, or a snapshot's."""
+    path = os.fsdecode(location)
+    if os.path.isdir(path):
+        raise ReadError(f"{path} is a folder. {_ACCEPTED}")
+    if "\0" in path:
+        raise ReadError(f"{path!r} is not a valid path. {_ACCEPTED}")
+    try:
+        with open(path, "rb") as file:
+            head = file.read(4096)
+            if head.startswith(b"PK"):
+                if not file.seekable():
+                    raise ReadError(f"{path} is a pipe. Save the archive to a file first.")
+                with blaming(path, CURE):
+                    return assemble(read_archive(path, file))
+            for pattern, cause in _FOREIGN.items():
+                if re.match(pattern, head, re.DOTALL):
+                    raise ReadError(f"{path} {cause}")
+            if not _JSON.match(head):
+                raise ReadError(f"{path} is not a file that we can read. {_ACCEPTED}")
+            check_json_size(os.fstat(file.fileno()).st_size, path)
+            data = head + file.read(MAX_JSON_BYTES)
+    except OSError as error:
+        raise ReadError(f"Cannot read {path}: {error.strerror}. {_ACCEPTED}") from error
+    check_json_size(len(data), path)  # a pipe has no size until it is read
+    return read_snapshot(path, data)
