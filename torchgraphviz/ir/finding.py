@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from torchgraphviz.ir.text import printable
+
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
@@ -20,9 +22,16 @@ class Finding:
     source: str = ""
 
     def __str__(self) -> str:
-        place = " ".join(filter(None, (self.id, self.name, self.module and f"in {self.module}")))
+        place = place_text(self.id, self.name, self.module)
         head = f"{self.severity}: {self.rule}: " + (f"{place}: " if place else "")
-        return head + self.message + (f"\n    {self.source}" if self.source else "")
+        lines = head + self.message, self.source
+        return "\n    ".join(printable(line) for line in lines if line)
+
+
+def place_text(id: str, name: str, module: str) -> str:
+    """Such as `%7 relu in block`. A weight's name holds its module already."""
+    is_implied = not module or name.startswith(f"{module}.")
+    return f"{id} {name}".strip() + ("" if is_implied else f" in {module}")
 
 
 @dataclass(frozen=True)

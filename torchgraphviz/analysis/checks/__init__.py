@@ -1,17 +1,143 @@
 """The quantization checks."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 
-from torchgraphviz.ir.finding import CheckRecord, Finding
-from torchgraphviz.ir.graph import Graph
+import numpy as np
+
+from torchgraphviz.analysis.checks import accumulators, floats, parameters, ranges, weights
+from torchgraphviz.analysis.checks.subject import Judgement, Rule, Subject
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.finding import SEVERITIES, CheckRecord, Finding
+from torchgraphviz.ir.graph import Graph, near_matches
 from torchgraphviz.ir.measurement import Measurement
+from torchgraphviz.ir.op import id_order
+from torchgraphviz.ir.text import counted
+
+RULES: Mapping[str, Rule] = {
+    "invalid-scale": parameters.invalid_scale,
+    "inconsistent-encoding": parameters.inconsistent_encoding,
+    "uncalibrated": parameters.uncalibrated,
+    "left-in-float": floats.left_in_float,
+    "range-blown": ranges.range_blown,
+    "concat-drowned": ranges.concat_drowned,
+    "bias-overflow": accumulators.bias_overflow,
+    "bias-scale": accumulators.bias_scale,
+    "moved-encoding": ranges.moved_encoding,
+    "scale-floor": weights.scale_floor,
+    "bounded-range": ranges.bounded_range,
+    "channel-axis": weights.channel_axis,
+    "multiplier": accumulators.multiplier,
+    "starved-channels": weights.starved_channels,
+    "duplicate-weight": weights.duplicate_weight,
+    "unreadable": parameters.unreadable,
+    "clipping": ranges.clipping,
+}
+"""The most damaging first, which is the order of findings of one severity."""
+NOT_CHECKED = "not-checked"
+_EVERY_RULE = "*"
+_TENSORS_NAMED = 3
 
 
 def run_checks(
     graph: Graph, ignore: Sequence[str] = (), measurement: Measurement | None = None
 ) -> tuple[Finding, ...]:
-    return ()
+    """Errors first. An item of `ignore` is RULE or RULE:GLOB."""
+    is_ignored = _ignoring(ignore, graph)
+    return findings_of(record_checks(graph, measurement), graph, is_ignored)
 
 
-def record_checks(graph: Graph) -> CheckRecord:
-    return CheckRecord((), ())
+def record_checks(graph: Graph, measurement: Measurement | None = None) -> CheckRecord:
+    subject = Subject(graph, measurement)
+    found: dict[tuple[str, str], Finding] = {}
+    skipped = dict.fromkeys((_EVERY_RULE, id) for id in opaque_results(graph))
+    with np.errstate(all="ignore"):
+        for rule, verdicts in RULES.items():
+            for id, judgement in verdicts(subject):
+                known = found.get((rule, id))
+                if judgement is None:
+                    skipped[rule, id] = None
+                elif not known or SEVERITIES.index(judgement[0]) < SEVERITIES.index(known.severity):
+                    found[rule, id] = _finding(rule, id, judgement, graph)
+    if graph.record:
+        answered = skipped.keys() - set(graph.record.not_checked)
+        skipped = {key: None for key in skipped if key not in answered}
+        replayed = {(finding.rule, finding.id): finding for finding in graph.record.findings}
+        found |= {key: replayed[key] for key in answered & replayed.keys()}
+    place = {rule: index for index, rule in enumerate(RULES)}
+    findings = sorted(
+        found.values(),
+        key=lambda f: (SEVERITIES.index(f.severity), place[f.rule], id_order(f.id) if f.id else ()),
+    )
+    return CheckRecord(tuple(findings), tuple(key for key in skipped if key not in found))
+
+
+def findings_of(
+    record: CheckRecord,
+    graph: Graph,
+    is_ignored: Callable[[str, str], bool] = lambda rule, id: False,
+) -> tuple[Finding, ...]:
+    """The record's findings, then one for each set of tensors that some rules could not check."""
+    ids_by_rule, rules_by_ids = defaultdict(list), defaultdict(list)
+    for rule, id in record.not_checked:
+        if not is_ignored(rule, id) and not is_ignored(NOT_CHECKED, id):
+            ids_by_rule[rule].append(id)
+    for rule, ids in ids_by_rule.items():
+        rules_by_ids[tuple(ids)].append(rule)
+    return (
+        *(finding for finding in record.findings if not is_ignored(finding.rule, finding.id)),
+        *(_not_checked(rules, ids, graph) for ids, rules in rules_by_ids.items()),
+    )
+
+
+def opaque_results(graph: Graph) -> list[str]:
+    """The first result of each delegate that could not be opened."""
+    opaque = {scope.caller for scope in graph.scopes if scope.kind == "delegate"}
+    return [op.results[0] for op in graph.ops if op.id in opaque and op.results]
+
+
+def _finding(rule: str, id: str, judgement: Judgement, graph: Graph) -> Finding:
+    if not id:
+        return Finding(rule, judgement[0], "", "", "", judgement[1])
+    tensor = graph.tensor[id]
+    ops = [graph.producer(id), *graph.consumers(id)]
+    source = next((str(op.source) for op in ops if op and op.source), "")
+    return Finding(rule, judgement[0], id, tensor.name, tensor.module, judgement[1], source)
+
+
+def _not_checked(rules: list[str], ids: Sequence[str], graph: Graph) -> Finding:
+    names = ", ".join(f"{id} {graph.tensor[id].name}" for id in ids[:_TENSORS_NAMED])
+    names += ", …" if len(ids) > _TENSORS_NAMED else ""
+    if rules == [_EVERY_RULE]:
+        message = (
+            f"No rule could run inside {counted(len(ids), 'delegate')} ({names}). "
+            "Their contents are compiled; check the program from before lowering."
+        )
+    else:
+        message = (
+            f"{', '.join(rules)} could not run on {counted(len(ids), 'tensor')} ({names}). "
+            "The scales, weights or ranges needed are not at hand; check the program with its "
+            "weights, or measure it on real data."
+        )
+    return Finding(NOT_CHECKED, "info", "", "", "", message)
+
+
+def _ignoring(ignore: Sequence[str], graph: Graph) -> Callable[[str, str], bool]:
+    globs, known = defaultdict(list), [*RULES, NOT_CHECKED]
+    for item in [ignore] if isinstance(ignore, str) else ignore:
+        rule, _, glob = str(item).partition(":")
+        if rule not in known:
+            hint = near_matches(rule, known) or f" The rules are {', '.join(known)}."
+            raise OptionError(f"Cannot ignore {rule!r}: there is no such rule.{hint}")
+        globs[rule].append(glob or "*")
+
+    def is_ignored(rule: str, id: str) -> bool:
+        names = [id]
+        if tensor := graph.tensor.get(id):
+            path = tensor.module.split(".")
+            modules = (".".join(path[: depth + 1]) for depth in range(len(path)))
+            names += [id[1:], tensor.name, tensor.node, *modules]
+        return any(n == glob or fnmatchcase(n, glob) for glob in globs[rule] for n in names)
+
+    return is_ignored

@@ -1,0 +1,121 @@
+"""A difference as a workbook, with old and new side by side."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from openpyxl.styles import Font
+
+from torchgraphviz.analysis.coverage import headline
+from torchgraphviz.ir.difference import Change, Difference
+from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.text import counted, dtype_text, scheme_text
+from torchgraphviz.write.sheets import SCALE_FORMAT, Column, Link, add_table, cell, new_workbook
+from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, FINDING_COLUMNS
+
+Row = Sequence[object]
+
+
+def _both(name: str, width: float = 11, number_format: str | None = None) -> tuple[Column, Column]:
+    return Column(f"old_{name}", width, number_format), Column(f"new_{name}", width, number_format)
+
+
+_NAME, _MODULE, _RATIO = Column("name", 40), Column("module", 30), Column("ratio", 12, "0.000000")
+_SCALES = _both("scale", 14, SCALE_FORMAT)
+_STRUCTURE = _NAME, Column("aspect"), Column("kind"), Column("old", 50), Column("new", 50)
+_ENCODINGS = (
+    *(_NAME, Column("aspect"), _RATIO, Column("channels_changed")),
+    *(*_SCALES, *_both("zero_point"), *_both("dtype"), *_both("scheme", 17), *_both("count")),
+    *(*_both("scale_min", 14, SCALE_FORMAT), *_both("scale_max", 14, SCALE_FORMAT)),
+    *(*_both("qmin"), *_both("qmax")),
+)
+_PLACE = _MODULE, *_both("id")
+_CHANNELS = _NAME, Column("index"), _RATIO, *_SCALES, *_both("zero_point"), *_both("id")
+
+
+def write_diff_workbook(path: Path, difference: Difference) -> None:
+    changes = [change for section in difference.sections().values() for change in section]
+    encodings = [change for change in changes if any(change.encodings)]
+    structure = [change for change in changes if not any(change.encodings)]
+    listed, total = _channel_shares(encodings)
+    first_rows, row = {}, 2
+    for change, count in listed.items():
+        first_rows[change], row = row, row + count
+    with new_workbook(path) as book:
+        sheet = book.create_sheet("Summary")
+        sheet.column_dimensions["A"].width, sheet.sheet_view.showGridLines = 120, False
+        title = f"Changes to {difference.new.name}"
+        sheet.append([cell(sheet, title, font=Font(bold=True, size=16))])
+        for line in _summary(difference, sum(listed.values()), total):
+            sheet.append([cell(sheet, line)])
+        rows = ([c.name, c.aspect, c.kind, c.old, c.new, *_place(c)] for c in structure)
+        add_table(book, "Structure", (*_STRUCTURE, *_PLACE), rows, 1)
+        encoding_rows = (_encoding_row(c, first_rows.get(c)) for c in encodings)
+        add_table(book, "Encodings", (*_ENCODINGS, *_PLACE), encoding_rows, 1)
+        add_table(book, "Channels", _CHANNELS, _channel_rows(listed))
+        add_table(book, "Findings", (Column("status"), *FINDING_COLUMNS), _finding_rows(difference))
+
+
+def _summary(difference: Difference, listed: int, total: int) -> Iterator[str]:
+    yield from (difference.headline, "")
+    yield from (f"Old: {headline(difference.old)}", f"New: {headline(difference.new)}", "")
+    yield "ratio is the new scale over the old; for a tensor with many, the one that moved most."
+    if listed == total:
+        yield f"Channels lists every changed channel or block ({total:,})."
+    else:
+        yield (
+            f"Channels lists {listed:,} of {counted(total, 'changed channel')} or blocks: those "
+            "that moved most in each tensor. A higher tolerance leaves fewer."
+        )
+    yield from (f"Not compared: {sentence}" for sentence in difference.not_compared)
+
+
+def _channel_shares(changes: Sequence[Change]) -> tuple[dict[Change, int], int]:
+    """How many rows each tensor gets, and how many all would need."""
+    wanted = {
+        change: change.shift.count
+        for change in changes
+        if change.shift and change.shift.count and change.shift.new.scheme != "per-tensor"
+    }
+    shares, room = dict(wanted), CHANNEL_ROW_LIMIT
+    for done, change in enumerate(sorted(wanted, key=wanted.__getitem__)):
+        shares[change] = min(wanted[change], room // (len(wanted) - done))
+        room -= shares[change]
+    return {change: share for change, share in shares.items() if share}, sum(wanted.values())
+
+
+def _place(change: Change) -> Row:
+    return change.module, change.old_id, change.new_id
+
+
+def _encoding_row(change: Change, channel_row: int | None) -> Row:
+    count = change.shift.count if change.shift else None
+    sides = zip(*map(_numbers, change.encodings, (change.old, change.new)), strict=True)
+    moved = Link(count, "Channels", channel_row) if channel_row else count
+    both = (value for pair in sides for value in pair)
+    return change.name, change.aspect, change.ratio, moved, *both, *_place(change)
+
+
+def _numbers(encoding: Encoding | None, described: str) -> Row:
+    if encoding is None:
+        return None, None, described, "none", *[None] * 5
+    single: Row = None, None
+    spread: Row = None, None, None
+    if summary := encoding.summary:
+        is_uniform = summary.zero_point_min == summary.zero_point_max
+        scale = summary.scale_min if summary.count == 1 else None
+        single = scale, summary.zero_point_min if is_uniform else None
+        spread = summary.count, summary.scale_min, summary.scale_max
+    form = dtype_text(encoding), scheme_text(encoding)
+    return *single, *form, *spread, encoding.qmin, encoding.qmax
+
+
+def _channel_rows(listed: dict[Change, int]) -> Iterator[Row]:
+    for change, count in listed.items():
+        for index, *numbers, ratio in change.shift.channels(count) if change.shift else ():
+            yield change.name, index, ratio, *numbers, change.old_id, change.new_id
+
+
+def _finding_rows(difference: Difference) -> Iterator[Row]:
+    for status, found in (("new", difference.new_findings), ("fixed", difference.fixed_findings)):
+        for finding in found:
+            yield status, *(getattr(finding, column.name) for column in FINDING_COLUMNS)

@@ -1,0 +1,98 @@
+"""The pieces of a Markdown report. All text from the program goes through `text` or `code`."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from torchgraphviz.ir.finding import Finding, place_text
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.text import printable, shortened
+from torchgraphviz.view.marks import Mark
+from torchgraphviz.write.mermaid import flowchart
+
+_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")
+_REST = "The workbook (format `xlsx`) has them all."
+
+
+def text(plain: str, limit: int = 500) -> str:
+    escaped = _SPECIAL.sub(r"\\\g<0>", printable(shortened(plain, limit)))
+    # GitHub finds mentions and links after unescaping, so they are broken with a zero-width space.
+    return re.sub(r"(?<!\w)@|:(?=//)|(?<=www)(?=\.)|\\#(?=\d)", r"\g<0>&#8203;", escaped)
+
+
+def code(plain: str, limit: int = 100) -> str:
+    """For a table cell."""
+    if not (inner := printable(shortened(plain.strip(), limit)).replace("|", "\\|")):
+        return ""
+    fence = "`" * (1 + max(map(len, re.findall("`+", inner)), default=0))
+    return f"{fence} {inner} {fence}" if "`" in inner else f"`{inner}`"
+
+
+def place(id: str, name: str, module: str) -> str:
+    return code(place_text(id, name, module), 160)
+
+
+def table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    total: int,
+    most_bytes: int,
+    most_rows: int = 100,
+) -> str:
+    """As many of the `total` rows as fit, and a line about the rest."""
+    lines = [f"| {' | '.join(headers)} |", f"|{'---|' * len(headers)}"]
+    for row in rows:
+        line = f"| {' | '.join(row)} |"
+        most_bytes -= len(line.encode()) + 1
+        if most_bytes < 0 or len(lines) - 2 == most_rows:
+            break
+        lines.append(line)
+    if left_out := total - (len(lines) - 2):
+        lines += ["", f"{left_out:,} of {total:,} left out. {_REST}"]
+    return "\n".join(lines)
+
+
+def folded(title: str, count: int, body: str) -> str:
+    return f"<details><summary>{title} ({count:,})</summary>\n\n{body}\n\n</details>" * bool(count)
+
+
+def findings_table(findings: Sequence[Finding], most_bytes: int, most_rows: int = 100) -> str:
+    """When rows are cut, the rules take turns, so that one cannot crowd out another."""
+    seen: dict[tuple[str, str], int] = {}
+
+    def turn(finding: Finding) -> int:
+        key = finding.severity, finding.rule
+        seen[key] = seen.get(key, -1) + 1
+        return seen[key] // 3
+
+    rows = (
+        [
+            f"**{f.severity}**" if f.severity == "error" else f.severity,
+            code(f.rule),
+            place(f.id, f.name, f.module),
+            text(f.message) + (f"<br>{code(f.source, 140)}" if f.source else ""),
+        ]
+        for f in (sorted(findings, key=turn) if len(findings) > most_rows else findings)
+    )
+    return table(("Severity", "Rule", "Where", "What"), rows, len(findings), most_bytes, most_rows)
+
+
+def findings_blocks(title: str, findings: Sequence[Finding]) -> list[str]:
+    """Errors and warnings in the open, and the rest folded. Under 15,000 bytes."""
+    serious = [finding for finding in findings if finding.severity != "info"]
+    minor = [finding for finding in findings if finding.severity == "info"]
+    minor.sort(key=lambda finding: finding.rule != "not-checked")
+    blocks = [f"### {title}"] if findings else []
+    blocks += [findings_table(serious, 10_000, 20)] if serious else []
+    is_partial = any(finding.rule == "not-checked" for finding in minor)
+    label = "Info, and what was not checked" if is_partial else "Info"
+    return [*blocks, folded(label, len(minor), findings_table(minor, 4_000))]
+
+
+def overview_blocks(graph: Graph, marks: Sequence[Mark], fold_unmarked: bool = False) -> list[str]:
+    source, notes = flowchart(graph, marks, fold_unmarked)
+    remark = " ".join([*notes, "The diagram (format `svg`) shows more."])
+    return ["### Overview", f"```mermaid\n{source}\n```", remark]
+
+
+def document(blocks: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, blocks)) + "\n"
