@@ -1,0 +1,52 @@
+"""`torchgraphviz extract`."""
+
+from pathlib import Path
+
+import click
+
+from torchgraphviz.analysis.bind import Sizes
+from torchgraphviz.cli.options import progress, size_options
+from torchgraphviz.cli.running import TRUST, load
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.text import printable, type_text
+from torchgraphviz.loading import read
+from torchgraphviz.write.files import replacing
+
+
+@click.command("extract", epilog=TRUST)
+@click.argument("model")
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@click.option("-o", "--output", required=True, type=Path, metavar="OUT.pt2", help="Where to save.")
+@click.option(
+    "--from",
+    "cuts",
+    multiple=True,
+    metavar="ID",
+    help="Cut at the top too, making this tensor an input. Repeatable.",
+)
+@size_options
+def command(model: str, ids: list[str], output: Path, cuts: list[str], sizes: Sizes) -> None:
+    """Cut out a runnable program that returns the given tensors.
+
+    Dynamic sizes stay dynamic, unless --set or --shape binds them.
+
+    \b
+    Examples:
+      torchgraphviz extract model.pt2 %42 -o head.pt2
+      torchgraphviz extract model.pt2 %42 --from %37 -o reproducer.pt2
+    """
+    if output.exists() and Path(model).exists() and output.samefile(model):
+        raise OptionError(f"{output} is the model itself. Save the part under another name.")
+    source = load(model)
+    import torch
+
+    from torchgraphviz.run.extraction import extracted
+
+    with progress("Extracting"):
+        part = extracted(source, ids, cuts, sizes)
+        with replacing(output) as draft, draft.open("wb") as file:
+            torch.export.save(part, file)
+    graph = read(part)
+    inputs = [f"{t.name}: {type_text(t)}" for t in graph.tensors if t.role == "input"]
+    results = [type_text(graph.tensor[out.tensor]) for out in graph.outputs if out.tensor]
+    click.echo(printable(f"{output}: ({'; '.join(inputs)}) -> ({'; '.join(results)})"))

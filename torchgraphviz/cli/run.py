@@ -1,0 +1,140 @@
+"""`torchgraphviz run`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import numpy as np
+
+from torchgraphviz.analysis.bind import Sizes
+from torchgraphviz.cli.options import progress
+from torchgraphviz.cli.running import TRUST, Ranges, input_options, load_model, require_one_source
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.listing import aligned
+from torchgraphviz.ir.text import counted, number_text, printable, shape_text
+
+if TYPE_CHECKING:
+    from torchgraphviz.run.golden import Expectation
+    from torchgraphviz.run.model import Model
+
+_SHOWN_VALUES = 6
+_TOLERANCE = click.FloatRange(0)
+
+
+@click.command("run", epilog=TRUST)
+@click.argument("path", metavar="MODEL")
+@input_options
+@click.option(
+    "--node", "keys", multiple=True, metavar="ID", help="Also this tensor, or 'all'. Repeatable."
+)
+@click.option("-o", "--output", type=Path, metavar="OUT.npz", help="Save the values.")
+@click.option(
+    "--expect",
+    type=Path,
+    metavar="G.npz",
+    help="Compare with arrays named by id, name or output; exit 1 if one departs.",
+)
+@click.option(
+    "--rtol", default=1e-4, type=_TOLERANCE, help="Relative tolerance of --expect; 1e-4 by default."
+)
+@click.option(
+    "--atol",
+    type=_TOLERANCE,
+    help="Absolute tolerance of --expect; by default one step of a quantized tensor, else 1e-5.",
+)
+@click.option("--profile", is_flag=True, help="Add the time per op and per module.")
+def command(
+    path: str,
+    files: list[Path],
+    is_random: bool,
+    seed: int,
+    ranges: Ranges,
+    sizes: Sizes,
+    keys: list[str],
+    output: Path | None,
+    expect: Path | None,
+    rtol: float,
+    atol: float | None,
+    profile: bool,
+) -> None:
+    """Run the model, and print or save its outputs and any other tensors.
+
+    \b
+    Examples:
+      torchgraphviz run model.pt2 --inputs x.npz --node %42 -o values.npz
+      torchgraphviz run model.pt2 --inputs x.npz --expect device.npz
+      torchgraphviz run model.pt2 --random --range image=0..1 --profile
+    """
+    require_one_source(files, is_random, ranges)
+    if len(files) > 1:
+        raise OptionError("run takes one batch. Give --inputs once.")
+    model = load_model(path, sizes)
+    from torchgraphviz.run import arrays, golden, profiling, recording
+    from torchgraphviz.run.random_inputs import RandomBatches
+
+    if is_random:
+        inputs = model.signature.checked(next(iter(RandomBatches(model, 1, seed, ranges))))
+    else:
+        inputs = model.signature.checked(arrays.inputs_in(files[0], model.signature))
+    named = recording.named_ids(model, keys)
+    expected = golden.expectations(expect, model) if expect else []
+    with progress("Running"):
+        wanted = {*named.values(), *(each.id for each in expected if each.id)}
+        outputs, values = recording.recorded(model, inputs, wanted)
+    if is_random:
+        click.echo(f"On random inputs (seed {seed}), so the values say little about real data.\n")
+    rows = [
+        [out.tensor or "", name, *_described(value)]
+        for out, (name, value) in zip(model.outputs, outputs.items(), strict=True)
+    ]
+    for id in named.values():
+        cells = _described(values[id]) if id in values else [*[""] * 5, "its branch did not run"]
+        rows.append([id, model.graph.tensor[id].name, *cells])
+    click.echo(aligned([["id", "name", "dtype", "shape", "min", "max", "mean", "values"], *rows]))
+    if output:
+        arrays.write_arrays(output, {key: values.get(id) for key, id in named.items()} | outputs)
+    if profile:
+        with progress("Timing"):
+            text = profiling.profile_text(model, inputs)
+        click.echo(f"\n{text}")
+    if expect:
+        found = (outputs[e.output] if e.output else values.get(e.id or "") for e in expected)
+        verdicts = [
+            golden.departure(each, value, model, rtol, atol)
+            for each, value in zip(expected, found, strict=True)
+        ]
+        click.echo("\n" + "\n".join(map(printable, _comparison(model, expected, verdicts))))
+        if any(verdicts):
+            raise click.exceptions.Exit(1)
+
+
+def _described(value: Any) -> list[str]:
+    from torchgraphviz.run.arrays import as_array
+
+    if not hasattr(value, "dtype"):
+        return [type(value).__name__, "", "", "", "", str(value)]
+    array = as_array(value)
+    head = [str(value.dtype).removeprefix("torch."), shape_text(array.shape)]
+    if not array.size or array.dtype.kind == "c":
+        return [*head, "", "", "", ", ".join(map(str, array.flat[:_SHOWN_VALUES]))]
+    with np.errstate(all="ignore"):
+        figures = array.min(), array.max(), array.mean(dtype=np.float64)
+    texts = [number_text(float(each)) for each in (*figures, *array.flat[:_SHOWN_VALUES])]
+    return [*head, *texts[:3], ", ".join(texts[3:] + ["…"] * (array.size > _SHOWN_VALUES))]
+
+
+def _comparison(
+    model: "Model", expected: list["Expectation"], verdicts: list[str | None]
+) -> list[str]:
+    names = [model.described(each.id) if each.id else each.key for each in expected]
+    departing = [place for place, verdict in enumerate(verdicts) if verdict]
+    if not departing:
+        return [f"As expected: {counted(len(expected), 'tensor')} compared."]
+    first, *later = departing
+    op = model.graph.producer(expected[first].id or "")
+    lines = [f"First to depart: {names[first]}: {verdicts[first]}."]
+    lines += [f"    {op.source}"] if op and op.source else []
+    lines += [f"The last to agree before it: {names[first - 1]}."] if first else []
+    others = [expected[place].id or expected[place].key for place in later]
+    rest = f"; after it {', '.join(others[:12])}{', …' * (len(others) > 12)}" if others else ""
+    return [*lines, f"{len(departing)} of {len(expected)} depart{rest}."]

@@ -1,0 +1,198 @@
+"""Cuts the part that computes some tensors out of a program, and exports it anew."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export.dynamic_shapes import _IntWrapper
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
+from torch.utils._pytree import tree_structure, tree_unflatten
+
+from torchgraphviz.analysis.bind import Sizes, bind_sizes
+from torchgraphviz.errors import OptionError, TorchGraphvizError
+from torchgraphviz.ir.sizes import Size
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.run.flattening import ID
+from torchgraphviz.run.model import Model, snapshot
+from torchgraphviz.run.random_inputs import RandomBatches
+from torchgraphviz.run.signature import Inputs
+from torchgraphviz.run.slicing import Memory, needed_nodes
+from torchgraphviz.run.sources import Opened
+
+Key = str | int
+
+
+def extracted(
+    source: Opened, keys: Sequence[Key], cut_keys: Sequence[Key], sizes: Sizes | None = None
+) -> ExportedProgram:
+    if not keys:
+        raise OptionError("Give the id of at least one tensor to extract, such as '%42'.")
+    first = source.graph.find_id(keys[0])
+    method = (source.graph.tensor.get(first) or source.graph.op[first]).scope.partition("/")[0]
+    model = Model(source, method)
+    model.signature.sizes = sizes or {}
+    targets, cuts = _nodes(model, keys), list(dict.fromkeys(_nodes(model, cut_keys)))
+    flat = model.flat
+    originals = flat.graph.find_nodes(op="placeholder")
+    given = _example_inputs(model, source.methods[method])
+    examples = dict(zip(originals, given.values(), strict=True))
+    if cuts:
+        examples |= _values(model, given, cuts)
+        _size_from_cuts(model, cuts)
+    memory = Memory(flat.graph, cuts)
+    needed = needed_nodes(flat.graph, memory, targets, cuts, flat.updates)
+    if idle := [node for node in cuts if node not in needed]:
+        raise OptionError(
+            f"{model.described(idle[0].meta[ID])} does not lead to the tensors to extract, or only "
+            "through another of the new inputs. Leave it out."
+        )
+    inputs = [*cuts, *(n for n in originals if n not in cuts and (n in needed or not cuts))]
+    graph = _copied(model, memory, needed, inputs, targets, is_cut=bool(cuts))
+    bound = bind_sizes(model.graph, sizes)
+    tensors = [bound.tensor[node.meta[ID]] for node in inputs]
+    try:
+        return _exported(model, graph, tensors, [examples[n] for n in inputs], is_cut=bool(cuts))
+    except Exception as error:  # tracing runs every op's own code
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise TorchGraphvizError(
+            f"torch cannot export the part that computes {', '.join(map(str, keys))}: {cause} "
+            "Try other tensors, or get the values with `torchgraphviz run --node`."
+        ) from error
+
+
+def _nodes(model: Model, keys: Sequence[Key]) -> list[Node]:
+    ids = [id for key in keys for id in model.tensor_ids(key)]
+    for id in ids:
+        if scopes := model.enclosing(id, ("branch", "loop")):
+            scope = model.graph.scope[scopes[-1]]
+            why = "a value for each turn" if scope.kind == "loop" else "a value only when that runs"
+            raise OptionError(
+                f"{model.described(id)} is inside the {scope.label} of {scope.caller}, so it has "
+                f"{why}. Take {scope.caller} instead, or the tensors that go into it."
+            )
+    return [model.flat.nodes[id] for id in ids]
+
+
+def _size_from_cuts(model: Model, cuts: list[Node]) -> None:
+    """Reads sizes off the new inputs, so that no original input is kept for its shape alone."""
+    graph, tensors = model.flat.graph, model.graph.tensor
+    axes: dict[Size | None, tuple[Node, int]] = {
+        size: (node, axis)
+        for node in cuts
+        for axis, size in enumerate(tensors[node.meta[ID]].shape or ())
+    }
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+        if node not in cuts and (found := axes.get(tensors[node.meta[ID]].size)):
+            node.args = found
+    # As inputs they exist from the start, ahead of the sizes that are now read off them.
+    for node in cuts:
+        if (first := next(iter(graph.nodes))) is not node:
+            first.prepend(node)
+
+
+def _copied(
+    model: Model,
+    memory: Memory,
+    needed: set[Node],
+    inputs: list[Node],
+    targets: list[Node],
+    is_cut: bool,
+) -> Graph:
+    graph, clone = Graph(), torch.ops.aten.clone.default
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    written = {owner for node in needed for owner in memory.written.get(node, ())}
+    updates = {} if is_cut else model.flat.updates
+    results = {}
+    for node in model.flat.graph.nodes:
+        if node in needed and node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].meta.pop(ID, None)
+        if node in targets:
+            owner = memory.owner[node]
+            is_tensor = model.graph.tensor[node.meta[ID]].shape is not None
+            changes = is_tensor and (owner in written or owner in updates)
+            results[node] = graph.call_function(clone, (copies[node],)) if changes else copies[node]
+    for holder, update in updates.items():
+        if holder.op == "get_attr" and holder in needed:
+            graph.call_function(torch.ops.aten.copy_.default, (copies[holder], copies[update]))
+    graph.output(results[targets[0]] if len(targets) == 1 else tuple(results[n] for n in targets))
+    return graph
+
+
+def _example_inputs(model: Model, program: Any) -> Inputs:
+    """Those that the program was exported with, if it still has them."""
+    if given := getattr(program, "example_inputs", None):
+        named = dict(zip(model.signature.parameter_names, given[0], strict=False))
+        with contextlib.suppress(OptionError):
+            inputs = model.signature.checked(named | given[1])
+            return {name: snapshot(value) for name, value in inputs.items()}
+    return model.signature.checked(next(iter(RandomBatches(model))))
+
+
+class _Complete(TorchGraphvizError):
+    """Ends a run early: the op that a reproducer is for may well be one that fails."""
+
+
+def _values(model: Model, examples: Inputs, nodes: list[Node]) -> dict[Node, Any]:
+    found = {}
+    ids = [node.meta[ID] for node in nodes]
+
+    def keep(id: str, value: Any) -> Any:
+        if id in ids:
+            found[id] = snapshot(value)
+        if len(found) == len(ids):
+            raise _Complete
+        return value
+
+    with contextlib.suppress(_Complete):
+        model.run(examples, keep)
+    return {node: found[node.meta[ID]] for node in nodes}
+
+
+def _exported(
+    model: Model, graph: Graph, tensors: list[Tensor], examples: list[Any], is_cut: bool
+) -> ExportedProgram:
+    tree = None if is_cut else model.signature.tree
+    if tree is not None:
+        results = graph.output_node().args[0]
+        info = _PyTreeInfo(model.signature.parameter_names, tree, tree_structure(results))
+        graph.output_node().args = (list(results) if isinstance(results, tuple) else [results],)
+        graph.set_codegen(_PyTreeCodeGen(info))
+    state = model.fresh_state()
+    module = GraphModule({name: state[name] for name in model.flat.used_by(graph)}, graph)
+
+    def export(use_names: bool) -> ExportedProgram:
+        shapes, leaves = ShapesCollection(), []
+        for tensor, example in zip(tensors, examples, strict=True):
+            if isinstance(tensor.size, str) and type(example) is int:
+                example = _IntWrapper(example)
+                shapes[example] = Dim.AUTO
+            elif axes := dict(_dynamic_axes(model, tensor, use_names)):
+                shapes[example] = axes
+            leaves.append(example)
+        args, kwargs = (tuple(leaves), {}) if tree is None else tree_unflatten(leaves, tree)
+        dynamic = shapes.dynamic_shapes(module, args, kwargs) if len(shapes) else None
+        plain: Any = (tuple(examples), {}) if tree is None else tree_unflatten(examples, tree)
+        # On failing, export prints the whole graph so far.
+        with torch.random.fork_rng(devices=[]), contextlib.redirect_stderr(io.StringIO()):
+            return torch.export.export(module, *plain, dynamic_shapes=dynamic)
+
+    if model.graph.symbols:
+        # Named sizes admit no further conditions, which the ops may impose.
+        with contextlib.suppress(torch._dynamo.exc.UserError):
+            return export(use_names=True)
+    return export(use_names=False)
+
+
+def _dynamic_axes(model: Model, tensor: Tensor, use_names: bool) -> Iterator[tuple[int, Any]]:
+    symbols = {s.name: s for s in model.graph.symbols if not s.is_data_dependent}
+    for axis, size in enumerate(tensor.shape or ()):
+        if isinstance(size, str) and (symbol := symbols.get(size)):
+            bounds = {"min": symbol.low, "max": symbol.high}
+            yield axis, Dim(size, **bounds) if use_names else Dim.AUTO(**bounds)
+        elif isinstance(size, str):
+            yield axis, Dim.AUTO

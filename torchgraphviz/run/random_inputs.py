@@ -1,0 +1,144 @@
+"""Seeded inputs that a model accepts."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchgraphviz.errors import OptionError, UnsupportedProgramError
+from torchgraphviz.ir import kinds
+from torchgraphviz.ir.dtypes import full_range, is_narrow
+from torchgraphviz.ir.graph import Graph, near_matches
+from torchgraphviz.ir.op import Op, Ref
+from torchgraphviz.ir.sizes import Size, substitute, symbols_in
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.quant.program import first_argument
+from torchgraphviz.run.model import Model
+from torchgraphviz.run.signature import Inputs
+
+Range = tuple[float, float]
+_KEEP_INDICES = kinds.LAYOUT | kinds.CONCATS | {"repeat", "flip", "roll"}
+
+
+@dataclass(frozen=True)
+class RandomBatches:
+    """`ranges` gives the lowest and highest value of an input, both included."""
+
+    model: Model
+    count: int = 1
+    seed: int = 0
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Inputs]:
+        signature = self.model.signature
+        free = {n: t for n, t in signature.inputs.items() if n not in signature.fixed}
+        for name in self.ranges.keys() - free.keys():
+            near = near_matches(name, free)
+            raise OptionError(f"No input is called {name!r}. The model takes {signature}.{near}")
+        values = _symbol_values(self.model)
+        limits = _index_limits(self.model.assembly.graph, values)
+        generator = torch.Generator().manual_seed(self.seed)
+        for _ in range(self.count):
+            yield signature.fixed | {
+                name: _drawn(
+                    tensor, values, self.ranges.get(name), limits.get(tensor.id), generator
+                )
+                for name, tensor in free.items()
+            }
+
+
+def _symbol_values(model: Model) -> dict[str, int]:
+    """What the user bound, or else the size that the model was exported with."""
+    signature = model.signature
+    graph = signature.bound({})
+    for name, example in signature.examples.items():
+        sizes = [example] if isinstance(example, torch.SymInt) else getattr(example, "shape", ())
+        tensor = signature.inputs[name]
+        for size, expression in zip(sizes, tensor.shape or [tensor.size or 0], strict=False):
+            bound = {s.name: s.value for s in graph.symbols if s.value is not None}
+            # `int(size)` would pin the symbol in the caller's program.
+            hint = size.node.hint if isinstance(size, torch.SymInt) else None
+            unbound = set(symbols_in(expression)) - bound.keys()
+            if isinstance(hint, int) and len(unbound) == 1:
+                (symbol,) = unbound
+                first, second = (substitute(expression, bound | {symbol: n}) for n in (0, 1))
+                value = (hint - int(first)) // max(int(second) - int(first), 1)
+                graph = signature.bound(bound | {symbol: value})
+    return {
+        s.name: min(max(s.low or 0, 2), s.high or 2**62) if s.value is None else s.value
+        for s in graph.symbols
+        if not s.is_data_dependent
+    }
+
+
+def _drawn(
+    tensor: Tensor,
+    values: Mapping[str, int],
+    extent: Range | None,
+    limit: int | None,
+    generator: torch.Generator,
+) -> Any:
+    if tensor.size is not None:
+        return substitute(tensor.size, values)
+    dtype = getattr(torch, tensor.dtype or "", None)
+    if tensor.shape is None or dtype is None:
+        raise UnsupportedProgramError(
+            f"The program does not say what input {tensor.name} is. Pass the ExportedProgram "
+            "from torch.export.export(model, example_inputs)."
+        )
+    shape = [int(substitute(size, values)) for size in tensor.shape]
+    if dtype.is_floating_point or dtype.is_complex:
+        if extent is None:
+            return torch.randn(shape, generator=generator).to(dtype)
+        return torch.empty(shape).uniform_(*extent, generator=generator).to(dtype)
+    lowest, highest = full_range(tensor.dtype) or (0, 1)
+    if extent:
+        low, high = math.ceil(extent[0]), math.floor(extent[1])
+        if not lowest <= low <= high <= min(highest, 2**63 - 2):
+            raise OptionError(
+                f"Input {tensor.name} is {tensor.dtype}, which cannot fill the range "
+                f"{extent[0]:g}..{extent[1]:g}. Give whole numbers within {lowest}..{highest}."
+            )
+    elif limit is not None:
+        low, high = 0, min(max(limit - 1, 0), highest)
+    elif "mask" in tensor.name.lower():  # a row with nothing to attend to would give NaN
+        low, high = 1, 1
+    else:
+        low, high = (lowest, highest) if is_narrow(tensor.dtype) else (0, 1)
+    return torch.randint(low, high + 1, shape, generator=generator).to(dtype)
+
+
+def _index_limits(graph: Graph, values: Mapping[str, int]) -> dict[str, int]:
+    """For each input that is used as an index, the number that it must stay below."""
+    origins = {t.id: {t.id: 0} for t in graph.tensors if t.role == "input"}
+    limits: dict[str, int] = {}
+    for op in graph.ops:
+        for index, size in _indexed_sizes(op, graph):
+            if isinstance(count := substitute(size, values), int):
+                for id, added in origins.get(index.id, {}).items():
+                    limits[id] = min(limits.get(id, count - added), count - added)
+        other = op.arguments.get("other")
+        shift = other if op.kind == "add" and isinstance(other, int) else None
+        if op.kind in _KEEP_INDICES or shift is not None:
+            read = [id for name, id in op.references() if name not in ("other", "size")]
+            found = {
+                id: n + (shift or 0) for each in read for id, n in origins.get(each, {}).items()
+            }
+            origins.update(dict.fromkeys(op.results, found))
+    return limits
+
+
+def _indexed_sizes(op: Op, graph: Graph) -> Iterator[tuple[Ref, Size]]:
+    table, indices = first_argument(op), op.arguments.get("indices", op.arguments.get("index"))
+    shape = graph.tensor[table.id].shape if isinstance(table, Ref) else None
+    axis = op.arguments.get("dim", 0)
+    if shape and isinstance(axis, int):
+        groups = indices if isinstance(indices, tuple) else (indices,)
+        for index, size in zip(groups, shape[axis:], strict=False):
+            if isinstance(index, Ref) and graph.tensor[index.id].dtype != "bool":
+                yield index, size

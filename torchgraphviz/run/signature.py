@@ -1,0 +1,185 @@
+"""What a method takes, and whether a batch fits."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import TreeSpec, tree_leaves
+
+from torchgraphviz.analysis.bind import Sizes, bind_sizes
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.dtypes import is_float, widened
+from torchgraphviz.ir.graph import Graph, near_matches
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.text import counted, type_text
+from torchgraphviz.readers.torch_values import torch_name
+
+Inputs = dict[str, Any]
+"""A value for each input of the graph, by name and in order."""
+
+
+class Signature:
+    def __init__(self, program: Any, graph: Graph, method: str, examples: Inputs) -> None:
+        named = {t.name: t for t in graph.tensors if t.role == "input" and t.scope == method}
+        self.inputs = {name: named[name] for name in examples}
+        self.examples = examples
+        self.fixed = {
+            name: value
+            for name, value in examples.items()
+            if isinstance(value, bool | int | float | str)
+            or (value is None and _records_values(examples))
+        }
+        """Arguments that export turned into constants."""
+        self.tree, self.parameter_names = _calling_convention(program)
+        self.sizes: Sizes = {}
+        """What the user has bound, which every batch must agree with."""
+        self._graph = Graph(graph.name, (), tuple(self.inputs.values()), (), (), graph.symbols)
+        self._parameters: dict[str, tuple[TreeSpec | None, list[str]]] = {
+            name: (None, [name]) for name in examples
+        }
+        if self.tree is not None:
+            positional, keywords = self.tree.children()
+            leaves = iter(examples)
+            trees = [*positional.children(), *keywords.children()]
+            self._parameters = {
+                name: (tree, [next(leaves) for _ in range(tree.num_leaves)])
+                for name, tree in zip(self.parameter_names, trees, strict=True)
+            }
+
+    def batches(self, given: object) -> Iterator[Inputs]:
+        """Checked inputs, one batch at a time."""
+        if is_one_batch(given):
+            given = [given]
+        if not isinstance(given, Iterable) or isinstance(given, str | bytes):
+            raise OptionError(
+                "The inputs must be a tuple of arguments, a dict of them, or an iterable of "
+                f"either, not {type(given).__name__}."
+            )
+        for index, batch in enumerate(given):
+            try:
+                inputs = self.checked(batch)
+            except OptionError as error:
+                raise OptionError(f"Batch {index}: {error}" if index else str(error)) from None
+            yield inputs
+
+    def checked(self, batch: object) -> Inputs:
+        found = self.fixed | self._by_name(batch)
+        if missing := [name for name in self.inputs if name not in found]:
+            raise OptionError(f"Input {missing[0]} is missing. The model takes {self}.")
+        inputs = {
+            name: self._converted(tensor, found[name]) for name, tensor in self.inputs.items()
+        }
+        self.bound(self._sizes_of(inputs))
+        return inputs
+
+    def bound(self, sizes: Sizes) -> Graph:
+        """The inputs alone, under these sizes and the user's."""
+        # Export reports a lowest size of 2 where it only means "not specialised to 0 or 1".
+        is_small = 1 in tree_leaves([*sizes.values(), *self.sizes.values()])
+        symbols = (replace(s, low=1) if is_small and s.low == 2 else s for s in self._graph.symbols)
+        graph = replace(self._graph, symbols=tuple(symbols))
+        for name in self.sizes.keys() & sizes.keys():
+            if tree_leaves(self.sizes[name]) != tree_leaves(sizes[name]):
+                raise OptionError(
+                    f"Input {name} is {sizes[name]}, but was set to {self.sizes[name]}."
+                )
+        return bind_sizes(graph, {**self.sizes, **sizes})
+
+    def __str__(self) -> str:
+        texts = (
+            f"{name}={self.fixed[name]!r}" if name in self.fixed else f"{name}: {type_text(tensor)}"
+            for name, tensor in self.inputs.items()
+        )
+        return "; ".join(texts) or "no inputs"
+
+    def _sizes_of(self, inputs: Inputs) -> Sizes:
+        sizes: dict[str, Any] = {}
+        for name, value in inputs.items():
+            if isinstance(value, torch.Tensor) and self.inputs[name].shape is not None:
+                sizes[name] = list(value.shape)
+            elif isinstance(self.examples[name], torch.SymInt):
+                sizes[name] = value
+        return sizes
+
+    def _by_name(self, batch: object) -> Inputs:
+        if not isinstance(batch, Mapping):
+            arguments = batch if isinstance(batch, tuple | list) else (batch,)
+            if len(arguments) > len(self._parameters):
+                raise OptionError(
+                    f"Got {counted(len(arguments), 'argument')}, but the model takes {self}. Give "
+                    "several batches as a list, and leave out any labels."
+                )
+            batch = dict(zip(self._parameters, arguments, strict=False))
+        found: Inputs = {}
+        for name, value in batch.items():
+            tree, leaves = self._parameters.get(name, (None, [name]))
+            if name not in self._parameters and name not in self.inputs:
+                near = near_matches(str(name), self.inputs)
+                raise OptionError(f"No input is called {name!r}. The model takes {self}.{near}")
+            try:
+                values = [value] if tree is None else tree.flatten_up_to(value)
+            except (ValueError, TypeError):
+                raise OptionError(
+                    f"Argument {name} is not nested as it was for export, where it held "
+                    f"{', '.join(leaves)}."
+                ) from None
+            found.update(zip(leaves, values, strict=True))
+        return found
+
+    def _converted(self, tensor: Tensor, value: Any) -> Any:
+        name, example = tensor.name, self.examples[tensor.name]
+        is_array = isinstance(value, np.ndarray | np.generic)
+        if example is None and name not in self.fixed:
+            return torch.tensor(value) if is_array else value
+        if not isinstance(example, torch.Tensor):
+            value = value.item() if is_array and value.size == 1 else value
+            if name in self.fixed and (type(value) not in _LITERALS or value != example):
+                raise OptionError(f"Export fixed input {name} at {example!r}. Pass that value.")
+            return value
+        if is_array:
+            value = _as_tensor(np.asarray(value), example.dtype)
+        if not isinstance(value, torch.Tensor) or value.dtype != example.dtype:
+            got = torch_name(value.dtype) if hasattr(value, "dtype") else type(value).__name__
+            raise OptionError(f"Input {name} must be {type_text(tensor)}, not {got}. Convert it.")
+        return value
+
+
+_LITERALS = (bool, int, float, str, type(None))
+
+
+def is_one_batch(given: object) -> bool:
+    return isinstance(given, tuple | Mapping | torch.Tensor | np.ndarray)
+
+
+def _as_tensor(array: Any, dtype: torch.dtype) -> Any:
+    """numpy picks its own widths, so an array is converted if its kind and its integers fit."""
+    if array.dtype.kind in "OUSMm":
+        return array
+    array = widened(array)
+    tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    if is_float(torch_name(dtype)):
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    fits = array.dtype.kind in "biu" and np.array_equal(tensor.to(dtype).numpy(), array)
+    return tensor.to(dtype) if fits else tensor
+
+
+def _records_values(examples: Inputs) -> bool:
+    """A graph from `symbolic_trace` records nothing, so there None does not mean None."""
+    return any(value is not None for value in examples.values())
+
+
+def _calling_convention(program: Any) -> tuple[TreeSpec | None, list[str]]:
+    """The nesting of (args, kwargs), if there is any, and the name of each argument."""
+    if isinstance(program, torch.fx.GraphModule):
+        info = getattr(program.graph._codegen, "pytree_info", None)
+        tree, names = (info.in_spec, info.orig_args) if info else (None, None)
+    else:
+        call = program.module_call_graph[0].signature if program.module_call_graph else None
+        tree, names = (call.in_spec, call.forward_arg_names) if call else (None, None)
+    if tree is None or [child.type for child in tree.children()] != [tuple, dict]:
+        return None, []
+    positional, keywords = tree.children()
+    names = names or [f"arg_{index}" for index in range(positional.num_children)]
+    return tree, [*names[: positional.num_children], *keywords.context]
