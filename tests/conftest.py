@@ -14,3 +14,11 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Recipes are slow to build, so the tests that share them run in one process."""
+    for item in items:
+        if "recipe" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("recipes"))

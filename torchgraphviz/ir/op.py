@@ -18,7 +18,7 @@ class Ref:
     id: str
 
 
-Argument: TypeAlias = "None | bool | int | float | str | Ref | tuple[Argument, ...]"
+Argument: TypeAlias = "bool | int | float | str | Ref | tuple[Argument, ...] | None"
 
 
 class ModuleCall(NamedTuple):

@@ -82,7 +82,7 @@ def parameters_text(encoding: Encoding) -> str:
 
 
 def encoding_text(encoding: Encoding) -> str:
-    return f"{dtype_text(encoding)} {parameters_text(encoding)}"
+    return f"{dtype_text(encoding)}  {parameters_text(encoding)}"
 
 
 def type_text(tensor: Tensor, encoding: Encoding | None = None) -> str:

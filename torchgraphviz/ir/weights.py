@@ -36,7 +36,7 @@ def scale_index(
 
 
 def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
-    """Whether a spread of the original's values round to the weight's. None if it cannot be told."""
+    """Whether samples of the original round to the weight's. None if there is no data."""
     stored, real = (t.values.load() if t.values else None for t in (weight, original))
     encoding = weight.encodings[0]
     if stored is None or real is None or encoding.scales is None or encoding.zero_points is None:

@@ -13,7 +13,8 @@ def annotated(op: Op, program: Program) -> Iterator[Fact]:
     if op.target.startswith("observer."):
         if (source := program.tensor(first_argument(op))) and op.results:
             found = [encoding_from(a.parameters, source.shape, program) for a in annotations]
-            yield Conversion("fake" if found else "same", source.id, op.results[0], *found[:1])
+            encoding = found[0] if found else None
+            yield Conversion("fake" if found else "same", source.id, op.results[0], encoding)
         return
     for annotation in annotations:
         if annotation.argument is None:

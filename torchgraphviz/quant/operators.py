@@ -42,9 +42,9 @@ def conversion(op: Op, program: Program) -> Iterator[Fact]:
     scale = program.tensor(scale_and_zero_point(given)[0])
     if "per_token" in op.kind:
         given["block_size"] = (-1,)
-    elif "group_size" in given or "per_channel_group" in op.kind:
-        given["block_size"] = _block_from_counts(source, scale)
-    elif "float8" in op.kind and scale and scale.shape and element_count(scale.shape) != 1:
+    elif "per_channel_group" in op.kind or (
+        "float8" in op.kind and scale and element_count(scale.shape) != 1
+    ):
         given["block_size"] = _block_from_counts(source, scale)
     elif "running_min" in given:
         given["axis"] = given.get("ch_axis") if given.get("per_row_fake_quant") else None
@@ -111,7 +111,7 @@ def _block_from_counts(tensor: Tensor, scale: Tensor | None) -> tuple[int | str,
 
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
-    """The logical tensor. Four-bit values fill a byte from the top, two-bit ones from the bottom."""
+    """The logical tensor. A byte fills from the top with four bits, from the bottom with two."""
     shifts = np.array([4, 0] if bits == 4 else [0, 2, 4, 6], np.uint8)
 
     def load() -> Array | None:
@@ -119,7 +119,8 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
         if stored is None:
             return None
         unsigned = (stored.view(np.uint8)[..., None] >> shifts) & (2**bits - 1)
-        return (unsigned.view(np.int8) - 2 ** (bits - 1)).reshape(*stored.shape[:-1], -1)
+        signed: Array = unsigned.view(np.int8) - 2 ** (bits - 1)
+        return signed.reshape(*stored.shape[:-1], -1)
 
     columns = packed.shape[-1] if packed.shape else None
     shape = packed.shape and (*packed.shape[:-1], substitute(f"{len(shifts)}*({columns})", {}))

@@ -69,7 +69,12 @@ class _Assembler:
 
     def finish(self) -> Assembly:
         parts = tuple(self._ops), tuple(self._tensors), tuple(self._outputs), tuple(self._scopes)
-        graph = Graph(self._model_name or "model", *parts, tuple(self._symbols.values()))
+        name = self._model_name or "model"
+        # A thin wrapper written for export says less than the model inside it.
+        outermost = {op.modules[0].type for op in self._ops if op.modules}
+        if len(outermost) == 1 and any(len(op.modules) > 3 for op in self._ops):
+            name = f"{outermost.pop()} in {name}"
+        graph = Graph(name, *parts, tuple(self._symbols.values()))
         return Assembly(graph, self._annotations, self._spare, self._handles)
 
     def add_method(self, name: str, raw: RawGraph) -> None:

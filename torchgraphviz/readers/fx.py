@@ -22,6 +22,7 @@ from torchgraphviz.readers.provenance import module_calls, source_line
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue, named_outputs
 from torchgraphviz.readers.torch_values import torch_name, values_of
 
+_INPUT: TensorRole = "input"
 _ROLES: dict[str, TensorRole] = {
     "PARAMETER": "parameter",
     "BUFFER": "buffer",
@@ -93,7 +94,7 @@ class _FxReader:
             if node.op == "output":
                 outputs = [RawOutput(value) for value in _leaves(self._argument(node.args))]
             elif node.op == "placeholder":
-                role, name, weight = self._stored.get(node, ("input", node.name, None))
+                role, name, weight = self._stored.get(node, (_INPUT, node.name, None))
                 self._add_source(node, role, name, weight)
             elif node.op == "get_attr":
                 self._add_attribute(node)
@@ -205,7 +206,7 @@ class _FxReader:
         if isinstance(value, torch._ops.OperatorBase):
             return _operator_name(value)
         # The text of an arbitrary object may hold its address, which would differ between runs.
-        has_own_text = type(value).__repr__ is not object.__repr__ and not callable(value)
+        has_own_text = " at 0x" not in str(value) and not callable(value)
         return torch_name(value) if has_own_text else getattr(value, "__name__", "object")
 
 

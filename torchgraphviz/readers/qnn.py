@@ -56,7 +56,7 @@ def _unversioned(tensor: Any, op_name: str) -> Any:
     if int(tensor.version) != _TENSOR_VERSION:
         raise ReadError(
             f"Unsupported tensor version {int(tensor.version)} on QNN op {op_name}: only version "
-            f"{_TENSOR_VERSION} is read. Draw the exported program instead, or update torchgraphviz."
+            f"{_TENSOR_VERSION} is read. Draw the exported program instead."
         )
     return tensor.v2
 

@@ -43,7 +43,7 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
         return Card(unit.key, kind, tensor.role, subtitle, _capped(rows), (tensor.id,))
     ops = unit.ops
     path = unit.modules[-1].path if unit.modules else ""
-    module = "" if path == inside else path.removeprefix(f"{inside}.")
+    module = "" if path == inside else relative_path(path, inside)
     ids = " ".join(unit.ids) if len(ops) <= 3 else f"{ops[0].id}…{ops[-1].id}"
     rows = list(_raw_rows(ops[0], graph) if is_raw else _op_rows(ops, graph))
     tooltip = "\n".join(_tooltip(op, graph) for op in ops[:6])
@@ -66,7 +66,7 @@ def group_card(group: Group, graph: Graph, inside: str) -> Card:
     if ops and (last := max(ops, key=lambda op: int(op.id[1:])).results):
         rows += _tensor_rows("out", graph.tensor[last[0]])
     kind = _kind(ops) if ops else "port"
-    place = shortened(group.place.removeprefix(f"{inside}."), 40)
+    place = shortened(relative_path(group.place, inside), 40)
     title = shortened(group.title, _LONGEST_TITLE)
     return Card(
         group.key, kind, title, place, _capped(rows), ids, is_folded=True, tooltip=group.place
@@ -79,6 +79,12 @@ def outside_card(key: str, title: str, id: str, graph: Graph) -> Card:
     rows = list(_tensor_rows("", tensor)) if tensor else []
     place = tensor and (tensor.module or tensor.name)
     return Card(key, "outside", title, f"{id}  {shortened(place or '', 36)}", _capped(rows))
+
+
+def relative_path(path: str, inside: str) -> str:
+    """The path below `inside`, except that a bare index keeps the name of its list."""
+    rest = path.removeprefix(f"{inside}.")
+    return f"{inside.rpartition('.')[2]}.{rest}" if rest != path and rest[:1].isdigit() else rest
 
 
 def _kind(ops: Sequence[Op]) -> CardKind:
@@ -135,12 +141,17 @@ def _mismatch_rows(op: Op, graph: Graph) -> Iterator[Row]:
 
 
 def _weight_rows(tensor: Tensor, operand: Operand, op: Op) -> Iterator[Row]:
-    label = shortened(tensor.name.removeprefix(f"{op.module}."), 22)
+    name = tensor.name.removeprefix(f"{op.module}.")
+    label = "bias" if name == "weight_bias" else shortened(name, 22)
     yield label, _described(tensor, operand.encoding)
     for other in tensor.encodings:
         if other != operand.encoding:
             yield "also", encoding_text(other)
-    if tensor.role != "parameter" and op.kind not in kinds.BATCH_NORMS:
+    if (
+        tensor.role != "parameter"
+        and operand.name not in ("weight", "bias")
+        and op.kind not in kinds.BATCH_NORMS
+    ):
         yield from _value_rows(tensor)
 
 
@@ -196,7 +207,7 @@ def _inventory(ops: Sequence[Op]) -> str:
 
 def _ranges(label: str, tensors: Iterable[Tensor]) -> Iterator[Row]:
     """One row for each dtype and scheme, with the range of its scales."""
-    extremes = defaultdict(list)
+    extremes: dict[str, list[float]] = defaultdict(list)
     for encoding in (encoding for tensor in tensors for encoding in tensor.encodings):
         scheme = "" if encoding.scheme == "per-tensor" else scheme_text(encoding)
         summary = encoding.summary

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.kinds import PRODUCTS
 from torchgraphviz.ir.text import counted
 from torchgraphviz.view.compose import Composer, pressing_first
 from torchgraphviz.view.marks import Mark
@@ -18,6 +19,7 @@ from torchgraphviz.view.units import Detail, Unit, units_of
 _MOST_READABLE_CARDS = 200
 _MOST_FRAMED_DELEGATES = 3
 _SPOTLIGHTS = 10
+_SMALL_MODULE = 24
 
 
 def whole_picture(
@@ -50,18 +52,20 @@ def pictures(
     for detail in (
         (Detail.EVERY_OP,) if fold_unmarked else (Detail.MERGE_LAYOUT, Detail.MERGE_UNSCALED)
     ):
-        root = build_tree(graph, units_of(graph, detail, selected), frame_delegates)
+        root = build_tree(
+            graph, units_of(graph, detail, selected, frame_delegates), frame_delegates
+        )
         fold_repeats(root, Structures(graph, spotlit))
         bundle_long_groups(root)
         budget = most_cards
         while True:
-            opened, cards, is_all = _opened(root, budget, graph, spotlit, fold_unmarked)
+            opened, cards, is_all = _opened(root, budget, spotlit, fold_unmarked)
             if is_all or detail != Detail.MERGE_LAYOUT:
                 picture = composer.compose(root, opened.__contains__, is_part)
                 yield replace(picture, notes=_notes(picture))
             if detail == Detail.MERGE_LAYOUT or not opened:
                 break
-            budget = int(cards * 0.85)
+            budget = int(cards * 0.9)
 
 
 def overview(graph: Graph, marks: Sequence[Mark], max_cards: int) -> Picture:
@@ -73,7 +77,7 @@ def overview(graph: Graph, marks: Sequence[Mark], max_cards: int) -> Picture:
 
 
 def _opened(
-    root: Group, budget: int, graph: Graph, spotlit: Collection[str], only_spotlit: bool
+    root: Group, budget: int, spotlit: Collection[str], only_spotlit: bool
 ) -> tuple[set[Group], int, bool]:
     """Opens groups while the cards fit: those with scales first, and outer before inner.
 
@@ -84,11 +88,18 @@ def _opened(
 
     def offer(items: Sequence[Item], depth: int) -> None:
         for item in items:
-            # A module merged into one unit is better told by its own name.
-            if isinstance(item, Group) and item.kind != "repeat" and not _is_one_unit(item):
+            if isinstance(item, Group) and item.kind != "repeat":
                 is_lit = any(id in spotlit for unit in item.units for id in unit.ids)
-                if is_lit or not only_spotlit or len(item.units) * 2 > len(root.units):
-                    is_scaled = any(_has_scales(unit, graph) for unit in item.units)
+                is_scaled = any(_is_substantial(unit) for unit in item.units)
+                # Norms and the like say more as one named card than as their arithmetic.
+                is_plain = (
+                    item.kind == "module" and not is_scaled and len(item.units) < _SMALL_MODULE
+                )
+                if (
+                    is_lit
+                    or not (only_spotlit or is_plain)
+                    or len(item.units) * 2 > len(root.units)
+                ):
                     heapq.heappush(queue, (not is_lit, not is_scaled, depth, next(arrival), item))
 
     opened, cards, is_all = set(), len(root.children), True
@@ -104,12 +115,8 @@ def _opened(
     return opened, cards, is_all
 
 
-def _is_one_unit(group: Group) -> bool:
-    return group.kind == "module" and len(group.units) == 1
-
-
-def _has_scales(unit: Unit, graph: Graph) -> bool:
-    return any(operand.encoding for op in unit.ops for operand in op.operands)
+def _is_substantial(unit: Unit) -> bool:
+    return any(op.kind in PRODUCTS or op.precision == "quantized" for op in unit.ops)
 
 
 def _notes(picture: Picture) -> tuple[str, ...]:

@@ -1,19 +1,21 @@
 """Turns a tree, with some of its groups closed, into cards and edges."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.text import counted, shortened
-from torchgraphviz.view.cards import group_card, outside_card, unit_card
+from torchgraphviz.view.cards import group_card, outside_card, relative_path, unit_card
 from torchgraphviz.view.marks import TONES, Mark
 from torchgraphviz.view.picture import Card, Edge, Frame, Picture
 from torchgraphviz.view.tree import Group, units_in
 from torchgraphviz.view.units import Unit
 
-_MANY_CONSUMERS = 4
-_DISTANT_OPS = 40
+_MANY_LAYERS = 4
+_OPS_APART = 15
+_NEAR_ROWS = 4
 _LONGEST_EDGE = 120
 _MOST_EXITS = 8
 
@@ -37,7 +39,7 @@ class Composer:
         self, root: Group, is_open: Callable[[Group], bool], with_outside: bool = False
     ) -> Picture:
         """`with_outside` adds stand-ins for what enters and leaves a part of the graph."""
-        placed = list(self._placed(root, is_open, (), root.place if root.kind == "module" else ""))
+        placed = list(self._placed(root, is_open, (), root.place))
         cards = {card.key: card for card, _ in placed}
         home = {id: card.key for card, _ in placed for id in card.ids}
         links: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -54,7 +56,8 @@ class Composer:
         if with_outside:
             self._add_exits(cards, home, links)
         ranks = _ranks(cards, links)
-        edges, by_name = [], defaultdict(list)
+        edges = []
+        by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for (source, target), ids in links.items():
             span = ranks[target] - ranks[source]
             is_shared = all(id in self._shared for id in ids) and cards[source].kind != "outside"
@@ -62,7 +65,8 @@ class Composer:
                 by_name[target] += [(source, id) for id in ids]
             else:
                 edges.append(Edge(source, target, span))
-        return Picture(with_references(cards, by_name, self._graph), tuple(edges))
+        above = _above_first_reader(cards, by_name, ranks)
+        return Picture(with_references(cards, by_name, self._graph), tuple(edges), above=above)
 
     def _placed(
         self, group: Group, is_open: Callable[[Group], bool], frames: tuple[Frame, ...], inside: str
@@ -71,9 +75,9 @@ class Composer:
             if isinstance(item, Group) and is_open(item):
                 inner = frames
                 if item.kind not in ("run", "repeat"):
-                    place = shortened(item.place.removeprefix(f"{inside}."), 40)
+                    place = shortened(relative_path(item.place, inside), 40)
                     words = (place, item.title) if item.kind == "module" else (item.title, place)
-                    inner += (Frame(item.key, item.kind, "  ".join(words).strip()),)  # type: ignore[arg-type]
+                    inner += (Frame(item.key, item.kind, "  ".join(words).strip()),)
                 path = item.place if item.kind == "module" else inside
                 yield from self._placed(item, is_open, inner, path)
                 continue
@@ -130,24 +134,46 @@ def with_references(
     return tuple(cards.values())
 
 
+def _above_first_reader(
+    cards: dict[str, Card], by_name: dict[str, list[tuple[str, str]]], ranks: dict[str, int]
+) -> tuple[tuple[str, str], ...]:
+    """Without its edges, a shared tensor would sit beside the frame that reads it and widen it."""
+    readers = {source: target for target in reversed(by_name) for source, _ in by_name[target]}
+    pairs = []
+    for source, target in readers.items():
+        frame = next((f for f in cards[target].frames if f not in cards[source].frames), None)
+        inside = (key for key, card in cards.items() if frame in card.frames)
+        top = min(inside, key=ranks.__getitem__, default=target)
+        if ranks[top] - ranks[source] < _NEAR_ROWS:
+            pairs.append((source, top))
+    return tuple(pairs)
+
+
 def _reference_name(id: str, graph: Graph) -> str:
-    """Named after the op that computed it, since a view or a cast says nothing."""
+    """Named after the module or op that computed it, since a view or a cast says nothing."""
+    op = None
     tensor = graph.tensor.get(id)
     while tensor and (op := graph.producer(tensor.id)) and op.role == "layout" and op.operands:
         tensor = graph.tensor[op.operands[0].tensor]
-    name = tensor and (tensor.module.rpartition(".")[2] or tensor.name)
-    return f"{id} {shortened(name or '', 20)}".strip()
+    if tensor is None:
+        return id
+    is_own_module = not any(op.module.startswith(tensor.module) for op in graph.consumers(id))
+    name = tensor.module.rpartition(".")[2] if is_own_module else op.title if op else tensor.name
+    return f"{id} {shortened(name, 20)}"
 
 
 def _widely_shared(graph: Graph) -> set[str]:
-    """Tensors such as masks and rotary tables, which many ops read from far away."""
+    """Tensors such as masks and rotary tables, which layer after layer reads."""
     place = {op.id: index for index, op in enumerate(op for op in graph.ops if op.is_shown)}
-    return {
-        tensor.id
-        for tensor in graph.tensors
-        if len(readers := graph.consumers(tensor.id)) >= _MANY_CONSUMERS
-        and place[readers[-1].id] - place[readers[0].id] > _DISTANT_OPS
-    }
+    shared = set()
+    for tensor in graph.tensors:
+        if len(readers := graph.consumers(tensor.id)) >= _MANY_LAYERS:
+            gaps = sum(place[b.id] - place[a.id] > _OPS_APART for a, b in pairwise(readers))
+            # Lowering may move the readers together, but they keep their modules.
+            names = Counter(path.rpartition(".")[2] for path in {op.module for op in readers})
+            if max(gaps + 1, *names.values()) >= _MANY_LAYERS:
+                shared.add(tensor.id)
+    return shared
 
 
 def _ranks(cards: dict[str, Card], links: Iterable[tuple[str, str]]) -> dict[str, int]:

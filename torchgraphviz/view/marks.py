@@ -21,9 +21,10 @@ class Mark:
 
 
 def finding_marks(findings: Iterable[Finding]) -> list[Mark]:
-    """Only the first sentence, which says what was seen."""
-    return [
-        Mark(f.id, f.severity, f"{f.severity}: {f.rule}: {f.message.split('. ')[0].rstrip('.')}")
-        for f in findings
-        if f.id
-    ]
+    return [Mark(f.id, f.severity, _brief(f)) for f in findings if f.id]
+
+
+def _brief(finding: Finding) -> str:
+    """The first sentence says what was seen; mere information does not earn even that room."""
+    seen = "" if finding.severity == "info" else f": {finding.message.split('. ')[0].rstrip('.')}"
+    return f"{finding.severity}: {finding.rule}{seen}"

@@ -52,3 +52,5 @@ class Picture:
     edges: tuple[Edge, ...]
     notes: tuple[str, ...] = ()
     """What was folded, and how to open it."""
+    above: tuple[tuple[str, str], ...] = ()
+    """Pairs of cards with no edge, of which the first belongs higher up."""

@@ -122,7 +122,7 @@ def _longest_run(numbers: list[int], start: int, places: list[int]) -> tuple[int
 def _repeat(items: list[Item], period: int) -> Group:
     first, last, count = items[0], items[-1], len(items) // period
     if isinstance(first, Group) and isinstance(last, Group) and first.kind == last.kind == "module":
-        titles = (item.title if isinstance(item, Group) else "op" for item in items[:period])
+        titles = [item.title if isinstance(item, Group) else "op" for item in items[:period]]
         title = " + ".join(titles) if period <= 3 else f"{period} modules"
         return Group("repeat", f"{title} × {count}", _path_span(first.place, last.place), items)
     units = [unit for item in items[:period] for unit in units_in(item)]

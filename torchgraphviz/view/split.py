@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.view.compose import with_references
-from torchgraphviz.view.picture import Frame, Picture
+from torchgraphviz.view.picture import Card, Frame, Picture
 
 _LARGEST_WHOLE = 450
 _PART_SIZES = range(120, 260)
@@ -26,7 +26,7 @@ def split_if_long(picture: Picture, graph: Graph) -> Picture:
     while len(cards) - cuts[-1] > _PART_SIZES.stop + _PART_SIZES.start // 2:
         options = (cuts[-1] + size for size in _PART_SIZES)
         cuts.append(min(options, key=lambda cut: (crossing[cut], _shared_frames(picture, cut))))
-    framed = {}
+    framed: dict[str, Card] = {}
     for number, (start, end) in enumerate(zip(cuts, [*cuts[1:], len(cards)], strict=True), 1):
         part = Frame(f"part {number}", "part", f"part {number} of {len(cuts)}")
         framed |= {c.key: replace(c, frames=(part, *c.frames)) for c in cards[start:end]}

@@ -9,6 +9,7 @@ from torchgraphviz.ir.graph import Graph, Scope
 from torchgraphviz.ir.op import ModuleCall
 from torchgraphviz.view.units import Stack, Unit, common_calls
 
+_SMALL_PICTURE = 40
 GroupKind = Literal["module", "method", "delegate", "subgraph", "repeat", "run"]
 
 
@@ -72,7 +73,17 @@ def build_tree(graph: Graph, units: Sequence[Unit], frame_delegates: bool = True
             parent = groups[parent, step]
         parent.children.append(unit)
     _drop_needless_frames(root)
+    while wrapper := next((c for c in root.children if _wraps_the_model(c, len(units))), None):
+        place = root.children.index(wrapper)
+        root.children[place : place + 1] = wrapper.children  # type: ignore[union-attr]
+        root.place = wrapper.place  # type: ignore[union-attr]
     return root
+
+
+def _wraps_the_model(item: Item, total: int) -> bool:
+    """A frame around nearly all of a large picture tells nothing, and takes room."""
+    is_module = isinstance(item, Group) and item.kind == "module"
+    return is_module and total > _SMALL_PICTURE and len(units_in(item)) > 0.9 * total
 
 
 def _chain(scope: Scope, graph: Graph) -> list[Scope]:

@@ -44,14 +44,23 @@ def common_calls(first: Stack, second: Stack) -> Stack:
     return tuple(a for a, _ in takewhile(lambda p: p[0] == p[1], zip(first, second, strict=False)))
 
 
-def units_of(graph: Graph, detail: Detail, selected: Collection[str] | None = None) -> list[Unit]:
+def units_of(
+    graph: Graph,
+    detail: Detail,
+    selected: Collection[str] | None = None,
+    frame_delegates: bool = True,
+) -> list[Unit]:
     """In graph order. With `selected`, only those ops and none of the graph's inputs or outputs."""
     is_raw = detail == Detail.RAW
     ops = [op for op in graph.ops if op.is_shown or (is_raw and op.role != "call")]
     stacks = _filled_stacks(ops, graph)
     if selected is not None:
         ops = _selected(ops, graph, selected, is_raw)
-    units = _raw_units(ops, stacks) if is_raw else _merged_units(ops, stacks, graph, detail)
+    units = (
+        _raw_units(ops, stacks)
+        if is_raw
+        else _merged_units(ops, stacks, graph, detail, frame_delegates)
+    )
     read = {id for unit in units for id in unit.reads}
     for tensor in graph.tensors:
         is_port = tensor.role in ("input", "state") or (is_raw and tensor.is_stored)
@@ -111,7 +120,7 @@ def _raw_units(ops: Sequence[Op], stacks: dict[str, Stack]) -> list[Unit]:
 
 
 def _merged_units(
-    ops: Sequence[Op], stacks: dict[str, Stack], graph: Graph, detail: Detail
+    ops: Sequence[Op], stacks: dict[str, Stack], graph: Graph, detail: Detail, frame_delegates: bool
 ) -> list[Unit]:
     leaving = {output.operand.tensor for output in graph.outputs if output.operand}
     unit_of: dict[str, Unit] = {}
@@ -119,6 +128,9 @@ def _merged_units(
         readers = [reader for id in op.results for reader in graph.consumers(id)]
         homes = {unit_of.get(reader.id) for reader in readers}
         home = homes.pop() if len(homes) == 1 and leaving.isdisjoint(op.results) else None
+        if home and home.scope != op.scope:
+            scope_kinds = {graph.scope[name].kind for name in (home.scope, op.scope)}
+            home = None if frame_delegates or scope_kinds - {"method", "delegate"} else home
         if home and _is_fused(op, home, graph):
             home.modules = stacks[op.id]
         elif not (home and home.modules == stacks[op.id] and _is_glue(op, home, graph, detail)):
@@ -146,15 +158,19 @@ def _is_glue(op: Op, home: Unit, graph: Graph, detail: Detail) -> bool:
     """Whether the op can join the unit that it feeds without a scale going out of sight."""
     if detail < Detail.MERGE_LAYOUT or op.role == "mismatch" or home.ops[0].role == "mismatch":
         return False
-    own, other = graph.scope[op.scope], graph.scope[home.scope]
-    if own != other and not {own.kind, other.kind} <= {"method", "delegate"}:
+    last = home.ops[0]
+    in_sight = {encoding for id in last.results for encoding in graph.tensor[id].encodings}
+    if op.role == "layout":
+        in_sight.update(operand.encoding for operand in op.operands if operand.encoding)
+    if any(e not in in_sight for id in op.results for e in graph.tensor[id].encodings):
         return False
-    shown = {encoding for id in home.ops[0].results for encoding in graph.tensor[id].encodings}
-    if any(e not in shown for id in op.results for e in graph.tensor[id].encodings):
-        return False
-    if op.role == "layout" and detail == Detail.MERGE_LAYOUT:
-        return home.ops[-1].role == "layout" and own.backend == other.backend
-    if detail < Detail.MERGE_UNSCALED or op.kind in kinds.PRODUCTS or "attention" in op.kind:
+    if op.role == "layout" and home.ops[-1].role == "layout":
+        return True
+    if detail < Detail.MERGE_UNSCALED or _is_heavy(op) or _is_heavy(last):
         return False
     has_scaled_weight = any(o.encoding and graph.tensor[o.tensor].is_weight for o in op.operands)
-    return not has_scaled_weight and (op.role == "layout" or home.ops[0].precision != "quantized")
+    return not has_scaled_weight and (op.role == "layout" or last.precision != "quantized")
+
+
+def _is_heavy(op: Op) -> bool:
+    return op.kind in kinds.PRODUCTS or op.kind in kinds.SOFTMAXES or "attention" in op.kind

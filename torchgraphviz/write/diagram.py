@@ -69,8 +69,8 @@ def write_diagram(
         _warn(f"{error}. No picture was drawn; its source is in {paths['dot']}.")
     if "png" in paths and (side := max(svg_size(drawing.images["svg"]))) > _LARGEST_BITMAP_SIDE:
         _warn(
-            f"{paths['png']} was shrunk to {_LARGEST_BITMAP_SIDE / side:.0%} to fit a bitmap and may "
-            "be unreadable. Use SVG, view='auto' or focus."
+            f"{paths['png']} was shrunk to {_LARGEST_BITMAP_SIDE / side:.0%} to fit a bitmap "
+            "and may be unreadable. Use SVG, view='auto' or focus."
         )
     for name, path in paths.items():
         write_file(path, drawing.source if name == "dot" else drawing.images[name])
@@ -90,13 +90,13 @@ class _Drafter:
     def draw(self, picture: Picture, bitmaps: Sequence[str] = ()) -> Drawing:
         """Clusters can defeat Graphviz's ranking, so a failure is tried again in other ways."""
         source = self.draft(picture).source
-        for retry in ({"newrank": True}, {"clusters": False}):
+        for keeps_clusters in (True, False):
             try:
                 return Drawing(source, render(source, ["svg", *bitmaps], self._timeout))
             except LayoutTimeoutError:
                 raise
             except LayoutError:
-                source = dot_source(picture, *self._heading, **retry)
+                source = dot_source(picture, *self._heading, clusters=keeps_clusters, newrank=True)
         return Drawing(source, render(source, ["svg", *bitmaps], self._timeout))
 
     def best_fitting(self, candidates: Iterable[Picture], bitmaps: Sequence[str]) -> Drawing:

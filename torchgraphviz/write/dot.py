@@ -10,6 +10,8 @@ from torchgraphviz.ir.text import printable, shortened
 from torchgraphviz.view.marks import Mark, Tone
 from torchgraphviz.view.picture import Card, CardKind, Frame, FrameKind, Picture
 
+# Arial and its stand-ins share their widths, so text fits its card on every machine.
+_FONT = "Arial,Helvetica,sans-serif"
 _MUTED, _DELEGATE = "#57606a", "#8250df"
 _CARD_COLOURS: dict[CardKind, tuple[str, str]] = {
     "quantized": ("#3b74c4", "#dfebfb"),
@@ -53,9 +55,9 @@ def dot_source(
 ) -> str:
     """Cards become nodes `n0`, `n1` and so on, in order. Without a title there is no heading."""
     dot = graphviz.Digraph("model")
-    dot.graph_attr.update(fontname="Helvetica", fontsize="10", bgcolor="white", pad="0.2")
+    dot.graph_attr.update(fontname=_FONT, fontsize="10", bgcolor="white", pad="0.2")
     dot.graph_attr.update(nodesep="0.25", ranksep="0.25", labelloc="t", labeljust="l")
-    dot.node_attr.update(shape="plain", fontname="Helvetica", fontsize="9")
+    dot.node_attr.update(shape="plain", fontname=_FONT, fontsize="9")
     dot.edge_attr.update(color="#6e7781", arrowsize="0.6")
     if title:
         dot.graph_attr["label"] = _heading(title, headline, picture.notes)
@@ -85,6 +87,8 @@ def dot_source(
     for edge in picture.edges:
         # Heavy short edges keep the main line straight and push skip connections aside.
         dot.edge(names[edge.source], names[edge.target], weight="8" if edge.span == 1 else None)
+    for source, target in picture.above:
+        dot.edge(names[source], names[target], style="invis")
     return str(dot.source)
 
 
@@ -128,7 +132,7 @@ def _card_label(card: Card) -> str:
         rows.append(_mark_cell(mark, mark.id if card.is_folded else "", hidden))
     table = (
         f'<TABLE BORDER="1" COLOR="{border}" BGCOLOR="white" CELLBORDER="0" CELLSPACING="0" '
-        f'CELLPADDING="2"{style}>{"".join(f"<TR>{row}</TR>" for row in rows)}</TABLE>'
+        f'CELLPADDING="3"{style}>{"".join(f"<TR>{row}</TR>" for row in rows)}</TABLE>'
     )
     if card.is_folded:
         table = (

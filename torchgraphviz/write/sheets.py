@@ -22,6 +22,7 @@ MAX_CELL_CHARACTERS = 32_767
 SCALE_FORMAT = "0.000000E+00"
 _MAX_LINKS = 65_000
 _CUT_MARK = " … (cut)"
+BOLD = Font("Calibri", 11, bold=True)
 HEADER_FILL = PatternFill("solid", fgColor="DFEBFB")
 
 
@@ -57,7 +58,7 @@ def new_workbook(path: Path) -> Iterator[Workbook]:
         for sheet in book.worksheets:
             # Each streams to a temporary file, and complains if it is just dropped.
             with contextlib.suppress(Exception):
-                sheet.close()  # type: ignore[attr-defined]
+                sheet.close()
         raise
 
 
@@ -87,11 +88,11 @@ def add_table(
     sheet.freeze_panes = f"{get_column_letter(frozen_columns + 1)}2"
     sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
     sheet.sheet_properties.pageSetUpPr.fitToPage = True
-    heading = {"font": Font(bold=True), "fill": HEADER_FILL, "alignment": Alignment("left")}
+    heading = {"font": BOLD, "fill": HEADER_FILL, "alignment": Alignment("left")}
     sheet.append([cell(sheet, column.name, **heading) for column in columns])
     # A row is written as it is appended, so one styled cell serves a whole column.
     formatted = [c.number_format and cell(sheet, 0, number_format=c.number_format) for c in columns]
-    link_font = Font(color="0969DA", underline="single")
+    link_font = Font("Calibri", 11, color="0969DA", underline="single")
     last_row, links = 1, 0
     for row in rows:
         last_row += 1

@@ -10,7 +10,7 @@ from openpyxl.styles import Alignment, Font
 
 from torchgraphviz.analysis.coverage import compute_ops, headline, ops_by_backend
 from torchgraphviz.ir.text import counted, dtype_text
-from torchgraphviz.write.sheets import HEADER_FILL, cell
+from torchgraphviz.write.sheets import BOLD, HEADER_FILL, cell
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables
 
 Section = tuple[Sequence[str], list[Sequence[object]]]
@@ -24,7 +24,7 @@ def fill_summary(sheet: Any, tables: Tables) -> None:
     sheet.sheet_view.showGridLines = False
     sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
     sheet.sheet_properties.pageSetUpPr.fitToPage = True
-    rows = [[cell(sheet, graph.name, font=Font(bold=True, size=16))]]
+    rows = [[cell(sheet, graph.name, font=Font("Calibri", 16, bold=True))]]
     rows += [[cell(sheet, line)] for line in (headline(graph, tables.findings), *_remarks(tables))]
     chart_row = len(rows) + 2
     ranges = _activation_ranges(tables)
@@ -32,7 +32,7 @@ def fill_summary(sheet: Any, tables: Tables) -> None:
     for headers, body in sections:
         if body:
             sides = ["left"] + ["right"] * (len(headers) - 1)
-            style = {"font": Font(bold=True), "fill": HEADER_FILL}
+            style = {"font": BOLD, "fill": HEADER_FILL}
             pairs = zip(headers, sides, strict=True)
             rows += [[], [cell(sheet, h, alignment=Alignment(side), **style) for h, side in pairs]]
             rows += [[_number_cell(sheet, value) for value in row] for row in body]
@@ -43,11 +43,14 @@ def fill_summary(sheet: Any, tables: Tables) -> None:
 
 
 def _number_cell(sheet: Any, value: object) -> Any:
+    if isinstance(value, float):
+        is_ordinary = value == 0 or 0.01 <= abs(value) < 1e6
+        return cell(sheet, value, number_format="0.000" if is_ordinary else "0.000E+00")
     return cell(sheet, value, number_format="#,##0") if type(value) is int else cell(sheet, value)
 
 
 def _remarks(tables: Tables) -> Iterator[str]:
-    yield "real = scale × (q − zero_point). offset = −zero_point, as in QNN: real = scale × (q + offset)."
+    yield "real = scale × (q − zero_point). offset = −zero_point, as in QNN."
     summarised = [e for e in tables.left_out if e.encoding and e.encoding.scales is None]
     if over := len(tables.left_out) - len(summarised):
         scales = sum(e.channel_count for e in tables.left_out) - sum(
@@ -55,12 +58,13 @@ def _remarks(tables: Tables) -> Iterator[str]:
         )
         yield (
             f"Channels holds up to {CHANNEL_ROW_LIMIT:,} rows, so {counted(scales, 'scale')} of "
-            f'{counted(over, "tensor")} are left out. Get them with focus="module" or channels="all".'
+            f"{counted(over, 'tensor')} are left out. "
+            'Get them with focus="module" or channels="all".'
         )
     if summarised:
         yield (
-            f"The snapshot keeps only statistics for the scales of {counted(len(summarised), 'tensor')}"
-            ", which are left out of Channels. Draw the model itself to list them."
+            f"The snapshot keeps only statistics for {counted(len(summarised), 'tensor')}, "
+            "whose scales are left out of Channels. Draw the model itself to list them."
         )
     if not tables.left_out:
         yield f"Channels lists all {tables.channel_total:,} per-channel and per-block scales."
@@ -131,7 +135,7 @@ def _activation_ranges(tables: Tables) -> list[Sequence[object]]:
 
 def _chart(sheet: Any, header_row: int, last_row: int) -> LineChart:
     chart: Any = LineChart()
-    chart.title = "Range that each activation can represent, along the model"
+    chart.title = "Activation ranges along the model"
     chart.title.overlay = False
     chart.add_data(Reference(sheet, 2, header_row, 3, last_row), titles_from_data=True)
     chart.set_categories(Reference(sheet, 1, header_row + 1, 1, last_row))
@@ -141,5 +145,5 @@ def _chart(sheet: Any, header_row: int, last_row: int) -> LineChart:
         series.graphicalProperties.line.width = 19050
     chart.x_axis.delete = chart.y_axis.delete = False
     chart.x_axis.tickLblPos, chart.legend.position = "low", "b"
-    chart.width, chart.height = 24, 11
+    chart.width, chart.height = 24, 14
     return chart  # type: ignore[no-any-return]

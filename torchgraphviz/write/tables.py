@@ -114,7 +114,13 @@ class Tables:
         all_channels: bool = False,
     ) -> None:
         self.graph, self.findings = graph, findings
-        shown = sorted((t for t in graph.tensors if not t.is_folded), key=lambda t: t.is_unused)
+        # Weights go where they are first used, so that a layer's weight and bias are together.
+        operands = (operand.tensor for op in graph.ops for operand in op.operands)
+        first_use = {id: place for place, id in enumerate(dict.fromkeys(operands))}
+        shown = sorted(
+            (tensor for tensor in graph.tensors if not tensor.is_folded),
+            key=lambda t: first_use.get(t.id, len(first_use)) if t.is_weight else -1,
+        )
         entries = [Entry(t, encoding) for t in shown for encoding in t.encodings or (None,)]
         self.weights = [entry for entry in entries if entry.tensor.is_weight]
         self.activations = [entry for entry in entries if not entry.tensor.is_weight]

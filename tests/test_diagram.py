@@ -1,0 +1,229 @@
+"""What the picture shows, and how it is laid out."""
+
+import os
+import re
+import shutil
+import sys
+from functools import cache
+from pathlib import Path
+
+import models
+import pytest
+import recipes as r
+import torch
+import torch.ao.quantization.fx._decomposed
+from evidence import sheets, svg_size, svg_text
+from recipes import Fn
+from torch import nn
+from torch.export import export
+
+import torchgraphviz as tgv
+
+qd = torch.ops.quantized_decomposed
+
+
+@cache
+def cnn():
+    return models.quantize_pt2e(*models.small_cnn())
+
+
+@cache
+def llama():
+    return tgv.read(models.quantize_pt2e(*models.llama(6), linears_only=True))
+
+
+@cache
+def chain(length):
+    graph = torch.fx.Graph()
+    value = graph.placeholder("x")
+    for index in range(length):
+        value = graph.call_function((torch.sin, torch.cos, torch.tanh)[index**2 % 7 % 3], (value,))
+    graph.output(value)
+    return torch.fx.GraphModule(nn.Module(), graph)
+
+
+class Block(nn.Module):
+    def __init__(self, scale, limit=127):
+        super().__init__()
+        self.fc, self.scale, self.range = nn.Linear(4, 4), scale, (-limit - 1, limit, torch.int8)
+
+    def forward(self, x):
+        q = qd.quantize_per_tensor(self.fc(x).sin().cos(), self.scale, 0, *self.range)
+        return qd.dequantize_per_tensor(q, self.scale, 0, *self.range).tanh() + x
+
+
+def blocks(*layers):
+    return export(nn.Sequential(*layers), (torch.ones(1, 4),))
+
+
+def text_of(program, **options):
+    return svg_text(tgv.draw_graph(program, "graph.svg", **options).files["svg"])
+
+
+def fake_dot(script):
+    """Puts a `dot` on PATH that misbehaves as the script says, and otherwise runs the real one."""
+    real = shutil.which("dot")
+    Path("bin").mkdir()
+    Path("bin/dot").write_text(
+        f"#!{sys.executable}\nimport os, sys, time\nsource = open('graph.dot').read()\n{script}\n"
+        f"os.execv({real!r}, [{real!r}, *sys.argv[1:]])\n"
+    )
+    Path("bin/dot").chmod(0o755)
+    return f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}"
+
+
+def test_cards_hold_weights_and_scales_and_hide_q_dq():
+    quantize = next(n for n in cnn().graph.nodes if n.target == qd.quantize_per_tensor.default)
+    text = text_of(cnn())
+    assert f"int8 s {quantize.args[1]:.4g} zp {quantize.args[2]}" in text
+    assert any(line.startswith("int8 [16, 3, 3, 3] per-channel(0) s ") for line in text)
+    assert {"conv2d → relu", "add → relu", "block Residual", "Classifier"} <= set(text)
+    assert not any("quantize_" in line or "assert" in line for line in text)
+    assert "dequantize_per_channel" in text_of(cnn(), view="raw")
+
+
+def test_float_ops_differ_by_more_than_colour():
+    source = tgv.draw_graph(cnn(), "graph.dot").files["dot"].read_text()
+    dashed = [line for line in source.splitlines() if 'STYLE="dashed"' in line]
+    assert [re.search("<B>(.*?)</B>", line)[1] for line in dashed] == ["softmax"]
+
+
+def test_the_same_graph_gives_the_same_dot():
+    again = models.quantize_pt2e(*models.small_cnn())
+    first, second = (
+        tgv.draw_graph(p, f"{n}.dot").files["dot"] for n, p in enumerate((cnn(), again))
+    )
+    assert first.read_bytes() == second.read_bytes()
+    assert str(Path(models.__file__).parent) not in first.read_text()
+
+
+def test_a_module_called_twice_gets_a_frame_for_each_call():
+    shared = nn.Sequential(nn.Tanh(), nn.Sigmoid())
+    model = Fn(lambda m, x: m.shared(m.shared(x).sin()), shared=shared)
+    assert text_of(export(model, (torch.ones(1),))).count("shared Sequential") == 2
+
+
+@pytest.mark.parametrize("engine", ["dot", "pygraphviz"])
+def test_both_engines_draw_every_format(engine, monkeypatch):
+    program = cnn()
+    if engine == "pygraphviz":
+        monkeypatch.setenv("PATH", "")
+    assert bool(shutil.which("dot")) == (engine == "dot")
+    files = tgv.draw_graph(program, formats=["svg", "png", "pdf"]).files
+    assert "conv2d → relu" in svg_text(files["svg"])
+    assert files["png"].read_bytes().startswith(b"\x89PNG")
+    assert files["pdf"].read_bytes().startswith(b"%PDF")
+    with pytest.warns(tgv.TorchGraphvizWarning, match="longer than"):
+        assert set(tgv.draw_graph(program, timeout=1e-4).files) == {"xlsx", "dot"}
+
+
+def test_a_failed_layout_still_gives_the_workbook_and_the_dot(monkeypatch):
+    Path("graph.svg").write_text("earlier")
+    monkeypatch.setenv("PATH", fake_dot("open('graph.svg', 'w'); sys.exit('Error: out of memory')"))
+    with pytest.warns(tgv.TorchGraphvizWarning, match=r"out of memory.*graph\.dot"):
+        files = tgv.draw_graph(cnn()).files
+    assert "conv2d" in files["dot"].read_text()
+    assert sheets(files["xlsx"])["Weights"]
+    assert "svg" not in files
+    assert Path("graph.svg").read_text() == "earlier"
+
+
+def test_trouble_with_clusters_is_retried_without_them(monkeypatch):
+    monkeypatch.setenv("PATH", fake_dot("if 'cluster' in source: sys.exit('trouble in init_rank')"))
+    assert "conv2d → relu" in text_of(cnn())
+
+
+def test_a_timeout_falls_back_to_a_folded_view(monkeypatch):
+    graph = llama()
+    monkeypatch.setenv("PATH", fake_dot("if '× 5' not in source: time.sleep(600)"))
+    with pytest.warns(tgv.TorchGraphvizWarning, match="folded view"):
+        assert "folded view" in " ".join(text_of(graph, view="full", timeout=5))
+
+
+def test_a_5000_op_chain():
+    report = tgv.draw_graph(chain(5000))
+    width, height = svg_size(report.files["svg"])
+    assert width <= 1400
+    assert height <= 8000
+    assert len(sheets(report.files["xlsx"])["Ops"]) == 5000
+
+
+def test_a_long_full_view_is_laid_out_in_parts_with_every_op():
+    text = text_of(chain(700), view="full")
+    assert {f"%{n}" for n in range(1, 701)} <= set(text)
+    assert any(line.startswith("part 2 of") for line in text)
+
+
+def test_a_shrunk_png_comes_with_a_warning():
+    rows = Fn(lambda m, x: [x + n for n in range(220)])
+    with pytest.warns(tgv.TorchGraphvizWarning, match="shrunk"):
+        tgv.draw_graph(export(rows, (torch.ones(1, 1, 1, 1, 1, 1, 1, 1),)), "wide.png", view="full")
+
+
+def test_a_language_model_folds_its_layers_and_says_how_to_open_them():
+    report = tgv.draw_graph(llama())
+    text = svg_text(report.files["svg"])
+    assert "LlamaDecoderLayer × 5" in text
+    assert svg_size(report.files["svg"])[0] <= 1400
+    assert any(line.startswith("↑") and "rotary_emb" in line for line in text)
+    (focus,) = re.findall(r'focus="(.*?)"', " ".join(text))
+    assert focus == "model.model.layers.1"
+    opened = text_of(llama(), focus=focus)
+    assert opened.count("linear") == 7
+    assert "from add" in opened
+    assert any(line.startswith("to ") for line in opened)
+    assert (
+        sum(row["scheme"] == "per-channel" for row in sheets(report.files["xlsx"])["Weights"]) == 43
+    )
+
+
+@pytest.mark.parametrize("has_modules", [True, False])
+def test_a_block_with_another_width_is_not_folded_with_the_rest(has_modules):
+    program = blocks(*(Block(0.01 * (n + 1), 7 if n == 30 else 127) for n in range(60)))
+    for node in () if has_modules else program.graph.nodes:
+        node.meta.pop("nn_module_stack", None)
+    text = text_of(program)
+    assert "int4 [1, 4] s 0.31 zp 0" in text
+    assert "int8 s 0.02…0.3" in text
+    assert any(line.endswith("× 29") for line in text)
+
+
+def test_a_folded_card_carries_its_worst_finding():
+    text = text_of(blocks(*(Block({20: 0.0, 10: 1.0}.get(n, 0.5)) for n in range(60))))
+    assert "Block × 59" in text
+    assert any("error: invalid-scale" in line for line in text)
+
+
+@pytest.mark.parametrize(
+    ("focus", "expected"),
+    [
+        ("layers.3.mlp", "silu"),
+        ("layers.*.q_proj", "linear"),
+        ("rotary", "cos"),
+        ("apply_rotary_pos_emb", "mul"),
+        ("embedding", "embedding"),
+        ("model.lm_head.weight", "linear"),
+    ],
+)
+def test_focus_finds_by_path_glob_type_name_and_source(focus, expected):
+    text = text_of(llama(), focus=focus)
+    assert expected in text
+    assert "scaled_dot_product_attention" not in text or focus == "apply_rotary_pos_emb"
+
+
+def test_focus_takes_an_id_in_any_spelling_and_suggests_near_matches():
+    op = next(op for op in llama().ops if op.name == "silu_2")
+    first, *others = (text_of(llama(), focus=key)[3:] for key in (op.id, op.id[1:], int(op.id[1:])))
+    assert "silu" in first
+    assert all(set(first) - set(other) <= set(first[:3]) for other in others)
+    with pytest.raises(tgv.TorchGraphvizError, match=r"Did you mean.*self_attn"):
+        text_of(llama(), focus="self_atn")
+    with pytest.raises(tgv.TorchGraphvizError, match="Ids run from %0"):
+        text_of(llama(), focus="%99999")
+
+
+def test_a_report_shows_itself_in_a_notebook():
+    page = tgv.draw_graph(export(*r.linear()))._repr_html_()
+    assert "0 of 1 compute op quantized" in page
+    assert "max-width:100%" in page
+    assert "data:image/svg+xml" in page

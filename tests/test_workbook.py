@@ -1,0 +1,146 @@
+"""The workbook, reopened."""
+
+import math
+from pathlib import Path
+
+import openpyxl
+import pytest
+import recipes as r
+import torch
+import torch.ao.quantization.fx._decomposed
+from evidence import parameters, row_named, sheets, svg_text, workbook_parameters
+from recipes import Fn
+from torch import nn
+from torch.export import export
+
+import torchgraphviz as tgv
+from torchgraphviz.write import tables
+
+qd = torch.ops.quantized_decomposed
+CONTRACT = (
+    "id name module op graph shape dtype bits scheme axis block count scale zero_point offset "
+    "scale_min scale_max qmin qmax real_min real_max"
+)
+
+
+class Scaled(nn.Module):
+    def __init__(self, scales, zero_points=None):
+        super().__init__()
+        self.register_buffer("weight", torch.ones(len(scales), 2, dtype=torch.int8))
+        self.register_buffer("scales", scales)
+        self.register_buffer("zero_points", zero_points)
+
+    def forward(self, x):
+        weight = qd.dequantize_per_channel(
+            self.weight, self.scales, self.zero_points, 0, -8, 7, torch.int8
+        )
+        return nn.functional.linear(x, weight)[:, :2]
+
+
+def scaled(*layers):
+    return export(nn.Sequential(*layers), (torch.ones(1, 2),))
+
+
+def test_4096_channels_keep_all_their_scales():
+    torch.manual_seed(0)
+    scales, zero_points = torch.rand(4096) * 1e-3, torch.randint(-8, 8, (4096,))
+    book = sheets(tgv.draw_graph(scaled(Scaled(scales, zero_points))).files["xlsx"])
+    assert list(book)[:5] == ["Summary", "Activations", "Weights", "Channels", "Ops"]
+    assert workbook_parameters(book) == [("0.weight", parameters(scales, zero_points))]
+    (row,) = book["Weights"]
+    assert set(CONTRACT.split()) <= row.keys() & book["Activations"][0].keys()
+    assert (row["bits"], row["axis"], row["scale"], row["zero_point"]) == (4, 0, None, None)
+    assert row["real_min"] == pytest.approx((scales * (-8 - zero_points)).min().item())
+    assert row["real_max"] == pytest.approx((scales * (7 - zero_points)).max().item())
+
+
+def test_it_is_made_for_reviewing():
+    program = r.convert_export(r.xnn_quantizer(is_per_channel=True), r.linear)
+    book = openpyxl.load_workbook(tgv.draw_graph(program).files["xlsx"])
+    for sheet in book.worksheets[1:]:
+        assert sheet.freeze_panes.endswith("2")
+        assert sheet.auto_filter.ref == sheet.dimensions
+    (link,) = (cell.hyperlink for row in book["Weights"] for cell in row if cell.hyperlink)
+    assert link.location == "'Channels'!A2"
+    assert book["Channels"]["B2"].value == "0.weight"
+    assert len(book["Channels"].conditional_formatting) == len(book["Summary"]._charts) == 1
+    summary = [row[:3] for row in book["Summary"].iter_rows(values_only=True)]
+    assert ("int8", 1, 8 * 64) in summary
+    assert any("offset = −zero_point" in str(row[0]) for row in summary)
+
+
+def test_infinite_and_nan_scales_do_not_vanish():
+    report = tgv.draw_graph(scaled(Scaled(torch.tensor([0.5, math.inf, math.nan]))))
+    book = sheets(report.files["xlsx"])
+    assert [row["scale"] for row in book["Channels"]] == [0.5, "inf", "nan"]
+    assert row_named(book, "0.weight")["scale_max"] == "nan"
+
+
+@pytest.mark.parametrize(
+    "name", ["=1+1", "<a>&b", "#N/A", 'say "hi"', "a\\N\\l", "a:0", "é漢", "{a|b}"]
+)
+def test_a_users_text_stays_text(name):
+    program = export(
+        nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.Tanh())), (torch.ones(2),)
+    )
+    for node in program.graph.nodes:
+        stack = node.meta.get("nn_module_stack", {})
+        node.meta["nn_module_stack"] = {
+            k: (name if p == "1" or p == "0" else p, c) for k, (p, c) in stack.items()
+        }
+    report = tgv.draw_graph(program)
+    cells = [c for row in openpyxl.load_workbook(report.files["xlsx"])["Ops"] for c in row]
+    assert {cell.data_type for cell in cells if cell.value == name} == {"s"}
+    assert f"{name} Sequential" in svg_text(report.files["svg"])
+
+
+def test_control_characters_and_long_text_are_spelled_out_or_marked():
+    @torch.library.custom_op("tests::note", mutates_args=())
+    def note(x: torch.Tensor, text: str) -> torch.Tensor:
+        return x.clone()
+
+    note.register_fake(lambda x, text: torch.empty_like(x))
+    program = export(Fn(lambda m, x: note(x, "bell\x07" + "long " * 9000)), (torch.ones(1),))
+    report = tgv.draw_graph(program, view="raw")
+    arguments = sheets(report.files["xlsx"])["Ops"][0]["arguments"]
+    assert arguments.startswith("x=%0, text=bell\\x07long")
+    assert arguments.endswith("(cut)")
+    assert any(line.startswith("bell\\x07") for line in svg_text(report.files["svg"]))
+
+
+def test_channels_takes_whole_tensors_and_says_what_it_left_out(monkeypatch):
+    monkeypatch.setattr(tables, "CHANNEL_ROW_LIMIT", 100)
+    monkeypatch.setattr(tables, "ROWS_PER_SHEET", 100)
+    broken = torch.tensor([0.5] * 59 + [math.nan])
+    program = scaled(
+        Scaled(torch.full((60,), 0.25)), Scaled(broken), Scaled(torch.full((30,), 0.125))
+    )
+
+    def listed(**options):
+        book = sheets(tgv.draw_graph(program, "g.xlsx", **options).files["xlsx"])
+        names = [row["name"] for name in book if name.startswith("Channels") for row in book[name]]
+        return {name: names.count(name) for name in names}, str(book["Summary"])
+
+    counts, summary = listed()
+    assert counts == {"1.weight": 60, "2.weight": 30}
+    assert "60 scales of 1 tensor are left out" in summary
+    assert listed(focus="0.")[0] == {"0.weight": 60, "2.weight": 30}
+    assert listed(channels="all")[0] == {"0.weight": 60, "1.weight": 60, "2.weight": 30}
+
+
+def test_paths_and_formats():
+    program = export(*r.linear())
+    assert tgv.draw_graph(program).files == {"svg": Path("graph.svg"), "xlsx": Path("graph.xlsx")}
+    assert tgv.draw_graph(program, "a b/é/v1.2.png").files == {"png": Path("a b/é/v1.2.png")}
+    assert tgv.draw_graph(program, "v1.2", formats=["dot"]).files == {"dot": Path("v1.2.dot")}
+    with pytest.raises(tgv.TorchGraphvizError, match=r"Unknown format 'jpg'.*svg"):
+        tgv.draw_graph(program, formats=["jpg"])
+    with pytest.raises(tgv.TorchGraphvizError, match=r"Unknown view.*auto, full, raw"):
+        tgv.draw_graph(program, view="all")
+
+
+def test_an_unwritable_target_is_a_clear_error_and_leaves_nothing_behind():
+    Path("graph.xlsx").mkdir()
+    with pytest.raises(tgv.TorchGraphvizError, match=r"Cannot write graph\.xlsx.*Close it"):
+        tgv.draw_graph(export(*r.linear()))
+    assert [path.name for path in Path().iterdir()] == ["graph.xlsx"]
