@@ -7,6 +7,7 @@ from torchgraphviz.ir.graph import Graph
 from torchgraphviz.loading import read
 from torchgraphviz.passes import DrawGraphPass
 from torchgraphviz.report import Report
+from torchgraphviz.run import extract, measure
 
 __all__ = [
     "DrawGraphPass",
@@ -16,5 +17,7 @@ __all__ = [
     "TorchGraphvizError",
     "TorchGraphvizWarning",
     "draw_graph",
+    "extract",
+    "measure",
     "read",
 ]
