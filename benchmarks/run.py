@@ -121,9 +121,8 @@ def main(words):
     print("\n| Ratio | Time |\n|---|--:|")
     for ours, theirs in RATIOS:
         if ours in results and theirs in results:
-            print(
-                f"| {ours} / {theirs} | {results[ours]['seconds'] / results[theirs]['seconds']:.3g} |"
-            )
+            ratio = results[ours]["seconds"] / results[theirs]["seconds"]
+            print(f"| {ours} / {theirs} | {ratio:.3g} |")
 
 
 if __name__ == "__main__":

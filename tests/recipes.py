@@ -234,7 +234,8 @@ def intx_weight_only(dtype=torch.int4, group=32, **options):
 
 @recipe
 def ao_8da4w_ep():
-    from torchao.quantization import Int8DynamicActivationIntxWeightConfig as Config, PerGroup
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig as Config
+    from torchao.quantization import PerGroup
 
     return ao_export(Config(weight_dtype=torch.int4, weight_granularity=PerGroup(32)))
 
@@ -297,7 +298,8 @@ def ao_embedding_ep():
 
 @recipe
 def ao_qat_ep():
-    from torchao.quantization import Int8DynamicActivationIntxWeightConfig as Config, PerGroup
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig as Config
+    from torchao.quantization import PerGroup
     from torchao.quantization.qat import QATConfig
 
     base = Config(weight_dtype=torch.int4, weight_granularity=PerGroup(32))
@@ -323,7 +325,7 @@ def embedding_byte_manager():
 
 @recipe
 def group_and_token_ep():
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
 
     qd = torch.ops.quantized_decomposed
 
@@ -345,7 +347,7 @@ def aten_fake_quant_ep():
         x = torch.fake_quantize_per_tensor_affine(x, m.s0, m.z0, 0, 255)
         return torch.fake_quantize_per_channel_affine(x, m.s, m.z, 0, -128, 127)
 
-    parts = dict(s0=torch.tensor(0.2), z0=torch.tensor(1, dtype=torch.int32))
+    parts = {"s0": torch.tensor(0.2), "z0": torch.tensor(1, dtype=torch.int32)}
     parts.update(s=torch.tensor([0.1, 0.2]), z=torch.zeros(2, dtype=torch.int32))
     return export(Fn(run, **parts), (torch.randn(2, 3),))
 
@@ -481,7 +483,7 @@ def qnn_wrappers(ep):
     return QnnBackend._build_op_wrappers(ep, False, [], False, Kind.kHtpBackend)
 
 
-BLOCK = dict(case=linear_x, scheme="16a4w_block", blocks={"linear": (1, 32)})
+BLOCK = {"case": linear_x, "scheme": "16a4w_block", "blocks": {"linear": (1, 32)}}
 
 
 def split_topk():
@@ -603,7 +605,7 @@ def cond_quantized_ep():
 @recipe
 def cond_qdq_inside_ep():
     """Hand-written: a branch dequantizes with a scale that is a root buffer."""
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
 
     def run(m, x):
         def quantized(t):

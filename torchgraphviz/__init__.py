@@ -2,22 +2,30 @@
 
 from torchgraphviz.api import draw_graph
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
+from torchgraphviz.ir.difference import Difference
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.loading import read
 from torchgraphviz.passes import DrawGraphPass
 from torchgraphviz.report import Report
+from torchgraphviz.review import check, diff, write_diff
 from torchgraphviz.run import extract, measure
 
 __all__ = [
+    "Difference",
     "DrawGraphPass",
     "Finding",
     "Graph",
+    "Measurement",
     "Report",
     "TorchGraphvizError",
     "TorchGraphvizWarning",
+    "check",
+    "diff",
     "draw_graph",
     "extract",
     "measure",
     "read",
+    "write_diff",
 ]

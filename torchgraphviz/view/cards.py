@@ -62,9 +62,12 @@ def group_card(group: Group, graph: Graph, inside: str) -> Card:
     weights = {tensor.id: tensor for tensor in read if tensor.is_weight}.values()
     rows = [("holds", _inventory(ops))] if ops else []
     rows += _ranges("weights", weights)
-    rows += _ranges("activations", (tensor for tensor in made if not tensor.is_weight))
-    if ops and (last := max(ops, key=lambda op: int(op.id[1:])).results):
-        rows += _tensor_rows("out", graph.tensor[last[0]])
+    last = max(ops, key=lambda op: int(op.id[1:])).results[:1] if ops else ()
+    activations = [tensor for tensor in made if tensor.encodings and not tensor.is_weight]
+    if any(tensor.id not in last for tensor in activations):
+        rows += _ranges("activations", activations)
+    for id in last:
+        rows += _tensor_rows("out", graph.tensor[id])
     kind = _kind(ops) if ops else "port"
     place = shortened(relative_path(group.place, inside), 40)
     title = shortened(group.title, _LONGEST_TITLE)

@@ -11,9 +11,9 @@ from torchgraphviz.ir.text import counted
 from torchgraphviz.view.compose import Composer, pressing_first
 from torchgraphviz.view.marks import Mark
 from torchgraphviz.view.picture import Picture
-from torchgraphviz.view.repeats import Structures, bundle_long_groups, fold_repeats
+from torchgraphviz.view.repeats import Structures, bundle_long_groups, fold_repeats, id_span
 from torchgraphviz.view.split import split_if_long
-from torchgraphviz.view.tree import Group, Item, build_tree
+from torchgraphviz.view.tree import Group, Item, build_tree, units_in
 from torchgraphviz.view.units import Detail, Unit, units_of
 
 _MOST_READABLE_CARDS = 200
@@ -56,6 +56,8 @@ def pictures(
             graph, units_of(graph, detail, selected, frame_delegates), frame_delegates
         )
         fold_repeats(root, Structures(graph, spotlit))
+        if detail == Detail.MERGE_UNSCALED:
+            _bundle_side_work(root, graph)
         bundle_long_groups(root)
         budget = most_cards
         while True:
@@ -76,6 +78,28 @@ def overview(graph: Graph, marks: Sequence[Mark], max_cards: int) -> Picture:
     return picture
 
 
+def _bundle_side_work(root: Group, graph: Graph) -> None:
+    """Masks and position tables are made beside the main path, and would double its width."""
+    from_input = {tensor.id for tensor in graph.tensors if tensor.role in ("input", "state")}
+    for op in graph.ops:
+        if any(operand.tensor in from_input for operand in op.operands):
+            from_input.update(op.results)
+
+    def is_aside(item: Item) -> bool:
+        ops = [op for unit in units_in(item) for op in unit.ops]
+        is_apart = all(
+            op.precision != "quantized" and from_input.isdisjoint(op.results) for op in ops
+        )
+        return bool(ops) and is_apart
+
+    aside = list(filter(is_aside, root.children))
+    if 1 < len(aside) < len(root.children) - 1:
+        names = [item.title for item in aside if isinstance(item, Group) and item.kind == "module"]
+        title = f"{names[0]} and more" if names else "ops that need no input"
+        root.children[root.children.index(aside[0])] = Group("aside", title, id_span(aside), aside)
+        root.children = [item for item in root.children if item not in aside]
+
+
 def _opened(
     root: Group, budget: int, spotlit: Collection[str], only_spotlit: bool
 ) -> tuple[set[Group], int, bool]:
@@ -92,9 +116,8 @@ def _opened(
                 is_lit = any(id in spotlit for unit in item.units for id in unit.ids)
                 is_scaled = any(_is_substantial(unit) for unit in item.units)
                 # Norms and the like say more as one named card than as their arithmetic.
-                is_plain = (
-                    item.kind == "module" and not is_scaled and len(item.units) < _SMALL_MODULE
-                )
+                is_small = item.kind == "module" and len(item.units) < _SMALL_MODULE
+                is_plain = item.kind == "aside" or (is_small and not is_scaled)
                 if (
                     is_lit
                     or not (only_spotlit or is_plain)

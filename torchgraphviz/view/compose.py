@@ -61,7 +61,8 @@ class Composer:
         for (source, target), ids in links.items():
             span = ranks[target] - ranks[source]
             is_shared = all(id in self._shared for id in ids) and cards[source].kind != "outside"
-            if span > _LONGEST_EDGE or (is_shared and span > 1):
+            is_near = span <= 1 and cards[source].frames == cards[target].frames
+            if span > _LONGEST_EDGE or (is_shared and not is_near):
                 by_name[target] += [(source, id) for id in ids]
             else:
                 edges.append(Edge(source, target, span))
@@ -74,7 +75,7 @@ class Composer:
         for item in group.children:
             if isinstance(item, Group) and is_open(item):
                 inner = frames
-                if item.kind not in ("run", "repeat"):
+                if item.kind not in ("run", "repeat", "aside"):
                     place = shortened(relative_path(item.place, inside), 40)
                     words = (place, item.title) if item.kind == "module" else (item.title, place)
                     inner += (Frame(item.key, item.kind, "  ".join(words).strip()),)

@@ -10,7 +10,7 @@ from torchgraphviz.ir.op import ModuleCall
 from torchgraphviz.view.units import Stack, Unit, common_calls
 
 _SMALL_PICTURE = 40
-GroupKind = Literal["module", "method", "delegate", "subgraph", "repeat", "run"]
+GroupKind = Literal["module", "method", "delegate", "subgraph", "repeat", "run", "aside"]
 
 
 @dataclass(eq=False)

@@ -65,7 +65,11 @@ def units_of(
     for tensor in graph.tensors:
         is_port = tensor.role in ("input", "state") or (is_raw and tensor.is_stored)
         if is_port and (selected is None or tensor.id in read):
-            user = next(iter(graph.consumers(tensor.id)), None) if tensor.is_stored else None
+            user = (
+                next(iter(graph.consumers(tensor.id)), None)
+                if tensor.is_stored and not is_raw
+                else None
+            )
             scope, modules = (user.scope, stacks[user.id]) if user else (tensor.scope, ())
             units.append(Unit(tensor.id, scope, modules, tensor=tensor))
     units.sort(key=lambda unit: id_order(unit.key))

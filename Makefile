@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export QNN_SDK_ROOT :=
+
+.PHONY: demo test lint benchmark pictures system-tools
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev.installed node_modules/.package-lock.json system-tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
+
+lint: .venv/dev.installed node_modules/.package-lock.json
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	npm run --silent lint
+
+benchmark: .venv/dev.installed system-tools
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+pictures: .venv/examples.installed
+	$(BIN)/python docs/pictures.py
+
+.venv/%.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+node_modules/.package-lock.json: package-lock.json | system-tools
+	npm ci --silent --no-audit --no-fund
+
+system-tools:
+	@sh .ci/install-system-tools
