@@ -90,7 +90,8 @@ class _FxReader:
 
     def read(self) -> RawGraph:
         outputs = []
-        for node in self._module.graph.nodes:
+        # Backends add placeholders among the ops; an archive lists them first, and ids must agree.
+        for node in sorted(self._module.graph.nodes, key=lambda node: node.op != "placeholder"):
             if node.op == "output":
                 outputs = [RawOutput(value) for value in _leaves(self._argument(node.args))]
             elif node.op == "placeholder":
