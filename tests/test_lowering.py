@@ -215,3 +215,13 @@ def test_fused_quantized_addition():
     ones = torch.ones(2, dtype=torch.int8)
     found = dict(workbook_parameters(book_of(torch.export.export(r.Fn(run, y=ones + 1), (ones,)))))
     assert found == {"x": ((0.5,), (1,)), "y": ((0.25,), (2,)), "add": ((2.0,), (3,))}
+
+
+def test_eager_quantization_is_unreadable_and_not_float():
+    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+    model, inputs = r.linear()
+    prepared = quantize_fx.prepare_fx(model, get_default_qconfig_mapping("x86"), inputs)
+    prepared(*inputs)
+    schemes = [row["scheme"] for row in book_of(quantize_fx.convert_fx(prepared))["Activations"]]
+    assert schemes == ["none", "unreadable", "unreadable", "none"]

@@ -215,3 +215,24 @@ def test_block_scales_survive_any_shape_and_block(data):
             for x in (encoding.scales, encoding.zero_points)
         )
         np.testing.assert_allclose(scales * (q.numpy() - zeros), model(torch.zeros(1)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("writer", ["copy", "custom op"])
+def test_the_scales_of_a_quantized_cache_are_dynamic_and_not_their_initial_ones(writer):
+    @torch.library.custom_op("tests::write_row", mutates_args=("cache",))
+    def write_row(row: torch.Tensor, cache: torch.Tensor) -> None:
+        cache[:1] = row
+
+    def run(m, x):
+        scale = x.abs().amax(1, keepdim=True) / 127
+        for row, cache in ((scale, m.scales), ((x / scale).to(torch.int8), m.cache)):
+            if writer == "custom op":
+                write_row(row, cache)
+            else:
+                cache[:1].copy_(row)
+        return qd.dequantize_per_token(m.cache, m.scales, m.zeros, *INT8, torch.float32)
+
+    parts = {"scales": torch.ones(8, 1), "zeros": torch.zeros(8, 1, dtype=torch.long)}
+    book, _ = drawn(run, torch.ones(1, 4), cache=torch.zeros(8, 4, dtype=torch.int8), **parts)
+    row = row_named(book, "cache")
+    assert (row["role"], row["scheme"], row["scale_min"]) == ("state", "dynamic", None)

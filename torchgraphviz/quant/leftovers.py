@@ -11,6 +11,7 @@ from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.quant.parameters import unreadable
 
 _QUANTIZED_LIBRARIES = ("quantized_decomposed.", "quantized.", "torchao.", "cortex_m.", "cadence.")
+_EAGER_QUANTIZERS = ("quantize_per_tensor", "quantize_per_channel", "quantize_per_tensor_dynamic")
 _KEEPS_VALUES = kinds.REARRANGING | kinds.SELECTIONS | {"clamp", "carry"}
 _NO_SCALE = "it holds quantized values, but the graph does not state their scale"
 
@@ -21,6 +22,9 @@ def mark_leftovers(graph: Graph) -> Graph:
         for tensor in graph.tensors
         if not tensor.encodings and (tensor.dtype or "").startswith(("qint", "quint"))
     }
+    for op in graph.ops:
+        if op.kind in _EAGER_QUANTIZERS:
+            found |= dict.fromkeys(op.results, unreadable(None, "eager quantization is not read"))
     # Accumulators and other wide integers have no encoding, but pass one on.
     sources: dict[str, Encoding] = {}
     for op in graph.ops:

@@ -48,6 +48,9 @@ def conversion(op: Op, program: Program) -> Iterator[Fact]:
         given["block_size"] = _block_from_counts(source, scale)
     elif "running_min" in given:
         given["axis"] = given.get("ch_axis") if given.get("per_row_fake_quant") else None
+        # The op updates these as it trains; their present values are what conversion would take.
+        stored = {name: program.value(given.get(name)) for name in ("scale", "zero_point")}
+        given |= {name: value for name, value in stored.items() if value is not None}
         lowest = program.value(given["running_min"])
         given["saw_no_data"] = lowest is not None and bool((lowest == np.inf).all())
     if given.get("zero_point_domain") == "FLOAT" or "tinygemm" in op.kind:

@@ -61,6 +61,7 @@ class Program:
         for op in graph.ops:
             for _, id in self.references[op.id]:
                 self.users[id].append(op)
+        self._returned = {output.tensor for output in graph.outputs}
         self.mutated = self._mutated()
         self.static = {t.id for t in graph.tensors if t.is_stored and t.id not in self.mutated}
         for op in graph.ops:
@@ -88,12 +89,12 @@ class Program:
         return self.strip(argument, kinds.REARRANGING)[0]
 
     def varies(self, argument: object) -> bool:
-        """Whether it is computed at run time. A stored tensor counts by its present value."""
+        """Whether it is computed at run time, or is state such as the scales of a KV cache."""
         if not isinstance(argument, Ref):
             return False
         source = self.origin(argument)
         tensor, op = self.tensor(source), self.producer(source)
-        if tensor is None or tensor.is_stored:
+        if tensor is None:
             return False
         return tensor.id not in self.static or (op is not None and "choose_" in op.kind)
 
@@ -145,6 +146,12 @@ class Program:
                 target = self.tensor(self.strip(first_argument(op), views)[0])
                 if target and target.is_stored:
                     found.add(target.id)
+            elif "." in op.kind and not any(self.users[id] for id in op.results):
+                # A custom op whose result nobody reads is there to write to a buffer.
+                targets = (self.tensors[id] for _, id in self.references[op.id])
+                is_writer = "quantize" not in op.kind and not op.target.startswith("observer.")
+                if is_writer and self._returned.isdisjoint(op.results):
+                    found.update(target.id for target in targets if target.role == "buffer")
         return found
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lxml.etree import SerialisationError
 from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.formatting.rule import ColorScaleRule
@@ -52,8 +53,11 @@ def new_workbook(path: Path) -> Iterator[Workbook]:
     try:
         with replacing(path) as draft:
             draft.touch()  # so that an unwritable folder is found before the work is done
-            yield book
-            book.save(draft)
+            try:
+                yield book
+                book.save(draft)
+            except SerialisationError as error:  # how lxml reports a full disk
+                raise OSError(str(error)) from error
     except BaseException:
         for sheet in book.worksheets:
             # Each streams to a temporary file, and complains if it is just dropped.
