@@ -107,6 +107,10 @@ def matched(
         if norm := _folded_norm(op, other, ours, theirs):
             matches.folded_norms[op.id] = other = norm
         matches.tensors.update(zip(op.results, other.results, strict=False))
+        if op.kind in kinds.PRODUCTS:
+            _match_backwards(
+                ours.sources(op), theirs.sources(matches.ops[op.id]), ours, theirs, matches
+            )
     for id, origin in ours.origins.items():
         if origin in matches.tensors:
             matches.tensors[id] = matches.tensors[origin]
@@ -144,6 +148,19 @@ def _by_sources(op: Op, ours: _Side, theirs: _Side, matches: Matches, taken: set
         and (op.module.endswith(other.module) or other.module.endswith(op.module))
     )
     return next(candidates, None)
+
+
+def _match_backwards(
+    ids: list[str], others: list[str], ours: _Side, theirs: _Side, matches: Matches
+) -> None:
+    """What paired layers read is the same, as after an attention that only one side decomposed.
+
+    Not if different kinds of op made it: a quantizer may have rescaled it to suit the layer.
+    """
+    if len(ids) == len(others) == 1 and _is_same_size(ours, ids[0], theirs, others[0]):
+        op, other = ours.graph.producer(ids[0]), theirs.graph.producer(others[0])
+        if op and other and family(op) == family(other) == "transpose":
+            matches.tensors.setdefault(ids[0], others[0])
 
 
 def _settings(op: Op, side: _Side) -> object:

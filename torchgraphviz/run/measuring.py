@@ -105,10 +105,8 @@ class _Meter:
         return value
 
     def _visit(self, id: str, value: Any) -> Any:
-        probes = self._listeners.get(id, ())
-        for probe in probes:
+        for probe in self._listeners.get(id, ()):
             probe.seen[id] = value
-        for probe in probes:
             if id == probe.site.trigger:
                 value = probe.fire(value, self._truth(probe))
                 if not self._model.enclosing(id, ("loop",)):

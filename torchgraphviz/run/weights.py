@@ -13,6 +13,7 @@ from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Ref
 from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.weights import is_quantized_from
 from torchgraphviz.run.grids import Grid, as_tensor, grid_of
 from torchgraphviz.run.matching import Matches
 from torchgraphviz.run.model import Model
@@ -29,13 +30,21 @@ class FloatWeights:
         self._reference = reference.graph if reference else None
         unused = [t for t in model.graph.tensors if t.is_unused] + model.assembly.spare_weights
         self._own = {t.name: t for t in unused if t.scope.partition("/")[0] == model.method}
+        self._unquantized = [
+            t for t in model.graph.tensors if t.role == "parameter" and not t.encodings
+        ]
         others = reference.graph.tensors if reference else ()
         self._named = {t.name: t for t in others if t.is_stored}
 
     def own(self, weight: Tensor) -> torch.Tensor | None:
         """Conversion leaves it behind unused, with batch norm already folded in."""
         original = self._graph.tensor.get(weight.original or "") or self._own.get(weight.name)
-        return _floats(original) if original and original.shape == weight.shape else None
+        if original is None or original.shape != weight.shape:
+            # A tied weight may live on in float under its other name.
+            same = (t for t in self._unquantized if t.shape == weight.shape)
+            fitting = [t for t in same if is_quantized_from(weight, t)]
+            original = fitting[0] if len(fitting) == 1 else None
+        return _floats(original)
 
     def in_reference(self, weight: Tensor) -> torch.Tensor | None:
         if self._reference is None:
