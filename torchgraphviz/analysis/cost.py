@@ -48,7 +48,9 @@ def op_costs(graph: Graph, only: Container[str] | None = None) -> dict[str, Cost
         may_multiply = (
             op.kind in kinds.PRODUCTS or _MULTIPLIES.search(op.kind) or _CUSTOM.match(op.kind)
         )
-        costs[op.id] = Cost(macs, dict(sorted(stored.items())), int(macs is None and bool(may_multiply)))
+        costs[op.id] = Cost(
+            macs, dict(sorted(stored.items())), int(macs is None and bool(may_multiply))
+        )
     return costs
 
 

@@ -73,7 +73,9 @@ def _show_our_warnings_plainly() -> None:
     warnings.showwarning = show
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    "torchgraphviz", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="torchgraphviz", prog_name="torchgraphviz")
 def main() -> None:
     """Draw a quantized PyTorch program, and list every scale in it.

@@ -38,7 +38,8 @@ def size_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def with_sizes(*args: Any, settings: list[str], shapes: list[str], **kwargs: Any) -> Any:
         sizes: dict[str, int | tuple[int, ...]] = {}
-        for name, value in (*map(_setting, settings), *map(_shape, shapes)):
+        given: list[tuple[str, Any]] = [*map(_setting, settings), *map(_shape, shapes)]
+        for name, value in given:
             if sizes.setdefault(name, value) != value:
                 raise OptionError(f"{name} is given as {sizes[name]} and as {value}. Keep one.")
         return command(*args, sizes=sizes, **kwargs)

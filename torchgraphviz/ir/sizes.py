@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 from torchgraphviz.errors import ReadError
@@ -97,11 +97,11 @@ def substitute(size: Size, replacements: Mapping[str, Size]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return reduce(lambda left, right: _combined(left, "*", right), sizes, 1)
+    return reduce(partial(_combined, "*"), [1, *sizes])
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return reduce(lambda left, right: _combined(left, "+", right), sizes, 0)
+    return reduce(partial(_combined, "+"), [0, *sizes])
 
 
 def symbols_in(size: Size) -> list[str]:
@@ -115,7 +115,7 @@ def element_count(shape: tuple[Size, ...] | None) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _combined(left: Size, sign: str, right: Size) -> Size:
+def _combined(sign: str, left: Size, right: Size) -> Size:
     if isinstance(left, int) and isinstance(right, int):
         return left * right if sign == "*" else left + right
     return substitute(f"({left}){sign}({right})", {})

@@ -50,7 +50,7 @@ _LEAVES: dict[str, Callable[[Any], Any]] = {
     "as_layout": lambda code: named(LAYOUTS, code, "layout"),
     "as_memory_format": lambda code: named(MEMORY_FORMATS, code, "memory format"),
     "as_device": lambda value: f"{value['type']}:{value['index']}".removesuffix(":None"),
-    "as_operator": lambda value: _target(value)[0],
+    "as_operator": lambda value: _target(value)[0],  # type: ignore[has-type]
 }
 _OPERATOR = re.compile(r"(?:torch\.ops|executorch\.exir\.dialects\.\w+\._ops)\.(.+)|#\w+:(.+)")
 _OUTER_COMMA = re.compile(r",(?![^()]*\))")

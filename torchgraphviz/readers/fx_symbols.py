@@ -11,7 +11,8 @@ Ranges = dict[str, tuple[int | None, int | None]]
 
 
 def symbol_facts(graph: Any, constraints: Mapping[Any, Any]) -> tuple[Ranges, dict[str, str]]:
-    ranges, names = {}, {}
+    ranges = {}
+    names: dict[str, str] = {}
     if environment := _shape_environment(graph):
         ranges = dict(environment.var_to_range)
         given_names = getattr(environment, "source_name_to_debug_name", {})

@@ -26,7 +26,7 @@ _Fields = dict[str, Any]
 def snapshot_text(graph: Graph, record: CheckRecord) -> str:
     """One record a line. They refer to each other by key, since one new op shifts every id."""
     writer = _Writer(graph)
-    sections = {
+    sections: dict[str, list[Any]] = {
         "symbols": [_symbol(symbol) for symbol in graph.symbols],
         "findings": [writer.finding(finding) for finding in record.findings],
         "not_checked": [

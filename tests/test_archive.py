@@ -1,0 +1,237 @@
+"""Reading a `.pt2` directly gives what the live program gives."""
+
+import json
+import os
+import warnings
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import recipes
+import saved
+import torch
+from recipes import Fn
+from torch import nn
+from torch._export.serde import schema, serialize
+from torch.export import export
+from torch.export.pt2_archive._package import package_pt2
+
+import torchgraphviz as tgv
+from torchgraphviz.analysis.checks import run_checks
+from torchgraphviz.errors import ReadError
+from torchgraphviz.readers import archive_graph, archive_schema, archive_weights
+
+# torch refuses these: graph modules, wrappers, delegates, out variants and lists from edge ops.
+SAVABLE = [name for name in recipes.RECIPES if name.endswith("_ep")]
+SAVABLE += ["edge_manager", "program_seen_by_pass"]
+SAVABLE.remove("qnn_multi_output_annotated_ep")
+WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, torchao=None, sympy=None)"
+
+
+def assert_same(program, path):
+    live, stored = tgv.read(program), tgv.read(path)
+    assert saved.every_field(stored) == saved.every_field(live)
+    assert run_checks(stored) == run_checks(live)
+
+
+def values_by_name(path):
+    return {t.name: t.values for t in tgv.read(path).tensors if t.is_stored}
+
+
+@pytest.mark.parametrize("recipe", SAVABLE)
+def test_file_equals_live_program(recipe):
+    program = recipes.built(recipe)
+    program = program.exported_program() if recipe == "edge_manager" else program
+    path = saved.archive(program)
+    if "annotated" in recipe:
+        with pytest.warns(tgv.TorchGraphvizWarning, match="saving lost them"):
+            stored = tgv.read(path)
+        ops = [
+            [(op.id, op.name, op.arguments) for op in g.ops] for g in (stored, tgv.read(program))
+        ]
+        assert ops[0] == ops[1]
+    elif recipe == "dynamic_shape_ep":  # the name of a Dim is not saved
+        live, stored = (str(tgv.read(each)) for each in (program, path))
+        assert stored.replace("x_dim0", "batch").split() == live.split()
+    else:
+        assert_same(program, path)
+
+
+class Odd(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+
+    def forward(self, x, count, label, nothing):
+        for layer in self.layers[:1]:
+            x = layer(layer(x))
+        first, _ = x.masked_fill(x > count, -torch.inf).split(2, 1)
+        picked = x[:, torch.tensor([0, 1])].to(torch.float64)
+        cube = x.reshape(1, 2, 2, 2).contiguous(memory_format=torch.channels_last)
+        counts, edges = torch.histogramdd(x[:, :2], [2, 2])
+        found = {"first": first, "top": x.topk(1)[1], "complex": picked * 1j, "cube": cube}
+        return OrderedDict(found, edge=edges[1], counts=counts)
+
+
+def test_odd_arguments_results_and_outputs():
+    program = export(Odd(), (torch.ones(2, 4), 3, "label", None))
+    assert_same(program, saved.archive(program))
+    assert [output.name for output in tgv.read("model.pt2").outputs][:2] == ["first", "top"]
+
+
+def test_vocabulary_is_torchs():
+    for ours, theirs in [
+        (archive_schema.DTYPES, serialize._SERIALIZE_TO_TORCH_DTYPE),
+        (archive_schema.LAYOUTS, serialize._SERIALIZE_TO_TORCH_LAYOUT),
+        (archive_schema.MEMORY_FORMATS, serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT),
+    ]:
+        assert ours == {code: str(each).removeprefix("torch.") for code, each in theirs.items()}
+    known = {*archive_graph._LEAVES, *archive_graph._WRAPPERS, *archive_graph._LIST_ITEMS}
+    assert set(schema.Argument.__annotations__) - known == {"as_graph", "as_string_to_argument"}
+
+
+def test_edge_argument_names_are_torchs():
+    recipes.built("edge_manager")  # registers the ops
+    for target, names in archive_graph._edge_arguments().items():
+        namespace, name, overload = target.split(".")
+        op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+        assert names == tuple(argument.name for argument in op._schema.arguments)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_strides_offsets_shared_storage_and_dtypes(compression):
+    torch.manual_seed(0)
+    whole, large = torch.randn(6, 8), torch.randn(600, 600)
+    parts = {"whole": whole, "turned": whole.t(), "window": whole[2:5, 1::3], "single": whole[3, 3]}
+    parts |= {"spread": whole[1].expand(3, 8), "large": large, "corner": large[500:, 7:]}
+    for dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int16, torch.bool):
+        parts[str(dtype).removeprefix("torch.") + "s"] = (whole * 9).to(dtype)
+    path = saved.archive(export(Fn(lambda m, x: x + 1, **parts), (torch.ones(1),)))
+    found = values_by_name(saved.zipped(saved.members(path), compression=compression))
+    for name, tensor in parts.items():
+        array = found[name].load()
+        assert str(array.dtype) == str(tensor.dtype).removeprefix("torch.")
+        assert array.astype(float).tolist() == tensor.double().tolist()
+        assert not array.flags.writeable
+    assert found["large"].is_mapped == (compression == zipfile.ZIP_STORED)
+
+
+@pytest.mark.parametrize("name", ["fake_weights_ep", "meta_device_ep"])
+def test_weights_without_data_are_not_zeros(name):
+    assert all(values.load() is None for values in values_by_name(saved.archive(name)).values())
+
+
+@pytest.mark.parametrize("size", [64, 1 << 19])
+def test_a_flipped_bit_in_a_weight_is_noticed(size):
+    weight = torch.arange(size, dtype=torch.float32) + 0.5
+    path = saved.archive(export(Fn(lambda m, x: x + m.w, w=weight), (torch.ones(1),)))
+    data = bytearray(path.read_bytes())
+    data[data.index(weight.numpy().tobytes()) + 100] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ReadError, match="fails its checksum"):
+        values_by_name(path)["w"].load()
+
+
+def test_checksums_that_were_not_written():
+    with zipfile.ZipFile("plain.pt2", "w") as opened:
+        for name, data in saved.members(saved.archive("pt2e_per_channel_ep")).items():
+            opened.writestr(f"any/{name}", data)
+            opened.filelist[-1].CRC = 0
+    assert_same(recipes.built("pt2e_per_channel_ep"), "plain.pt2")
+
+
+@pytest.mark.parametrize("change", [os.remove, lambda path: saved.archive("cond_ep", path)])
+def test_a_changed_file_gives_no_numbers(change):
+    values = values_by_name(path := saved.archive("float_ep"))["fc.weight"]
+    change(path)
+    with pytest.warns(tgv.TorchGraphvizWarning, match="left unread"):
+        assert values.load() is None
+
+
+def test_weights_load_after_changing_folder(monkeypatch):
+    values = values_by_name(saved.archive("float_ep"))["fc.weight"]
+    monkeypatch.chdir("..")
+    assert np.array_equal(values.load(), recipes.built("float_ep").state_dict["fc.weight"].detach())
+
+
+def test_several_models_are_methods():
+    programs = {"prefill": recipes.built("pt2e_per_channel_ep"), "decode": recipes.built("cond_ep")}
+    package_pt2("both.pt2", exported_programs=programs)
+    graph = tgv.read("both.pt2")
+    assert [scope.name for scope in graph.scopes if scope.kind == "method"] == ["decode", "prefill"]
+    for name, program in programs.items():
+        found = [(t.name, t.encodings, t.stats) for t in graph.tensors if t.scope.startswith(name)]
+        assert found == [(t.name, t.encodings, t.stats) for t in tgv.read(program).tensors]
+
+
+def test_nodes_of_older_archives_are_named_after_their_results():
+    def unname(program):
+        for node in program["graph_module"]["graph"]["nodes"]:
+            del node["name"]
+
+    assert_same(recipes.built("float_ep"), saved.edited(saved.archive("float_ep"), unname))
+
+
+def test_unregistered_custom_op_draws_without_torch():
+    @torch.library.custom_op("archive_test::halve", mutates_args=())
+    def halve(x: torch.Tensor, times: int) -> torch.Tensor:
+        return x / 2**times
+
+    halve.register_fake(lambda x, times: torch.empty_like(x))
+    path = saved.archive(export(Fn(lambda m, x: halve(x, 2)), (torch.ones(2),)))
+    done = saved.command_line("draw", path, prelude=WITHOUT_TORCH)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "halve" in Path("graph.svg").read_text("utf-8")
+
+
+def test_pickled_weights_without_torch_are_unreadable_with_a_warning():
+    done = saved.command_line("dump", saved.archive("ao_8da4w_ep"), prelude=WITHOUT_TORCH)
+    assert done.returncode == 0
+    assert "unreadable" in next(line for line in done.stdout.splitlines() if "0.weight" in line)
+    assert done.stderr.count("\n") == 1 and "torch is not installed" in done.stderr
+
+
+def test_pickled_weights_too_large_to_keep_are_read_again(monkeypatch):
+    monkeypatch.setattr(archive_weights, "_KEPT_UNPICKLED_BYTES", 0)
+    assert_same(recipes.built("ao_8da4w_ep"), saved.archive("ao_8da4w_ep"))
+
+
+class Touching:
+    def __reduce__(self):
+        return Path.touch, (Path("touched"),)
+
+
+def test_a_pickle_cannot_run_code():
+    contents = saved.members(saved.archive("ao_int8_weight_only_ep"))
+    entry = json.loads(contents["data/weights/model_weights_config.json"])["config"]["0.weight"]
+    torch.save(Touching(), "payload")
+    contents[f"data/weights/{entry['path_name']}"] = Path("payload").read_bytes()
+    with pytest.warns(tgv.TorchGraphvizWarning, match="weights_only"):
+        graph = tgv.read(saved.zipped(contents))
+    assert not Path("touched").exists()
+    weight = next(tensor for tensor in graph.tensors if tensor.name == "0.weight")
+    assert [encoding.scheme for encoding in weight.encodings] == ["unreadable"]
+
+
+def test_unknown_versions_are_named():
+    def first_argument(program):
+        program["schema_version"]["minor"] = 99
+        program["graph_module"]["graph"]["nodes"][0]["inputs"][0]["arg"] = {"as_novelty": 1}
+
+    path = saved.archive("float_ep")
+    contents = saved.members(path)
+    with pytest.raises(ReadError, match=r"schema version 9\.\d+, from torch .*Upgrade"):
+        tgv.read(saved.edited(path, lambda program: program["schema_version"].update(major=9)))
+    with pytest.raises(ReadError, match=r"schema version 8\.99.*as_novelty"):
+        tgv.read(saved.edited(path, first_argument))
+    with pytest.raises(ReadError, match="archive version '7'"):
+        tgv.read(saved.zipped({**contents, "archive_version": "7"}))
+    with pytest.raises(ReadError, match="byte order 'big'"):
+        tgv.read(saved.zipped({**contents, "byteorder": "big"}))
+    with pytest.raises(ReadError, match=r"schema version 8\.\d+.*no index of its"):
+        tgv.read(saved.zipped({n: data for n, data in contents.items() if "config" not in n}))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        tgv.read(saved.edited(path, lambda program: program["schema_version"].update(minor=99)))
