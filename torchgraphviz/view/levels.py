@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from torchgraphviz.ir.graph import Graph
@@ -51,21 +51,34 @@ def levels_of(graph: Graph) -> list[Level]:
 
     structures = Structures(graph)
     for top in tops:
-        _fold(top, structures)
+        _fold(top, structures, graph)
     return [level for top in tops for level in walk(top, None if top is root else root)]
 
 
-def _fold(group: Group, structures: Structures) -> None:
+def _fold(group: Group, structures: Structures, graph: Graph) -> None:
     """Unlike in a still picture, the blocks inside a repeat are folded too."""
     fold_repeats(group, structures)
-    _bundle_preambles(group)
+    _unfold_pairs(group)
+    _bundle_preambles(group, graph)
     bundle_long_groups(group)
     for repeat in list(_outermost_repeats(group)):
         for block in repeat.children:
             if isinstance(block, Group):
-                _fold(block, structures)
+                _fold(block, structures, graph)
         if len(repeat.children) > _LONGEST_REPEAT:
             bundle_long_groups(repeat)
+
+
+def _unfold_pairs(group: Group) -> None:
+    """Folding the second of two blocks costs a click and saves nothing."""
+    children: list[Item] = []
+    for child in group.children:
+        is_one = isinstance(child, Group) and child.kind == "repeat" and child.title.endswith(" 1")
+        children += child.children if isinstance(child, Group) and is_one else [child]
+    group.children = children
+    for child in children:
+        if isinstance(child, Group) and child.kind != "repeat":
+            _unfold_pairs(child)
 
 
 def _outermost_repeats(group: Group) -> Iterator[Group]:
@@ -74,12 +87,12 @@ def _outermost_repeats(group: Group) -> Iterator[Group]:
             yield from [child] if child.kind == "repeat" else _outermost_repeats(child)
 
 
-def _bundle_preambles(group: Group) -> None:
+def _bundle_preambles(group: Group, graph: Graph) -> None:
     """The ops that build masks and positions would push a model's layers off the first screen."""
     if group.kind == "repeat" or len(group.units) < _FEWEST_UNITS_WITH_PREAMBLE:
         return
     children: list[Item] = []
-    for is_loose, neighbours in groupby(group.children, _is_unscaled_op):
+    for is_loose, neighbours in groupby(group.children, lambda item: _is_plumbing(item, graph)):
         run = list(neighbours)
         if is_loose and _FEWEST_IN_PREAMBLE <= len(run) < len(group.units) / 4:
             children.append(Group("run", "ops", id_span(run), run))
@@ -88,12 +101,13 @@ def _bundle_preambles(group: Group) -> None:
     group.children = children
     for child in children:
         if isinstance(child, Group) and child.kind != "run":
-            _bundle_preambles(child)
+            _bundle_preambles(child, graph)
 
 
-def _is_unscaled_op(item: Item) -> bool:
+def _is_plumbing(item: Item, graph: Graph) -> bool:
     ops = item.ops if isinstance(item, Unit) else []
-    return bool(ops) and not any(operand.encoding for op in ops for operand in op.operands)
+    read = (graph.tensor[operand.tensor] for op in ops for operand in op.operands)
+    return bool(ops) and not any(tensor.encodings or tensor.role == "parameter" for tensor in read)
 
 
 def _opened(group: Group) -> set[Group]:
@@ -121,7 +135,7 @@ def _without_fans(picture: Picture, graph: Graph) -> Picture:
             by_name[edge.target].append((edge.source, outside_id(edge.source)))
         else:
             edges.append(edge)
-    return Picture(with_references(cards, by_name, graph), tuple(edges))
+    return replace(picture, cards=with_references(cards, by_name, graph), edges=tuple(edges))
 
 
 def outside_id(key: str) -> str:

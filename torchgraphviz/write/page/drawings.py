@@ -2,10 +2,11 @@
 
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.text import printable
+from torchgraphviz.view.cards import relative_path
 from torchgraphviz.view.levels import Level, levels_of, outside_id
 from torchgraphviz.view.picture import Card, Frame, Picture
 from torchgraphviz.view.tree import Group
@@ -29,14 +30,16 @@ def drawing_records(graph: Graph, timeout: float) -> Record:
     seen: Counter[str] = Counter()
     for level, shape in zip(levels, shapes, strict=True):
         group = level.group
-        key = printable(group.place or group.title).replace(" … ", "..").replace("%", "")
+        place = printable(group.place) if level.parent else ""
+        key = (place or printable(group.title)).replace(" … ", "..").replace("%", "")
         seen[key] += 1
         records.append(
             {
                 "key": key if seen[key] == 1 else f"{key}~{seen[key]}",
                 "kind": group.kind,
                 "title": printable(group.title),
-                "place": printable(group.place),
+                "place": place,
+                "crumb": printable(_crumb(level, levels, numbers)),
                 "parent": level.parent and numbers[level.parent],
                 "layout": layout_numbers[shape],
                 "cards": [_card_record(card, level, numbers) for card in level.picture.cards],
@@ -45,6 +48,17 @@ def drawing_records(graph: Graph, timeout: float) -> Record:
         )
     plans = [_plan(shape, pictures) for shape, pictures in alike.items()]
     return {"levels": records, "layouts": lay_out(plans, timeout)}
+
+
+def _crumb(level: Level, levels: Sequence[Level], numbers: Mapping[Group, int]) -> str:
+    group, outer = level.group, level.parent
+    if outer is None or group.kind in ("repeat", "method"):
+        return group.title
+    if group.kind != "module" or not group.place:
+        return f"{group.title} {group.place}".strip()
+    while outer.kind != "module" and (further := levels[numbers[outer]].parent):
+        outer = further
+    return relative_path(group.place, outer.place)
 
 
 def _card_record(card: Card, level: Level, numbers: Mapping[Group, int]) -> Record:
@@ -83,6 +97,7 @@ def _shape(picture: Picture) -> Shape:
     return Shape(
         tuple(tuple(frames[frame] for frame in card.frames) for card in picture.cards),
         tuple((cards[edge.source], cards[edge.target], edge.span == 1) for edge in picture.edges),
+        tuple((cards[upper], cards[lower]) for upper, lower in picture.above),
         tuple(len(card.rows) + bool(card.backend) for card in picture.cards),
     )
 

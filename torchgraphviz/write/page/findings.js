@@ -4,7 +4,8 @@ import { appendLazily, byId, fill, html } from "./dom.js";
 import { model } from "./model.js";
 import { nodeLink } from "./route.js";
 
-export function findingElement(finding) {
+function findingElement(finding) {
+  const isModuleNews = finding.module && !finding.name.startsWith(`${finding.module}.`);
   return html(
     "article",
     { class: `finding ${finding.severity}` },
@@ -16,7 +17,7 @@ export function findingElement(finding) {
       html("b", {}, finding.rule),
       " ",
       finding.id && nodeLink(finding.id, finding.name),
-      finding.module && html("span", { class: "muted" }, ` in ${finding.module}`),
+      isModuleNews && html("span", { class: "muted" }, ` in ${finding.module}`),
     ),
     html("p", {}, finding.message),
     finding.source && html("code", {}, finding.source),

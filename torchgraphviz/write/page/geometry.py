@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     """Those around each card, outermost first."""
     edges: tuple[tuple[int, int, bool], ...]
     """Source, target, and whether it is a short one."""
+    above: tuple[tuple[int, int], ...]
     row_counts: tuple[int, ...]
 
 
@@ -107,6 +108,8 @@ def _statements(plan: Plan, name: str, with_frames: bool) -> Iterator[str]:
     for number, (source, target, is_short) in enumerate(plan.shape.edges):
         weight = 8 if is_short else 1
         yield f"{name}c{source} -> {name}c{target} [id={name}e{number}, weight={weight}]"
+    for upper, lower in plan.shape.above:
+        yield f"{name}c{upper} -> {name}c{lower} [id=unseen, style=invis]"
     yield "}"
 
 

@@ -17,13 +17,8 @@ const VIEWS = {
 
 function crumbs(level) {
   const parent = model.levels[level.parent];
-  const isNamed = level.kind === "module" || level.kind === "run";
-  const outer = parent?.kind === "repeat" ? model.levels[parent.parent] : parent;
-  const prefix = `${outer?.place}.`;
-  const path = level.place.startsWith(prefix) ? level.place.slice(prefix.length) : level.place;
-  const words = (isNamed && path) || `${level.title} ${level.kind === "repeat" ? "" : path}`.trim();
   const link = { href: address({ level, tab: route.tab }), "aria-current": level === route.level };
-  return [parent && crumbs(parent), html("a", link, words)];
+  return [parent && crumbs(parent), html("a", link, level.crumb)];
 }
 
 function tabLink(tab) {

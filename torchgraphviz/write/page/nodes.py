@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from torchgraphviz.analysis.coverage import compute_ops
 from torchgraphviz.ir.dtypes import Array
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.finding import Finding
@@ -31,6 +32,7 @@ def node_records(
     tensors = {t.id: t for t in graph.tensors if not t.is_folded or t.id in needed}
     makers = {tensor.op_id for tensor in tensors.values()}
     ops = {op.id: op for op in graph.ops if op.is_shown or op.role == "call" or op.id in makers}
+    computing = {op.id for op in compute_ops(graph)}
     whole = _kept_in_full(tensors.values(), findings)
     errors = defaultdict(list)
     for error in measurement.tensors if measurement else ():
@@ -41,17 +43,23 @@ def node_records(
         if id := output.operand.tensor if output.operand else output.tensor:
             leaving[id].append("output" if output.role == "output" else "state update")
     return {
-        "ops": [_op_record(op, graph, tensors) for op in ops.values()],
+        "ops": [_op_record(op, graph, tensors, id in computing) for id, op in ops.items()],
         "tensors": [
             _tensor_record(tensor, whole)
             | _present({"errors": errors.get(id), "leaves": leaving.get(id)})
             for id, tensor in tensors.items()
         ],
         "folded": _folded_records(graph, ops.keys() | tensors.keys()),
+        "measured": measurement and _measurement_record(measurement),
     }
 
 
-def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> Record:
+def _measurement_record(measurement: Measurement) -> Record:
+    outputs = [(e.id, printable(e.name), _number(e.total_sqnr_db)) for e in measurement.outputs]
+    return {"data": measurement.data_text, "outputs": outputs, "unmatched": measurement.unmatched}
+
+
+def _op_record(op: Op, graph: Graph, tensors: Collection[str], is_compute: bool) -> Record:
     scope, read = graph.scope[op.scope], {operand.name for operand in op.operands}
     return _present(
         {
@@ -64,6 +72,7 @@ def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> Record:
             "backend": scope.backend,
             "caller": scope.caller,
             "precision": op.precision,
+            "is_compute": is_compute or None,
             "source": op.source and printable(str(op.source)),
             "arguments": [
                 (name, printable(argument_text(value, graph.tensor)))

@@ -97,6 +97,7 @@ function tensorElement(tensor, input) {
       ["samples", tensor.samples?.map((sample) => numberText(sample, 4)).join(", ")],
       ["bytes", tensor.bytes?.toLocaleString("en")],
       ["read by", readers.length > 0 && appendLazily(html("div", {}), readers, opLink)],
+      ["total SQNR", model.measured?.unmatched.includes(tensor.id) && "not in the reference"],
       ["leaves as", tensor.leaves?.join(", ")],
     ]),
     tensor.encodings.map((encoding, index) => encodingElement(encoding, errorOf(tensor, index))),
@@ -114,6 +115,8 @@ function opDetails(op) {
     (each) => each.opens === undefined && each.ids?.includes(op.id),
   );
   const others = card?.ids.filter((id) => id !== op.id).map((id) => ops.get(id)) ?? [];
+  const last = ops.get(card?.ids.at(-1)) ?? op;
+  const resultsOf = ({ results }) => results.map((id) => tensorElement(tensors.get(id)));
   const around = levelsRunBy(op.caller).find((level) => idsIn(level).includes(op.id));
   const inputs = op.inputs.map((input) => tensorElement(tensors.get(input.id), input));
   return [
@@ -129,10 +132,8 @@ function opDetails(op) {
     ]),
     op.source && html("code", {}, op.source),
     findingSection(findingsIn({ ids: [op.id] })),
-    section(
-      "Results",
-      op.results.map((id) => tensorElement(tensors.get(id))),
-    ),
+    section("Results", resultsOf(op)),
+    last !== op && section(`After ${last.title}`, resultsOf(last)),
     section("Inputs", inputs),
     section("Arguments", facts(op.arguments.map(([name, text]) => [name, text || '""']))),
   ];
@@ -153,16 +154,29 @@ function tensorDetails(tensor) {
   ];
 }
 
+function measuredSection({ data, outputs }) {
+  const totals = outputs.map(([id, name, sqnr]) => [
+    "output",
+    [nodeLink(id, name), sqnr === null ? " not measured" : ` ${numberText(sqnr, 4)} dB total SQNR`],
+  ]);
+  return section("Measured error", facts([["on", data], ...totals]));
+}
+
 function levelDetails(level) {
   const inside = idsIn(level).flatMap((id) => ops.get(id) ?? []);
-  const quantized = inside.filter((op) => op.precision === "quantized").length;
+  const compute = inside.filter((op) => op.is_compute);
+  const quantized = compute.filter((op) => op.precision === "quantized").length;
   return [
     html("h2", {}, level.title),
     facts([
-      [level.kind === "run" ? "ids" : level.kind, level.place],
+      [level.place.startsWith("%") ? "id" : "module", level.place],
       ["holds", counted(inside.length, "op")],
-      ["quantized", quantized > 0 && counted(quantized, "op")],
+      [
+        "quantized",
+        `${quantized.toLocaleString("en")} of ${counted(compute.length, "compute op")}`,
+      ],
     ]),
+    level === overview && model.measured && measuredSection(model.measured),
     level === overview && section("Getting around", facts(HELP)),
     findingSection(level === overview ? model.findings : findingsIn(level)),
   ];

@@ -2,7 +2,16 @@
 
 import { isMeasured } from "./colours.js";
 import { appendLazily, byId, counted, fill, html, numberText, wordsOf } from "./dom.js";
-import { errorOf, findingsOf, model, opIdOf, ops, overview, tensorsIn } from "./model.js";
+import {
+  consumersOf,
+  errorOf,
+  findingsOf,
+  model,
+  opIdOf,
+  ops,
+  overview,
+  tensorsIn,
+} from "./model.js";
 import { nodeLink, route, select } from "./route.js";
 
 const COMPARISON = /^(\w+)(<=|>=|<|>|=)(.+)$/;
@@ -25,10 +34,18 @@ const COLUMNS = [
   ...NUMBER_COLUMNS,
   ...["findings", "module", "op", "role"],
 ];
+const TEXT_COLUMNS = COLUMNS.filter((column) => !NUMBER_COLUMNS.includes(column));
 
 let allRows;
-let order = { column: "id", sign: 1 };
+let order = { column: "place", sign: 1 };
 let listedFor;
+
+/** Until the reader sorts them, weights are next to the op that first reads them. */
+function placeOf(tensor) {
+  if (tensor.role === "unused") return Number.MAX_VALUE;
+  const reader = tensor.is_weight && consumersOf(tensor.id)[0];
+  return Number(opIdOf((reader || tensor).id).slice(1));
+}
 
 function rowsOf(tensor) {
   const rules = findingsOf(tensor.id).map((finding) => finding.rule);
@@ -36,6 +53,7 @@ function rowsOf(tensor) {
     ...tensor,
     ...encoding,
     ...errorOf(tensor, index),
+    place: placeOf(tensor),
     scheme: encoding.scheme ?? "none",
     zero_point:
       encoding.zero_point_min === encoding.zero_point_max ? encoding.zero_point_min : undefined,
@@ -61,10 +79,7 @@ function testFor(word) {
       row[column] !== undefined && COMPARE[sign](parsed(cellText(row, column)), parsed(limit));
   }
   return (row) => {
-    row.text ??= [row.type, ...COLUMNS.map((name) => row[name])]
-      .filter((value) => typeof value === "string")
-      .join("\n")
-      .toLowerCase();
+    row.text ??= [row.type, ...TEXT_COLUMNS.map((name) => row[name])].join("\n").toLowerCase();
     return row.text.includes(word);
   };
 }
@@ -75,7 +90,7 @@ const naturally = new Intl.Collator("en", { numeric: true }).compare;
 function compareRows(first, second) {
   const [a, b] = [first[order.column] ?? "", second[order.column] ?? ""];
   if (a === "" || b === "") return (a === "") - (b === "");
-  if (!NUMBER_COLUMNS.includes(order.column)) return order.sign * naturally(a, b);
+  if (TEXT_COLUMNS.includes(order.column)) return order.sign * naturally(a, b);
   return order.sign * ((a === "NaN") - (b === "NaN") || a - b || 0);
 }
 
