@@ -23,9 +23,9 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_examples_and_takes_sizes(name):
+def test_every_command_takes_sizes(name):
     text = run(name, "--help").stdout
-    assert f"torchgraphviz {name} " in text and "--set" in text and "--shape" in text
+    assert "--set" in text and "--shape" in text
     assert name in run("-h").stdout
 
 

@@ -19,7 +19,7 @@ def read(program: object, *, sizes: Sizes | None = None) -> Graph:
 
     `sizes` binds symbolic sizes: `{"batch": 4}` by name, or `{"x": (4, 3, 224, 224)}` by input.
     """
-    with _collector_paused():
+    with collector_paused():
         return bind_sizes(_graph_of(program), sizes)
 
 
@@ -40,7 +40,7 @@ def _graph_of(program: object) -> Graph:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Reading makes millions of objects and no cycles; looking for some doubles its time."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -1,7 +1,6 @@
 """The command line. Each command is the `command` of a module here, loaded only when needed."""
 
 import importlib
-import importlib.util
 import os
 import traceback
 import warnings
@@ -11,8 +10,11 @@ import click
 
 from torchgraphviz.cli.streams import complain, prepare_streams
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
+from torchgraphviz.loading import collector_paused
 
 COMMANDS = ("draw", "dump", "check", "diff", "extract", "run", "measure")
+_BRIEF_COMMANDS = ("dump", "check", "diff")
+"""They hold one or two large graphs and make no garbage worth collecting."""
 _COULD_NOT, _INTERRUPTED = 2, 130
 
 
@@ -21,10 +23,9 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        module = f"{__name__}.{cmd_name}"
-        if cmd_name not in COMMANDS or not importlib.util.find_spec(module):
+        if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(module).command
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
@@ -32,6 +33,8 @@ class _Commands(click.Group):
             hint = f"To draw it, run: torchgraphviz draw {args[0]}"
             hint = hint if os.path.isfile(args[0]) else f"Choose from {', '.join(COMMANDS)}."
             ctx.fail(f"No such command {args[0]!r}. {hint}")
+        if args[0] in _BRIEF_COMMANDS:
+            ctx.with_resource(collector_paused())
         return super().resolve_command(ctx, args)
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
