@@ -56,8 +56,7 @@ def pictures(
             graph, units_of(graph, detail, selected, frame_delegates), frame_delegates
         )
         fold_repeats(root, Structures(graph, spotlit))
-        if detail == Detail.MERGE_UNSCALED:
-            _bundle_side_work(root, graph)
+        _bundle_side_work(root, graph)
         bundle_long_groups(root)
         budget = most_cards
         while True:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.text import counted, shortened
@@ -16,6 +16,7 @@ from torchgraphviz.view.units import Unit
 _MANY_LAYERS = 4
 _OPS_APART = 15
 _NEAR_ROWS = 4
+_MOST_LIFTED = 8
 _LONGEST_EDGE = 120
 _MOST_EXITS = 8
 
@@ -141,7 +142,7 @@ def _above_first_reader(
     """Without its edges, a shared tensor would sit beside the frame that reads it and widen it."""
     readers = {source: target for target in reversed(by_name) for source, _ in by_name[target]}
     pairs = []
-    for source, target in readers.items():
+    for source, target in islice(readers.items(), _MOST_LIFTED):
         frame = next((f for f in cards[target].frames if f not in cards[source].frames), None)
         inside = (key for key, card in cards.items() if frame in card.frames)
         top = min(inside, key=ranks.__getitem__, default=target)
