@@ -19,7 +19,7 @@ _MOST_UNDER_A_HEADING = 20
 @click.option("--json", "as_json", is_flag=True, help="Print every change as JSON.")
 @click.option("-o", "--output", metavar="STEM", help="Also write STEM.md, STEM.svg and STEM.xlsx.")
 @click.option(
-    "-f", "--format", "lists", multiple=True, metavar="LIST", help=f"Of {', '.join(DIFF_FORMATS)}."
+    "-f", "--formats", "lists", multiple=True, metavar="LIST", help=f"Of {', '.join(DIFF_FORMATS)}."
 )
 @click.option(
     "--tolerance",

@@ -20,6 +20,7 @@ Aspect = Literal[
 ]  # fmt: skip
 DEFAULT_TOLERANCE = 1e-6
 NO_DELEGATE = "no delegate"
+_GAINS = "Newly quantized or delegated"
 _MOST_STEPS = 65_535
 
 
@@ -80,8 +81,9 @@ class ScaleShift:
             return None
         ratios = _ratios(numbers[0], numbers[1])
         steps = min((old.qmax or 0) - (old.qmin or 0), _MOST_STEPS)
-        zero_shifts = abs(np.nan_to_num(numbers[2].astype(float)) - np.nan_to_num(numbers[3]))
+        zero_shifts = abs(numbers[2].astype(float) - numbers[3])
         moved = (distance(ratios) > 1 + self.tolerance) | (zero_shifts > self.tolerance * steps)
+        moved |= np.isnan(numbers[2]) != np.isnan(numbers[3])
         return np.flatnonzero(moved), ratios[moved], *numbers
 
 
@@ -172,11 +174,11 @@ class Difference:
 
     def sections(self) -> dict[str, list[Change]]:
         """The changes under headings, the most telling first. Empty ones are left out."""
-        titles = ("Fallbacks", "Encodings", "Scales", "Structure", "Placement")
+        titles = ("Fallbacks", "Encodings", "Scales", "Structure", _GAINS)
         found: dict[str, list[Change]] = {title: [] for title in titles}
         for change in (*self.added, *self.removed, *self.changed):
             if change.aspect in ("precision", "backend"):
-                title = "Fallbacks" if change.new in ("float", NO_DELEGATE) else "Placement"
+                title = "Fallbacks" if change.new in ("float", NO_DELEGATE) else _GAINS
             else:
                 title = {"encoding": "Encodings", "scale": "Scales"}.get(change.aspect, "Structure")
             found[title].append(change)
@@ -187,10 +189,10 @@ class Difference:
         aspects: list[tuple[str, str]] = [(change.aspect, change.new) for change in self.changed]
         scales = sum(aspect == "scale" for aspect, _ in aspects)
         encodings = sum(aspect == "encoding" for aspect, _ in aspects)
-        floats, left = (
-            aspects.count(x) for x in [("precision", "float"), ("backend", NO_DELEGATE)]
-        )
-        others = len(aspects) - scales - encodings - floats - left
+        floats, quantized = (aspects.count(("precision", to)) for to in ("float", "quantized"))
+        left = aspects.count(("backend", NO_DELEGATE))
+        entered = sum(aspect == "backend" for aspect, _ in aspects) - left
+        others = len(aspects) - scales - encodings - floats - quantized - left - entered
         counts = [
             (sum(f.severity == level for f in self.new_findings), f"new {level}", "")
             for level in ("error", "warning")
@@ -199,6 +201,7 @@ class Difference:
         for verb, changes in ((" added", self.added), (" removed", self.removed)):
             counts += [(sum(c.kind == k for c in changes), k, verb) for k in ("op", "tensor")]
         counts += [(encodings, "encoding", " changed"), (scales, "tensor", " with new scales")]
+        counts += [(quantized, "op", " newly quantized"), (entered, "op", " newly delegated")]
         counts += [(others, "other change" if any(n for n, *_ in counts) else "change", "")]
         counts += [(sum(f.severity == "info" for f in self.new_findings), "new info finding", "")]
         counts += [(len(self.fixed_findings), "finding", " fixed")]

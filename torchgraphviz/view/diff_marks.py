@@ -26,7 +26,7 @@ def _text(change: Change) -> str:
     if change.kind == "op" or change.aspect not in ("scale", "encoding"):
         return f"{change.aspect}: {change.old} → {change.new}"
     name = change.name.removeprefix(f"{change.module}.")
-    return f"{name} {change.size_text}".strip() + f", was {change.old}"
+    return f"{name} {change.size_text}{', ' if change.shift else ''}was {change.old}"
 
 
 def _weight(change: Change, section: str) -> float:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from torchgraphviz.analysis.checks import accumulators, floats, parameters, ranges, weights
-from torchgraphviz.analysis.checks.subject import Judgement, Rule, Subject
+from torchgraphviz.analysis.checks.subject import Judgement, Rule, Subject, opaque_results
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import SEVERITIES, CheckRecord, Finding
 from torchgraphviz.ir.graph import Graph, near_matches
@@ -89,12 +89,6 @@ def findings_of(
         *(finding for finding in record.findings if not is_ignored(finding.rule, finding.id)),
         *(_not_checked(rules, ids, graph) for ids, rules in rules_by_ids.items()),
     )
-
-
-def opaque_results(graph: Graph) -> list[str]:
-    """The first result of each delegate that could not be opened."""
-    opaque = {scope.caller for scope in graph.scopes if scope.kind == "delegate"}
-    return [op.results[0] for op in graph.ops if op.id in opaque and op.results]
 
 
 def _finding(rule: str, id: str, judgement: Judgement, graph: Graph) -> Finding:

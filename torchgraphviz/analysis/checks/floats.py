@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from torchgraphviz.analysis.checks.layers import factors
-from torchgraphviz.analysis.checks.subject import Subject, Verdict
+from torchgraphviz.analysis.checks.subject import Subject, Verdict, opaque_results
 from torchgraphviz.analysis.coverage import compute_ops
 from torchgraphviz.ir import kinds
 from torchgraphviz.ir.dtypes import is_float
@@ -16,7 +16,7 @@ _KINDS_NAMED = 4
 
 def left_in_float(subject: Subject) -> Iterator[Verdict]:
     if not subject.encodings:
-        if count := len(compute_ops(subject.graph)):
+        if (count := len(compute_ops(subject.graph))) and not opaque_results(subject.graph):
             message = (
                 f"0 of {counted(count, 'op')} quantized. There are no scales to check; "
                 "if there should be, pass the program from after quantization."

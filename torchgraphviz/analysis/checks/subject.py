@@ -145,6 +145,12 @@ def ops_of(family: Iterable[str]) -> Callable[[Subject], Iterator[tuple[str, Op]
     return lambda subject: ((op.results[0], op) for op in subject.ops if op.kind in wanted)
 
 
+def opaque_results(graph: Graph) -> list[str]:
+    """The first result of each delegate that could not be opened."""
+    opaque = {scope.caller for scope in graph.scopes if scope.kind == "delegate"}
+    return [op.results[0] for op in graph.ops if op.id in opaque and op.results]
+
+
 def summary_of(encoding: Encoding) -> ScaleSummary:
     if encoding.summary is None:
         raise CannotCheck

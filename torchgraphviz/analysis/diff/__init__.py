@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from torchgraphviz.analysis.checks import findings_of, opaque_results, record_checks
+from torchgraphviz.analysis.checks import findings_of, record_checks
+from torchgraphviz.analysis.checks.subject import opaque_results
 from torchgraphviz.analysis.diff.encodings import encoding_changes
 from torchgraphviz.analysis.diff.matching import Matching
 from torchgraphviz.analysis.diff.structure import op_changes, tensor_changes, unpaired

@@ -41,6 +41,8 @@ def encoding_changes(matching: Matching, tolerance: float) -> Iterator[Change]:
 
 def _pair_by_reader(matching: Matching) -> None:
     """Where an op became several, its encoding is on the last, which the same op still reads."""
+    if not matching.old.unpaired or not matching.new.unpaired:
+        return
     readings = [(slots(old), slots(new)) for old, new in matching.ops]
     outputs = matching.new.outputs()
     for key, output in matching.old.outputs().items():
@@ -66,15 +68,16 @@ def _unpaired_source(operand: Operand, side: Side) -> Tensor | None:
 
 def _own(tensor: Tensor, partner: Tensor, other_side: Side) -> list[_Held]:
     """The encodings that are neither on the partner nor on a view that lowering put after it."""
-    elsewhere = {held.encoding for held in _downstream(partner, other_side)}
-    return [_Held(tensor, e) for e in tensor.encodings if e not in {*partner.encodings, *elsewhere}]
+    known = {*partner.encodings, *(held.encoding for held in _downstream(partner, other_side))}
+    return [_Held(tensor, encoding) for encoding in tensor.encodings if encoding not in known]
 
 
 def _downstream(tensor: Tensor, side: Side) -> list[_Held]:
     """Encodings behind unpaired ops that only pass the tensor on, or are fused with its op."""
     found, ring = [], [tensor]
     for _ in range(_LONGEST_DETOUR):
-        ops = side.after(each.id for each in ring)
+        if not (ops := side.after(each.id for each in ring)):
+            break
         ops = [op for op in ops if op.role == "layout" or op.kind in _FUSED or _adds_bias(op, side)]
         ring = [side.graph.tensor[id] for op in ops for id in op.results]
         found += [_Held(each, encoding) for each in ring for encoding in each.encodings]

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Hashable
 from functools import cache
+from typing import NamedTuple
 
 from torchgraphviz.ir import kinds
+from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand, refs_in
-
-Label = Callable[[Op, Graph], Hashable]
-"""None for an op that this label says nothing about."""
+from torchgraphviz.ir.tensor import Tensor
 
 _FAMILIES = (
     kinds.CONVOLUTIONS,
@@ -48,62 +48,89 @@ def slots(op: Op) -> tuple[Operand, ...]:
     return op.operands[1:] + op.operands[:1] if op.kind == "addmm" else op.operands
 
 
-def literals(op: Op) -> dict[str, str]:
-    """Sizes given as arguments are left out with the tensors; they show in the result's shape."""
-    return {name: repr(value) for name, value in op.arguments.items() if not any(refs_in(value))}
+class Traits(NamedTuple):
+    """What an op is known by."""
+
+    family: str
+    computes: bool
+    call: tuple[str, int]
+    """The module's path, and which call of it."""
+    unnumbered: str
+    """The path without indices, since a layer put into a Sequential renames all after it."""
+    kind: str
+    literals: tuple[tuple[str, str], ...]
+    shape: Hashable
+    code: str | None
+    encodings: tuple[Encoding, ...]
+    weight: Tensor | None
 
 
-def _shapes(op: Op, graph: Graph) -> Hashable:
-    shape = graph.tensor[op.results[0]].shape if op.results else None
-    return shape and tuple(size if isinstance(size, int) else None for size in shape)
+def traits_of(op: Op, graph: Graph) -> Traits:
+    result = graph.tensor[op.results[0]] if op.results else None
+    shape = result and result.shape
+    operands = (graph.tensor[operand.tensor] for operand in slots(op))
+    return Traits(
+        family(op.kind),
+        op.role == "compute",
+        (op.module, op.modules[-1].call if op.modules else 0),
+        _INDEX.sub("", op.module),
+        op.kind,
+        # A size given as an argument is left out with the tensors; it shows in the shape.
+        tuple((k, repr(v)) for k, v in op.arguments.items() if not any(refs_in(v))),
+        shape and tuple(size if isinstance(size, int) else None for size in shape),
+        op.source.code if op.source else None,
+        result.encodings if result else (),
+        next((tensor for tensor in operands if tensor.is_stored), None),
+    )
 
 
-def identical(op: Op, graph: Graph) -> Hashable:
-    return same_line(op, graph), tuple(graph.tensor[id].encodings for id in op.results)
+Label = Callable[[Traits], Hashable]
+"""Equal for two ops that may be the same one, and None where it does not apply."""
 
 
-def same_line(op: Op, graph: Graph) -> Hashable:
-    return same_call(op, graph), op.source and op.source.code
+def identical(op: Traits) -> Hashable:
+    return same_line(op), op.encodings
 
 
-def same_call(op: Op, graph: Graph) -> Hashable:
-    return op.modules[-1:], renumbered(op, graph)
+def same_line(op: Traits) -> Hashable:
+    return same_call(op), op.code
 
 
-def renumbered(op: Op, graph: Graph) -> Hashable:
-    """Inserting a layer into a Sequential renames all the layers after it."""
-    return _INDEX.sub("", op.module), op.kind, tuple(literals(op).items()), _shapes(op, graph)
+def same_call(op: Traits) -> Hashable:
+    return op.call, op.kind, op.literals, op.shape
 
 
-def same_scales(op: Op, graph: Graph) -> Hashable:
+def renumbered(op: Traits) -> Hashable:
+    return op.unnumbered, op.kind, op.literals, op.shape
+
+
+def same_scales(op: Traits) -> Hashable:
     """A weight's scales are as good as a fingerprint, whatever its module is now called."""
-    weights = [o.encoding for o in slots(op) if graph.tensor[o.tensor].is_stored]
-    summary = weights[0].summary if weights and weights[0] else None
+    summary = op.weight.encodings[0].summary if op.weight and op.weight.encodings else None
     is_telling = summary and summary.scale_min != summary.scale_max
-    return (family(op.kind), summary.digest) if summary and is_telling else None
+    return (op.family, summary.digest) if summary and is_telling else None
 
 
-def same_weight(op: Op, graph: Graph) -> Hashable:
-    tensors = (graph.tensor[operand.tensor] for operand in slots(op))
-    name = next((tensor.name for tensor in tensors if tensor.role == "parameter"), None)
-    return name and (same_module(op, graph), name)
+def same_weight(op: Traits) -> Hashable:
+    is_named = op.weight and op.weight.role == "parameter"
+    return (same_module(op), op.weight.name) if op.weight and is_named else None
 
 
-def same_module_and_shape(op: Op, graph: Graph) -> Hashable:
-    return same_module(op, graph), _shapes(op, graph)
+def same_module_and_shape(op: Traits) -> Hashable:
+    return same_module(op), op.shape
 
 
-def same_module(op: Op, graph: Graph) -> Hashable:
-    return op.module, op.modules[-1].call if op.modules else 0, family(op.kind)
+def same_module(op: Traits) -> Hashable:
+    return op.call, op.family
 
 
-def computes_in_module(op: Op, graph: Graph) -> Hashable:
-    return same_module(op, graph) if op.role == "compute" else None
+def computes_in_module(op: Traits) -> Hashable:
+    return same_module(op) if op.computes else None
 
 
-def same_family(op: Op, graph: Graph) -> Hashable:
-    return family(op.kind) if op.role == "compute" else (family(op.kind), _shapes(op, graph))
+def same_family(op: Traits) -> Hashable:
+    return op.family if op.computes else (op.family, op.shape)
 
 
-def computes_alike(op: Op, graph: Graph) -> Hashable:
-    return family(op.kind) if op.role == "compute" else None
+def computes_alike(op: Traits) -> Hashable:
+    return op.family if op.computes else None

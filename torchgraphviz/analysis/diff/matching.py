@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from torchgraphviz.analysis.diff import labels
-from torchgraphviz.analysis.diff.labels import Label, slots
+from torchgraphviz.analysis.diff.labels import Label, slots, traits_of
 from torchgraphviz.ir.graph import Graph, Output
 from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.tensor import Tensor
@@ -49,6 +49,7 @@ class Side:
     def __init__(self, graph: Graph, names_methods: bool) -> None:
         self.graph, self._names_methods = graph, names_methods
         self.unpaired = {op.id: op for op in graph.ops if op.role in ("compute", "layout")}
+        self.traits = {id: traits_of(op, graph) for id, op in self.unpaired.items()}
         self.partner: dict[str, str] = {}
         """By tensor id."""
         self.parameter_names = {t.name for t in graph.tensors if t.role == "parameter"}
@@ -161,7 +162,7 @@ class Matching:
     def _alike(self, label: Label) -> list[tuple[list[Op], list[Op]]]:
         def keyed(side: Side) -> Iterator[tuple[Hashable, Op]]:
             for op in side.unpaired.values():
-                if (key := label(op, side.graph)) is not None:
+                if (key := label(side.traits[op.id])) is not None:
                     yield (side.method(op.scope), key), op
 
         return self._shared(keyed)
@@ -170,13 +171,16 @@ class Matching:
         self, old_id: str, new_id: str, is_forward: bool, label: Label, reach: int
     ) -> list[tuple[list[Op], list[Op]]]:
         look = Side.after if is_forward else Side.before
-        if not look(self.old, [old_id]) or not look(self.new, [new_id]):
+        if not (old := look(self.old, [old_id])) or not (new := look(self.new, [new_id])):
             return []
+        if len(old) == len(new) == 1 and not reach:  # nearly every case, so worth a short cut
+            key = label(self.old.traits[old[0].id])
+            return [(old, new)] if key and key == label(self.new.traits[new[0].id]) else []
 
         def nearest(side: Side) -> Iterator[tuple[Hashable, Op]]:
             seen: set[Hashable] = {None}
             for ring in side.rings(old_id if side is self.old else new_id, is_forward, reach):
-                keyed = [(label(op, side.graph), op) for op in ring]
+                keyed = [(label(side.traits[op.id]), op) for op in ring]
                 yield from (each for each in keyed if each[0] not in seen)
                 seen.update(key for key, _ in keyed)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from torchgraphviz.analysis.diff.labels import literals, slots
+from torchgraphviz.analysis.diff.labels import slots
 from torchgraphviz.analysis.diff.matching import Matching, Side, is_used_weight
 from torchgraphviz.ir.difference import NO_DELEGATE, Aspect, Change
 from torchgraphviz.ir.graph import Graph
@@ -74,9 +74,11 @@ def op_changes(matching: Matching) -> Iterator[Change]:
 
 def _op_facts(old: Op, new: Op, matching: Matching) -> _Facts:
     graphs = matching.old.graph, matching.new.graph
+    literals = matching.old.traits[old.id].literals, matching.new.traits[new.id].literals
     if old.kind != new.kind:
         yield "op", old.title, new.title
-    elif old.target == new.target and (first := literals(old)) != (second := literals(new)):
+    elif old.target == new.target and literals[0] != literals[1]:
+        first, second = map(dict, literals)
         passed = {name for op in (old, new) for name, _ in op.references()}
         names = [n for n in first | second if first.get(n) != second.get(n) and n not in passed]
         yield "arguments", _arguments(old, names), _arguments(new, names)
@@ -110,7 +112,7 @@ def _rewiring(old: Operand, new: Operand, matching: Matching, same_module: bool 
     """Reading the result of an added op, or no longer that of a removed one, is no rewiring."""
     before, after = matching.old.graph.tensor[old.tensor], matching.new.graph.tensor[new.tensor]
     if (old.tensor, new.tensor) in matching.tensors:
-        if set(before.encodings) == set(after.encodings) and old.encoding != new.encoding:
+        if old.encoding != new.encoding and set(before.encodings) == set(after.encodings):
             first, second = (
                 encoding_text(o.encoding) if o.encoding else "float" for o in (old, new)
             )
