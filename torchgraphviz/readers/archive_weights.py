@@ -19,7 +19,7 @@ from torchgraphviz.readers.archive_schema import DTYPES, STRIDED, exactly, named
 from torchgraphviz.readers.archive_zip import CURE, ChangedError, Zip
 
 MAX_BROADCAST_ELEMENTS = 1 << 28
-_KEPT_UNPICKLED_BYTES = 64 << 20
+_KEPT_UNPICKLED_BYTES = 8 << 20
 
 
 class Weights:
