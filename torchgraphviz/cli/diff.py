@@ -1,5 +1,7 @@
 """`torchgraphviz diff`"""
 
+import gc
+
 import click
 
 from torchgraphviz.analysis.bind import Sizes
@@ -41,6 +43,9 @@ def command(
     """Compare the structure, encodings and findings of OLD and NEW. Exits 1 if they differ."""
     stem, formats = output or "diff", ",".join(lists) or None
     output_paths(stem, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)  # fails before the slow part
+    # Two large graphs are millions of objects with no cycles, and looking for some is slow.
+    gc.disable()
+    click.get_current_context().call_on_close(gc.enable)
     with progress(f"Comparing {new}"):
         difference = diff(old, new, tolerance=tolerance, sizes=sizes)
         files = write_diff(difference, stem, formats=formats) if output or formats else {}

@@ -21,7 +21,7 @@ def _both(name: str, width: float = 11, number_format: str | None = None) -> tup
 
 _NAME, _MODULE, _RATIO = Column("name", 40), Column("module", 30), Column("ratio", 12, "0.000000")
 _SCALES = _both("scale", 14, SCALE_FORMAT)
-_STRUCTURE = _NAME, Column("aspect"), Column("kind"), Column("old", 50), Column("new", 50)
+_STRUCTURE = _NAME, Column("aspect"), Column("kind"), Column("old", 60), Column("new", 60)
 _ENCODINGS = (
     *(_NAME, Column("aspect"), _RATIO, Column("channels_changed")),
     *(*_SCALES, *_both("zero_point"), *_both("dtype"), *_both("scheme", 17), *_both("count")),
@@ -56,7 +56,7 @@ def write_diff_workbook(path: Path, difference: Difference) -> None:
 
 
 def _summary(difference: Difference, listed: int, total: int) -> Iterator[str]:
-    yield from (difference.headline, "")
+    yield from (*difference.headline.split(" · "), "")
     yield from (f"Old: {headline(difference.old)}", f"New: {headline(difference.new)}", "")
     yield "ratio is the new scale over the old; for a tensor with many, the one that moved most."
     if listed == total:

@@ -200,7 +200,7 @@ class Matching:
                 for side, op in zip((self.old, self.new), pair, strict=True)
             )
             for first, second in zip(old, new, strict=False):
-                if first.is_stored and second.is_stored:
+                if first.is_weight and second.is_weight:
                     self.pair_tensors(first.id, second.id)
 
         def named(side: Side) -> Iterator[tuple[Hashable, Tensor]]:
