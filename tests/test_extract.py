@@ -97,6 +97,14 @@ def test_dynamic_sizes_stay_dynamic_and_the_callers_stay_unpinned():
     assert str(tgv.read(program)) == before
 
 
+def test_inputs_weights_and_sizes_can_be_taken_too():
+    program, x = built("dynamic_shape_ep"), torch.randn(5, 4)
+    same_x, size = tgv.extract(program, "x", id_of(program, "sym_size")).module()(x)
+    assert same(same_x, x) and size == 5
+    weight = tgv.extract(built("float_ep"), "fc.weight").module()(*recipes.convnet()[1])
+    assert same(weight, built("float_ep").state_dict["fc.weight"])
+
+
 def test_derived_and_data_dependent_sizes():
     model = Fn(lambda m, x: x.reshape(-1, 2).sum(1) + 1)
     for size in (2 * Dim("half", min=2, max=32), Dim.AUTO):

@@ -73,12 +73,16 @@ def test_accumulated_error_agrees_with_torchaos_debugger():
     for module in logged:
         module(*inputs)
     results = pt2e.compare_results(*map(pt2e.extract_results_from_loggers, logged))
-    theirs = {each.ref_node_name: float(each.results[0].sqnr) for each in results.values()}
+    compared = {each.ref_node_name: each.results[0] for each in results.values()}
+    theirs = {name: float(result.sqnr) for name, result in compared.items()}
     ours = by_name(tgv.measure(converted, inputs, reference=float_cnn()))
     shared = theirs.keys() & ours.keys() - {"conv2d_2"}
     assert len(shared) >= 6
     for name in shared:
-        assert ours[name].total_sqnr_db == pytest.approx(theirs[name], abs=0.01), name
+        # The debugger takes the quantized values as the signal, where we take the reference's.
+        swapped = sqnr(compared[name].ref, compared[name].actual)
+        assert ours[name].total_sqnr_db == pytest.approx(swapped, abs=1e-3), name
+        assert ours[name].total_sqnr_db == pytest.approx(theirs[name], abs=0.05), name
     # There the debugger compares a convolution with its folded batch norm against one without.
     assert theirs["conv2d_2"] < 5 and ours["conv2d_2"].total_sqnr_db > 35
 

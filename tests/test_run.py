@@ -148,6 +148,7 @@ def test_random_inputs_fit_the_model(mixed):
         ("--random --range pixels=0..300", "within 0..255"),
         ("--random --range ids=0..99", "embedding in words failed"),
         ("--random --set ids_dim0=10", "out of range"),
+        ("--random --method decode", "no method 'decode'"),
         ("--random --node 999", "Ids run from %0"),
         ("--random --expect x.npz", "In x.npz: No node is called 'nothing'"),
         ("--inputs x.npz", "No input is called 'nothing'"),

@@ -60,6 +60,7 @@ def command(
     is_random: bool,
     seed: int,
     ranges: Ranges,
+    method: str | None,
     sizes: Sizes,
     count: int | None,
     reference: str | None,
@@ -83,7 +84,7 @@ def command(
         output_paths(output, formats, FORMATS, ())
     elif formats:
         raise OptionError("--formats is for the files that -o writes. Give -o STEM as well.")
-    model = load_model(path, sizes)
+    model = load_model(path, method, sizes)
     from torchgraphviz.run.measuring import measured
     from torchgraphviz.run.random_inputs import RandomBatches
 

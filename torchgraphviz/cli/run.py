@@ -49,6 +49,7 @@ def command(
     is_random: bool,
     seed: int,
     ranges: Ranges,
+    method: str | None,
     sizes: Sizes,
     keys: list[str],
     output: Path | None,
@@ -68,7 +69,7 @@ def command(
     require_one_source(files, is_random, ranges)
     if len(files) > 1:
         raise OptionError("run takes one batch. Give --inputs once.")
-    model = load_model(path, sizes)
+    model = load_model(path, method, sizes)
     from torchgraphviz.run import arrays, golden, profiling, recording
     from torchgraphviz.run.random_inputs import RandomBatches
 

@@ -24,7 +24,7 @@ Ranges = dict[str, tuple[float, float]]
 
 
 def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Passes the command `files`, `is_random`, `seed`, `ranges` and `sizes`."""
+    """Passes the command `files`, `is_random`, `seed`, `ranges`, `method` and `sizes`."""
     options: list[Callable[..., Any]] = [
         click.option(
             "--inputs",
@@ -50,6 +50,7 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
             callback=lambda _context, _option, texts: dict(map(_range, texts)),
             help="Draw a random input from LO to HI, both included. Repeatable.",
         ),
+        click.option("--method", help="Which one to run, if the file holds several."),
         size_options,
     ]
     for option in reversed(options):
@@ -75,11 +76,11 @@ def load(path: str) -> "Opened":
         return opened(path)
 
 
-def load_model(path: str, sizes: Sizes) -> "Model":
+def load_model(path: str, method: str | None, sizes: Sizes) -> "Model":
     source = load(path)
     from torchgraphviz.run.model import Model
 
-    model = Model(source)
+    model = Model(source, method)
     model.signature.sizes = sizes
     return model
 

@@ -118,7 +118,7 @@ class _Meter:
             self._model.graph.tensor[probe.site.tensor],
             probe.seen.get(probe.site.source),
         )
-        if tensor.is_stored:
+        if tensor.is_stored and tensor.role != "state":
             truths = [self._floats.in_reference(tensor) if probe.tally else None]
         else:
             # In a loop, each turn has its own.

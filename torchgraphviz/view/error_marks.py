@@ -25,7 +25,9 @@ def _heat(sqnr: float) -> float:
 
 
 def _text(tensor: TensorError, sqnr: float) -> str:
-    parts = [f"SQNR {_decibels(sqnr)}"]
+    # A card holds several tensors, and shows the ids of its ops but not those of its weights.
+    slot = tensor.name.rpartition(".")[2]
+    parts = [f"{slot if slot in ('weight', 'bias') else tensor.id} SQNR {_decibels(sqnr)}"]
     if tensor.total_sqnr_db is not None and _decibels(tensor.total_sqnr_db) != _decibels(sqnr):
         parts.append(f"total {_decibels(tensor.total_sqnr_db)}")
     if (share := tensor.clipped_share or 0) >= _NOTABLE_CLIPPING:
