@@ -12,6 +12,7 @@ from torchgraphviz.view.picture import Card, Frame
 MAX_BYTES = 16_000
 _MOST_CARDS = 24
 _MOST_EDGES = 200
+_COMPACT = '%%{init: {"flowchart": {"wrappingWidth": 480, "rankSpacing": 28, "padding": 6}}}%%'
 _STYLES = {
     "quantized": "fill:#dfebfb,stroke:#3b74c4",
     "float": "fill:#eef0f2,stroke:#6e7781,stroke-dasharray:4 3",
@@ -42,7 +43,7 @@ def flowchart(
     while True:
         names = {card.key: f"n{index}" for index, card in enumerate(cards)}
         edges = [e for e in picture.edges if e.source in names and e.target in names][:_MOST_EDGES]
-        lines = ["flowchart TD", *_card_lines(cards)]
+        lines = ["flowchart TD", _COMPACT, *_card_lines(cards)]
         lines += [f"{names[edge.source]} --> {names[edge.target]}" for edge in edges]
         lines += [f"classDef is_{name} {style},color:#1f2328" for name, style in _STYLES.items()]
         if len((text := "\n".join(lines)).encode()) <= MAX_BYTES:

@@ -87,7 +87,10 @@ def _op_facts(old: Op, new: Op, matching: Matching) -> _Facts:
             yield from _rewiring(*pair, matching, old.module == new.module)
     elif old.target == new.target:
         yield from _operand_count(old, new, matching)
-    if "compute" in (old.role, new.role):
+    if "compute" in (old.role, new.role) and {old.precision, new.precision} == {
+        "float",
+        "quantized",
+    }:
         yield "precision", old.precision or "", new.precision or ""
     backends = [graph.scope[op.scope].backend for graph, op in zip(graphs, (old, new), strict=True)]
     yield "backend", backends[0] or NO_DELEGATE, backends[1] or NO_DELEGATE
