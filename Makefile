@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 export QNN_SDK_ROOT :=
 
-.PHONY: demo test lint benchmark pictures system-tools
+.PHONY: demo test lint benchmark pictures system-tools actionlint
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev.installed node_modules/.package-lock.json system-tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
+test: .venv/dev.installed node_modules/.package-lock.json system-tools actionlint
+	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" OMP_NUM_THREADS=1 \
+		$(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
 
 lint: .venv/dev.installed node_modules/.package-lock.json
 	$(BIN)/ruff check .
@@ -34,3 +35,9 @@ node_modules/.package-lock.json: package-lock.json | system-tools
 
 system-tools:
 	@sh .ci/install-system-tools
+
+# Debian has no actionlint, so it comes from conda-forge unless it is on PATH.
+actionlint: .venv/dev.installed
+	@command -v actionlint >/dev/null || test -x .venv/tools/bin/actionlint \
+		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" -c conda-forge actionlint \
+		|| { echo "The tests need actionlint, or micromamba to install it." >&2; exit 1; }

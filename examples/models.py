@@ -165,7 +165,7 @@ def llama(layers, seed=0):
     return Selecting(LlamaForCausalLM(config), "logits").eval(), (torch.randint(256, (1, 8)),)
 
 
-def quantize_pt2e(model, inputs, batches=None, linears_only=False, **config):
+def quantize_pt2e(model, inputs, batches=None, linears_only=False, dynamic_shapes=None, **config):
     """Static int8 with XNNPACK's quantizer, calibrated on `batches`, and exported again."""
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -178,11 +178,12 @@ def quantize_pt2e(model, inputs, batches=None, linears_only=False, **config):
         quantizer.transform_for_annotation = lambda module: module
     else:
         quantizer.set_global(config)
-    prepared = prepare_pt2e(torch.export.export(model, inputs).module(), quantizer)
+    exported = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
+    prepared = prepare_pt2e(exported.module(), quantizer)
     with torch.no_grad():
         for batch in batches or [inputs]:
             prepared(*batch)
-    return torch.export.export(convert_pt2e(prepared), inputs)
+    return torch.export.export(convert_pt2e(prepared), inputs, dynamic_shapes=dynamic_shapes)
 
 
 def quantize_8da4w(model, inputs):

@@ -235,4 +235,4 @@ def test_the_scales_of_a_quantized_cache_are_dynamic_and_not_their_initial_ones(
     parts = {"scales": torch.ones(8, 1), "zeros": torch.zeros(8, 1, dtype=torch.long)}
     book, _ = drawn(run, torch.ones(1, 4), cache=torch.zeros(8, 4, dtype=torch.int8), **parts)
     row = row_named(book, "cache")
-    assert (row["role"], row["scheme"], row["scale_min"]) == ("state", "dynamic", None)
+    assert (row["role"], row["scheme"], row["scale_min"]) == ("state, output", "dynamic", None)

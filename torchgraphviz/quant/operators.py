@@ -106,7 +106,7 @@ def _block_from_counts(tensor: Tensor, scale: Tensor | None) -> tuple[int | str,
     if len(sizes) == 2 and len(counts) == 1 and isinstance(sizes[0], int) and sizes[0]:
         counts = (sizes[0], substitute(f"({counts[0]})//{sizes[0]}", {}))
     if len(sizes) != len(counts) or 0 in counts:
-        return ("?",) * max(len(sizes), 1)
+        return ("unknown",) * max(len(sizes), 1)
     return tuple(
         1 if size == count else size if count == 1 else substitute(f"CeilDiv({size}, {count})", {})
         for size, count in zip(sizes, counts, strict=True)

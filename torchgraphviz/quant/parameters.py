@@ -27,7 +27,7 @@ def encoding_from(given: Mapping[str, Any], shape: Shape, program: Program) -> E
     `saw_no_data`, `range_unknown`, `note`, and `unreadable` with the reason."""
     scale, zero_point = scale_and_zero_point(given)
     dtype, qmin, qmax = _range(given, program)
-    scheme, axis, block = _granularity(given, shape)
+    scheme, axis, block = _granularity(given, shape, program)
     note = given.get("note", "")
 
     def without_values(scheme: Scheme, note: str) -> Encoding:
@@ -101,13 +101,20 @@ def _range(given: Mapping[str, Any], program: Program) -> tuple[str | None, int 
     return dtype, qmin, qmax
 
 
-def _granularity(given: Mapping[str, Any], shape: Shape) -> tuple[Scheme, int | None, Shape]:
+def _block_side(size: Any, program: Program) -> Size:
+    symbolic = program.tensor(size)
+    found = symbolic.size if symbolic else size
+    return found if isinstance(found, int | str) else "unknown"
+
+
+def _granularity(
+    given: Mapping[str, Any], shape: Shape, program: Program
+) -> tuple[Scheme, int | None, Shape]:
     if given.get("block_size"):
-        sizes = (size if isinstance(size, int | str) else "?" for size in given["block_size"])
-        block = tuple(sizes)
+        block = tuple(_block_side(size, program) for size in given["block_size"])
         if shape and len(block) <= len(shape):
             block = (1,) * (len(shape) - len(block)) + block
-            block = tuple(n if b in (-1, "?") else b for b, n in zip(block, shape, strict=True))
+            block = tuple(n if b == -1 else b for b, n in zip(block, shape, strict=True))
         return "per-block", None, block
     if isinstance(axis := given.get("axis"), int):
         return "per-channel", axis + len(shape) if shape and axis < 0 else axis, None

@@ -145,7 +145,7 @@ def _above_first_reader(
     for source, target in islice(readers.items(), _MOST_LIFTED):
         frame = next((f for f in cards[target].frames if f not in cards[source].frames), None)
         inside = (key for key, card in cards.items() if frame in card.frames)
-        top = min(inside, key=ranks.__getitem__, default=target)
+        top = next(inside, target)
         if ranks[top] - ranks[source] < _NEAR_ROWS:
             pairs.append((source, top))
     return tuple(pairs)

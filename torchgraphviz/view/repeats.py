@@ -70,7 +70,10 @@ def fold_repeats(group: Group, structures: Structures, shown: set[Hashable] | No
         pattern = tuple(numbers[start : start + period])
         kept = 0 if pattern in shown else period
         folded = items[start + kept : start + period * count]
-        if count < 2 or sum(len(units_in(item)) for item in folded) < _FEWEST_FOLDED_UNITS:
+        # A lone copy is worth a card only if a module's name says what it is.
+        is_told = len(folded) > period or all(isinstance(item, Group) for item in folded)
+        size = sum(len(units_in(item)) for item in folded)
+        if count < 2 or not is_told or size < _FEWEST_FOLDED_UNITS:
             children.append(items[start])
             start += 1
             continue

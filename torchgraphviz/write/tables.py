@@ -176,9 +176,8 @@ class Tables:
             if op.is_shown or op.role == "call":
                 cost = costs.get(op.id)
                 inputs = " ".join(operand.tensor for operand in op.operands)
-                spent = (
-                    [cost.macs, sum(cost.parameter_bytes.values()) or None] if cost else [None] * 2
-                )
+                macs = cost and ("?" if cost.uncounted else cost.macs)
+                spent = [macs, (cost and sum(cost.parameter_bytes.values())) or None]
                 arguments = arguments_text(op.arguments, self.graph.tensor)
                 named = [op.id, op.name, op.target, op.module, op.precision, op.role, inputs]
                 yield [*named, *spent, op.scope, arguments, op.source]
