@@ -417,6 +417,8 @@ def test_the_picture_workbook_and_markdown_show_the_error():
     rows = {row[1]: dict(zip(header, row, strict=True)) for row in cells}
     assert rows.keys() == by_name(measurement).keys() and len(sheet._charts) == 2
     assert rows[worst.name]["rank"] == 1 and rows["flatten"]["local_sqnr_db"] == "inf"
+    assert rows["flatten"]["chart_local"] is None
+    assert rows[worst.name]["chart_local"] == pytest.approx(worst.local_sqnr_db)
     assert rows[worst.name]["total_sqnr_db"] == pytest.approx(worst.total_sqnr_db)
     assert f"SQNR {worst.local_sqnr_db:.1f} dB" in report.files["svg"].read_text("utf-8")
     assert worst.id in report.files["md"].read_text("utf-8")

@@ -1,16 +1,13 @@
 """The `Error` sheet: each quantized tensor's measured error in graph order, and a chart of it."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from openpyxl import Workbook
-from openpyxl.chart import ScatterChart
-from openpyxl.chart.data_source import AxDataSource, NumData, NumDataSource, NumVal
+from openpyxl.chart import LineChart, Reference
 from openpyxl.chart.marker import Marker
-from openpyxl.chart.series import Series, SeriesLabel
+from openpyxl.chart.series_factory import SeriesFactory
 from openpyxl.chart.shapes import GraphicalProperties
-from openpyxl.drawing.line import LineProperties
 from openpyxl.utils import get_column_letter
 
 from torchgraphviz.ir.graph import Graph
@@ -36,10 +33,12 @@ _COLUMNS = (
     Column("real_min"),
     Column("real_max"),
     Column("note", 34),
+    Column("chart_local", number_format="0.0"),
+    Column("chart_total", number_format="0.0"),
 )
 _SERIES: tuple[tuple[str, Any, str], ...] = (
-    ("local_sqnr_db", "circle", "0969DA"),
-    ("total_sqnr_db", "diamond", "CF222E"),
+    ("local", "circle", "0969DA"),
+    ("total", "diamond", "CF222E"),
 )
 
 
@@ -55,8 +54,11 @@ def add_error_sheet(book: Workbook, graph: Graph, measurement: Measurement) -> N
     groups = {"activations": range(activations), "weights": range(activations, len(rows))}
     top = 2
     for kind, places in groups.items():
-        errors = {place + 2: ranked[place][1] for place in places}
-        if chart := _chart(errors, f"SQNR of {kind} on {measurement.data_text}"):
+        errors = [ranked[place][1] for place in places]
+        if any(error.local_sqnr_db is not None for error in errors):
+            title = f"SQNR of {kind} on {measurement.data_text}"
+            has_total = any(error.total_sqnr_db is not None for error in errors)
+            chart = _chart(sheet, places[0] + 2, places[-1] + 2, title, has_total)
             sheet.add_chart(chart, f"{get_column_letter(len(_COLUMNS) + 2)}{top}")
             top += 22
 
@@ -80,38 +82,25 @@ def _row(rank: int, error: TensorError, graph: Graph, measurement: Measurement) 
         *(error.observed_min, error.observed_max),
         *((summary.real_min, summary.real_max) if summary else (None, None)),
         "; ".join(note for note, applies in notes.items() if applies),
+        *map(_plotted, (local, error.total_sqnr_db)),
     ]
 
 
-def _chart(errors: dict[int, TensorError], title: str) -> Any:
-    """The points are the chart's own: it would draw the text `inf` in a cell as 0 dB."""
-    chart: Any = ScatterChart()
-    for field, symbol, colour in _SERIES:
-        values = {row: getattr(error, field) for row, error in errors.items()}
-        # Values that are not finite are the worst of all, so they are drawn at 0 dB.
-        points = {
-            r: 0 if v == -math.inf else v for r, v in values.items() if v not in (None, math.inf)
-        }
-        if points:
-            series = Series(
-                tx=SeriesLabel(v=field),
-                xVal=AxDataSource(numLit=_numbers(points)),
-                yVal=NumDataSource(numLit=_numbers(points.values())),
-                marker=Marker(symbol, 6, GraphicalProperties(solidFill=colour)),
-            )
-            series.graphicalProperties = GraphicalProperties(ln=LineProperties(noFill=True))
-            chart.series.append(series)
+def _plotted(sqnr: float | None) -> float | None:
+    """A chart draws the text `inf` as 0 dB, which is right only for the worst of values."""
+    return None if sqnr is None or sqnr == math.inf else 0 if sqnr == -math.inf else sqnr
+
+
+def _chart(sheet: Any, first: int, last: int, title: str, has_total: bool) -> Any:
+    chart: Any = LineChart()
+    for column, (name, symbol, colour) in enumerate(_SERIES[: 1 + has_total], len(_COLUMNS) - 1):
+        series: Any = SeriesFactory(Reference(sheet, column, first, column, last), title=name)
+        series.marker = Marker(symbol, 6, GraphicalProperties(solidFill=colour))
+        series.graphicalProperties.line.noFill = True
+        chart.series.append(series)
+    chart.set_categories(Reference(sheet, 1, first, 1, last))
     chart.title, chart.width, chart.height = title, 24, 10
     chart.title.overlay, chart.legend.position = False, "b"
-    for axis, label in ((chart.x_axis, "row of this sheet"), (chart.y_axis, "dB; lower is worse")):
-        axis.title, axis.delete, axis.tickLblPos, axis.majorGridlines = label, False, "low", None
-    chart.x_axis.scaling.min, chart.x_axis.scaling.max = (
-        min(errors, default=1) - 1,
-        max(errors, default=1) + 1,
-    )
-    return chart if chart.series else None
-
-
-def _numbers(values: Iterable[float]) -> NumData:
-    points = [NumVal(idx=index, v=str(round(value, 2))) for index, value in enumerate(values)]
-    return NumData(formatCode="General", ptCount=len(points), pt=points)
+    chart.y_axis.title, chart.x_axis.tickLblPos = "dB; lower is worse", "low"
+    chart.x_axis.delete = chart.y_axis.delete = False
+    return chart
