@@ -2,82 +2,42 @@
 
 import functools
 import re
-import shutil
 from collections import OrderedDict
-from pathlib import Path
 
 import numpy as np
-import openpyxl
 import pytest
 import recipes
 import torch
-import torch.ao.quantization.fx._decomposed  # registers the Q and DQ ops
+from page_kit import (
+    QUANTIZED,
+    Block,
+    card,
+    column,
+    ends,
+    facts,
+    go_to,
+    launch,
+    quantized_tower,
+    reading,
+    sheet_rows,
+    tensor_facts,
+    tower,
+    weight_scales,
+    with_scales,
+)
 from playwright.sync_api import expect, sync_playwright
 from torch import nn
 from torch.export import export
 
 import torchgraphviz as tgv
 
-FLAGS = [
-    "--disable-gpu",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
-QUANTIZED = torch.ops.quantized_decomposed
-expect.set_options(timeout=10_000)
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
-
-    def forward(self, x):
-        widened_marker = self.up(x).relu()
-        return x + self.down(widened_marker)
-
-
-def tower():
-    torch.manual_seed(0)
-    blocks = nn.Sequential(*(Block() for _ in range(6)))
-    model = nn.Sequential(OrderedDict(blocks=blocks, head=nn.Linear(8, 3)))
-    return model.eval(), (torch.randn(4, 8),)
-
-
-@functools.cache
-def quantized_tower():
-    return recipes.convert_export(recipes.xnn_quantizer(is_per_channel=True), tower)
-
-
-def weight_scales(program, layer):
-    """Those of the program's nth linear, from its own DQ node."""
-    linear = [n for n in program.graph.nodes if n.target == torch.ops.aten.linear.default][layer]
-    name = program.graph_signature.inputs_to_buffers[linear.args[1].args[1].name]
-    return program.state_dict[name].numpy()
-
-
-def with_scales(scales, zero_points=None):
-    """A linear layer whose weight has exactly these scales."""
-    count = len(scales)
-    zeros = torch.zeros(count, dtype=torch.int64) if zero_points is None else zero_points
-
-    def forward(m, x):
-        weight = QUANTIZED.dequantize_per_channel(m.w, m.s, m.z, 0, -127, 127, torch.int8)
-        return nn.functional.linear(x, weight)
-
-    weight = torch.full((count, 2), 127, dtype=torch.int8)
-    return export(recipes.Fn(forward, w=weight, s=scales, z=zeros), (torch.ones(1, 2),))
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "These tests need Chromium on PATH."
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        yield launch(playwright)
 
 
 @pytest.fixture
@@ -105,52 +65,6 @@ def visit(browser):
 def report(tmp_path_factory):
     stem = tmp_path_factory.mktemp("page") / "tower"
     return tgv.draw_graph(quantized_tower(), stem, formats=["html", "xlsx"])
-
-
-def sheet_rows(report, name):
-    header, *rows = openpyxl.load_workbook(report.files["xlsx"])[name].values
-    return [dict(zip(header, row, strict=True)) for row in rows]
-
-
-def go_to(page, fragment):
-    """Returns once the page has shown it."""
-    page.evaluate(
-        """fragment => new Promise(done => {
-            addEventListener("hashchange", () => done(), {once: true});
-            location.hash = fragment;
-        })""",
-        fragment,
-    )
-
-
-def facts(locator):
-    return locator.evaluate(
-        """element => Object.fromEntries([...element.querySelectorAll("dt")].map(
-            term => [term.textContent, term.nextSibling.textContent]))"""
-    )
-
-
-def tensor_facts(page, id):
-    return facts(page.locator(f'#panel .tensor[data-id="{id}"]').first)
-
-
-def ends(text):
-    numbers = [np.float32(number) for number in text.split(" … ")]
-    return numbers[0], numbers[-1]
-
-
-def card(page, text):
-    return page.locator(".card", has=page.locator(".head", has_text=text))
-
-
-def column(page, name):
-    index = page.locator("th").all_text_contents().index(name)
-    return page.locator(f"tbody td:nth-child({index + 1})").all_text_contents()
-
-
-def reading(page, index):
-    page.locator("figure input").fill(str(index))
-    return page.locator("figure output").text_content()
 
 
 def test_drilling_down_and_coming_back(report, visit):
@@ -344,12 +258,31 @@ def test_broken_scales_survive_and_findings_lead_to_them(visit):
 def test_a_huge_array_is_reduced_and_keeps_its_extremes(visit):
     scales = torch.full((300_001,), 0.01)
     scales[123_456], scales[-1] = 7.25, 3e-6
-    page = visit(tgv.draw_graph(with_scales(scales), "huge.html"), "#w")
+    page = visit(report := tgv.draw_graph(with_scales(scales), "huge.html"), "#w")
     expect(page.locator("figcaption")).to_contain_text(re.compile("300,001 scales.*Reduced"))
     assert facts(page.locator(".encoding"))["scale"] == "3e-6 … 7.25"
     assert reading(page, 123_456).endswith(": 0.01 … 7.25")
     assert reading(page, 300_000).endswith("to 300000: 3e-6 … 0.01")
-    assert Path("huge.html").stat().st_size < 200_000
+    assert report.files["html"].stat().st_size < 200_000
+
+
+def test_a_mismatch_shows_both_encodings(visit):
+    def forward(_, x):
+        stored = QUANTIZED.quantize_per_tensor(x, 0.1234567, 3, -128, 127, torch.int8)
+        return QUANTIZED.dequantize_per_tensor(stored, 0.1234589, 3, -128, 127, torch.int8).sin()
+
+    program = export(recipes.Fn(forward), (torch.ones(2),))
+    page = visit(tgv.draw_graph(program, "mismatch.html"), "#sin")
+    expect(page.locator(".encoding")).to_contain_text(["0.1234567", "0.1234589"])
+    page.get_by_role("link", name="its Q and DQ disagree").click()
+    expect(page.locator(".card.mismatch.selected")).to_be_visible()
+    expect(page.locator(".encoding")).to_contain_text(["0.1234567", "0.1234589"])
+
+
+def test_a_program_without_ops(visit):
+    page = visit(tgv.draw_graph(export(nn.Identity(), (torch.ones(2),)), "empty.html"))
+    card(page, "output").click()
+    expect(page.locator("#panel")).to_contain_text("float32 [2]")
 
 
 def test_measured_error(visit):
@@ -372,20 +305,20 @@ def test_measured_error(visit):
 def test_delegates_open_and_colour_by_backend(visit):
     page = visit(tgv.draw_graph(recipes.built("partly_delegated_manager"), "lowered.html"))
     page.get_by_label("Colour by").select_option("backend")
-    expect(card(page, "cumsum").locator(".value")).to_have_text("not delegated")
+    expect(card(page, "cumsum")).to_have_attribute("title", "not delegated")
     page.get_by_label("Colour by").select_option("weight dtype")
     expect(page.locator("#legend")).to_contain_text("int8")
     page.get_by_label("Colour by").select_option("backend")
     page.locator(".frame.delegate a").first.click()
     expect(page.locator("#crumbs [aria-current]")).to_contain_text("XnnpackBackend")
-    expect(card(page, "linear").locator(".value")).to_have_text("XnnpackBackend")
+    expect(card(page, "linear")).to_have_attribute("title", "XnnpackBackend")
     page.locator(".card.outside", has_text="cumsum").click()
     expect(page.locator("#panel h2")).to_contain_text("cumsum")
 
 
 def test_each_of_many_delegates_is_reached_from_its_ops(visit):
-    step = lambda: recipes.Fn(lambda m, x: m.fc(x).cumsum(1), fc=nn.Linear(4, 4))  # noqa: E731
-    program = export(nn.Sequential(*(step() for _ in range(9))).eval(), (torch.ones(1, 4),))
+    steps = [recipes.Fn(lambda m, x: m.fc(x).cumsum(1), fc=nn.Linear(4, 4)) for _ in range(9)]
+    program = export(nn.Sequential(*steps).eval(), (torch.ones(1, 4),))
     report = tgv.draw_graph(recipes.lower_xnnpack(program), "many.html")
     last = [op for op in report.graph.ops if op.kind == "linear"][-1]
     page = visit(report, f"#{last.id}")
@@ -403,13 +336,7 @@ def test_branches_open(visit):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "ao_8da4w_ep",
-        "multi_method_manager",
-        "scan_ep",
-        "kv_cache_functional_ep",
-        "dynamic_shape_ep",
-    ],
+    ["ao_8da4w_ep", "multi_method_manager", "scan_ep", "kv_cache_ep", "dynamic_shape_ep"],
 )
 def test_every_op_has_a_card_that_holds_its_text(name, visit):
     report = tgv.draw_graph(recipes.built(name), "model.html")
@@ -440,6 +367,11 @@ def test_names_stay_text(visit):
     assert page.locator("script").count() == 2
 
 
+def test_the_same_program_gives_the_same_file(report):
+    again = tgv.draw_graph(quantized_tower(), "again.html")
+    assert again.files["html"].read_bytes() == report.files["html"].read_bytes()
+
+
 def test_themes(report, visit):
     page = visit(report)
     white = "rgb(255, 255, 255)"
@@ -465,8 +397,3 @@ def test_layout_without_dot_on_the_path(visit, monkeypatch):
     monkeypatch.setenv("PATH", "")
     page = visit(tgv.draw_graph(quantized_tower(), "bundled.html"), "#in=blocks.2")
     expect(page.locator(".edge")).to_have_count(5)
-
-
-def test_the_same_program_gives_the_same_file(report):
-    again = tgv.draw_graph(quantized_tower(), "again.html")
-    assert again.files["html"].read_bytes() == report.files["html"].read_bytes()

@@ -13,7 +13,7 @@ from torchgraphviz.view.tree import Group, Item, build_tree, groups_in
 from torchgraphviz.view.units import Detail, Unit, units_of
 
 _CARDS_ON_A_SCREEN = 16
-_DOMINANT_SHARE = 0.8
+_DOMINANT_SHARE = 0.9
 _MOST_FRAMED_DELEGATES = 8
 _LONGEST_REPEAT = 160
 _MOST_EDGES_FROM_OUTSIDE = 6

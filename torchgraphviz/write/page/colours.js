@@ -55,8 +55,8 @@ function byCategory(valuesIn) {
         done += count;
         return `${paintOf(name)} 0 ${(100 * done) / values.length}%`;
       });
-      const label = counts.map(([name]) => name).join(", ");
-      return values.length ? { paint: `linear-gradient(to right, ${stripes})`, label } : {};
+      const hint = counts.map(([name]) => name).join(", ");
+      return values.length ? { paint: `linear-gradient(to right, ${stripes})`, hint } : {};
     },
   };
 }

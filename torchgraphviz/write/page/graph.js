@@ -92,8 +92,9 @@ function paintCards() {
   colouring ??= COLOURINGS[byId("colour").value]();
   fill(byId("legend"), colouring.legend);
   drawn.cards.forEach((element, index) => {
-    const { paint, label } = colouring.of(drawn.level.cards[index]);
+    const { paint, label, hint } = colouring.of(drawn.level.cards[index]);
     element.querySelector(".head").style.background = paint ?? "";
+    element.title = hint ?? "";
     fill(element.querySelector(".value"), label);
   });
 }

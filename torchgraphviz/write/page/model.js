@@ -9,7 +9,7 @@ export function bytesOf(base64) {
   return bytes;
 }
 
-const packed = new Blob([bytesOf(byId("data").textContent)]).stream();
+const packed = new Response(bytesOf(byId("data").textContent)).body;
 export const model = await new Response(
   packed.pipeThrough(new DecompressionStream("deflate")),
 ).json();

@@ -178,7 +178,8 @@ function levelDetails(level) {
     ]),
     level === overview && model.measured && measuredSection(model.measured),
     level === overview && section("Getting around", facts(HELP)),
-    findingSection(level === overview ? model.findings : findingsIn(level)),
+    route.tab !== "findings" &&
+      findingSection(level === overview ? model.findings : findingsIn(level)),
   ];
 }
 

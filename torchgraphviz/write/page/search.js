@@ -42,7 +42,7 @@ function matches(query) {
   const rank = ({ id, own }) => {
     if (named && id === named) return 0;
     if (own.includes(whole)) return 1;
-    return own.some((name) => name.includes(words[0])) ? 2 : 3;
+    return words.every((word) => own.some((name) => name.includes(word))) ? 2 : 3;
   };
   return searchable
     .filter(({ id, text }) => (named && id === named) || words.every((word) => text.includes(word)))
