@@ -12,7 +12,7 @@ from torchgraphviz.view.picture import Card, Frame
 MAX_BYTES = 16_000
 _MOST_CARDS = 24
 _MOST_EDGES = 200
-_COMPACT = '%%{init: {"flowchart": {"wrappingWidth": 480, "rankSpacing": 28, "padding": 6}}}%%'
+_COMPACT = '%%{init: {"flowchart": {"wrappingWidth": 480, "padding": 8}}}%%'
 _STYLES = {
     "quantized": "fill:#dfebfb,stroke:#3b74c4",
     "float": "fill:#eef0f2,stroke:#6e7781,stroke-dasharray:4 3",
