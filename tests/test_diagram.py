@@ -227,3 +227,14 @@ def test_a_report_shows_itself_in_a_notebook():
     assert "0 of 1 compute op quantized" in page
     assert "max-width:100%" in page
     assert "data:image/svg+xml" in page
+
+
+def test_a_layer_with_a_float_weight_is_float_even_between_q_and_dq():
+    def run(m, x):
+        for layer in (lambda same: same, m.fc):
+            q = qd.quantize_per_tensor(layer(x), 0.5, 0, -128, 127, torch.int8)
+            x = qd.dequantize_per_tensor(q, 0.5, 0, -128, 127, torch.int8)
+        return x
+
+    report = tgv.draw_graph(export(Fn(run, fc=nn.Linear(2, 2)), (torch.ones(1, 2),)), formats=[])
+    assert report.headline == "0 of 1 compute op quantized · 1 warning"

@@ -37,7 +37,13 @@ _MOST_OF_A_RULE = 20
 )
 @size_options
 def command(model: str, as_json: bool, fail_on: str, ignore: Sequence[str], sizes: Sizes) -> None:
-    """Look for faults in the quantization of MODEL."""
+    """Look for faults in the quantization of MODEL.
+
+    \b
+    Examples:
+      torchgraphviz check model.pt2
+      torchgraphviz check model.pt2 --fail-on warning --ignore left-in-float:lm_head
+    """
     with progress(f"Checking {model}"):
         graph = read(model, sizes=sizes)
         findings = run_checks(graph, ignore)

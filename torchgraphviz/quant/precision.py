@@ -36,11 +36,13 @@ def _precision(op: Op, graph: Graph, on_grid: set[str]) -> Precision:
         return "quantized" if from_quantized else "integer"
     weights = [operand for operand in real if graph.tensor[operand.tensor].is_static]
     activations = [operand for operand in real if operand not in weights] or weights
-    has_weight = op.kind in kinds.PRODUCTS or "embedding" in op.kind
-    if has_weight and any(
-        len(graph.tensor[w.tensor].shape or ()) > 1 for w in weights if is_quantized(w)
-    ):
-        return "quantized"
+    matrices = [w for w in weights if len(graph.tensor[w.tensor].shape or ()) > 1]
+    if op.kind in kinds.PRODUCTS or "embedding" in op.kind:
+        if any(map(is_quantized, matrices)):
+            return "quantized"
+        # Its neighbours' Q and DQ surround a skipped layer too.
+        if any(graph.tensor[w.tensor].role == "parameter" for w in matrices):
+            return "float"
     writes_quantized = _writes_quantized(op, graph) or bool(_fused_result(op, graph))
     if op.kind in ("quantize", "convert") or not real:
         return "quantized" if writes_quantized else "float"
@@ -58,7 +60,7 @@ def _writes_quantized(op: Op, graph: Graph) -> bool:
 
 def _fused_result(op: Op, graph: Graph) -> Op | None:
     """The later op whose encoding also covers this one, as with conv and relu."""
-    followers = kinds.ACTIVATIONS | kinds.BATCH_NORMS | kinds.REARRANGING
+    followers = kinds.ACTIVATIONS | kinds.BATCH_NORMS | kinds.REARRANGING | {"dropout"}
     if op.kind in kinds.MATMULS:
         followers |= {"add"}
     for _ in range(_LONGEST_FUSION):

@@ -120,8 +120,7 @@ def number(given: Any) -> float:
 def size(given: object) -> Size:
     if type(given) is not str:
         return integer(given)
-    if given != "?":  # a block size that the program leaves unknown
-        substitute(given, {})
+    substitute(given, {})
     return given
 
 

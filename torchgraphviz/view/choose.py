@@ -63,18 +63,10 @@ def pictures(
             opened, cards, is_all = _opened(root, budget, spotlit, fold_unmarked)
             if is_all or detail != Detail.MERGE_LAYOUT:
                 picture = composer.compose(root, opened.__contains__, is_part)
-                yield replace(picture, notes=_notes(picture))
+                yield replace(picture, notes=() if fold_unmarked else _notes(picture))
             if detail == Detail.MERGE_LAYOUT or not opened:
                 break
             budget = int(cards * 0.9)
-
-
-def overview(graph: Graph, marks: Sequence[Mark], max_cards: int) -> Picture:
-    """The most detailed picture with at most `max_cards` cards, or else the coarsest."""
-    for picture in pictures(graph, marks, most_cards=max_cards):
-        if len(picture.cards) <= max_cards:
-            break
-    return picture
 
 
 def _bundle_side_work(root: Group, graph: Graph) -> None:

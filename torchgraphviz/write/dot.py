@@ -60,7 +60,9 @@ def dot_source(
     dot.node_attr.update(shape="plain", fontname=_FONT, fontsize="9")
     dot.edge_attr.update(color="#6e7781", arrowsize="0.6")
     if title:
-        dot.graph_attr["label"] = _heading(title, headline, picture.notes)
+        dot.graph_attr["label"] = _heading(
+            title, headline, (*_shading_legend(picture), *picture.notes)
+        )
     if newrank:
         dot.graph_attr["newrank"] = "true"
     if any(card.frames and card.frames[0].kind == "part" for card in picture.cards[:1]):
@@ -98,6 +100,15 @@ def _cluster(frame: Frame, name: str, depth: int) -> graphviz.Digraph:
     return graphviz.Digraph(f"cluster_{name}", graph_attr={**style, "label": label, "margin": "7"})
 
 
+def _shading_legend(picture: Picture) -> list[str]:
+    is_shaded = any(map(_heats, picture.cards))
+    return ["shading: local SQNR, from pale at 40 dB to red at 10 dB"] if is_shaded else []
+
+
+def _heats(card: Card) -> list[float]:
+    return [mark.heat for mark in card.marks if mark.heat is not None and mark.tone == "info"]
+
+
 def _heading(title: str, headline: str, notes: Sequence[str]) -> str:
     lines = [f'<FONT POINT-SIZE="14"><B>{_text(shortened(title, 80))}</B></FONT>']
     lines += map(_text, textwrap.wrap(shortened(headline, 900), 90))
@@ -109,8 +120,7 @@ def _heading(title: str, headline: str, notes: Sequence[str]) -> str:
 
 def _card_label(card: Card) -> str:
     border, fill = _CARD_COLOURS[card.kind]
-    heats = [mark.heat for mark in card.marks if mark.heat is not None and mark.tone == "info"]
-    fill = _heat_colour(max(heats)) if heats else fill
+    fill = _heat_colour(max(heats)) if (heats := _heats(card)) else fill
     style = {"float": ' STYLE="dashed"', "outside": ' STYLE="dotted"'}.get(card.kind, "")
     title = f'<FONT POINT-SIZE="11"><B>{_text(card.title) or " "}</B></FONT>'
     subtitle = _coloured(card.subtitle, _MUTED)
