@@ -22,6 +22,7 @@ SAVED = {
         f"llama{n}": lambda n=n: models.quantize_pt2e(*models.llama(n), linears_only=True)
         for n in (8, 22, 80)
     },
+    "llama80_other": lambda: models.quantize_pt2e(*models.llama(80, seed=1), linears_only=True),
 }
 
 

@@ -40,7 +40,7 @@ def measured(command, cap=None):
             except psutil.Error:
                 continue
         seconds = time.perf_counter() - started
-        if process.returncode:
+        if process.returncode not in ((0, 1) if "diff" in command else (0,)):
             sys.exit(f"failed: {' '.join(map(str, command))}")
         printed.seek(0)
         return seconds, peak / 1e6, printed.read()
@@ -84,6 +84,7 @@ CASES = {
     "llama8 file full svg and xlsx": lambda: draw("llama8", "--view", "full"),
     "llama80 file full svg and xlsx": lambda: draw("llama80", "--view", "full"),
     "llama80 file html": lambda: draw("llama80", "-f", "html"),
+    "llama80 file diff": lambda: whole_process(*CLI, "diff", "llama80.pt2", "llama80_other.pt2"),
     "smollm2 svg and xlsx": lambda: in_process("both", "smollm2"),
 }
 RATIOS = [

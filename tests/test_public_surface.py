@@ -13,7 +13,9 @@ from torchgraphviz.cli import main
 from torchgraphviz.qnn import DrawGraph
 
 SIGNATURES = {
-    tgv.draw_graph: "program path formats view focus sizes channels ignore timeout inputs reference",
+    tgv.draw_graph: (
+        "program path formats view focus sizes channels ignore timeout inputs reference"
+    ),
     tgv.read: "program sizes",
     tgv.check: "program ignore sizes",
     tgv.diff: "old new tolerance sizes",

@@ -40,7 +40,13 @@ def command(
     tolerance: float,
     sizes: Sizes,
 ) -> None:
-    """Compare the structure, encodings and findings of OLD and NEW. Exits 1 if they differ."""
+    """Compare the structure, encodings and findings of OLD and NEW. Exits 1 if they differ.
+
+    \b
+    Examples:
+      torchgraphviz diff baseline.json model.pt2
+      torchgraphviz diff old.pt2 new.pt2 --tolerance 0.05 -o out/diff
+    """
     stem, formats = output or "diff", ",".join(lists) or None
     output_paths(stem, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)  # fails before the slow part
     # Two large graphs are millions of objects with no cycles, and looking for some is slow.

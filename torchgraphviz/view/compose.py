@@ -50,7 +50,8 @@ class Composer:
                 if source is None and with_outside and not self._graph.tensor[id].is_stored:
                     source = f"from {id}"
                     producer = self._graph.producer(id)
-                    title = f"from {producer.title if producer else 'input'}"
+                    maker = producer.title if producer else "input"
+                    title = f"from {'a cast' if maker == 'to' else maker}"
                     cards.setdefault(source, outside_card(source, title, id, self._graph))
                 if source not in (None, card.key):
                     links[str(source), card.key].append(id)
