@@ -7,6 +7,8 @@ import torch
 from hypothesis import settings
 
 torch.set_num_threads(1)  # the tests run in several processes
+# Qualcomm's backend turns this off on some CPUs, which would move calibrated scales by a bit.
+torch.backends.mkldnn.enabled = False
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -10,6 +10,7 @@ _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9})[^\n]*\n?(?!\s*File ")([^\
 _LIBRARY_FILE = re.compile(
     r"^<eval_with_key>|-packages/(torch|torchao|executorch/exir)/|/torch/(nn|fx|export|_\w+)/"
 )
+_FORWARDING = "(*args, **kwargs)"
 _TRACING_WRAPPER = re.compile(
     r"^torch\.(export|fx|_)|^torchao.*\.WrapperModule$|_empty_nn_module_stack"
 )
@@ -28,10 +29,10 @@ def module_calls(stack: Iterable[tuple[str, str, str]]) -> tuple[ModuleCall, ...
 
 @lru_cache(maxsize=4096)
 def source_line(stack_trace: str | None) -> Source | None:
-    """The innermost frame that is the model's own code."""
+    """The innermost frame that is the model's own code, and not a decorator passing a call on."""
     for file, line, code in reversed(_FRAME.findall(stack_trace or "")):
         path = file.replace("\\", "/")
-        if not _LIBRARY_FILE.search(path):
+        if not _LIBRARY_FILE.search(path) and _FORWARDING not in code:
             return Source(path.rpartition("/")[2], int(line), code.strip())
     return None
 
