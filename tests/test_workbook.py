@@ -54,6 +54,13 @@ def test_4096_channels_keep_all_their_scales():
     assert row["real_max"] == pytest.approx((scales * (7 - zero_points)).max().item())
 
 
+def test_doubles_keep_every_digit():
+    torch.manual_seed(0)
+    scales = torch.rand(500, dtype=torch.float64) * 10.0 ** torch.randint(-30, 30, (500,))
+    book = sheets(tgv.draw_graph(scaled(Scaled(scales)), "g.xlsx").files["xlsx"])
+    assert [row["scale"] for row in book["Channels"]] == scales.tolist()
+
+
 def test_it_is_made_for_reviewing():
     program = r.convert_export(r.xnn_quantizer(is_per_channel=True), r.linear)
     book = openpyxl.load_workbook(tgv.draw_graph(program).files["xlsx"])
@@ -77,7 +84,7 @@ def test_infinite_and_nan_scales_do_not_vanish():
 
 
 @pytest.mark.parametrize(
-    "name", ["=1+1", "<a>&b", "#N/A", 'say "hi"', "a\\N\\l", "a:0", "é漢", "{a|b}"]
+    "name", ["=1+1", "<a>&b", "#N/A", 'say "hi"', "a\\N\\l", "a:0", "é漢", "{a|b}", "fc_x1024_b"]
 )
 def test_a_users_text_stays_text(name):
     program = export(

@@ -8,7 +8,8 @@ from typing import Any
 from torchgraphviz.api import write_report
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.loading import read
-from torchgraphviz.write.sheets import MAX_CELL_CHARACTERS, Column, add_table
+from torchgraphviz.write.sheet_rows import MAX_CELL_CHARACTERS
+from torchgraphviz.write.sheets import Book, Column
 
 __all__ = ["DrawGraph"]
 
@@ -41,9 +42,9 @@ class DrawGraph:
         self.report = write_report(graph, path, formats, channels="all", more_sheets=sheets)
 
 
-def _add_list_sheets(book: Any, graph: Graph) -> None:
-    add_table(book, "Parameters", _COLUMNS, _list_rows(graph, stored=True), frozen_columns=1)
-    add_table(book, "Scales", _COLUMNS, _list_rows(graph, stored=False), frozen_columns=1)
+def _add_list_sheets(book: Book, graph: Graph) -> None:
+    book.add_table("Parameters", _COLUMNS, _list_rows(graph, stored=True), frozen_columns=1)
+    book.add_table("Scales", _COLUMNS, _list_rows(graph, stored=False), frozen_columns=1)
 
 
 def _list_rows(graph: Graph, stored: bool) -> Iterator[list[str]]:

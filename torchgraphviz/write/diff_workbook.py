@@ -9,13 +9,14 @@ from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.ir.difference import Change, Difference
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.text import counted, dtype_text, scheme_text
-from torchgraphviz.write.sheets import SCALE_FORMAT, Column, Link, add_table, cell, new_workbook
+from torchgraphviz.write.sheet_rows import Link
+from torchgraphviz.write.sheets import SCALE_FORMAT, Column, cell, new_workbook
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, FINDING_COLUMNS
 
 Row = Sequence[object]
 
 
-def _both(name: str, width: float = 11, number_format: str | None = None) -> tuple[Column, Column]:
+def _both(name: str, width: float = 11, number_format: str = "General") -> tuple[Column, Column]:
     return Column(f"old_{name}", width, number_format), Column(f"new_{name}", width, number_format)
 
 
@@ -48,11 +49,11 @@ def write_diff_workbook(path: Path, difference: Difference) -> None:
         for line in _summary(difference, sum(listed.values()), total):
             sheet.append([cell(sheet, line)])
         rows = ([c.name, c.aspect, c.kind, c.old, c.new, *_place(c)] for c in structure)
-        add_table(book, "Structure", (*_STRUCTURE, *_PLACE), rows, 1)
+        book.add_table("Structure", (*_STRUCTURE, *_PLACE), rows, 1)
         encoding_rows = (_encoding_row(c, first_rows.get(c)) for c in encodings)
-        add_table(book, "Encodings", (*_ENCODINGS, *_PLACE), encoding_rows, 1)
-        add_table(book, "Channels", _CHANNELS, _channel_rows(listed))
-        add_table(book, "Findings", (Column("status"), *FINDING_COLUMNS), _finding_rows(difference))
+        book.add_table("Encodings", (*_ENCODINGS, *_PLACE), encoding_rows, 1)
+        book.add_table("Channels", _CHANNELS, _channel_rows(listed))
+        book.add_table("Findings", (Column("status"), *FINDING_COLUMNS), _finding_rows(difference))
 
 
 def _summary(difference: Difference, listed: int, total: int) -> Iterator[str]:

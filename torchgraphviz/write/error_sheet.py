@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from openpyxl import Workbook
 from openpyxl.chart import LineChart, Reference
 from openpyxl.chart.marker import Marker
 from openpyxl.chart.series_factory import SeriesFactory
@@ -13,7 +12,7 @@ from openpyxl.utils import get_column_letter
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement, TensorError
 from torchgraphviz.ir.op import id_order
-from torchgraphviz.write.sheets import SCALE_FORMAT, Column, add_table
+from torchgraphviz.write.sheets import SCALE_FORMAT, Book, Column
 
 _COLUMNS = (
     Column("id", 7),
@@ -42,14 +41,14 @@ _SERIES: tuple[tuple[str, Any, str], ...] = (
 )
 
 
-def add_error_sheet(book: Workbook, graph: Graph, measurement: Measurement) -> None:
+def add_error_sheet(book: Book, graph: Graph, measurement: Measurement) -> None:
     """Activations first and in graph order, since that is how error accumulates."""
     ranked = sorted(
         enumerate(measurement.tensors, 1),
         key=lambda each: (graph.tensor[each[1].id].is_weight, id_order(each[1].id)),
     )
     rows = [_row(rank, error, graph, measurement) for rank, error in ranked]
-    sheet, _ = add_table(book, "Error", _COLUMNS, rows)
+    sheet = book.add_table("Error", _COLUMNS, rows)
     activations = sum(not graph.tensor[error.id].is_weight for _, error in ranked)
     groups = {"activations": range(activations), "weights": range(activations, len(rows))}
     top = 2

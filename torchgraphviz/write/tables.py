@@ -10,7 +10,8 @@ from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import arguments_text, samples_text, shape_text
-from torchgraphviz.write.sheets import MAX_ROWS, SCALE_FORMAT, Column, Link
+from torchgraphviz.write.sheet_rows import Link
+from torchgraphviz.write.sheets import MAX_ROWS, SCALE_FORMAT, Column
 
 CHANNEL_ROW_LIMIT = 100_000
 ROWS_PER_SHEET = MAX_ROWS - 1

@@ -4,12 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from pathlib import Path
 
-from openpyxl import Workbook
-
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.write import tables as t
-from torchgraphviz.write.sheets import add_table, new_workbook
+from torchgraphviz.write.sheets import Book, new_workbook
 from torchgraphviz.write.summary_sheet import fill_summary
 
 
@@ -19,19 +17,19 @@ def write_workbook(
     findings: Sequence[Finding],
     selected: Collection[str] | None = None,
     all_channels: bool = False,
-    more_sheets: Sequence[Callable[[Workbook], object]] = (),
+    more_sheets: Sequence[Callable[[Book], object]] = (),
 ) -> None:
     tables = t.Tables(graph, findings, selected, all_channels)
     with new_workbook(path) as book:
         fill_summary(book.create_sheet("Summary"), tables)
-        add_table(book, "Activations", t.ACTIVATION_COLUMNS, tables.activation_rows())
-        add_table(book, "Weights", t.WEIGHT_COLUMNS, tables.weight_rows())
+        book.add_table("Activations", t.ACTIVATION_COLUMNS, tables.activation_rows())
+        book.add_table("Weights", t.WEIGHT_COLUMNS, tables.weight_rows())
         channels = tables.channel_rows()
         for start in range(0, tables.channel_total or 1, t.ROWS_PER_SHEET):
             rows = islice(channels, t.ROWS_PER_SHEET)
-            add_table(book, t.channel_sheet(start)[0], t.CHANNEL_COLUMNS, rows)
-        add_table(book, "Ops", t.OP_COLUMNS, tables.op_rows())
+            book.add_table(t.channel_sheet(start)[0], t.CHANNEL_COLUMNS, rows)
+        book.add_table("Ops", t.OP_COLUMNS, tables.op_rows())
         if findings:
-            add_table(book, "Findings", t.FINDING_COLUMNS, tables.finding_rows())
+            book.add_table("Findings", t.FINDING_COLUMNS, tables.finding_rows())
         for add_sheet in more_sheets:
             add_sheet(book)
