@@ -1,5 +1,7 @@
 """The cases of run.py that need a model in memory. Prints median seconds and added megabytes."""
 
+import ctypes
+import gc
 import json
 import statistics
 import sys
@@ -68,6 +70,9 @@ JOBS = {
 
 def main(job, model, repeats):
     subject = model if job == "load" else model_named(model)
+    gc.collect()
+    if sys.platform == "linux":  # or the job would reuse what building the model has freed
+        ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     sizes, seconds = [process.memory_info().rss], []
 

@@ -18,7 +18,7 @@ import psutil
 
 HERE = Path(__file__).parent
 FOLDER = HERE.parent / "out" / "benchmark"
-REPEATS = 3
+REPEATS = 7
 FX_CAP_SECONDS = int(os.environ.get("FX_CAP_SECONDS", "240"))
 CLI = [sys.executable, "-m", "torchgraphviz"]
 
