@@ -401,6 +401,8 @@ def test_a_failing_op_is_named():
 def test_one_method_of_several():
     program, inputs = built("multi_method_manager"), recipes.convnet()[1]
     assert "conv.weight" in by_name(tgv.measure(program, inputs, method="prefill"))
+    report = tgv.draw_graph(program, "g.md", inputs=inputs, method="prefill")
+    assert "conv.weight" in by_name(report.measurement)
     with pytest.raises(tgv.TorchGraphvizError, match="one of decode, prefill"):
         tgv.measure(program, inputs)
 
@@ -421,7 +423,9 @@ def test_the_picture_workbook_and_markdown_show_the_error():
     assert rows[worst.name]["chart_local"] == pytest.approx(worst.local_sqnr_db)
     assert rows[worst.name]["total_sqnr_db"] == pytest.approx(worst.total_sqnr_db)
     assert f"SQNR {worst.local_sqnr_db:.1f} dB" in report.files["svg"].read_text("utf-8")
-    assert worst.id in report.files["md"].read_text("utf-8")
+    markdown = report.files["md"].read_text("utf-8")
+    assert worst.id in markdown
+    assert f"`output`: {measurement.outputs[0].total_sqnr_db:.1f} dB" in markdown
     assert "image" in [each.name for each in report.findings if each.rule == "clipping"]
     heats = [mark.heat for mark in error_marks(measurement)]
     assert heats == sorted(heats, reverse=True) and 1 >= heats[0] > 0.8 and heats[-1] == 0

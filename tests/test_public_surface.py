@@ -14,7 +14,7 @@ from torchgraphviz.qnn import DrawGraph
 
 SIGNATURES = {
     tgv.draw_graph: (
-        "program path formats view focus sizes channels ignore timeout inputs reference"
+        "program path formats view focus sizes channels ignore timeout inputs reference method"
     ),
     tgv.read: "program sizes",
     tgv.check: "program ignore sizes",

@@ -34,6 +34,7 @@ def draw_graph(
     timeout: float = 60,
     inputs: object = None,
     reference: object = None,
+    method: str | None = None,
 ) -> Report:
     """Write a diagram of a program and a workbook of its scales. The program is not changed.
 
@@ -50,19 +51,22 @@ def draw_graph(
         timeout: Seconds that one Graphviz layout may take.
         inputs: Batches to run the program on, to measure and show each tensor's error.
         reference: The float program to measure accumulated error against. Needs `inputs`.
+        method: Which of a program manager's methods to run `inputs` through.
     """
     output_paths(path, formats := _reusable(formats), FORMATS, DEFAULT_FORMATS)
     _require_choice("view", view, VIEWS)
     _require_choice("channels", channels, ("auto", "all"))
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
         raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if reference is not None and inputs is None:
-        raise OptionError("A reference is compared by running it. Pass inputs= as well.")
+    if (reference is not None or method is not None) and inputs is None:
+        raise OptionError(
+            "reference= and method= are for running the program. Pass inputs= as well."
+        )
     graph, measurement = read(program, sizes=sizes), None
     if inputs is not None:
         from torchgraphviz.run import measure
 
-        measurement = measure(program, inputs, reference=reference)
+        measurement = measure(program, inputs, reference=reference, method=method)
     options: dict[str, Any] = {"view": view, "focus": focus, "channels": channels}
     return write_report(
         graph, path, formats, measurement=measurement, ignore=ignore, timeout=timeout, **options

@@ -21,6 +21,8 @@ from torchgraphviz.write.markdown_parts import (
     text,
 )
 
+_MOST_OUTPUTS = 3
+
 
 def model_markdown(
     graph: Graph, findings: Sequence[Finding], measurement: Measurement | None = None
@@ -59,6 +61,10 @@ def _worst_tensors(measurement: Measurement) -> list[str]:
         remark = f"Measured on {batches} of **random data**; real inputs will give other figures."
     if measurement.unmatched:
         remark += f" {counted(len(measurement.unmatched), 'tensor')} had no match in the reference."
+    for output in measurement.outputs[:_MOST_OUTPUTS]:
+        remark += f" SQNR of {code(output.name, 40)}: {decibels(output.total_sqnr_db)} dB."
+    if len(measurement.outputs) > _MOST_OUTPUTS:
+        remark += f" `measure` gives all {len(measurement.outputs):,} outputs."
     headers = "Tensor", "Local SQNR (dB)", "Total SQNR (dB)", "Clipped"
     return ["### Worst tensors", remark, table(headers, rows, len(measurement.tensors), 3_000, 10)]
 
