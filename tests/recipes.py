@@ -2,6 +2,7 @@
 
 import functools
 import io
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -278,10 +279,21 @@ def ao_int8_weight_only_decomposed_ep():
 
 
 @recipe
-def ao_int8_dynamic_ep():
+def ao_int8_dynamic_ep(has_vnni=False):
+    """torchao traces other ops on a CPU with VNNI, so its probes are set to get each graph."""
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig
 
-    return ao_export(Int8DynamicActivationInt8WeightConfig())
+    with patch.multiple(
+        "torchao.kernel.intmm",
+        _cpu_is_amx_tile_supported=lambda: False,
+        _cpu_is_vnni_supported=lambda: has_vnni,
+    ):
+        return ao_export(Int8DynamicActivationInt8WeightConfig())
+
+
+@recipe
+def ao_int8_dynamic_vnni_ep():
+    return ao_int8_dynamic_ep(has_vnni=True)
 
 
 @recipe

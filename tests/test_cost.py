@@ -56,6 +56,7 @@ def test_macs_before_and_after_decomposition(name):
         ("pt2e_reference_ep", recipes.linear),
         ("ao_8da4w_ep", recipes.linear),
         ("ao_int8_dynamic_ep", recipes.linear),
+        ("ao_int8_dynamic_vnni_ep", recipes.linear),
         ("qnn_8a8w_wrappers", recipes.two_branch),
         ("qnn_16a4w_wrappers", recipes.linear_x),
     ],

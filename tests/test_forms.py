@@ -171,8 +171,13 @@ FORMS = {
         set(),
         inside_subclass("ao_int8_weight_only_ep"),
     ),
+    "ao_int8_dynamic_ep": (W8, RUN_TIME, inside_subclass("ao_int8_dynamic_ep")),
     # The kernel shifts its input to uint8, whose range the graph does not state.
-    "ao_int8_dynamic_ep": (W8, {*RUN_TIME, (DYNAMIC, None)}, inside_subclass("ao_int8_dynamic_ep")),
+    "ao_int8_dynamic_vnni_ep": (
+        W8,
+        {*RUN_TIME, (DYNAMIC, None)},
+        inside_subclass("ao_int8_dynamic_ep"),
+    ),
     "ao_float8_weight_only_ep": (W8, set(), inside_subclass("ao_float8_weight_only_ep")),
     **dict.fromkeys(
         ["ao_embedding_ep", "embedding_4bit_manager"],
