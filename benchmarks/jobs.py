@@ -18,7 +18,19 @@ import torch.ao.quantization.fx._decomposed  # noqa: E402
 
 import torchgraphviz as tgv  # noqa: E402
 
+
+def linears(count, width, is_pickled=False):
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(count)))
+    if is_pickled:
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        quantize_(model, Int8WeightOnlyConfig())
+    return torch.export.export(model, (torch.ones(1, width),))
+
+
 SAVED = {
+    "large": lambda: linears(8, 8192),
+    "pickled": lambda: linears(32, 4096, is_pickled=True),
     "resnet18": lambda: models.quantize_pt2e(*models.resnet18()),
     **{
         f"llama{n}": lambda n=n: models.quantize_pt2e(*models.llama(n), linears_only=True)
@@ -93,5 +105,6 @@ if sys.argv[1] == "build":
     for name, build in SAVED.items():
         if not Path(f"{name}.pt2").exists():
             torch.export.save(build(), f"{name}.pt2")
+    tgv.draw_graph("llama22.pt2", "llama22.json")
 else:
     main(*sys.argv[1:])

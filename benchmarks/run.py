@@ -79,12 +79,15 @@ CASES = {
     "llama22 torch.export.load": lambda: in_process("load", "llama22"),
     "import torch": lambda: whole_process(sys.executable, "-c", "import torch"),
     "llama22 file dump": lambda: whole_process(*CLI, "dump", "llama22.pt2"),
+    "llama22 snapshot dump": lambda: whole_process(*CLI, "dump", "llama22.json"),
     "llama22 file svg": lambda: draw("llama22", "-f", "svg"),
     "llama22 file svg and xlsx": lambda: draw("llama22"),
     "llama8 file full svg and xlsx": lambda: draw("llama8", "--view", "full"),
     "llama80 file full svg and xlsx": lambda: draw("llama80", "--view", "full"),
     "llama80 file html": lambda: draw("llama80", "-f", "html"),
     "llama80 file diff": lambda: whole_process(*CLI, "diff", "llama80.pt2", "llama80_other.pt2"),
+    "large file svg and xlsx": lambda: draw("large"),
+    "pickled file svg and xlsx": lambda: draw("pickled"),
     "smollm2 svg and xlsx": lambda: in_process("both", "smollm2"),
 }
 RATIOS = [
