@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torchgraphviz.ir import kinds
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.op import Op, enclosing_paths
 from torchgraphviz.ir.sizes import Size, product, total
 
 Shape = tuple[Size, ...]
@@ -58,9 +58,9 @@ def module_costs(graph: Graph, costs: Mapping[str, Cost]) -> dict[str, Cost]:
     """The sum for each module with all that it contains, in order of first use."""
     inside = defaultdict(list)
     for id, cost in costs.items():
-        parts = graph.op[id].module.split(".") if graph.op[id].module else []
-        for depth in range(len(parts)):
-            inside[".".join(parts[: depth + 1])].append(cost)
+        if module := graph.op[id].module:
+            for path in enclosing_paths(module):
+                inside[path].append(cost)
     return {path: total_cost(each) for path, each in inside.items()}
 
 

@@ -11,7 +11,7 @@ from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.cli.options import progress, size_options
-from torchgraphviz.cli.streams import coloured
+from torchgraphviz.cli.streams import coloured, show_finding
 from torchgraphviz.ir.finding import SEVERITIES, Finding
 from torchgraphviz.ir.text import printable
 from torchgraphviz.loading import read
@@ -64,7 +64,7 @@ def _show(findings: Sequence[Finding]) -> None:
     for finding in findings:
         shown[key := (finding.severity, finding.rule)] += 1
         if shown[key] <= _MOST_OF_A_RULE:
-            click.echo(coloured(finding.severity) + str(finding).removeprefix(finding.severity))
+            show_finding(finding)
         elif shown[key] == totals[key]:
             rest = f"… and {totals[key] - _MOST_OF_A_RULE:,} more; --json lists them all"
             click.echo(f"{coloured(finding.severity)}: {finding.rule}: {rest}")

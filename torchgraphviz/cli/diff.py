@@ -1,7 +1,5 @@
 """`torchgraphviz diff`"""
 
-import gc
-
 import click
 
 from torchgraphviz.analysis.bind import Sizes
@@ -49,9 +47,6 @@ def command(
     """
     stem, formats = output or "diff", ",".join(lists) or None
     output_paths(stem, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)  # fails before the slow part
-    # Two large graphs are millions of objects with no cycles, and looking for some is slow.
-    gc.disable()
-    click.get_current_context().call_on_close(gc.enable)
     with progress(f"Comparing {new}"):
         difference = diff(old, new, tolerance=tolerance, sizes=sizes)
         files = write_diff(difference, stem, formats=formats) if output or formats else {}

@@ -6,7 +6,7 @@ import click
 
 from torchgraphviz.api import FORMATS, VIEWS, draw_graph
 from torchgraphviz.cli.options import progress, size_options
-from torchgraphviz.cli.streams import coloured
+from torchgraphviz.cli.streams import show_finding
 from torchgraphviz.ir.text import printable
 
 _MOST_FINDINGS = 20
@@ -70,8 +70,7 @@ def command(model: str, output: str, formats: tuple[str, ...], **options: Any) -
         report = draw_graph(model, output, formats=",".join(formats) or None, **options)
     click.echo(printable(f"{report.graph.name}: {report.headline}"))
     for finding in report.findings[:_MOST_FINDINGS]:
-        text = "\n".join(map(printable, str(finding).split("\n")))
-        click.echo(text.replace(finding.severity, coloured(finding.severity), 1))
+        show_finding(finding)
     if (rest := len(report.findings) - _MOST_FINDINGS) > 0:
         click.echo(f"... and {rest:,} more, which `torchgraphviz check` lists.")
     for path in report.files.values():

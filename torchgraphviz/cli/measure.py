@@ -143,16 +143,13 @@ def _cells(error: TensorError) -> list[str]:
 
     low, high = error.observed_min, error.observed_max
     return [
-        *(
-            error.id,
-            error.name,
-            text(error.local_sqnr_db, "8.1f"),
-            text(error.total_sqnr_db, "8.1f"),
-        ),
-        *(text(error.rmse_over_scale, "10.3f"), text(error.clipped_share, "7.2%")),
-        *(
-            text(error.levels_used, "6"),
-            "" if low is None or high is None else range_text(low, high),
-        ),
+        error.id,
+        error.name,
+        text(error.local_sqnr_db, "8.1f"),
+        text(error.total_sqnr_db, "8.1f"),
+        text(error.rmse_over_scale, "10.3f"),
+        text(error.clipped_share, "7.2%"),
+        text(error.levels_used, "6"),
+        "" if low is None or high is None else range_text(low, high),
         error.module,
     ]

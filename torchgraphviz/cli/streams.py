@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.text import printable
 
 _PLAIN = {"…": "...", "×": "x", "·": "-", "∞": "inf", "−": "-", "–": "-", "›": ">", "→": "->"}
@@ -54,6 +55,10 @@ def complain(level: str, message: str) -> None:
 def coloured(level: str) -> str:
     """A severity in its colour, which click leaves out unless it writes to a terminal."""
     return level if os.environ.get("NO_COLOR") else click.style(level, _COLOURS[level], bold=True)
+
+
+def show_finding(finding: Finding) -> None:
+    click.echo(coloured(finding.severity) + str(finding).removeprefix(finding.severity))
 
 
 def _plainer(error: UnicodeError) -> tuple[str, int]:

@@ -113,6 +113,12 @@ def refs_in(argument: Argument) -> Iterator[Ref]:
                 yield from refs_in(item)
 
 
+def enclosing_paths(module: str) -> list[str]:
+    """`a`, `a.b` and `a.b.c` for `a.b.c`."""
+    parts = module.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
 def id_order(id: str) -> tuple[int, ...]:
     """A sort key that puts ids in graph order."""
     return tuple(map(int, id[1:].split(".")))

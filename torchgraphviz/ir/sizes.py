@@ -16,6 +16,7 @@ Size = int | str
 """A number, or an expression such as `2*batch`."""
 
 MAX_EXPRESSION_LENGTH = 20_000
+SYMBOL = re.compile(r"\b[^\W\d]\w*\b(?!\()")
 _MAX_BITS = 256
 _MAX_TERMS = 1024
 
@@ -105,7 +106,7 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def symbols_in(size: Size) -> list[str]:
-    return [] if isinstance(size, int) else re.findall(r"\b[^\W\d]\w*\b(?!\()", size)
+    return [] if isinstance(size, int) else SYMBOL.findall(size)
 
 
 def element_count(shape: tuple[Size, ...] | None) -> int | None:

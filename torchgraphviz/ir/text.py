@@ -29,6 +29,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def json_number(number: float | None) -> float | str | None:
+    """JSON has no infinity or NaN, and those are the scales that matter most."""
+    return number if number is None or math.isfinite(number) else str(number)
+
+
 def number_text(number: float) -> str:
     """Whole numbers in full, others to four significant digits."""
     if not math.isfinite(number):

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 
 from torchgraphviz.ir.listing import aligned
+from torchgraphviz.ir.op import enclosing_paths
 from torchgraphviz.run.control_flow import CONTROL_FLOW
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.signature import Inputs
@@ -25,9 +26,8 @@ def profile_text(model: Model, inputs: Inputs) -> str:
     total = sum(seconds.values())
     modules: dict[str, float] = defaultdict(float)
     for op in ops:
-        paths = {call.path for call in op.modules}
         # Containers such as ModuleList are never called, so they are in no stack.
-        paths |= {p[:index] for p in paths for index, letter in enumerate(p) if letter == "."}
+        paths = {path for call in op.modules for path in enclosing_paths(call.path)}
         for path in paths or [_CONVERSIONS if op.role == "folded" else "(top level)"]:
             modules[path] += seconds[op.id]
 

@@ -14,7 +14,6 @@ from torchgraphviz.write.dot import dot_source
 from torchgraphviz.write.files import write_file
 from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render, svg_size
 
-FORMATS = ("svg", "png", "pdf", "dot")
 MAX_WIDTH, MAX_HEIGHT = 1400, 8000
 _LARGEST_FOCUS_IN_FULL = 600
 _LARGEST_BITMAP_SIDE = 32767 * 72 / 96

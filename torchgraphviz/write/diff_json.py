@@ -1,10 +1,10 @@
 """A difference as JSON."""
 
 import json
-import math
 from dataclasses import asdict
 
 from torchgraphviz.ir.difference import Change, Difference
+from torchgraphviz.ir.text import json_number
 
 _MOST_CHANNELS = 32
 
@@ -25,15 +25,10 @@ def _entry(change: Change) -> dict[str, object]:
     names = "kind", "aspect", "name", "module", "old_id", "new_id", "old", "new"
     entry: dict[str, object] = {name: getattr(change, name) for name in names}
     if change.shift:
-        entry["ratio"] = _number(change.ratio)
+        entry["ratio"] = json_number(change.ratio)
         entry["channels_changed"] = change.shift.count
         entry["channels"] = [
-            {name: _number(value) for name, value in channel._asdict().items()}
+            {name: json_number(value) for name, value in channel._asdict().items()}
             for channel in change.shift.channels(_MOST_CHANNELS)
         ]
     return entry
-
-
-def _number(value: float | None) -> float | str | None:
-    """JSON has no infinity or NaN, and these are the scales that matter most."""
-    return value if value is None or math.isfinite(value) else str(value)

@@ -15,6 +15,7 @@ from torchgraphviz.ir.graph import Graph, Output, Scope
 from torchgraphviz.ir.op import Argument, Op, Operand, Ref, id_order
 from torchgraphviz.ir.sizes import Symbol
 from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.text import json_number
 from torchgraphviz.readers.snapshot import FORMAT, VERSION
 
 MAX_CHANNEL_SCALES = 262_144
@@ -89,9 +90,9 @@ class _Writer:
             shape=tensor.shape,
             size=tensor.size,
             encodings=[_encoding(encoding) for encoding in tensor.encodings] or None,
-            min=stats and _number(stats.low),
-            max=stats and _number(stats.high),
-            samples=stats and [_number(sample) for sample in stats.samples],
+            min=stats and json_number(stats.low),
+            max=stats and json_number(stats.high),
+            samples=stats and [json_number(sample) for sample in stats.samples],
             folded=tensor.is_folded or None,
             static=tensor.is_static or None,
             unused=tensor.is_unused or None,
@@ -186,7 +187,7 @@ def _encoding(encoding: Encoding) -> _Fields:
         is_shared = len(zero_points) == len(scales) and zero_points.min() == zero_points.max()
         short = _shortest_float32(scales)
         return fields | _stated(
-            zero_point=_number(zero_points[0].item()) if is_shared else None,
+            zero_point=json_number(zero_points[0].item()) if is_shared else None,
             zero_points=None if is_shared else _numbers(zero_points),
             float32=short is not None or None,
             scales=_numbers(scales if short is None else short),
@@ -194,12 +195,12 @@ def _encoding(encoding: Encoding) -> _Fields:
     if summary:
         fields["summary"] = _stated(
             count=summary.count,
-            scale_min=_number(summary.scale_min),
-            scale_max=_number(summary.scale_max),
-            zero_point_min=_number(summary.zero_point_min),
-            zero_point_max=_number(summary.zero_point_max),
-            real_min=_number(summary.real_min),
-            real_max=_number(summary.real_max),
+            scale_min=json_number(summary.scale_min),
+            scale_max=json_number(summary.scale_max),
+            zero_point_min=json_number(summary.zero_point_min),
+            zero_point_max=json_number(summary.zero_point_max),
+            real_min=json_number(summary.real_min),
+            real_max=json_number(summary.real_max),
             digest=summary.digest,
         )
     return fields
@@ -215,12 +216,7 @@ def _shortest_float32(scales: Array) -> Array | None:
 
 def _numbers(array: Array) -> list[Any]:
     numbers: list[Any] = (array.astype(int) if array.dtype == bool else array).tolist()
-    return numbers if np.isfinite(array).all() else [_number(number) for number in numbers]
-
-
-def _number(number: float | None) -> float | str | None:
-    """JSON has no infinity or NaN, and those are the scales that matter most."""
-    return number if number is None or math.isfinite(number) else str(number)
+    return numbers if np.isfinite(array).all() else [json_number(number) for number in numbers]
 
 
 def _stated(**fields: object) -> _Fields:

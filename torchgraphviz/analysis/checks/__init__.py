@@ -12,7 +12,7 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import SEVERITIES, CheckRecord, Finding
 from torchgraphviz.ir.graph import Graph, near_matches
 from torchgraphviz.ir.measurement import Measurement
-from torchgraphviz.ir.op import id_order
+from torchgraphviz.ir.op import enclosing_paths, id_order
 from torchgraphviz.ir.text import counted
 
 RULES: Mapping[str, Rule] = {
@@ -129,9 +129,7 @@ def _ignoring(ignore: Sequence[str], graph: Graph) -> Callable[[str, str], bool]
     def is_ignored(rule: str, id: str) -> bool:
         names = [id]
         if tensor := graph.tensor.get(id):
-            path = tensor.module.split(".")
-            modules = (".".join(path[: depth + 1]) for depth in range(len(path)))
-            names += [id[1:], tensor.name, tensor.node, *modules]
+            names += [id[1:], tensor.name, tensor.node, *enclosing_paths(tensor.module)]
         return any(n == glob or fnmatchcase(n, glob) for glob in globs[rule] for n in names)
 
     return is_ignored

@@ -1,6 +1,5 @@
 """Compares the ops, connections and types of two matched graphs."""
 
-import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -9,11 +8,11 @@ from torchgraphviz.analysis.diff.matching import Matching, Side, is_used_weight
 from torchgraphviz.ir.difference import NO_DELEGATE, Aspect, Change
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand
+from torchgraphviz.ir.sizes import SYMBOL
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import argument_text, encoding_text, shape_text, type_text
 
 _Facts = Iterator[tuple[Aspect, str, str]]
-_NAME = re.compile(r"\b[^\W\d]\w*\b(?!\()")
 
 
 def unpaired(side: Side, other: Side, aspect: Literal["added", "removed"]) -> Iterator[Change]:
@@ -160,11 +159,11 @@ def _tensor_facts(old: Tensor, new: Tensor, old_graph: Graph, new_graph: Graph) 
         yield "shape", _with_ranges(old, old_graph), _with_ranges(new, new_graph)
     elif old.shape != new.shape:
         before, after = shape_text(old.shape), shape_text(new.shape)
-        if _NAME.sub("n", before) != _NAME.sub("n", after):
+        if SYMBOL.sub("n", before) != SYMBOL.sub("n", after):
             yield "shape", before, after
 
 
 def _with_ranges(tensor: Tensor, graph: Graph) -> str:
     """A symbol's name differs between a program and its file, but its range does not."""
     ranges = {symbol.name: symbol.range_text for symbol in graph.symbols}
-    return _NAME.sub(lambda name: ranges.get(name[0], "n"), shape_text(tensor.shape))
+    return SYMBOL.sub(lambda name: ranges.get(name[0], "n"), shape_text(tensor.shape))
