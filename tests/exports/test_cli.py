@@ -15,7 +15,7 @@ from openpyxl import load_workbook
 import torchgraphviz as tgv
 from torchgraphviz.cli import COMMANDS, main
 
-SNAPSHOT = Path(__file__).with_name("snapshot_v1.json")
+SNAPSHOT = Path(__file__).parents[1] / "files" / "snapshot_v1.json"
 
 
 def run(*arguments):

@@ -17,7 +17,7 @@ import torchgraphviz as tgv
 from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.errors import ReadError
 
-VERSION_1 = Path(__file__).with_name("snapshot_v1.json")
+VERSION_1 = Path(__file__).parents[1] / "files" / "snapshot_v1.json"
 qd = torch.ops.quantized_decomposed
 
 

@@ -221,7 +221,7 @@ def test_rule_on_a_model_and_on_its_snapshot(rule, case):
 
 def test_every_rule_is_tested_and_documented():
     assert {*CASES, "clipping"} == set(RULES)
-    page = (Path(__file__).parents[1] / "docs" / "checks.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "checks.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == {*RULES, "not-checked"}
 
 

@@ -25,7 +25,7 @@ from torchgraphviz.analysis.cost import op_costs, total_cost
 from torchgraphviz.cli import main
 from torchgraphviz.errors import ReadError
 
-SNAPSHOT = Path(__file__).with_name("snapshot_v1.json")
+SNAPSHOT = Path(__file__).parents[1] / "files" / "snapshot_v1.json"
 NAMES = ["pt2e_per_channel_ep", "cond_qdq_inside_ep", "dynamic_shape_ep", "group_and_token_ep"]
 PARTS = ["models/model.json", "data/weights/model_weights_config.json"]
 ODD = [None, True, -1, 0, 3, 2**40, 10**30, 0.5, "", "x", "nan", "a +", "\ud800", [], [[]], [7], {}]

@@ -24,7 +24,7 @@ from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError
 from torchgraphviz.review import diff, write_diff
 
-WORKFLOW = Path(__file__).parents[1] / "examples" / "review-model.yml"
+WORKFLOW = Path(__file__).parents[2] / "examples" / "review-model.yml"
 
 
 def summary(difference):

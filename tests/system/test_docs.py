@@ -15,7 +15,7 @@ from evidence import svg_text
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 pytestmark = pytest.mark.xdist_group("docs")
 
