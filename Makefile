@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 export QNN_SDK_ROOT :=
 
-.PHONY: demo test lint benchmark pictures system-tools actionlint
+.PHONY: demo quick test lint benchmark pictures system-tools actionlint
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/demo.py
+
+quick: .venv/quick.installed
+	$(BIN)/python -m pytest -n 2 -q tests/quick $(ARGS)
 
 test: .venv/dev.installed node_modules/.package-lock.json system-tools actionlint
 	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" OMP_NUM_THREADS=1 \
@@ -26,7 +29,7 @@ pictures: .venv/examples.installed
 
 .venv/%.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0
+	test $* = quick || $(BIN)/python -m pip install --quiet torch==2.13.0
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 

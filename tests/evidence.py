@@ -1,11 +1,13 @@
-"""Reads our files back, and gets expected values from torch itself."""
+"""Reads our files back, and gets expected values from torch itself.
+
+Only the functions that run a program import torch, so the quick tests can use the rest.
+"""
 
 import xml.etree.ElementTree as ET
 from collections import defaultdict
 
 import numpy as np
 import openpyxl
-import torch
 
 
 def sheets(path):
@@ -34,9 +36,13 @@ def row_named(book, name):
 
 def parameters(scales, zero_points):
     """Scales as float32 with their zero points, in a form that can be put in a set."""
-    scales = torch.as_tensor(scales).detach().float().flatten()
-    zero_points = torch.as_tensor(0 if zero_points is None else zero_points).flatten()
-    return tuple(scales.tolist()), tuple(zero_points.double().expand(len(scales)).tolist())
+    scales = _flat(scales).astype(np.float32)
+    zero_points = np.broadcast_to(_flat(0 if zero_points is None else zero_points), len(scales))
+    return tuple(scales.tolist()), tuple(zero_points.tolist())
+
+
+def _flat(numbers):
+    return np.array(numbers.tolist() if hasattr(numbers, "tolist") else numbers, float).ravel()
 
 
 def workbook_parameters(book):
@@ -59,29 +65,35 @@ def workbook_parameters(book):
     return found
 
 
-class _Watcher(torch.fx.Interpreter):
-    def __init__(self, module):
-        super().__init__(module)
-        self.seen = set()
-
-    def call_function(self, target, args, kwargs):
-        if "dequantize" in str(target) or "fake_quantize" in str(target):
-            schema = getattr(target, "_schema", None) or target.default._schema
-            given = dict(zip((a.name for a in schema.arguments), args, strict=False))
-            scales = given.get("scale", given.get("scales"))
-            self.seen.add(parameters(scales, given.get("zero_point", given.get("zero_points"))))
-        return super().call_function(target, args, kwargs)
-
-
 def reaching_dequantize(program, *batches):
     """The `parameters` that dequantize ops get on every one of the batches."""
+    return {found for _, found in dequantized(program, *batches)}
+
+
+def dequantized(program, *batches):
+    """Pairs of a dequantize node and the `parameters` that it gets on every one of the batches."""
+    import torch
+
+    class Watcher(torch.fx.Interpreter):
+        def run_node(self, node):
+            name = str(node.target) if node.op == "call_function" else ""
+            if "dequantize" in name or "fake_quantize" in name:
+                runs[-1].add((node, self.parameters_of(node)))
+            return super().run_node(node)
+
+        def parameters_of(self, node):
+            schema = getattr(node.target, "_schema", None) or node.target.default._schema
+            values, _ = self.fetch_args_kwargs_from_env(node)
+            given = dict(zip((a.name for a in schema.arguments), values, strict=False))
+            scales = given.get("scale", given.get("scales"))
+            return parameters(scales, given.get("zero_point", given.get("zero_points")))
+
     module = program.module() if isinstance(program, torch.export.ExportedProgram) else program
     runs = []
     for batch in batches:
-        watcher = _Watcher(module)
+        runs.append(set())
         with torch.no_grad():
-            watcher.run(*batch, enable_io_processing=False)
-        runs.append(watcher.seen)
+            Watcher(module).run(*batch, enable_io_processing=False)
     return set.intersection(*runs)
 
 

@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import recipes
-import torch
 
 from torchgraphviz.analysis.checks import record_checks
 from torchgraphviz.ir.encoding import Encoding
@@ -21,6 +19,9 @@ from torchgraphviz.write.snapshot import snapshot_text
 
 def archive(program, path="model.pt2"):
     """`program` may be the name of a recipe."""
+    import recipes  # here, so that the quick tests can use the rest without torch
+    import torch
+
     torch.export.save(recipes.built(program) if isinstance(program, str) else program, path)
     return Path(path)
 
@@ -70,6 +71,8 @@ def every_field(value):
 
 def command_line(*arguments, prelude="", env=(), **options):
     """`prelude` is code to run before the command."""
+    blocked = {name: None for name, module in sys.modules.items() if module is None}
+    prelude = f"import sys; sys.modules.update({blocked})\n{prelude}"
     code = f"{prelude}\nimport runpy; runpy.run_module('torchgraphviz', run_name='__main__')"
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", **options}
     environment = {**os.environ, "PYTHONIOENCODING": "utf-8", **dict(env)}
