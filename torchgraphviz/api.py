@@ -1,11 +1,11 @@
-"""`draw_graph`: from a program to its files. Writers are imported when used, to start quickly."""
+"""`draw_graph`: from a program to its files."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from torchgraphviz.analysis.checks import record_checks, run_checks
+from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import Graph
@@ -14,9 +14,11 @@ from torchgraphviz.loading import read
 from torchgraphviz.report import Report
 from torchgraphviz.view.focus import select
 from torchgraphviz.view.marks import finding_marks
-from torchgraphviz.write.files import output_paths, write_file
+from torchgraphviz.write.contents import Contents
+from torchgraphviz.write.files import output_paths
+from torchgraphviz.write.formats import FORMATS as FORMATS
+from torchgraphviz.write.formats import write_formats
 
-FORMATS = ("svg", "png", "pdf", "dot", "xlsx", "html", "md", "json")
 DEFAULT_FORMATS = ("svg", "xlsx")
 VIEWS = ("auto", "full", "raw")
 
@@ -97,37 +99,20 @@ def write_report(
         marks += error_marks(measurement)
         more_sheets = [*more_sheets, partial(add_error_sheet, graph=graph, measurement=measurement)]
         summary += " · error measured on random data" if measurement.is_random else ""
-    if "xlsx" in paths:
-        from torchgraphviz.write.workbook import write_workbook
-
-        write_workbook(paths["xlsx"], graph, findings, selected, channels == "all", more_sheets)
-    if "json" in paths:
-        from torchgraphviz.write.snapshot import snapshot_text
-
-        write_file(paths["json"], snapshot_text(graph, record_checks(graph)))
-    if "md" in paths:
-        from torchgraphviz.write.markdown import model_markdown
-
-        write_file(paths["md"], model_markdown(graph, findings, measurement))
-    if "html" in paths:
-        from torchgraphviz.write.page import page_text
-
-        write_file(paths["html"], page_text(graph, findings, measurement, summary, timeout))
-    svg = None
-    if images := {name: paths[name] for name in paths if name in ("svg", "png", "pdf", "dot")}:
-        from torchgraphviz.write.diagram import write_diagram
-
-        heading = summary if focus is None else f"focus: {focus} · whole model: {summary}"
-        written, svg = write_diagram(
-            graph,
-            images,
-            headline=heading,
-            marks=marks,
-            view=view,
-            selected=selected,
-            timeout=timeout,
-        )
-        paths = {n: p for n, p in paths.items() if n in written or n not in images} | written
+    contents = Contents(
+        graph,
+        summary,
+        marks=marks,
+        findings=findings,
+        measurement=measurement,
+        view=view,
+        focus=focus,
+        selected=selected,
+        all_channels=channels == "all",
+        timeout=timeout,
+        more_sheets=more_sheets,
+    )
+    paths, svg = write_formats(contents, paths)
     return Report(paths, graph, findings, summary, measurement, svg)
 
 

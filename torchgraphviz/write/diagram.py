@@ -10,6 +10,7 @@ from torchgraphviz.ir.graph import Graph
 from torchgraphviz.view.choose import pictures, whole_picture
 from torchgraphviz.view.marks import Mark
 from torchgraphviz.view.picture import Picture
+from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.dot import dot_source
 from torchgraphviz.write.files import write_file
 from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render, svg_size
@@ -30,6 +31,22 @@ class Drawing:
         """Above 1 if it is too large for a PR."""
         width, height = svg_size(self.images["svg"])
         return max(width / MAX_WIDTH, height / MAX_HEIGHT)
+
+
+def write_pictures(
+    contents: Contents, paths: Mapping[str, Path]
+) -> tuple[dict[str, Path], str | None]:
+    focus = "" if contents.focus is None else f"focus: {contents.focus} · whole model: "
+    return write_diagram(
+        contents.graph,
+        paths,
+        headline=focus + contents.headline,
+        marks=contents.marks,
+        view=contents.view,
+        selected=contents.selected,
+        fold_unmarked=contents.difference is not None,
+        timeout=contents.timeout,
+    )
 
 
 def write_diagram(

@@ -1,25 +1,16 @@
 """The workbook of every tensor's scales and offsets."""
 
-from collections.abc import Callable, Collection, Sequence
 from itertools import islice
 from pathlib import Path
 
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
 from torchgraphviz.write import tables as t
-from torchgraphviz.write.sheets import Book, new_workbook
+from torchgraphviz.write.contents import Contents
+from torchgraphviz.write.sheets import new_workbook
 from torchgraphviz.write.summary_sheet import fill_summary
 
 
-def write_workbook(
-    path: Path,
-    graph: Graph,
-    findings: Sequence[Finding],
-    selected: Collection[str] | None = None,
-    all_channels: bool = False,
-    more_sheets: Sequence[Callable[[Book], object]] = (),
-) -> None:
-    tables = t.Tables(graph, findings, selected, all_channels)
+def write_workbook(path: Path, contents: Contents) -> None:
+    tables = t.Tables(contents.graph, contents.findings, contents.selected, contents.all_channels)
     with new_workbook(path) as book:
         fill_summary(book.create_sheet("Summary"), tables)
         book.add_table("Activations", t.ACTIVATION_COLUMNS, tables.activation_rows())
@@ -29,7 +20,7 @@ def write_workbook(
             rows = islice(channels, t.ROWS_PER_SHEET)
             book.add_table(t.channel_sheet(start)[0], t.CHANNEL_COLUMNS, rows)
         book.add_table("Ops", t.OP_COLUMNS, tables.op_rows())
-        if findings:
+        if contents.findings:
             book.add_table("Findings", t.FINDING_COLUMNS, tables.finding_rows())
-        for add_sheet in more_sheets:
+        for add_sheet in contents.more_sheets:
             add_sheet(book)

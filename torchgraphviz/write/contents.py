@@ -1,0 +1,32 @@
+"""What the writers are handed."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torchgraphviz.ir.finding import Finding
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.measurement import Measurement
+from torchgraphviz.view.marks import Mark
+
+if TYPE_CHECKING:
+    from torchgraphviz.ir.difference import Difference
+
+
+@dataclass(frozen=True)
+class Contents:
+    """One model or, with `difference`, what changed on the way to it."""
+
+    graph: Graph
+    headline: str
+    marks: Sequence[Mark] = ()
+    findings: Sequence[Finding] = ()
+    measurement: Measurement | None = None
+    difference: "Difference | None" = None
+    view: str = "auto"
+    focus: str | int | None = None
+    selected: Collection[str] | None = None
+    """The ids that `focus` stands for."""
+    all_channels: bool = False
+    timeout: float = 60
+    more_sheets: Sequence[Callable[[Any], object]] = ()

@@ -1,0 +1,64 @@
+"""Which writer makes which format. Each is imported when it is used, to start quickly."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torchgraphviz.analysis.checks import record_checks
+from torchgraphviz.write.contents import Contents
+from torchgraphviz.write.files import write_file
+
+
+def _workbook(path: Path, contents: Contents) -> None:
+    if contents.difference is None:
+        from torchgraphviz.write.workbook import write_workbook
+
+        write_workbook(path, contents)
+    else:
+        from torchgraphviz.write.diff_workbook import write_diff_workbook
+
+        write_diff_workbook(path, contents.difference)
+
+
+def _page(path: Path, contents: Contents) -> None:
+    from torchgraphviz.write.page import page_text
+
+    shown = contents.graph, contents.findings, contents.measurement, contents.headline
+    write_file(path, page_text(*shown, contents.timeout))
+
+
+def _markdown(path: Path, contents: Contents) -> None:
+    if contents.difference is None:
+        from torchgraphviz.write.markdown import model_markdown
+
+        write_file(path, model_markdown(contents.graph, contents.findings, contents.measurement))
+    else:
+        from torchgraphviz.write.diff_markdown import diff_markdown
+
+        write_file(path, diff_markdown(contents.difference))
+
+
+def _snapshot(path: Path, contents: Contents) -> None:
+    from torchgraphviz.write.snapshot import snapshot_text
+
+    write_file(path, snapshot_text(contents.graph, record_checks(contents.graph)))
+
+
+_WRITERS = {"xlsx": _workbook, "html": _page, "md": _markdown, "json": _snapshot}
+_PICTURES = ("svg", "png", "pdf", "dot")
+FORMATS = (*_PICTURES, *_WRITERS)
+
+
+def write_formats(
+    contents: Contents, paths: Mapping[str, Path]
+) -> tuple[dict[str, Path], str | None]:
+    """The files written, by format, and the SVG if a picture was laid out."""
+    for name, path in paths.items():
+        if name in _WRITERS:
+            _WRITERS[name](path, contents)
+    # The pictures share one layout, so one call writes them all.
+    if not (pictures := {name: path for name, path in paths.items() if name in _PICTURES}):
+        return dict(paths), None
+    from torchgraphviz.write.diagram import write_pictures
+
+    drawn, svg = write_pictures(contents, pictures)
+    return {n: p for n, p in paths.items() if n in drawn or n not in pictures} | drawn, svg
