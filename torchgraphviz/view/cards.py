@@ -72,7 +72,15 @@ def group_card(group: Group, graph: Graph, inside: str) -> Card:
     place = shortened(relative_path(group.place, inside), 40)
     title = shortened(group.title, _LONGEST_TITLE)
     return Card(
-        group.key, kind, title, place, _capped(rows), ids, is_folded=True, tooltip=group.place
+        group.key,
+        kind,
+        title,
+        place,
+        _capped(rows),
+        ids,
+        is_folded=True,
+        tooltip=group.place,
+        focus=group.focus or group.place,
     )
 
 

@@ -140,7 +140,7 @@ def _notes(picture: Picture) -> tuple[str, ...]:
         largest = max(folded, key=lambda card: len(card.ids))
         hidden = counted(sum(len(card.ids) for card in folded), "op")
         notes.append(f"{hidden} folded into {counted(len(folded), 'double-bordered card')}.")
-        if example := largest.tooltip.partition(" … ")[0]:
+        if example := largest.focus:
             notes[0] += f' Open one with focus="{example}".'
     if folded or any(len(card.ids) > 2 for card in picture.cards):
         notes.append('Runs of ops without scales may share a card. view="full" draws every op.')

@@ -69,7 +69,8 @@ class Composer:
             else:
                 edges.append(Edge(source, target, span))
         above = _above_first_reader(cards, by_name, ranks)
-        return Picture(with_references(cards, by_name, self._graph), tuple(edges), above=above)
+        named = with_references(cards, by_name, self._graph)
+        return Picture(named, tuple(edges), above=above, has_named_edges=bool(by_name))
 
     def _placed(
         self, group: Group, is_open: Callable[[Group], bool], frames: tuple[Frame, ...], inside: str

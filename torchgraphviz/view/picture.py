@@ -36,6 +36,8 @@ class Card:
     """Set when no frame says who runs it."""
     is_folded: bool = False
     tooltip: str = ""
+    focus: str = ""
+    """The `focus` that opens a folded card."""
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,5 @@ class Picture:
     """What was folded, and how to open it."""
     above: tuple[tuple[str, str], ...] = ()
     """Pairs of cards with no edge, of which the first belongs higher up."""
+    has_named_edges: bool = False
+    """Some edges are left out, and their tensors are named on the cards instead."""

@@ -127,12 +127,15 @@ def _repeat(items: list[Item], period: int) -> Group:
     if isinstance(first, Group) and isinstance(last, Group) and first.kind == last.kind == "module":
         titles = [item.title if isinstance(item, Group) else "op" for item in items[:period]]
         title = " + ".join(titles) if period <= 3 else f"{period} modules"
-        return Group("repeat", f"{title} × {count}", _path_span(first.place, last.place), items)
+        place = _path_span(first.place, last.place)
+        return Group("repeat", f"{title} × {count}", place, items, count, focus=first.place)
     units = [unit for item in items[:period] for unit in units_in(item)]
     titles = [op.title for unit in units for op in unit.ops]
     title = " → ".join(titles) if len(titles) <= 3 else f"block of {len(titles)} ops"
     port = units[0].tensor or units[0].output
-    return Group("repeat", f"{title or (port and port.role)} × {count}", id_span(items), items)
+    return Group(
+        "repeat", f"{title or (port and port.role)} × {count}", id_span(items), items, count
+    )
 
 
 def _path_span(first: str, last: str) -> str:

@@ -21,6 +21,10 @@ class Group:
     title: str
     place: str
     children: list["Group | Unit"] = field(default_factory=list)
+    count: int = 1
+    """How many like blocks a repeat holds."""
+    focus: str = ""
+    """The `focus` that draws it, or the first block of a repeat, where `place` is not that."""
 
     @cached_property
     def units(self) -> list[Unit]:

@@ -56,7 +56,7 @@ def flowchart(
     if len(edges) < len(picture.edges) or len(cards) < len(picture.cards):
         lost_cards, lost_edges = len(picture.cards) - len(cards), len(picture.edges) - len(edges)
         notes.append(f"{counted(lost_cards, 'card')} and {counted(lost_edges, 'edge')} left out.")
-    if any(label == "uses" for card in cards for label, _ in card.rows):
+    if picture.has_named_edges:
         notes.append("Edges from widely shared tensors are not drawn.")
     return text, notes
 
