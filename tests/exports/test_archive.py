@@ -87,7 +87,12 @@ def test_vocabulary_is_torchs():
         (archive_schema.LAYOUTS, serialize._SERIALIZE_TO_TORCH_LAYOUT),
         (archive_schema.MEMORY_FORMATS, serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT),
     ]:
-        assert ours == {code: str(each).removeprefix("torch.") for code, each in theirs.items()}
+        assert {code: f"torch.{ours[code]}" for code in theirs} == {
+            code: str(each) for code, each in theirs.items()
+        }
+    assert {*schema.Argument.__annotations__, "as_name"} == {
+        *archive_schema.Argument.__annotations__
+    }
     known = {*archive_graph._LEAVES, *archive_graph._WRAPPERS, *archive_graph._LIST_ITEMS}
     assert set(schema.Argument.__annotations__) - known == {"as_graph", "as_string_to_argument"}
 

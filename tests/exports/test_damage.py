@@ -47,7 +47,6 @@ FOREIGN = {
     ".pte": lambda path: Path(path).write_bytes(recipes.built("embedding_byte_manager").buffer),
     "ONNX": writing(b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0:\x00"),  # ir_version, producer, graph
     "not a .pt2 archive": lambda path: saved.zipped({"notes.txt": ""}, path),
-    "torch 2.7 or older": lambda path: saved.zipped({"serialized_exported_program.json": ""}, path),
     "holds no graph": lambda path: saved.zipped(
         {"archive_format": "pt2", "archive_version": "0"}, path
     ),

@@ -6,18 +6,25 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir.op import ModuleCall, Ref
 from torchgraphviz.ir.sizes import Size
 from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.ir.values import Values
-from torchgraphviz.readers.archive_schema import DTYPES, LAYOUTS, MEMORY_FORMATS, exactly, named
+from torchgraphviz.readers import archive_schema as schema
+from torchgraphviz.readers.archive_schema import DTYPES, LAYOUTS, MEMORY_FORMATS, chosen, named
 from torchgraphviz.readers.assemble import MAX_SUBGRAPH_DEPTH
-from torchgraphviz.readers.limits import MAX_ARGUMENT_DEPTH, MAX_RANK
+from torchgraphviz.readers.limits import MAX_ARGUMENT_DEPTH, DamageError
 from torchgraphviz.readers.provenance import module_calls, source_line
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue, named_outputs
+
+_T = TypeVar("_T")
+ValuesOf = Callable[[str], Values | None]
+"""Gives the data of a stored tensor by its name."""
+OpenDelegate = Callable[[str], RawGraph]
+"""Reads a delegate from the text that ExecuTorch saves it as."""
 
 _STORED: dict[str, TensorRole] = {
     "parameter": "parameter",
@@ -37,167 +44,189 @@ _LIST_ITEMS = {
 }
 _WRAPPERS = ("as_sym_int", "as_sym_float", "as_sym_bool", "as_optional_tensor")
 _LEAVES: dict[str, Callable[[Any], Any]] = {
-    "as_tensor": lambda value: Ref(exactly(str, value["name"])),
-    "as_custom_obj": lambda value: Ref(exactly(str, value["name"])),
-    "as_name": lambda value: Ref(exactly(str, value)),
+    "as_tensor": lambda value: Ref(value.name),
+    "as_custom_obj": lambda value: Ref(value.name),
+    "as_name": Ref,
     "as_none": lambda _: None,
-    "as_int": lambda value: value if type(value) is bool else exactly(int, value),
-    "as_bool": lambda value: exactly(bool, value),
-    "as_string": lambda value: exactly(str, value),
+    "as_int": lambda value: value,
+    "as_bool": bool,
+    "as_string": str,
     "as_float": float,  # infinities and NaN are saved as text
-    "as_complex": lambda value: str(complex(float(value["real"]), float(value["imag"]))),
+    "as_complex": lambda value: str(complex(float(value.real), float(value.imag))),
     "as_scalar_type": lambda code: named(DTYPES, code, "dtype"),
     "as_layout": lambda code: named(LAYOUTS, code, "layout"),
     "as_memory_format": lambda code: named(MEMORY_FORMATS, code, "memory format"),
-    "as_device": lambda value: f"{value['type']}:{value['index']}".removesuffix(":None"),
+    "as_device": lambda value: f"{value.type}:{value.index}".removesuffix(":None"),
     "as_operator": lambda value: _target(value)[0],  # type: ignore[has-type]
 }
-_OPERATOR = re.compile(r"(?:torch\.ops|executorch\.exir\.dialects\.\w+\._ops)\.(.+)|#\w+:(.+)")
+_OPERATOR = re.compile(r"(?:torch\.ops|executorch\.exir\.dialects\.\w+\._?ops)\.(.+)|#\w+:(.+)")
 _OUTER_COMMA = re.compile(r",(?![^()]*\))")
 
 
-def read_program(program: Any, values_of: Callable[[str], Values | None]) -> RawGraph:
-    module = program["graph_module"]
-    signature = module["signature"]
-    raw = _GraphReader(module["graph"], 0).read()
-    for index, spec in enumerate(signature["input_specs"]):
-        ((kind, fields),) = spec.items()
-        node = raw.nodes[index]
-        if node.role != "input":
-            raise ValueError("the signature has more inputs than the graph")
+def read_program(
+    program: schema.Program, values_of: ValuesOf, open_delegate: OpenDelegate, depth: int = 0
+) -> RawGraph:
+    module, signature = program.graph_module, program.graph_module.signature
+    raw = _GraphReader(module.graph, open_delegate, depth).read()
+    counts = len(signature.input_specs), len(signature.output_specs)
+    if counts != (len(module.graph.inputs), len(raw.outputs)):
+        raise DamageError("its signature and its graph differ in their inputs or outputs")
+    for node, spec in zip(raw.nodes, signature.input_specs, strict=False):
+        kind, fields = chosen(spec)
         if kind in _STORED:
-            node.role, node.target = _STORED[kind], exactly(str, fields[f"{kind}_name"])
+            node.role, node.target = _STORED[kind], _name(fields, f"{kind}_name")
             node.values = values_of(node.target)
         elif kind == "constant_input":
-            node.name = node.target = exactly(str, fields["name"])
+            node.name = node.target = _name(fields, "name")
     outputs = []
-    for output, spec in zip(raw.outputs, signature["output_specs"], strict=True):
-        ((kind, fields),) = spec.items()
+    for output, spec in zip(raw.outputs, signature.output_specs, strict=True):
+        kind, fields = chosen(spec)
         if kind.endswith("_mutation"):
-            name = exactly(str, fields[kind.replace("_mutation", "_name")])
+            name = _name(fields, kind.replace("_mutation", "_name"))
             outputs.append(RawOutput(output.value, "state", name))
         else:
             outputs.append(output)
     ranges = {
-        symbol: (_bound(extent["min_val"]), _bound(extent["max_val"]))
-        for symbol, extent in program["range_constraints"].items()
+        symbol: (_bound(extent.min_val), _bound(extent.max_val))
+        for symbol, extent in program.range_constraints.items()
     }
     return replace(raw, outputs=named_outputs(outputs, _output_keys(module)), ranges=ranges)
 
 
 class _GraphReader:
-    def __init__(self, graph: Any, depth: int) -> None:
+    def __init__(self, graph: schema.Graph, open_delegate: OpenDelegate, depth: int) -> None:
         if depth > MAX_SUBGRAPH_DEPTH:
             raise ReadError(f"Subgraphs are nested more than {MAX_SUBGRAPH_DEPTH} deep.")
-        self._graph, self._depth = graph, depth
+        self._graph, self._open_delegate, self._depth = graph, open_delegate, depth
 
     def read(self) -> RawGraph:
         nodes = []
-        for index, given in enumerate(self._graph["inputs"]):
+        for index, given in enumerate(self._graph.inputs):
             value = self._value(given, f"input {index}")
             nodes.append(RawNode(value.key, value.key, [value], "input"))
-        for node in self._graph["nodes"]:
+        for node in self._graph.nodes:
             nodes += self._ops(node)
-        outputs = _leaves(tuple(map(self._argument, self._graph["outputs"])))
+        outputs = _leaves(tuple([self._argument(output) for output in self._graph.outputs]))
         return RawGraph(nodes, [RawOutput(value) for value in outputs])
 
-    def _ops(self, node: Any) -> Iterator[RawNode]:
+    def _ops(self, node: schema.Node) -> Iterator[RawNode]:
         """The node, then a `getitem` for each tensor taken out of a list among its results."""
-        target, has_schema = _target(node["target"])
-        outputs, metadata = node["outputs"], node["metadata"]
+        target, has_schema = _target(node.target)
+        outputs = node.outputs
         is_list = len(outputs) == 1 and "as_tensors" in outputs[0]
         if is_list:
             outputs = [{"as_tensor": tensor} for tensor in outputs[0]["as_tensors"]]
-        name = exactly(str, node.get("name") or target)  # older archives name only results
+        name = node.name or target  # older archives name only results
         results = [self._value(output, f"{name}.{i}") for i, output in enumerate(outputs)]
         raw = RawNode(name, target, results, arguments=self._arguments(node, target, has_schema))
         if is_list or len(results) != 1:
             raw.returns_many = bool(results)
         elif "as_none" in outputs[0]:
             raw.results = []
-        elif node.get("name"):
+        elif node.name:
             raw.returns_many = results[0].key != name  # it is then named after its getitem
         else:
             raw.name, raw.returns_many = results[0].key, target.startswith("higher_order.")
-            raw.returns_many &= not node.get("is_hop_single_tensor_return")
-        raw.modules = _module_calls(metadata.get("nn_module_stack", ""))
-        raw.source = source_line(metadata.get("stack_trace"))
+            raw.returns_many &= not node.is_hop_single_tensor_return
+        raw.modules = _module_calls(node.metadata.nn_module_stack)
+        raw.source = source_line(node.metadata.stack_trace)
         yield raw
         for result, output in zip(results, outputs, strict=True):
             for index, tensor in enumerate(output.get("as_tensors", ())):
-                if not tensor["name"].startswith(f"{name}_unused_"):
-                    part = self._tensor(tensor["name"])
+                if not tensor.name.startswith(f"{name}_unused_"):
+                    part = self._tensor(tensor.name)
                     item = RawNode(part.key, "operator.getitem", [part], source=raw.source)
                     yield replace(
                         item, modules=raw.modules, arguments={"0": Ref(result.key), "1": index}
                     )
 
-    def _arguments(self, node: Any, target: str, has_schema: bool) -> dict[str, Any]:
+    def _arguments(self, node: schema.Node, target: str, has_schema: bool) -> dict[str, Any]:
         found, order = {}, ()
-        for index, given in enumerate(node["inputs"]):
-            name = given["name"] if has_schema or given.get("kind") == 2 else ""
+        for index, given in enumerate(node.inputs):
+            name = given.name if has_schema or given.kind == schema.KEYWORD else ""
             if not name:
                 order = _edge_arguments().get(target, ()) if has_schema else ()
                 name = order[index] if index < len(order) else str(index)
-            found[exactly(str, name)] = self._argument(given["arg"])
+            is_subgraph = "as_graph" in given.arg
+            found[name] = self._subgraph(given.arg) if is_subgraph else self._argument(given.arg)
+        # ExecuTorch saves as text the two kinds of argument that the schema has no place for.
+        if target == "higher_order.executorch_call_delegate" and type(found.get("0")) is str:
+            found["0"] = self._open_delegate(found["0"])
+        elif target == "memory.alloc":
+            requests = tuple(map(_allocation, found.values()))
+            found = {"0": requests[0] if len(requests) == 1 else requests}
         return {name: found[name] for name in order if name in found} | found if order else found
 
-    def _argument(self, union: Any, depth: int = 0) -> Any:
-        ((kind, value),) = union.items()
+    def _subgraph(self, union: schema.Argument) -> RawGraph:
+        return _GraphReader(union["as_graph"].graph, self._open_delegate, self._depth + 1).read()
+
+    def _argument(self, union: Mapping[str, object], depth: int = 0) -> Any:
+        kind, value = chosen(union)
         if kind in _LEAVES:
             return _LEAVES[kind](value)
         if depth > MAX_ARGUMENT_DEPTH:
-            raise ValueError(f"an argument is nested more than {MAX_ARGUMENT_DEPTH} deep")
+            raise DamageError(f"an argument is nested more than {MAX_ARGUMENT_DEPTH} deep")
         if kind in _WRAPPERS:
             return self._argument(value, depth + 1)
         if kind == "as_graph":
-            return _GraphReader(value["graph"], self._depth + 1).read()
+            raise DamageError("it has a subgraph that is no argument of an op")
         if kind == "as_string_to_argument":
-            items = tuple([self._argument(item, depth + 1) for item in value.values()])
-            if any(isinstance(item, RawGraph) for item in items):
-                raise TypeError("a dict holds a subgraph")
-            return items
-        item_kind = named(_LIST_ITEMS, kind, "kind of argument")
-        return tuple([self._argument({item_kind: x}, depth + 1) for x in exactly(list, value)])
+            return tuple([self._argument(item, depth + 1) for item in value.values()])
+        return tuple([self._argument({_LIST_ITEMS[kind]: item}, depth + 1) for item in value])
 
-    def _value(self, union: Any, fallback_key: str) -> RawValue:
-        ((kind, value),) = union.items()
+    def _value(self, union: schema.Argument, fallback_key: str) -> RawValue:
+        kind, value = chosen(union)
         if kind == "as_tensor":
-            return self._tensor(value["name"])
+            return self._tensor(value.name)
         if kind == "as_custom_obj":
-            return RawValue(exactly(str, value["name"]))
+            return RawValue(value.name)
         scalar = kind.rpartition("_")[2]
         if kind.startswith("as_sym_") and "as_name" in value:
-            key = exactly(str, value["as_name"])
-            size = _size(self._graph["sym_int_values"][key]) if scalar == "int" else None
-            return RawValue(key, _SCALAR_TYPES[scalar], size=size)
-        size = exactly(int, value) if kind == "as_int" else None
+            key = value["as_name"]
+            size = _size(_entry(self._graph.sym_int_values, key)) if scalar == "int" else None
+            return RawValue(key, _SCALAR_TYPES.get(scalar), size=size)
+        size = int(value) if kind == "as_int" else None
         return RawValue(fallback_key, _SCALAR_TYPES.get(scalar), size=size)
 
     def _tensor(self, name: str) -> RawValue:
-        meta = self._graph["tensor_values"][name]
-        shape = tuple([_size(size) for size in meta["sizes"]])
-        if len(shape) > MAX_RANK:
-            raise ValueError(f"{name} has more than {MAX_RANK} axes")
-        return RawValue(name, named(DTYPES, meta["dtype"], "dtype"), shape)
+        meta = _entry(self._graph.tensor_values, name)
+        shape = tuple([_size(size) for size in meta.sizes])
+        return RawValue(name, named(DTYPES, meta.dtype, "dtype"), shape)
 
 
-def _size(union: Any) -> Size:
-    if "as_int" not in union:
-        return exactly(str, union["as_expr"]["expr_str"])
-    number = union["as_int"]
-    if type(number) is not int or abs(number) > 2**63:
-        raise ValueError(f"{str(number)[:40]} is not a size")
-    return number
+def _entry(table: Mapping[str, _T], name: str) -> _T:
+    if name not in table:
+        raise DamageError(f"it does not describe {name[:40]!r}")
+    return table[name]
 
 
-def _bound(number: object) -> int | None:
-    return None if number is None or abs(found := exactly(int, number)) >= 2**62 else found
+def _name(fields: Mapping[str, object], field: str) -> str:
+    if not isinstance(name := fields.get(field), str):
+        raise DamageError(f"its signature lacks a {field[:40]!r}")
+    return name
+
+
+def _size(size: schema.SymInt) -> Size:
+    if size.as_int is not None:
+        return size.as_int
+    if size.as_expr is None:
+        raise schema.UnknownSchemaError("a kind of size")
+    return size.as_expr.expr_str
+
+
+def _bound(number: int | None) -> int | None:
+    return None if number is None or abs(number) >= 2**62 else number
+
+
+def _allocation(text: object) -> object:
+    """The shape and dtype in text such as `(2, 16);7`. One with symbolic sizes stays text."""
+    if found := re.fullmatch(r"\(((?:\d{1,18}\b,? ?)*)\);(\d\d?)", str(text)):
+        shape = tuple(map(int, re.findall(r"\d+", found[1])))
+        return shape, named(DTYPES, int(found[2]), "dtype")
+    return text
 
 
 def _leaves(value: Any) -> list[Any]:
-    if isinstance(value, RawGraph):
-        raise TypeError("an output is a subgraph")
     return [leaf for item in value for leaf in _leaves(item)] if type(value) is tuple else [value]
 
 
@@ -207,7 +236,7 @@ def _target(saved: str) -> tuple[str, bool]:
     if found := _OPERATOR.fullmatch(saved):
         name = found[1] or found[2]
         return name, not name.startswith("higher_order.")
-    package, _, name = saved.rpartition(".")
+    package, _, name = saved.removeprefix("executorch.exir.").rpartition(".")
     return f"{package.lstrip('_').partition('.')[0]}.{name}", False
 
 
@@ -225,10 +254,13 @@ def _edge_arguments() -> Mapping[str, Any]:
     return {op: tuple(names.split()) for ops, names in pairs for op in ops.split()}
 
 
-def _output_keys(module: Any) -> object:
+def _output_keys(module: schema.GraphModule) -> object:
     """The keys of the dict that the model returns, if it returns one."""
+    calls = module.module_call_graph
+    if not calls or calls[0].signature is None:
+        return None
     try:
-        tree = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])[1]
+        tree = json.loads(calls[0].signature.out_spec)[1]
         return json.loads(tree["context"])
-    except (LookupError, TypeError, ValueError):
+    except (LookupError, RecursionError, TypeError, ValueError):
         return None

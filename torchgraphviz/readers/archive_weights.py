@@ -8,17 +8,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
 from torchgraphviz.errors import ReadError, TorchGraphvizWarning
 from torchgraphviz.ir.dtypes import Array, numpy_dtype
 from torchgraphviz.ir.values import Subclass, Values
-from torchgraphviz.readers.archive_schema import DTYPES, STRIDED, exactly, named
+from torchgraphviz.readers.archive_schema import DTYPES, STRIDED, Payload, SymInt, named
 from torchgraphviz.readers.archive_zip import CURE, ChangedError, Zip
+from torchgraphviz.readers.limits import DamageError
 
-MAX_BROADCAST_ELEMENTS = 1 << 28
+MAX_BROADCAST_ELEMENTS = 1 << 24
 _KEPT_UNPICKLED_BYTES = 8 << 20
 
 
@@ -31,21 +31,23 @@ class Weights:
         self._inflated = lru_cache(maxsize=2)(archive.read)
         self._unpickled = lru_cache(maxsize=1)(self._unpickle)
 
-    def values(self, key: str, folder: str, entry: Any) -> Values | None:
-        member, meta = folder + entry["path_name"], entry["tensor_meta"]
+    def values(self, key: str, folder: str, entry: Payload) -> Values | None:
+        member, meta = folder + entry.path_name, entry.tensor_meta
         if meta is None:  # a custom object
             return None
         if member not in self._archive.members:
             raise ReadError(f"{self._archive.path} lacks the data of {key!r}. {CURE}")
-        if entry["use_pickle"]:
+        if entry.use_pickle:
             return self._pickled(member)
         stored = self._archive.members[member].file_size
-        dtype = numpy_dtype(named(DTYPES, meta["dtype"], "dtype"))
+        dtype = numpy_dtype(named(DTYPES, meta.dtype, "dtype"))
         # Fake and meta tensors are saved as no bytes, which torch itself loads as zeros.
-        if dtype is None or not stored or meta["layout"] != STRIDED:
+        if dtype is None or not stored or meta.layout != STRIDED:
             return Values()
-        shape, strides = (_numbers(meta[part]) for part in ("sizes", "strides"))
-        (offset,) = _numbers([meta["storage_offset"]])
+        shape, strides = _numbers(meta.sizes), _numbers(meta.strides)
+        (offset,) = _numbers([meta.storage_offset])
+        if len(shape) != len(strides):
+            raise DamageError(f"{key!r} does not have a stride for each axis")
         if 0 in shape:
             return Values(lambda: np.empty(0, dtype))
         last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
@@ -63,6 +65,13 @@ class Weights:
             return np.ndarray(shape, dtype, fetch(member), offset * dtype.itemsize, steps)
 
         return Values(partial(self._if_unchanged, load), is_mapped=self._archive.is_mapped(member))
+
+    def pickled_together(self, data: bytes) -> Callable[[str], Values | None]:
+        """Looks up the tensors of a pickled state dict. One that it does not hold gives None."""
+        tensors = self._loaded(data) if data else {}
+        if not isinstance(tensors, dict):
+            return lambda key: Values()
+        return tensors.get
 
     def _if_unchanged(self, load: Callable[[], Array | None]) -> Array | None:
         try:
@@ -93,27 +102,34 @@ class Weights:
         return Values(partial(self._if_unchanged, load))
 
     def _unpickle(self, member: str) -> Values:
+        values = self._loaded(self._archive.read(member))
+        return values if isinstance(values, Values) else Values(subclass=Subclass("pickled tensor"))
+
+    def _loaded(self, data: bytes) -> Values | dict[str, Values] | None:
         """The one place where reading a file imports torch."""
-        data = self._archive.read(member)
-        cure = "Install the torch and torchao that wrote it"
         try:
             with _quietly():
                 import torch
 
                 from torchgraphviz.readers.torch_values import values_of
 
-                with contextlib.suppress(ImportError):
-                    import torchao  # noqa: F401  (declares its tensor classes safe to load)
-                return values_of(torch.load(io.BytesIO(data), "cpu", weights_only=True))
+                if b"torchao" in data:
+                    with contextlib.suppress(ImportError):
+                        import torchao  # noqa: F401  (declares its tensor classes safe to load)
+                loaded = torch.load(io.BytesIO(data), "cpu", weights_only=True)
+                if not isinstance(loaded, dict):
+                    return values_of(loaded)
+                return {key: values_of(t) for key, t in loaded.items() if torch.is_tensor(t)}
         except ImportError:
             cause = "torch is not installed"
         except Exception:  # the unpickler and the classes that it builds raise what they like
             cause = "torch.load(weights_only=True) refuses them"
         self._warn(
             f"{self._archive.path} has pickled weights whose scales are unreadable, because "
-            f"{cause}. {cure}, or call run_decompositions({{}}) before saving."
+            f"{cause}. Install the torch and torchao that wrote it, or call "
+            "run_decompositions({}) and save it with torch.export.save of torch 2.13 or later."
         )
-        return Values(subclass=Subclass("pickled tensor"))
+        return None
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -134,8 +150,8 @@ def _quietly() -> Iterator[None]:
         logging.disable(previous)
 
 
-def _numbers(sizes: Any) -> list[int]:
-    numbers = [exactly(int, size["as_int"]) for size in sizes]
-    if not all(0 <= number < 2**63 for number in numbers):
-        raise ValueError("a stored tensor has a size or stride out of range")
+def _numbers(sizes: list[SymInt]) -> list[int]:
+    numbers = [size.as_int for size in sizes if size.as_int is not None and size.as_int >= 0]
+    if len(numbers) < len(sizes):
+        raise DamageError("a stored tensor has a size or stride out of range")
     return numbers

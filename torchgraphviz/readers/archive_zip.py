@@ -36,6 +36,11 @@ class Zip:
         except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error):
             raise ReadError(f"{path} is a truncated or damaged archive. {CURE}") from None
 
+    def member(self, name: str) -> zipfile.ZipInfo:
+        if name not in self.members:
+            raise ReadError(f"{self.path} is damaged: it lacks {name!r}. {CURE}")
+        return self.members[name]
+
     def is_compressed(self, name: str) -> bool:
         return self.members[name].compress_type != zipfile.ZIP_STORED
 
@@ -43,7 +48,7 @@ class Zip:
         return not self.is_compressed(name) and self.members[name].file_size >= _SMALLEST_MAPPED
 
     def read(self, name: str) -> bytes:
-        info = self.members[name]
+        info = self.member(name)
         if self.is_compressed(name) and info.file_size > MAX_INFLATED_BYTES:
             raise ReadError(
                 f"{name} in {self.path} expands past the limit of {MAX_INFLATED_BYTES >> 20} MB. "

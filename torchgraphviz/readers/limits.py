@@ -5,22 +5,15 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from torchgraphviz.errors import ReadError, TorchGraphvizError
+from torchgraphviz.errors import ReadError
 
 MAX_JSON_BYTES = 512 << 20
 MAX_ARGUMENT_DEPTH = 16
 MAX_RANK = 64
 
-_SIGNS_OF_DAMAGE = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    MemoryError,
-    RecursionError,
-    StopIteration,
-    TypeError,
-    ValueError,
-)
+
+class DamageError(Exception):
+    """A file holds what no writer would have written. `blaming` adds its name and the cure."""
 
 
 def check_json_size(size: int, what: str) -> None:
@@ -31,9 +24,10 @@ def check_json_size(size: int, what: str) -> None:
         )
 
 
-def parsed_json(data: bytes, what: str, cure: str) -> Any:
+def parsed_json(data: bytes | str, what: str, cure: str, **options: Any) -> Any:
+    """Takes a byte-order mark, and UTF-16 as PowerShell writes it."""
     try:
-        return json.loads(data)  # takes a byte-order mark, and UTF-16 as PowerShell writes it
+        return json.loads(data, **options)
     except RecursionError:
         raise ReadError(f"{what} is nested too deeply to be a real graph. {cure}") from None
     except ValueError as error:
@@ -42,11 +36,8 @@ def parsed_json(data: bytes, what: str, cure: str) -> Any:
 
 @contextlib.contextmanager
 def blaming(what: str, cure: str) -> Iterator[None]:
-    """Valid JSON can hold anything in any place, and fails wherever that is first used."""
+    """Only damage that a reader has found is blamed on the file. Any other failure is our bug."""
     try:
         yield
-    except TorchGraphvizError:
-        raise
-    except _SIGNS_OF_DAMAGE as error:
-        detail = f"{type(error).__name__}: {str(error)[:120]}"
-        raise ReadError(f"{what} is damaged ({detail}). {cure}") from error
+    except DamageError as error:
+        raise ReadError(f"{what} is damaged: {error}. {cure}") from None
