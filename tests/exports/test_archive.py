@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -13,6 +14,7 @@ import recipes
 import saved
 import torch
 from recipes import Fn
+from safetensors.torch import save_file
 from torch import nn
 from torch._export.serde import schema, serialize
 from torch.export import export
@@ -240,3 +242,41 @@ def test_unknown_versions_are_named():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         tgv.read(saved.edited(path, lambda program: program["schema_version"].update(minor=99)))
+
+
+def test_dump_is_the_listing_and_loads_nothing_heavy():
+    heavy = {"torch", "sympy", "openpyxl", "graphviz"}
+    prelude = f"import atexit, sys; atexit.register(lambda: print({heavy} & set(sys.modules)))"
+    done = saved.command_line("dump", saved.archive("pt2e_per_channel_ep"), prelude=prelude)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == f"{tgv.read(recipes.built('pt2e_per_channel_ep'))}\nset()\n"
+
+
+@pytest.mark.parametrize(
+    ("cause", "save"),
+    [
+        ("checkpoint from torch.save", lambda path: torch.save({"w": torch.ones(2)}, path)),
+        ("TorchScript", lambda path: torch.jit.save(torch.jit.script(nn.ReLU()), path)),
+        ("safetensors", lambda path: save_file({"w": torch.ones(2)}, path)),
+    ],
+)
+def test_other_files_of_torch_are_named(cause, save):
+    save("model.pt2")
+    with pytest.raises(ReadError, match=f"model.pt2 is a {cause}"):
+        tgv.read("model.pt2")
+
+
+def test_memory_does_not_follow_the_weights():
+    weights = {f"w{i}": torch.full((1 << 23,), float(i)) for i in range(8)}  # 256 MB
+    model = recipes.Fn(lambda m, x: sum(w[0] * x for w in m.buffers()), **weights)
+    path = saved.archive(torch.export.export(model, (torch.ones(1),)))
+    # A child's peak starts from its parent's, so a small process stands between.
+    launcher = (
+        "import resource, subprocess, sys\n"
+        "subprocess.run([sys.executable, '-m', 'torchgraphviz', *sys.argv[1:]], check=True)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit()"
+    )
+    done = saved.command_line("draw", path, prelude=launcher)
+    path.unlink()
+    peak = int(done.stdout.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
+    assert peak < 200 << 20

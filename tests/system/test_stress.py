@@ -28,7 +28,8 @@ def archive(tmp_path_factory):
     return path
 
 
-def test_ctrl_c_during_layout_leaves_no_child_and_no_partial_file(archive):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_layout_leaves_no_child_and_no_partial_file(archive, stop):
     Path("bin").mkdir()
     Path("bin/dot").write_text(f"#!/bin/sh\necho $$ > '{Path.cwd()}/bin/pid'\nexec sleep 600\n")
     Path("bin/dot").chmod(0o755)
@@ -46,8 +47,8 @@ def test_ctrl_c_during_layout_leaves_no_child_and_no_partial_file(archive):
     while process.poll() is None and not (Path("bin/pid").exists() and Path("bin/pid").read_text()):
         time.sleep(0.05)
     child = psutil.Process(int(Path("bin/pid").read_text()))
-    process.send_signal(signal.SIGINT)
-    assert process.wait(60) == 130
+    process.send_signal(stop)
+    assert process.wait(60) == 128 + stop
     child.wait(60)
     assert sorted(path.name for path in Path().iterdir()) == ["bin", "graph.svg"]
     assert Path("graph.svg").read_text() == "earlier"

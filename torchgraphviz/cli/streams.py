@@ -1,10 +1,12 @@
-"""Standard output and error that take any text, and outlive their reader."""
+"""Standard output and error that take any text, and outlive their reader; and a clean stop."""
 
 import codecs
 import errno
 import io
 import os
+import signal
 import sys
+import threading
 from typing import Any
 
 import click
@@ -13,6 +15,7 @@ from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.text import printable
 
 _PLAIN = {"…": "...", "×": "x", "·": "-", "∞": "inf", "−": "-", "–": "-", "›": ">", "→": "->"}
+_STANDARD_ERROR = 2
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 
 
@@ -27,12 +30,17 @@ class _Outlet(io.FileIO):
                 return super().write(data)
             except OSError as error:
                 self._has_failed = True  # or the flush at exit would fail again
-                if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows's
+                has_left = error.errno in (errno.EPIPE, errno.EINVAL)  # the second is Windows's
+                # A failure of standard error itself has nowhere to be reported.
+                if not has_left and self.fileno() != _STANDARD_ERROR:
                     raise
         return len(data)
 
 
 def prepare_streams() -> None:
+    if threading.current_thread() is threading.main_thread():
+        # Leaving by an exception removes unfinished files and stops Graphviz, as Ctrl-C does.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     codecs.register_error("torchgraphviz", _plainer)
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)

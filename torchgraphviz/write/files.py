@@ -3,8 +3,11 @@
 import contextlib
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import TypeGuard
 
 from torchgraphviz.errors import OptionError, WriteError
 
@@ -32,17 +35,43 @@ def output_paths(
     return {name: stem.with_name(f"{stem.name}.{name}") for name in names}
 
 
+def refuse_overwriting(outputs: Iterable[object], inputs: Iterable[object]) -> None:
+    """Raises if an output is one of the job's inputs, by any name. What is no path is ignored."""
+    read = [path for path in inputs if _is_file(path)]
+    for output in filter(_is_file, outputs):
+        if any(os.path.samefile(output, path) for path in read):
+            raise OptionError(
+                f"{os.fsdecode(output)} is an input of this job, and would be overwritten. "
+                "Choose another output path."
+            )
+
+
+def _is_file(path: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(path, str | os.PathLike) and os.path.isfile(path)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if all goes well."""
+    """Yields a path to write to, whose contents become those of `path` if all goes well."""
+    is_file = os.path.isfile(path)
+    is_special = os.path.exists(path) and not is_file and not os.path.isdir(path)
     real = Path(os.path.realpath(path))
-    draft = real.with_name(f".{secrets.token_hex(6)}.part{path.suffix}")
+    folder = Path(tempfile.gettempdir()) if is_special else real.parent
+    draft = folder / f".{secrets.token_hex(6)}.part{path.suffix}"
     try:
-        real.parent.mkdir(parents=True, exist_ok=True)
-        if real.exists() and not os.access(real, os.W_OK):
-            raise PermissionError(0, "it is read-only")
+        folder.mkdir(parents=True, exist_ok=True)
+        if is_file:
+            if not os.access(real, os.W_OK):
+                raise PermissionError(0, "it is read-only")
+            draft.touch()
+            shutil.copymode(real, draft)
         yield draft
-        os.replace(draft, real)
+        # Renaming would put a plain file in place of a pipe or device, or part a file's links.
+        if is_special or (is_file and real.stat().st_nlink > 1):
+            with open(draft, "rb") as source, open(path, "wb") as target:
+                shutil.copyfileobj(source, target)
+        else:
+            os.replace(draft, real)
     except WriteError:
         raise
     except OSError as error:

@@ -2,20 +2,19 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
+import committed
 import pytest
-import recipes
 import saved
-import torch
 from click.testing import CliRunner
 from openpyxl import load_workbook
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import COMMANDS, main
 
-SNAPSHOT = Path(__file__).parents[1] / "files" / "snapshot_v1.json"
+SNAPSHOT = committed.SMALL_SNAPSHOT
+ARCHIVE = committed.ARCHIVES["pt2e_per_channel_ep"]
 
 
 def run(*arguments):
@@ -29,16 +28,8 @@ def test_every_command_takes_sizes(name):
     assert name in run("-h").stdout
 
 
-def test_dump_is_the_listing_and_loads_nothing_heavy():
-    heavy = {"torch", "sympy", "openpyxl", "graphviz"}
-    prelude = f"import atexit, sys; atexit.register(lambda: print({heavy} & set(sys.modules)))"
-    done = saved.command_line("dump", saved.archive("pt2e_per_channel_ep"), prelude=prelude)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout == f"{tgv.read(recipes.built('pt2e_per_channel_ep'))}\nset()\n"
-
-
 def test_dump_with_cost_and_focus():
-    path = saved.archive("pt2e_per_channel_ep")
+    path = ARCHIVE
     assert run("dump", path, "--cost").stdout.splitlines()[-1].split()[:2] == ["total", "1,024"]
     text = run("dump", path, "--cost", "--focus", "fc").stdout
     assert "conv" not in text
@@ -83,14 +74,13 @@ def test_draw_prints_findings_and_files():
     assert "invalid-scale" not in run("draw", SNAPSHOT, "--ignore", "invalid-scale").stdout
 
 
-def test_program_file_and_snapshot_give_the_same_workbook():
+def test_an_archive_and_its_snapshot_give_the_same_workbook():
     def cells(program):
         book = load_workbook(tgv.draw_graph(program, "book.xlsx").files["xlsx"])
         return {sheet.title: list(sheet.values) for sheet in book if sheet.title != "Summary"}
 
-    program = recipes.built("pt2e_per_channel_ep")
-    assert run("draw", saved.archive(program), "-o", "base.json").exit_code == 0
-    assert cells(program) == cells("model.pt2") == cells("base.json")
+    assert run("draw", ARCHIVE, "-o", "base.json").exit_code == 0
+    assert cells(ARCHIVE) == cells("base.json")
 
 
 @pytest.mark.parametrize(("command", "status"), [("dump", 0), ("check", 1)])
@@ -119,17 +109,22 @@ def test_ctrl_c():
     assert (done.returncode, done.stderr) == (128 + signal.SIGINT, "error: Interrupted.\n")
 
 
-def test_memory_does_not_follow_the_weights():
-    weights = {f"w{i}": torch.full((1 << 23,), float(i)) for i in range(8)}  # 256 MB
-    model = recipes.Fn(lambda m, x: sum(w[0] * x for w in m.buffers()), **weights)
-    path = saved.archive(torch.export.export(model, (torch.ones(1),)))
-    # A child's peak starts from its parent's, so a small process stands between.
-    launcher = (
-        "import resource, subprocess, sys\n"
-        "subprocess.run([sys.executable, '-m', 'torchgraphviz', *sys.argv[1:]], check=True)\n"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit()"
+def test_a_full_standard_error_keeps_the_status():
+    with open("/dev/full", "w") as full:
+        assert saved.command_line("dump", "missing.pt2", stderr=full).returncode == 2
+        assert saved.command_line("dump", "--no-such-option", stderr=full).returncode == 2
+        assert saved.command_line("dump", SNAPSHOT, stdout=full).returncode == 2
+
+
+def test_termination_while_writing_leaves_no_part_file():
+    Path("graph.json").write_text("earlier")
+    prelude = (
+        "import signal, sys\n"
+        "sys.addaudithook(lambda event, args: event == 'os.rename' and '.part' in str(args[0])"
+        " and signal.raise_signal(signal.SIGTERM))"
     )
-    done = saved.command_line("draw", path, prelude=launcher)
-    path.unlink()
-    peak = int(done.stdout.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
-    assert peak < 200 << 20
+    done = saved.command_line("draw", SNAPSHOT, "-o", "graph.json", prelude=prelude)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGTERM, "")
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [
+        ("graph.json", "earlier")
+    ]

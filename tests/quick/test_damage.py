@@ -1,31 +1,29 @@
-"""Foreign and damaged files raise our own errors, and nothing else."""
+"""A foreign or damaged file gets an error that a reader raised on purpose, and nothing else."""
 
 import contextlib
 import copy
-import functools
 import gzip
-import io
 import json
 import pickle
 import warnings
 import zipfile
 from pathlib import Path
 
+import committed
 import pytest
-import recipes
 import saved
-import torch
 from click.testing import CliRunner
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
 
 import torchgraphviz as tgv
 from torchgraphviz.analysis.cost import op_costs, total_cost
 from torchgraphviz.cli import main
-from torchgraphviz.errors import ReadError
+from torchgraphviz.errors import OptionError, ReadError
+from torchgraphviz.ir.tensor import Tensor
 
-SNAPSHOT = Path(__file__).parents[1] / "files" / "snapshot_v1.json"
+SNAPSHOT = committed.SMALL_SNAPSHOT
+ARCHIVES = committed.ARCHIVES
 NAMES = ["pt2e_per_channel_ep", "cond_qdq_inside_ep", "dynamic_shape_ep", "group_and_token_ep"]
 PARTS = ["models/model.json", "data/weights/model_weights_config.json"]
 ODD = [None, True, -1, 0, 3, 2**40, 10**30, 0.5, "", "x", "nan", "a +", "\ud800", [], [[]], [7], {}]
@@ -38,13 +36,9 @@ def writing(data):
 
 FOREIGN = {
     "is empty": writing(b""),
-    "truncated": lambda path: Path(path).write_bytes(archive_bytes("float_ep")[:5000]),
+    "truncated": writing(ARCHIVES["float_ep"].read_bytes()[:5000]),
     "git lfs pull": writing(b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"),
-    "checkpoint from torch.save": lambda path: torch.save({"w": torch.ones(2)}, path),
-    "TorchScript": lambda path: torch.jit.save(torch.jit.script(torch.nn.ReLU()), path),
     "pickle": writing(pickle.dumps({})),
-    "safetensors": lambda path: save_file({"w": torch.ones(2)}, path),
-    ".pte": lambda path: Path(path).write_bytes(recipes.built("embedding_byte_manager").buffer),
     "ONNX": writing(b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0:\x00"),  # ir_version, producer, graph
     "not a .pt2 archive": lambda path: saved.zipped({"notes.txt": ""}, path),
     "holds no graph": lambda path: saved.zipped(
@@ -59,12 +53,6 @@ FOREIGN = {
     "is a folder": lambda path: Path(path).mkdir(),
     "No such file": lambda path: None,
 }
-
-
-@functools.cache
-def archive_bytes(name):
-    torch.export.save(recipes.built(name), buffer := io.BytesIO())
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize("cause", FOREIGN)
@@ -82,11 +70,11 @@ def test_limits():
         file.truncate(513 << 20)
     with pytest.raises(ReadError, match="limit of 512 MB"):
         tgv.read("huge.json")
-    contents = saved.members(saved.archive("float_ep")) | {PARTS[0]: b" " * (17 << 20)}
+    contents = saved.members(ARCHIVES["float_ep"]) | {PARTS[0]: b" " * (17 << 20)}
     with pytest.raises(ReadError, match="over 300 times"):
         tgv.read(saved.zipped(contents, compression=zipfile.ZIP_DEFLATED))
     with pytest.raises(ReadError, match="another method than deflate"):
-        tgv.read(saved.zipped(saved.members("model.pt2"), compression=zipfile.ZIP_BZIP2))
+        tgv.read(saved.zipped(saved.members(ARCHIVES["float_ep"]), compression=zipfile.ZIP_BZIP2))
 
 
 def test_subgraphs_nested_past_the_limit():
@@ -98,7 +86,7 @@ def test_subgraphs_nested_past_the_limit():
             graph = body["as_graph"]["graph"] = copy.deepcopy(plain)
 
     with pytest.raises(ReadError, match="more than 32 deep"):
-        tgv.read(saved.edited(saved.archive("cond_ep"), nest))
+        tgv.read(saved.edited(ARCHIVES["cond_ep"], nest))
 
 
 def test_a_weight_that_claims_more_than_it_holds():
@@ -107,7 +95,7 @@ def test_a_weight_that_claims_more_than_it_holds():
             sizes, strides = [{"as_int": 2**40}], [{"as_int": stride}]
             index["config"]["fc.bias"]["tensor_meta"].update(sizes=sizes, strides=strides)
 
-        return saved.edited(saved.archive("float_ep"), edit, PARTS[1])
+        return saved.edited(ARCHIVES["float_ep"], edit, PARTS[1])
 
     with pytest.raises(ReadError, match="too little data"):
         tgv.read(claiming(1))
@@ -116,13 +104,29 @@ def test_a_weight_that_claims_more_than_it_holds():
 
 
 def use(path):
-    """All that the commands do with a graph, short of starting Graphviz."""
-    with warnings.catch_warnings(), contextlib.suppress(tgv.TorchGraphvizError):
+    """A file is refused as it is read, or else every command copes with it."""
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        graph = tgv.read(path)
+        try:
+            graph = tgv.read(path)
+        except ReadError:
+            return
         str(graph), total_cost(op_costs(graph).values())
         tgv.draw_graph(graph, formats=["json", "xlsx", "dot"], view="full")
-        tgv.read(graph, sizes={"x": (3, 4)})
+        assert not tgv.diff(graph, "graph.json")
+        with contextlib.suppress(OptionError):  # the input need not have a size to bind
+            tgv.read(graph, sizes={"x": (3, 4)})
+
+
+@pytest.mark.parametrize("path", [SNAPSHOT, ARCHIVES["float_ep"]])
+@pytest.mark.parametrize("kind", [TypeError, AttributeError, KeyError, ValueError])
+def test_a_bug_of_ours_is_not_called_a_damaged_file(path, kind, monkeypatch):
+    def fail(*arguments, **options):
+        raise kind("a slip")
+
+    monkeypatch.setattr(Tensor, "__init__", fail)
+    with pytest.raises(kind, match=r"^'?a slip"):
+        tgv.read(path)
 
 
 def with_bytes_damaged(data, random):
@@ -153,17 +157,22 @@ def with_a_value_damaged(text, random):
 @seeded
 @given(st.sampled_from(NAMES), st.randoms(use_true_random=True))
 def test_damaged_bytes_are_refused_or_change_nothing(name, random):
-    Path("whole.pt2").write_bytes(archive_bytes(name))
-    Path("damaged.pt2").write_bytes(with_bytes_damaged(archive_bytes(name), random))
-    with contextlib.suppress(ReadError):
+    contents = saved.members(ARCHIVES[name])
+    method = random.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+    whole = saved.zipped(contents, "whole.pt2", method)
+    Path("damaged.pt2").write_bytes(with_bytes_damaged(whole.read_bytes(), random))
+    try:
         found = saved.every_field(tgv.read("damaged.pt2"))
-        assert found == saved.every_field(tgv.read("whole.pt2"))
+    except ReadError as error:
+        assert "damaged.pt2" in str(error)
+    else:
+        assert found == saved.every_field(tgv.read(whole))
 
 
 @seeded
 @given(st.sampled_from(NAMES), st.sampled_from(PARTS), st.randoms(use_true_random=True))
 def test_damaged_archive_json(name, part, random):
-    contents = saved.members(io.BytesIO(archive_bytes(name)))
+    contents = saved.members(ARCHIVES[name])
     use(saved.zipped({**contents, part: with_a_value_damaged(contents[part], random)}))
 
 
