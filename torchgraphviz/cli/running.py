@@ -1,7 +1,9 @@
 """What the commands that run a model share."""
 
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +12,12 @@ import click
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.cli.options import progress, size_options
 from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.measurement import METRICS
 from torchgraphviz.run import require_torch
 
 if TYPE_CHECKING:
     from torchgraphviz.run.model import Model
+    from torchgraphviz.run.signature import Inputs
     from torchgraphviz.run.sources import Opened
 
 TRUST = (
@@ -21,6 +25,13 @@ TRUST = (
     "run any code on this computer. draw, dump, check and diff never do."
 )
 Ranges = dict[str, tuple[float, float]]
+JSON_INFINITY = 999.0
+"""Stands for an infinite SQNR, which JSON cannot hold, and sorts and compares as that would."""
+_RANDOM_BATCHES = 4
+
+metric_option = click.option(
+    "--metric", type=click.Choice(METRICS), help="What to judge the output by; sqnr by default."
+)
 
 
 def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,6 +94,36 @@ def load_model(path: str, method: str | None, sizes: Sizes) -> "Model":
     model = Model(source, method)
     model.signature.sizes = sizes
     return model
+
+
+def batches_for(
+    model: "Model", files: Sequence[Path], count: int | None, seed: int, ranges: Ranges
+) -> Iterable["Inputs"]:
+    """The batches in the files, read as they are needed, or else random ones."""
+    from torchgraphviz.run.arrays import batches_in
+    from torchgraphviz.run.random_inputs import RandomBatches
+
+    if not files:
+        return RandomBatches(model, count or _RANDOM_BATCHES, seed, ranges)
+    return (batch for path in files for batch in batches_in(path, model.signature))
+
+
+def json_fields(result: Any) -> dict[str, Any]:
+    """The fields of a dataclass, with stand-ins for the numbers that JSON cannot hold."""
+
+    def finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(fields)
+        for name, value in fields:
+            if isinstance(value, float) and not math.isfinite(value):
+                is_sqnr = name.endswith("_db") or (name == "value" and found["name"] == "sqnr")
+                found[name] = math.copysign(JSON_INFINITY, value) if is_sqnr else str(value)
+        return found
+
+    return asdict(result, dict_factory=finite)
+
+
+def json_text(result: Any) -> str:
+    return json.dumps(json_fields(result), indent=1, allow_nan=False)
 
 
 def _range(text: str) -> tuple[str, tuple[float, float]]:

@@ -1,16 +1,16 @@
 """Runs a model. Importing this package does not import torch; calling into it does."""
 
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from torchgraphviz.errors import TorchGraphvizError
-from torchgraphviz.ir.measurement import Measurement
+from torchgraphviz.ir.measurement import Measurement, Metric
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-__all__ = ["extract", "measure"]
+__all__ = ["extract", "measure", "measure_each"]
 
 
 def extract(
@@ -34,22 +34,44 @@ def measure(
     batches: object,
     *,
     reference: object = None,
+    metric: Metric | None = None,
     method: str | None = None,
     progress: bool | None = None,
 ) -> Measurement:
-    """Run `batches` through the program, and give the error of every quantized tensor.
+    """Run `batches` through the program, and give the error of its outputs and of every tensor.
 
-    `batches` is a tuple of arguments, a dict of them, or an iterable of either. The float program
-    `reference` adds accumulated errors. `method` picks one of several. The progress bar shows on
-    a terminal unless `progress` says otherwise. Loading a `.pt2` path trusts the file.
+    Args:
+        program: An ExportedProgram, a GraphModule, a program manager or the path of a `.pt2`
+            file. Loading a file trusts it.
+        batches: A tuple of arguments, a dict of them, or an iterable of either.
+        reference: The float program or `nn.Module`. It adds accumulated errors.
+        metric: `sqnr` (the default), `kl`, `top1`, or a function
+            `metric(outputs, reference_outputs)` whose result is higher when better.
+        method: Which of several methods to run.
+        progress: Whether to show a progress bar. By default, only on a terminal.
     """
+    (found,) = measure_each(
+        [program], batches, reference=reference, metric=metric, method=method, progress=progress
+    )
+    return found
+
+
+def measure_each(
+    programs: Sequence[object],
+    batches: object,
+    *,
+    reference: object = None,
+    metric: Metric | None = None,
+    method: str | None = None,
+    progress: bool | None = None,
+) -> list[Measurement]:
+    """As `measure`, for programs that take the same inputs, in one pass over the batches."""
     require_torch()
     from torchgraphviz.run.measuring import measured
-    from torchgraphviz.run.model import Model
-    from torchgraphviz.run.sources import opened
+    from torchgraphviz.run.model import opened_model
 
-    model = Model(opened(program), method)
-    return measured(model, batches, None if reference is None else opened(reference), progress)
+    models = [opened_model(program, method) for program in programs]
+    return measured(models, batches, reference, metric, progress)
 
 
 def require_torch() -> None:

@@ -18,7 +18,7 @@ from torchgraphviz.ir.sizes import Size
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.run.flattening import ID
 from torchgraphviz.run.model import Model, snapshot
-from torchgraphviz.run.random_inputs import RandomBatches
+from torchgraphviz.run.random_inputs import example_inputs
 from torchgraphviz.run.signature import Inputs
 from torchgraphviz.run.slicing import Memory, needed_nodes
 from torchgraphviz.run.sources import Opened
@@ -38,7 +38,7 @@ def extracted(
     targets, cuts = _nodes(model, keys), list(dict.fromkeys(_nodes(model, cut_keys)))
     flat = model.flat
     originals = flat.graph.find_nodes(op="placeholder")
-    given = _example_inputs(model, source.methods[method])
+    given = example_inputs(model)
     examples = dict(zip(originals, given.values(), strict=True))
     if cuts:
         examples |= _values(model, given, cuts)
@@ -121,16 +121,6 @@ def _copied(
             graph.call_function(torch.ops.aten.copy_.default, (copies[holder], copies[update]))
     graph.output(results[targets[0]] if len(targets) == 1 else tuple(results[n] for n in targets))
     return graph
-
-
-def _example_inputs(model: Model, program: Any) -> Inputs:
-    """Those that the program was exported with, if it still has them."""
-    if given := getattr(program, "example_inputs", None):
-        named = dict(zip(model.signature.parameter_names, given[0], strict=False))
-        with contextlib.suppress(OptionError):
-            inputs = model.signature.checked(named | given[1])
-            return {name: snapshot(value) for name, value in inputs.items()}
-    return model.signature.checked(next(iter(RandomBatches(model))))
 
 
 class _Complete(TorchGraphvizError):

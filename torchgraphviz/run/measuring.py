@@ -2,57 +2,64 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sized
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.dtypes import is_float
-from torchgraphviz.ir.measurement import Measurement, TensorError
+from torchgraphviz.ir.measurement import Measurement, Metric, TensorError
 from torchgraphviz.ir.op import id_order
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.run.matching import Matches, matched
+from torchgraphviz.run.matching import Matches
+from torchgraphviz.run.metrics import OutputComparison
 from torchgraphviz.run.model import Model, snapshot
-from torchgraphviz.run.probes import Probe, add_difference
+from torchgraphviz.run.probes import Probe
+from torchgraphviz.run.progress import progress_bar
 from torchgraphviz.run.random_inputs import RandomBatches
-from torchgraphviz.run.signature import Inputs, is_one_batch
+from torchgraphviz.run.reference import matches_with, opened_reference, paired_inputs
+from torchgraphviz.run.signature import Inputs, batch_count
 from torchgraphviz.run.sites import activation_bounds, maskable, sites
-from torchgraphviz.run.sources import Opened
-from torchgraphviz.run.tallies import Ratio, Tally
+from torchgraphviz.run.tallies import Tally
 from torchgraphviz.run.weights import FloatWeights, weight_tally
 
 
 def measured(
-    model: Model, batches: object, reference: Opened | None, progress: bool | None
-) -> Measurement:
-    method = model.method if reference and model.method in reference.methods else None
-    meter = _Meter(model, Model(reference, method) if reference else None)
-    total = 1 if is_one_batch(batches) else _length(batches)
-    is_hidden = None if progress is None else not progress
-    checked = model.signature.batches(batches)
-    with tqdm(checked, "Measuring", total, leave=False, disable=is_hidden, unit="batch") as bar:
-        for inputs in bar:
-            meter.add(inputs)
-    if not meter.batches:
-        raise OptionError("There are no batches to measure on. An iterator can be used only once.")
-    return meter.result(is_random=isinstance(batches, RandomBatches))
+    models: Sequence[Model],
+    batches: object,
+    reference: object,
+    metric: Metric | None,
+    progress: bool | None,
+) -> list[Measurement]:
+    """The batches are read once, and the reference runs once on each."""
+    original = None if reference is None else opened_reference(reference, models[0])
+    meters = [_Meter(model, original, metric) for model in models]
+    wanted = {id for meter in meters for id in meter.wanted}
+    names = [paired_inputs(models[0], model, "another model") for model in models]
+    truths: dict[str, list[Any]] = defaultdict(list)
 
+    def keep(id: str, value: Any) -> Any:
+        if id in wanted:
+            truths[id].append(snapshot(value))
+        return value
 
-def _length(batches: object) -> int | None:
-    try:
-        return len(batches) if isinstance(batches, Sized) else None
-    except TypeError:  # a DataLoader over a stream
-        return None
+    to_reference = paired_inputs(models[0], original, "the reference") if original else None
+    with progress_bar("Measuring", batch_count(batches), "batch", progress) as bar:
+        for inputs in models[0].signature.batches(batches):
+            truths.clear()
+            expected = original.run(to_reference(inputs), keep) if original and to_reference else []
+            for meter, renamed in zip(meters, names, strict=True):
+                meter.add(renamed(inputs), expected, truths)
+            bar.update()
+    return [meter.result(is_random=isinstance(batches, RandomBatches)) for meter in meters]
 
 
 class _Meter:
-    def __init__(self, model: Model, reference: Model | None) -> None:
+    def __init__(self, model: Model, reference: Model | None, metric: Metric | None) -> None:
         self._model, self._reference, graph = model, reference, model.graph
         self.batches = 0
-        self._input_names = _paired_inputs(model, reference) if reference else {}
-        self._matches = self._matched(reference) if reference else Matches()
+        self._matches = matches_with(model, reference) if reference else Matches()
         self._floats = FloatWeights(model, reference, self._matches)
         self._tensors = [
             t for t in graph.tensors if t.encodings and t.scope.partition("/")[0] == model.method
@@ -74,35 +81,21 @@ class _Meter:
             self._probes.append(probe)
             for id in probe.needs:
                 self._listeners[id].append(probe)
-        self._wanted = {self._matches.tensors.get(probe.site.tensor) for probe in self._probes}
+        self.wanted = {self._matches.tensors.get(probe.site.tensor) for probe in self._probes}
         self._truths: dict[str | None, list[Any]] = {}
         self._turns: dict[int, int] = {}
-        self._outputs = [Ratio() for _ in model.outputs]
+        self._outputs = OutputComparison(model, metric)
 
-    def add(self, inputs: Inputs) -> None:
-        self._truths, self._turns = defaultdict(list), defaultdict(int)
-        expected = []
-        if self._reference:
-            renamed = {theirs: inputs[ours] for ours, theirs in self._input_names.items()}
-            try:
-                renamed = self._reference.signature.checked(renamed)
-            except OptionError as error:
-                raise OptionError(f"The reference takes other inputs. {error}") from None
-            expected = self._reference.run(renamed, self._keep)
+    def add(self, inputs: Inputs, expected: list[Any], truths: dict[Any, list[Any]]) -> None:
+        self._truths, self._turns = truths, defaultdict(int)
         outputs = self._model.run(inputs, self._visit)
-        if len(outputs) == len(expected):
-            for ratio, output, truth in zip(self._outputs, outputs, expected, strict=True):
-                add_difference(ratio, output, truth)
+        if self._reference:
+            self._outputs.add(outputs, expected)
         for probe in self._probes:
             probe.seen.clear()
             if self._model.graph.tensor[probe.site.tensor].is_static and probe.tally:
                 probe.tally = None if probe.tally.low is not None else probe.tally
         self.batches += 1
-
-    def _keep(self, id: str, value: Any) -> Any:
-        if id in self._wanted:
-            self._truths[id].append(snapshot(value))
-        return value
 
     def _visit(self, id: str, value: Any) -> Any:
         for probe in self._listeners.get(id, ()):
@@ -140,34 +133,25 @@ class _Meter:
         unmatched = [t.id for t in self._tensors if t.id not in compared and self._reference]
         outputs = [
             TensorError(out.operand.tensor, out.name, "", None, ratio.decibels)
-            for out, ratio in zip(self._model.outputs, self._outputs, strict=True)
+            for out, ratio in zip(self._model.outputs, self._outputs.ratios, strict=True)
             if out.operand and ratio.count
         ]
-        return Measurement(tuple(rows), self.batches, tuple(unmatched), is_random, tuple(outputs))
+        blank = {row.id for row in rows if row.local_sqnr_db is None}
+        return Measurement(
+            tensors=tuple(rows),
+            batches=self.batches,
+            unmatched=tuple(unmatched),
+            is_random=is_random,
+            outputs=tuple(outputs),
+            metrics=self._outputs.metrics() if self._reference else (),
+            has_reference=self._reference is not None,
+            weights_not_measured=sum(t.id in blank for t in self._tensors if t.is_weight),
+        )
 
     def _tally(self, tensor: Tensor, index: int) -> Tally:
         if (tensor.id, index) in self._tallies or not tensor.is_stored or tensor.role == "state":
             return self._tallies.get((tensor.id, index), Tally())
         return weight_tally(tensor, tensor.encodings[index], self._floats)
-
-    def _matched(self, reference: Model) -> Matches:
-        ours, theirs = self._model.signature.inputs, reference.signature.inputs
-        inputs = {ours[name].id: theirs[other].id for name, other in self._input_names.items()}
-        model = self._model
-        return matched(model.graph, model.method, reference.graph, reference.method, inputs)
-
-
-def _paired_inputs(model: Model, reference: Model) -> dict[str, str]:
-    ours, theirs = model.signature, reference.signature
-    if ours.inputs.keys() == theirs.inputs.keys():
-        return {name: name for name in ours.inputs}
-    free = [[name for name in each.inputs if name not in each.fixed] for each in (ours, theirs)]
-    if len(free[0]) != len(free[1]):
-        raise OptionError(
-            f"The program takes {ours}, but the reference takes {theirs}. Pass the float "
-            "program that this one was quantized from."
-        )
-    return dict(zip(*free, strict=True))
 
 
 def _row(tensor: Tensor, index: int, tally: Tally) -> TensorError:

@@ -16,7 +16,7 @@ from torchgraphviz.errors import OptionError, TorchGraphvizError, UnsupportedPro
 from torchgraphviz.run.control_flow import CONTROL_FLOW
 from torchgraphviz.run.flattening import ENTER_AUTOCAST, EXIT_AUTOCAST, ID, Flattened
 from torchgraphviz.run.signature import Signature
-from torchgraphviz.run.sources import Opened
+from torchgraphviz.run.sources import Opened, opened
 
 Visitor = Callable[[str, Any], Any]
 """Gets each id and its value, and gives the value to go on with."""
@@ -28,7 +28,7 @@ class Model:
     def __init__(self, source: Opened, method: str | None = None) -> None:
         self.method = _chosen(method, list(source.methods))
         self.graph, self.assembly = source.graph, source.assembly
-        program = source.methods[self.method]
+        program = self.program = source.methods[self.method]
         self.flat = Flattened(program, source.assembly)
         self._require_weights()
         self.signature = Signature(program, self.graph, self.method, self.flat.examples)
@@ -68,6 +68,17 @@ class Model:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return list(self._execute(self.flat.graph, visit, *arguments))
+
+    def returned(self, outputs: list[Any]) -> Any:
+        """The outputs of `run`, nested as the program returns them."""
+        if isinstance(self.program, GraphModule):
+            info = getattr(self.program.graph._codegen, "pytree_info", None)
+            tree = info.out_spec if info else None
+        else:
+            tree = self.program.call_spec.out_spec
+        if tree is not None and tree.num_leaves == len(outputs):
+            return tree.unflatten(outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def tensor_ids(self, key: str | int) -> list[str]:
         """The tensors that an id or name stands for: several, for an op with several results."""
@@ -191,6 +202,11 @@ class Model:
                 f"The program cannot run, because {empty[0]} has no data. Pass an ExportedProgram "
                 "whose weights are neither meta nor fake tensors."
             )
+
+
+def opened_model(program: object, method: str | None = None) -> Model:
+    """The commands open their models first, to learn what inputs to read or draw."""
+    return program if isinstance(program, Model) else Model(opened(program), method)
 
 
 def snapshot(value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchgraphviz.run.grids import Grid, grid_of
 from torchgraphviz.run.sites import Site
-from torchgraphviz.run.tallies import Ratio, Tally
+from torchgraphviz.run.tallies import Tally, widen
 
 MASKED = -9000.0
 """Masks are -1e4, -1e9, the lowest float or -inf, with a score added."""
@@ -87,19 +87,6 @@ class Probe:
         tally.add_error(values, restored, read.scale)
         if truth is not None:
             tally.total.add(truth, restored.sub_(truth))
-
-
-def widen(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def add_difference(ratio: Ratio, values: Any, truth: Any) -> None:
-    """For outputs, where both are float tensors of one size."""
-    if all(isinstance(each, Tensor) and each.is_floating_point() for each in (values, truth)):
-        values, truth = widen(values).flatten(), widen(truth).flatten()
-        if len(values) == len(truth):
-            differs = values != truth  # so that equal infinities cancel
-            ratio.add(truth[differs | truth.isfinite()], (values - truth)[differs])
 
 
 def _only(grid: Grid, kept: Tensor) -> Grid:

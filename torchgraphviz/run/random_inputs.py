@@ -1,5 +1,6 @@
 """Seeded inputs that a model accepts."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from torchgraphviz.ir.op import Op, Ref
 from torchgraphviz.ir.sizes import Size, substitute, symbols_in
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.quant.program import first_argument
-from torchgraphviz.run.model import Model
+from torchgraphviz.run.model import Model, snapshot
 from torchgraphviz.run.signature import Inputs
 
 Range = tuple[float, float]
@@ -50,6 +51,16 @@ class RandomBatches:
                 )
                 for name, tensor in free.items()
             }
+
+
+def example_inputs(model: Model) -> Inputs:
+    """Those that the program was exported with, or random ones if it no longer has them."""
+    if given := getattr(model.program, "example_inputs", None):
+        named = dict(zip(model.signature.parameter_names, given[0], strict=False))
+        with contextlib.suppress(OptionError):
+            inputs = model.signature.checked(named | given[1])
+            return {name: snapshot(value) for name, value in inputs.items()}
+    return model.signature.checked(next(iter(RandomBatches(model))))
 
 
 def _symbol_values(model: Model) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """What a method takes, and whether a batch fits."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -57,12 +57,15 @@ class Signature:
                 "The inputs must be a tuple of arguments, a dict of them, or an iterable of "
                 f"either, not {type(given).__name__}."
             )
+        index = -1
         for index, batch in enumerate(given):
             try:
                 inputs = self.checked(batch)
             except OptionError as error:
                 raise OptionError(f"Batch {index}: {error}" if index else str(error)) from None
             yield inputs
+        if index < 0:
+            raise OptionError("There are no batches to run. An iterator can be used only once.")
 
     def checked(self, batch: object) -> Inputs:
         found = self.fixed | self._by_name(batch)
@@ -73,6 +76,10 @@ class Signature:
         }
         self.bound(self._sizes_of(inputs))
         return inputs
+
+    def as_arguments(self, values: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """One value for each input, nested as the args and kwargs that the program takes."""
+        return (tuple(values), {}) if self.tree is None else self.tree.unflatten(list(values))
 
     def bound(self, sizes: Sizes) -> Graph:
         """The inputs alone, under these sizes and the user's."""
@@ -151,6 +158,15 @@ _LITERALS = (bool, int, float, str, type(None))
 
 def is_one_batch(given: object) -> bool:
     return isinstance(given, tuple | Mapping | torch.Tensor | np.ndarray)
+
+
+def batch_count(given: object) -> int | None:
+    if is_one_batch(given):
+        return 1
+    try:
+        return len(given) if isinstance(given, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        return None
 
 
 def _as_tensor(array: Any, dtype: torch.dtype) -> Any:

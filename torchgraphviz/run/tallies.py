@@ -14,6 +14,10 @@ _ROUNDING = 0.501
 """Steps beyond the range that cost no more than rounding. Symmetric schemes put values there."""
 
 
+def widen(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 def energy(values: Tensor) -> float:
     total = float(values.square().sum())
     # float32 is several times quicker, but its squares overflow and vanish early.
@@ -32,6 +36,15 @@ class Ratio:
         self.signal += energy(truth)
         self.noise += energy(error)
         self.count += truth.numel()
+
+    def compare(self, truth: Tensor, values: Tensor) -> None:
+        """Adds the difference of two tensors of one size. Equal infinities, as in masks, cancel."""
+        truth, values = widen(truth).flatten(), widen(values).flatten()
+        error = values - truth
+        if not math.isfinite(error.sum()):
+            kept = (values != truth) | truth.isfinite()
+            truth, error = truth[kept], error[kept]
+        self.add(truth, error)
 
     @property
     def decibels(self) -> float | None:

@@ -1,0 +1,160 @@
+"""How far a model's outputs are from those expected, summed over batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir import kinds
+from torchgraphviz.ir.graph import Graph, Output, near_matches
+from torchgraphviz.ir.measurement import METRICS, Metric, OutputMetric
+from torchgraphviz.run.grids import grid_of
+from torchgraphviz.run.model import Model, snapshot
+from torchgraphviz.run.tallies import Ratio, widen
+
+_LEAST_PROBABILITY = 1e-8
+"""A quantized softmax gives zeros, each of which would make the divergence infinite."""
+
+
+@dataclass
+class _Mean:
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, values: Tensor) -> None:
+        self.total += float(values.sum(dtype=torch.float64))
+        self.count += values.numel()
+
+
+class OutputComparison:
+    """SQNR is taken for every float output, and KL and top-1 agreement for class scores.
+
+    With `is_brief`, only SQNR and the chosen metric are taken, which is quicker.
+    """
+
+    def __init__(self, model: Model, metric: Metric | None, is_brief: bool = False) -> None:
+        self._model, self._function = model, metric if callable(metric) else None
+        self.name = metric_name(metric)
+        self.ratios = [Ratio() for _ in model.outputs]
+        self._means: dict[tuple[str, str], _Mean] = {}
+        self.scores = _score_outputs(model, is_asked=self.name in ("kl", "top1"))
+        """The places of the outputs that count as class scores."""
+        if is_brief and self.name not in ("kl", "top1"):
+            self.scores = []
+
+    def add(self, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
+        if self._function:
+            self._add_function(outputs, expected)
+        if len(outputs) != len(expected):
+            return
+        for place, (output, truth) in enumerate(zip(outputs, expected, strict=True)):
+            if not (isinstance(output, Tensor) and isinstance(truth, Tensor)):
+                continue
+            if output.numel() != truth.numel() or not truth.numel():
+                continue
+            described = self._model.outputs[place]
+            if truth.is_floating_point():
+                output = _real(output, described).reshape(truth.shape)
+            if output.is_floating_point() and truth.is_floating_point():
+                self.ratios[place].compare(truth, output)
+                if place in self.scores and truth.ndim and truth.shape[-1] > 1:
+                    self._mean("kl", described.name).add(_divergence(widen(truth), widen(output)))
+                    agrees = (output.argmax(-1) == truth.argmax(-1)) & ~output.isnan().any(-1)
+                    self._mean("top1", described.name).add(agrees)
+            elif place in self.scores:
+                self._mean("top1", described.name).add(output.flatten() == truth.flatten())
+
+    def metrics(self) -> tuple[OutputMetric, ...]:
+        """Those of the chosen metric first, and within each metric the worst output first."""
+        found = [
+            OutputMetric("sqnr", output.name, ratio.decibels, ratio.count)
+            for output, ratio in zip(self._model.outputs, self.ratios, strict=True)
+            if ratio.decibels is not None
+        ]
+        found += [
+            OutputMetric(name, output, mean.total / mean.count, mean.count)
+            for (name, output), mean in self._means.items()
+        ]
+        if self.name in ("kl", "top1") and all(each.name != self.name for each in found):
+            raise OptionError(
+                f"The metric {self.name} needs an output with class scores along its last axis, "
+                "in both models. Use sqnr, or pass a function."
+            )
+        order = [self.name, *METRICS]
+        return tuple(sorted(found, key=lambda each: (order.index(each.name), each.goodness)))
+
+    def _mean(self, name: str, output: str) -> _Mean:
+        return self._means.setdefault((name, output), _Mean())
+
+    def _add_function(self, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
+        assert self._function is not None
+        # The function gets copies, since it may work in place.
+        given = (self._model.returned(list(map(snapshot, each))) for each in (outputs, expected))
+        result = self._function(*given)
+        try:
+            value = float(result)
+        except (TypeError, ValueError, RuntimeError):
+            raise OptionError(
+                f"The metric {self.name} must return one number, not a {type(result).__name__}. "
+                "Return the mean over the batch."
+            ) from None
+        self._mean(self.name, "").add(torch.tensor(value, dtype=torch.float64))
+
+
+def metric_name(metric: Metric | None) -> str:
+    if callable(metric):
+        name = getattr(metric, "__name__", type(metric).__name__)
+        return "metric()" if name == "<lambda>" else f"{name}()"
+    if metric is not None and metric not in METRICS:
+        raise OptionError(
+            f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}, or pass a function."
+            + near_matches(str(metric), METRICS)
+        )
+    return metric or "sqnr"
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    """Whether a softmax has been applied already."""
+    return bool(scores.min() >= 0) and bool(((scores.sum(-1) - 1).abs() < 0.01).all())
+
+
+def _divergence(truth: Tensor, scores: Tensor) -> Tensor:
+    """KL(truth ‖ scores) of each prediction, in nats."""
+    if are_probabilities(truth):
+        truth, scores = (each.clamp(min=_LEAST_PROBABILITY).log() for each in (truth, scores))
+    expected, found = truth.log_softmax(-1), scores.log_softmax(-1)
+    # With this form every term is positive, so that a tiny divergence is not lost in rounding.
+    gap = found - expected
+    terms = torch.where(gap < 1, expected.exp() * (gap.expm1() - gap), 0)
+    if not bool((gap < 1).all()):
+        probability = expected.exp()
+        far = found.exp() - torch.where(probability == 0, 0, probability * (1 + gap))
+        terms = torch.where(gap < 1, terms, far)
+    return terms.sum(-1)
+
+
+def _real(output: Tensor, described: Output) -> Tensor:
+    """A model may return its stored integers, and leave dequantizing to its caller."""
+    encoding = described.operand.encoding if described.operand else None
+    grid = grid_of(encoding, output) if encoding and not output.is_floating_point() else None
+    return grid.real(grid.split(output.float())) if grid else output
+
+
+def _score_outputs(model: Model, is_asked: bool) -> list[int]:
+    """Outputs of a linear layer, softmax or argmax. Failing those, if asked, the first output."""
+    found = [place for place, out in enumerate(model.outputs) if _is_score(out, model.graph)]
+    if len(found) > 1:
+        # The keys and values that a decoder returns may come straight from linear layers too.
+        found = [p for p in found if p == found[0] or "logits" in model.outputs[p].name]
+    return found or [0] * is_asked
+
+
+def _is_score(output: Output, graph: Graph) -> bool:
+    op = graph.producer(output.operand.tensor) if output.operand else None
+    while op and op.operands and op.kind in kinds.LAYOUT - kinds.TRANSPOSES:
+        op = graph.producer(op.operands[0].tensor)
+    heads = kinds.LINEARS | kinds.SOFTMAXES | {"addmm", "mm", "log_softmax", "argmax"}
+    return op is not None and op.kind in heads
