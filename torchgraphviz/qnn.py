@@ -1,13 +1,19 @@
 """A drop-in for the `DrawGraph` class of ExecuTorch's Qualcomm backend."""
 
 import os
-from collections.abc import Iterator, Sequence
-from functools import partial
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
+
+from graphviz import Digraph
 
 from torchgraphviz.api import write_report
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.loading import read
+from torchgraphviz.readers.qnn import listed_tensors
 from torchgraphviz.write.sheet_rows import MAX_CELL_CHARACTERS
 from torchgraphviz.write.sheets import Book, Column
 
@@ -19,7 +25,7 @@ _COLUMNS = (Column("name", 50), Column("scale", 50), Column("offset", 30))
 class DrawGraph:
     """Writes `filename`.svg and .xlsx, and .dot if `dot_string` is set, all in `directory`.
 
-    Beside our sheets, the workbook has the original's `Parameters` and `Scales`.
+    The workbook opens with the original's `Parameters` and `Scales`, and goes on with our sheets.
     """
 
     def __init__(
@@ -38,26 +44,39 @@ class DrawGraph:
         formats = ["svg", "xlsx", *(["dot"] if self.dot_string else [])]
         # The extension keeps a filename such as "model.png" whole.
         path = os.path.join(self.directory, f"{self.filename}.svg")
-        sheets = [partial(_add_list_sheets, graph=graph)]
+        listed = listed_tensors(self.py_op_wrapper_list)
+        sheets = [partial(_add_list_sheets, graph=graph, listed=listed)]
         self.report = write_report(graph, path, formats, channels="all", more_sheets=sheets)
 
+    @cached_property
+    def dot(self) -> Digraph:
+        """The diagram, to add to or to render in another format."""
+        with tempfile.TemporaryDirectory() as folder:
+            write_report(self.report.graph, path := Path(folder, "graph.dot"))
+            source = path.read_text("utf-8")
+        statements = source[source.index("{") + 1 : source.rindex("}")].lstrip("\n")
+        return Digraph(self.filename, format="svg", body=statements.splitlines(keepends=True))
 
-def _add_list_sheets(book: Book, graph: Graph) -> None:
-    book.add_table("Parameters", _COLUMNS, _list_rows(graph, stored=True), frozen_columns=1)
-    book.add_table("Scales", _COLUMNS, _list_rows(graph, stored=False), frozen_columns=1)
+    def get_dot_graph(self) -> Digraph:
+        return self.dot
 
 
-def _list_rows(graph: Graph, stored: bool) -> Iterator[list[str]]:
-    for tensor in graph.tensors:
-        if tensor.is_stored != stored or tensor.is_folded:
-            continue
-        if not tensor.encodings:
-            yield [tensor.name, "[]", "[]"]
-        for encoding in tensor.encodings:
-            if encoding.scales is None or encoding.zero_points is None:
-                yield [tensor.name, *[f"{encoding.scheme}: {encoding.note}"] * 2]
-                continue
-            lists = encoding.scales.tolist(), [-zero for zero in encoding.zero_points.tolist()]
-            pointer = f"{len(encoding.scales)} values: see {tensor.id} on Channels"
-            texts = (text if len(text := str(x)) <= MAX_CELL_CHARACTERS else pointer for x in lists)
-            yield [tensor.name, *texts]
+def _add_list_sheets(book: Book, graph: Graph, listed: Mapping[str, bool]) -> None:
+    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    for position, (title, is_static) in enumerate([("Parameters", True), ("Scales", False)]):
+        rows = ([name, *_lists(tensors[name])] for name in listed if listed[name] == is_static)
+        book.add_table(title, _COLUMNS, rows, frozen_columns=1)
+        book.move_sheet(title, position - book.sheetnames.index(title))
+
+
+def _lists(tensor: Tensor) -> list[str]:
+    """The scales and the offsets, each as a Python list. A comment says why any are left out."""
+    if not tensor.encodings:
+        return ["[]", "[]"]
+    encoding = tensor.encodings[0]
+    if encoding.scales is None or encoding.zero_points is None:
+        return [f"[]  # {encoding.scheme}: {encoding.note}"] * 2
+    texts = str(encoding.scales.tolist()), str([-zero for zero in encoding.zero_points.tolist()])
+    # A script that computes with the ellipsis fails, where a shortened list would mislead it.
+    pointer = f"[...]  # {len(encoding.scales)} values: see {tensor.id} on Channels"
+    return [text if len(text) <= MAX_CELL_CHARACTERS else pointer for text in texts]

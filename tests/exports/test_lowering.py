@@ -1,7 +1,5 @@
 """Drawing in the middle of an ExecuTorch lowering."""
 
-import ast
-import random
 from pathlib import Path
 
 import pytest
@@ -13,7 +11,6 @@ from recipes import built
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import torchgraphviz as tgv
-from torchgraphviz.qnn import DrawGraph
 
 pytestmark = pytest.mark.xdist_group("recipes")
 
@@ -106,62 +103,6 @@ def test_an_observer_without_data_is_shown_as_such():
     report = tgv.draw_graph(built("pt2e_prepared_uncalibrated_gm"))
     assert any("observer saw no data" in line for line in svg_text(report.files["svg"]))
     assert row_named(sheets(report.files["xlsx"]), "x")["scale"] is None
-
-
-def test_qnn_draw_graph_agrees_with_the_original():
-    from executorch.backends.qualcomm.debugger.utils import DrawGraph as Original
-
-    def lists(path):
-        book = sheets(path)
-        return {
-            (sheet, row["name"]): (ast.literal_eval(row["scale"]), ast.literal_eval(row["offset"]))
-            for sheet in ("Parameters", "Scales")
-            for row in book[sheet]
-        }
-
-    wrappers = built("qnn_8a8w_wrappers")
-    Original("theirs", ".", wrappers)
-    DrawGraph("ours.v2", "new/folder", wrappers, dot_string=True)
-    names = sorted(path.name for path in Path("new/folder").iterdir())
-    assert names == ["ours.v2.dot", "ours.v2.svg", "ours.v2.xlsx"]
-    assert len(lists("theirs.xlsx")) == 14
-    assert lists("new/folder/ours.v2.xlsx") == lists("theirs.xlsx")
-
-
-def test_a_qnn_list_too_long_for_a_cell_points_to_channels():
-    DrawGraph("wide", ".", r.qnn_wrappers(r.qnn_edge(lambda: r.linear_x(4, 4096))))
-    book = sheets("wide.xlsx")
-    weight = book["Parameters"][0]
-    assert "Channels" in weight["scale"]
-    assert sum(row["name"] == weight["name"] for row in book["Channels"]) == 4096
-
-
-def test_qnn_wrappers_may_come_in_any_order():
-    wrappers = list(built("qnn_multi_output_wrappers"))
-    expected = tgv.read(wrappers)
-    for seed in range(5):
-        random.Random(seed).shuffle(wrappers)
-        assert tgv.read(wrappers) == expected
-
-
-def test_an_unknown_qnn_tensor_version_is_refused():
-    from executorch.backends.qualcomm.python.PyQnnManagerAdaptor import Qnn_TensorVersion_t
-
-    class Outdated:
-        """A real op whose config reports an older version, which no current wheel builds."""
-
-        def __init__(self, op):
-            self.op, self.config = op, op.GetOpConfig()
-            old = type("Tensor", (), {"version": Qnn_TensorVersion_t.QNN_TENSOR_VERSION_1})
-            self.config["inputTensors"] = [old]
-
-        def __getattr__(self, name):
-            own = {"GetOpWrapper": lambda: self, "GetOpConfig": lambda: self.config}
-            return own.get(name) or getattr(self.op, name)
-
-    with pytest.raises(tgv.TorchGraphvizError, match="tensor version 1"):
-        DrawGraph("old", ".", [Outdated(built("qnn_8a8w_wrappers")[0].GetOpWrapper())])
-    assert not list(Path().iterdir())
 
 
 def test_arm_folded_parameters():

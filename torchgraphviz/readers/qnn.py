@@ -1,6 +1,7 @@
 """Reads the op wrappers that ExecuTorch's Qualcomm backend hands to the QNN SDK."""
 
 import heapq
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,6 +14,10 @@ from torchgraphviz.ir.op import Annotation, Ref
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
 
 _TENSOR_VERSION = 2
+# The backend marks the ends of a graph in their names, which is how its runtime knows them too.
+_STATE_READ = re.compile(r"input_\d+_mutbuf_(\d+)_")
+_STATE_WRITTEN = re.compile(r"output_mutbuf_(\d+)_")
+_OUTPUT_PREFIX = "output_"
 _DTYPES = {
     "SFIXED_POINT": "int",
     "UFIXED_POINT": "uint",
@@ -24,7 +29,7 @@ _DTYPES = {
 
 def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
     """The wrappers may come in any order; the result does not depend on it."""
-    ops, sources, outputs = [], {}, {}
+    ops, sources, readable = [], {}, set()
     for wrapper in wrappers:
         op = wrapper.GetOpWrapper()
         config = op.GetOpConfig()
@@ -39,6 +44,8 @@ def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
             source = RawNode(tensor.name, tensor.name, [_described(tensor)], "input")
             if tensor.type.name.endswith("STATIC"):
                 source.role = "constant"
+            elif _STATE_READ.match(tensor.name):
+                source.role = "buffer"
             source.annotations = _annotations(tensor, tensor_wrapper, 0)
             sources[tensor.name] = source
         pairs = zip(config["outputTensors"], op.GetOutputTensors(), strict=True)
@@ -47,9 +54,29 @@ def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
             node.results.append(_described(tensor))
             node.annotations += _annotations(tensor, tensor_wrapper, index)
             if "APP_READ" in tensor.type.name:
-                outputs[tensor.name] = RawOutput(Ref(tensor.name), name=tensor.name)
+                readable.add(tensor.name)
         ops.append(node)
-    return RawGraph(_in_order(ops, sources), [outputs[name] for name in sorted(outputs)])
+    outputs = _outputs(sorted(readable), list(sources))
+    return RawGraph(_in_order(ops, sources), outputs)
+
+
+def listed_tensors(wrappers: Sequence[Any]) -> dict[str, bool]:
+    """Whether each tensor is static, by name, in the order in which the list first has them."""
+    configs = [wrapper.GetOpWrapper().GetOpConfig() for wrapper in wrappers]
+    tensors = [t.v2 for each in configs for t in (*each["inputTensors"], *each["outputTensors"])]
+    return {tensor.name: tensor.type.name.endswith("STATIC") for tensor in tensors}
+
+
+def _outputs(readable: list[str], sources: list[str]) -> list[RawOutput]:
+    """With tensor dumps on, every result is readable, and only the names tell the real outputs."""
+    buffers = {found[1]: found.string for found in map(_STATE_READ.match, sources) if found}
+    outputs = []
+    for name in [name for name in readable if name.startswith(_OUTPUT_PREFIX)] or readable:
+        if written := _STATE_WRITTEN.match(name):
+            outputs.append(RawOutput(Ref(name), "state", buffers.get(written[1], name)))
+        else:
+            outputs.append(RawOutput(Ref(name), name=name))
+    return outputs
 
 
 def _unversioned(tensor: Any, op_name: str) -> Any:
