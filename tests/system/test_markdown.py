@@ -53,7 +53,7 @@ def assert_mermaid_accepts(*documents):
         assert "error" not in parsed, (parsed, chart)
         cards = re.findall(r"^(n\d+)\[", chart, re.MULTILINE)
         assert [node for node in parsed["nodes"] if not re.fullmatch(r"f\d+_\d+", node)] == cards
-        assert parsed["edges"] == len(re.findall(r"^n\d+ --> n\d+$", chart, re.MULTILINE)) <= 500
+        assert parsed["edges"] == len(re.findall(r"^n\d+ -->.* n\d+$", chart, re.MULTILINE)) <= 500
         assert len(chart) < 50_000
 
 

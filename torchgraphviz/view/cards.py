@@ -1,33 +1,23 @@
-"""The words on the card of a unit or of a folded group."""
+"""The card of a unit, of a folded group, or of a tensor beyond the part that is drawn."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from torchgraphviz.ir import kinds
-from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.graph import Graph, Output
-from torchgraphviz.ir.op import Op, Operand, refs_in
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.text import (
-    argument_text,
-    arguments_text,
-    counted,
-    dtype_text,
-    encoding_text,
-    parameters_text,
-    range_text,
-    samples_text,
-    scheme_text,
-    shortened,
-    type_text,
-)
+from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.text import arguments_text, counted, encoding_text, shortened, type_text
+from torchgraphviz.view import rows as words
+from torchgraphviz.view.grid import is_layer_weight
 from torchgraphviz.view.picture import Card, CardKind
+from torchgraphviz.view.rows import Row
 from torchgraphviz.view.tree import Group
 from torchgraphviz.view.units import Unit
 
-Row = tuple[str, str]
 _MOST_ROWS = 14
 _LONGEST_TITLE = 34
+_MOST_RESULTS = 3
+_MOST_EXITS = 8
 
 
 def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
@@ -37,59 +27,99 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
     if tensor := unit.tensor:
         rows = [("in" if tensor.role == "input" else "holds", type_text(tensor))]
         rows += [("as", encoding_text(e)) for e in tensor.encodings if not is_raw]
-        rows += _value_rows(tensor) if is_raw else []
-        kind: CardKind = "port" if tensor.role == "input" else "state"
-        subtitle = f"{tensor.id}  {shortened(tensor.name, 44)}"
-        return Card(unit.key, kind, tensor.role, subtitle, _capped(rows), (tensor.id,))
+        rows += words.value_rows(tensor) if is_raw else []
+        return Card(
+            unit.key,
+            kind="port" if tensor.role == "input" else "state",
+            title=tensor.role,
+            subtitle=f"{tensor.id}  {shortened(tensor.name, 44)}",
+            rows=_capped(rows),
+            ids=(tensor.id,),
+            gist=_gist(rows),
+        )
     ops = unit.ops
     path = unit.modules[-1].path if unit.modules else ""
     module = "" if path == inside else relative_path(path, inside)
     ids = " ".join(unit.ids) if len(ops) <= 3 else f"{ops[0].id}…{ops[-1].id}"
-    rows = list(_raw_rows(ops[0], graph) if is_raw else _op_rows(ops, graph))
-    tooltip = "\n".join(_tooltip(op, graph) for op in ops[:6])
-    subtitle = f"{ids}  {shortened(module, 30)}".strip()
+    if is_raw:
+        rows, results = list(words.raw_rows(ops[0], graph)), []
+    elif ops[0].role == "mismatch":
+        rows, results = list(words.mismatch_rows(ops[0], graph)), []
+    else:
+        rows, results = list(words.operand_rows(ops, graph)), list(words.result_rows(ops, graph))
     return Card(
-        unit.key, _kind(ops), _title(ops), subtitle, _capped(rows), (*unit.ids,), tooltip=tooltip
+        unit.key,
+        kind=_kind(ops),
+        title=_title(ops),
+        subtitle=f"{ids}  {shortened(module, 30)}".strip(),
+        rows=_capped(rows + results),
+        ids=tuple(unit.ids),
+        tooltip="\n".join(_tooltip(op, graph) for op in ops[:6]),
+        gist=_gist(results),
+        weight_bits=_weight_bits(ops, graph),
     )
 
 
-def group_card(group: Group, graph: Graph, inside: str) -> Card:
+def group_card(group: Group, graph: Graph, inside: str, leaving: Sequence[str]) -> Card:
+    """`leaving` has the ids of the results that something outside the group reads."""
     ops = [op for unit in group.units for op in unit.ops]
-    ids = tuple(id for unit in group.units for id in unit.ids)
     made = [graph.tensor[id] for op in ops for id in op.results]
     made += [unit.tensor for unit in group.units if unit.tensor]
     read = (graph.tensor[operand.tensor] for op in ops for operand in op.operands)
     weights = {tensor.id: tensor for tensor in read if tensor.is_weight}.values()
-    rows = [("holds", _inventory(ops))] if ops else []
-    rows += _ranges("weights", weights)
-    last = max(ops, key=lambda op: int(op.id[1:])).results[:1] if ops else ()
-    activations = [tensor for tensor in made if tensor.encodings and not tensor.is_weight]
-    if any(tensor.id not in last for tensor in activations):
-        rows += _ranges("activations", activations)
-    for id in last:
-        rows += _tensor_rows("out", graph.tensor[id])
-    kind = _kind(ops) if ops else "port"
-    place = shortened(relative_path(group.place, inside), 40)
-    title = shortened(group.title, _LONGEST_TITLE)
+    shown = leaving[-_MOST_RESULTS:]
+    results = [
+        row
+        for id in shown
+        for row in words.tensor_rows(f"out {id}" if len(leaving) > 1 else "out", graph.tensor[id])
+    ]
+    if len(leaving) > len(shown):
+        results.append(("", f"and {counted(len(leaving) - len(shown), 'more result')}"))
+    # A scale that the card gives in full is not given again as part of a range.
+    given = {encoding for id in shown for encoding in graph.tensor[id].encodings}
+    inner = (e for t in made if not t.is_weight for e in t.encodings if e not in given)
+    holds = [("holds", _inventory(ops))] if ops else []
+    rows = [
+        *holds,
+        *words.range_rows("weights", (e for tensor in weights for e in tensor.encodings)),
+        *words.range_rows("activations", inner),
+        *results,
+    ]
     return Card(
         group.key,
-        kind,
-        title,
-        place,
-        _capped(rows),
-        ids,
+        kind=_kind(ops) if ops else "port",
+        title=shortened(group.title, _LONGEST_TITLE),
+        subtitle=shortened(relative_path(group.place, inside), 40),
+        rows=_capped(rows),
+        ids=tuple(id for unit in group.units for id in unit.ids),
         is_folded=True,
         tooltip=group.place,
         focus=group.focus or group.place,
+        gist=_gist(holds + results),
+        weight_bits=_weight_bits(ops, graph),
     )
 
 
-def outside_card(key: str, title: str, id: str, graph: Graph) -> Card:
-    """A stand-in for where a tensor comes from or goes to, beyond the part that is drawn."""
-    tensor = graph.tensor.get(id)
-    rows = list(_tensor_rows("", tensor)) if tensor else []
-    place = tensor and (tensor.module or tensor.name)
-    return Card(key, "outside", title, f"{id}  {shortened(place or '', 36)}", _capped(rows))
+def entry_card(id: str, graph: Graph) -> Card:
+    """A stand-in for where a tensor comes from, beyond the part that is drawn."""
+    tensor, producer = graph.tensor[id], graph.producer(id)
+    maker = producer.title if producer else "input"
+    return Card(
+        f"from {id}",
+        kind="outside",
+        title=f"from {'a cast' if maker == 'to' else maker}",
+        subtitle=f"{id}  {shortened(tensor.module or tensor.name, 36)}",
+        rows=_capped(list(words.tensor_rows("", tensor))),
+        about=id,
+        is_entry=True,
+    )
+
+
+def exit_card(id: str, readers: Sequence[Op]) -> Card:
+    """A stand-in for the ops that read a tensor, beyond the part that is drawn."""
+    rows = [(op.id, shortened(f"{op.title}  {op.module}", 50)) for op in readers[:_MOST_EXITS]]
+    title = f"to {counted(len(readers), 'op')}"
+    return Card(f"to {id}", kind="outside", title=title, subtitle="", rows=tuple(rows), about=id)
 
 
 def relative_path(path: str, inside: str) -> str:
@@ -117,95 +147,16 @@ def _title(ops: Sequence[Op]) -> str:
     return f"{shortened(', '.join(names), _LONGEST_TITLE)} ({len(ops)} ops)"
 
 
-def _op_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
-    own = {id for op in ops for id in op.results}
-    seen = set()
-    for op in ops:
-        if op.role == "mismatch":
-            yield from _mismatch_rows(op, graph)
-            return
-        if "equation" in op.arguments:
-            yield "equation", shortened(str(op.arguments["equation"]), 50)
-        for operand in op.operands:
-            tensor = graph.tensor[operand.tensor]
-            if (tensor.id, operand.encoding) in seen or tensor.id in own:
-                continue
-            seen.add((tensor.id, operand.encoding))
-            if tensor.is_stored and tensor.role != "state":
-                yield from _weight_rows(tensor, operand, op)
-            elif operand.encoding and len(tensor.encodings) > 1:
-                yield f"in {tensor.id}", encoding_text(operand.encoding)
-    results = ops[-1].results
-    for index, id in enumerate(results):
-        yield from _tensor_rows(f"out.{index}" if len(results) > 1 else "out", graph.tensor[id])
-
-
-def _mismatch_rows(op: Op, graph: Graph) -> Iterator[Row]:
-    written = op.operands[0]
-    if written.encoding:
-        yield "quantized", encoding_text(written.encoding)
-    operands = [o for each in graph.consumers(written.tensor) for o in each.operands]
-    operands += [output.operand for output in graph.outputs if output.operand]
-    for encoding in dict.fromkeys(o.encoding for o in operands if o.mismatch == op.id):
-        if encoding:
-            yield "but read as", encoding_text(encoding)
-
-
-def _weight_rows(tensor: Tensor, operand: Operand, op: Op) -> Iterator[Row]:
-    name = tensor.name.removeprefix(f"{op.module}.")
-    label = "bias" if name == "weight_bias" else shortened(name, 22)
-    yield label, _described(tensor, operand.encoding)
-    for other in tensor.encodings:
-        if other != operand.encoding:
-            yield "also", encoding_text(other)
-    if (
-        tensor.role != "parameter"
-        and operand.name not in ("weight", "bias")
-        and op.kind not in kinds.BATCH_NORMS
-    ):
-        yield from _value_rows(tensor)
-
-
-def _value_rows(tensor: Tensor) -> list[Row]:
-    if not (stats := tensor.stats):
-        return []
-    extent = range_text(stats.low, stats.high)
-    if stats.low == stats.high:
-        return [("value", extent)]
-    return [("range", extent), ("samples", samples_text(tensor))]
-
-
-def _tensor_rows(label: str, tensor: Tensor) -> Iterator[Row]:
-    """A run-time encoding is applied by the reader, so the result itself is still float."""
-    encodings = list(tensor.encodings)
-    is_own = bool(encodings) and encodings[0].scheme != "dynamic"
-    yield label, _described(tensor, encodings.pop(0) if is_own else None)
-    for encoding in encodings:
-        yield "as", encoding_text(encoding)
-
-
-def _described(tensor: Tensor, encoding: Encoding | None) -> str:
-    return f"{type_text(tensor, encoding)}  {parameters_text(encoding) if encoding else ''}".strip()
-
-
-def _raw_rows(op: Op, graph: Graph) -> Iterator[Row]:
-    literals = {name: value for name, value in op.arguments.items() if not any(refs_in(value))}
-    for name, value in literals.items():
-        yield name, shortened(argument_text(value, graph.tensor), 60)
-    for id in op.results:
-        yield "out", type_text(graph.tensor[id])
-
-
 def _output_card(key: str, output: Output, graph: Graph) -> Card:
     operand = output.operand
     tensor = graph.tensor[output.tensor] if output.tensor else None
     rows = [("out", type_text(tensor) if tensor else shortened(output.literal, 60))]
     if operand and operand.encoding:
-        rows.append(("from", encoding_text(operand.encoding)))
+        rows.append(("from", words.which_encoding(operand.encoding, graph.tensor[operand.tensor])))
     name = "" if output.name == "output" else shortened(output.name, 44)
     if output.role == "state":
-        return Card(key, "state", "state update", name, tuple(rows))
-    return Card(key, "port", "output", name, tuple(rows))
+        return Card(key, "state", "state update", name, tuple(rows), gist=_gist(rows[:1]))
+    return Card(key, "port", "output", name, tuple(rows), gist=_gist(rows[:1]))
 
 
 def _inventory(ops: Sequence[Op]) -> str:
@@ -216,18 +167,16 @@ def _inventory(ops: Sequence[Op]) -> str:
     return ", ".join(parts) + (f"; {quantized} quantized" if quantized else "")
 
 
-def _ranges(label: str, tensors: Iterable[Tensor]) -> Iterator[Row]:
-    """One row for each dtype and scheme, with the range of its scales."""
-    extremes: dict[str, list[float]] = defaultdict(list)
-    for encoding in (encoding for tensor in tensors for encoding in tensor.encodings):
-        scheme = "" if encoding.scheme == "per-tensor" else scheme_text(encoding)
-        summary = encoding.summary
-        ends = [summary.scale_min, summary.scale_max] if summary else []
-        extremes[f"{dtype_text(encoding)} {scheme}".strip()] += ends
-    for form, ends in extremes.items():
-        has_nan = any(end != end for end in ends)
-        extent = "nan" if has_nan else ends and range_text(min(ends), max(ends))
-        yield label, f"{form}  s {extent}" if extent else form
+def _weight_bits(ops: Sequence[Op], graph: Graph) -> tuple[int, ...]:
+    operands = (operand for op in ops for operand in op.operands)
+    found = {
+        o.encoding.bits for o in operands if o.encoding and is_layer_weight(graph.tensor[o.tensor])
+    }
+    return tuple(sorted(filter(None, found)))
+
+
+def _gist(rows: Sequence[Row]) -> tuple[str, ...]:
+    return tuple(text for _, text in rows[:2])
 
 
 def _tooltip(op: Op, graph: Graph) -> str:

@@ -1,25 +1,29 @@
 """Offers pictures of a graph, from the most detailed to the coarsest."""
 
 import heapq
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.kinds import PRODUCTS
 from torchgraphviz.ir.text import counted
-from torchgraphviz.view.compose import Composer, pressing_first
-from torchgraphviz.view.marks import Mark
+from torchgraphviz.view.compose import Composer
+from torchgraphviz.view.marks import Mark, pressing_first
 from torchgraphviz.view.picture import Picture
-from torchgraphviz.view.repeats import Structures, bundle_long_groups, fold_repeats, id_span
+from torchgraphviz.view.repeats import bundle_long_groups, fold_repeats, id_span
 from torchgraphviz.view.split import split_if_long
+from torchgraphviz.view.structures import Structures
 from torchgraphviz.view.tree import Group, Item, build_tree, units_in
 from torchgraphviz.view.units import Detail, Unit, units_of
 
 _MOST_READABLE_CARDS = 200
+_MOST_EDGES_A_CARD = 2
 _MOST_FRAMED_DELEGATES = 3
-_SPOTLIGHTS = 10
+_MOST_CHANGES_OPENED = 10
 _SMALL_MODULE = 24
+_COARSEST_CARDS = 12
 
 
 def whole_picture(
@@ -39,34 +43,84 @@ def pictures(
     most_cards: int = _MOST_READABLE_CARDS,
 ) -> Iterator[Picture]:
     """Each is coarser than the last. `fold_unmarked` opens only the way to the main marks."""
+    for picture in _within_card_budget(graph, marks, selected, fold_unmarked, most_cards):
+        if len(picture.edges) <= _MOST_EDGES_A_CARD * most_cards:
+            yield picture
+    yield coarsest_picture(graph, marks, selected)
+
+
+def coarsest_picture(
+    graph: Graph, marks: Sequence[Mark] = (), selected: Collection[str] | None = None
+) -> Picture:
+    """A dozen cards at most and no frames, whatever the graph, so its layout takes no time."""
+    units = units_of(graph, Detail.MERGE_UNSCALED, selected, frame_delegates=False)
+    root = build_tree(graph, units, frame_delegates=False)
+    fold_repeats(root, Structures(graph, with_shapes=False))
+    bundle_long_groups(root, _COARSEST_CARDS)
+    picture = Composer(graph, marks).compose(root, lambda _: False, selected is not None)
+    return replace(picture, notes=_notes(picture))
+
+
+def _within_card_budget(
+    graph: Graph,
+    marks: Sequence[Mark],
+    selected: Collection[str] | None,
+    fold_unmarked: bool,
+    most_cards: int,
+) -> Iterator[Picture]:
     composer, is_part = Composer(graph, marks), selected is not None
-    spotlit: set[str] = set()
-    if fold_unmarked:
-        ranked = sorted(composer.marks, key=lambda id: min(map(pressing_first, composer.marks[id])))
-        spotlit = set(ranked[:_SPOTLIGHTS])
-    elif sum(op.is_shown for op in graph.ops) <= 2 * most_cards or is_part:
+    ranked = _ranked(composer.marks)
+    ranks = {id: rank for rank, id in enumerate(ranked)}
+    wanted = set(ranked[: _MOST_CHANGES_OPENED if fold_unmarked else 1])
+    if not fold_unmarked and (sum(op.is_shown for op in graph.ops) <= 2 * most_cards or is_part):
         units = units_of(graph, Detail.EVERY_OP, selected)
         if len(units) <= most_cards:
             yield composer.compose(build_tree(graph, units), lambda _: True, is_part)
     frame_delegates = sum(s.kind == "delegate" for s in graph.scopes) <= _MOST_FRAMED_DELEGATES
-    for detail in (
-        (Detail.EVERY_OP,) if fold_unmarked else (Detail.MERGE_LAYOUT, Detail.MERGE_UNSCALED)
-    ):
-        root = build_tree(
-            graph, units_of(graph, detail, selected, frame_delegates), frame_delegates
-        )
-        fold_repeats(root, Structures(graph, spotlit))
+    # Each step is a detail, and whether blocks must agree in their weights' shapes to be alike.
+    steps = [
+        (Detail.MERGE_LAYOUT, True),
+        (Detail.MERGE_UNSCALED, True),
+        (Detail.MERGE_UNSCALED, False),
+    ]
+    steps = [(Detail.EVERY_OP, True)] if fold_unmarked else steps
+    units_at = cache(lambda detail: units_of(graph, detail, selected, frame_delegates))
+    for detail, with_shapes in steps:
+        root = build_tree(graph, units_at(detail), frame_delegates)
+        fold_repeats(root, Structures(graph, wanted if fold_unmarked else (), with_shapes), ranks)
         _bundle_side_work(root, graph)
         bundle_long_groups(root)
-        budget = most_cards
+        is_last, budget = (detail, with_shapes) == steps[-1], most_cards
         while True:
-            opened, cards, is_all = _opened(root, budget, spotlit, fold_unmarked)
-            if is_all or detail != Detail.MERGE_LAYOUT:
+            opened, cards, is_all = _opened(root, budget, wanted, fold_unmarked)
+            if is_all or is_last:
                 picture = composer.compose(root, opened.__contains__, is_part)
                 yield replace(picture, notes=() if fold_unmarked else _notes(picture))
-            if detail == Detail.MERGE_LAYOUT or not opened:
+            if not is_last or not opened:
                 break
             budget = int(cards * 0.9)
+
+
+def _ranked(marks: Mapping[str, Sequence[Mark]]) -> list[str]:
+    """The ids that a reader wants to see, best first. Mere information is no reason.
+
+    The worst measured tensor comes before warnings, which many blocks tend to share.
+    """
+    keys = {
+        id: min(map(pressing_first, telling))
+        for id, found in marks.items()
+        if (telling := [mark for mark in found if mark.tone != "info" or mark.heat is not None])
+    }
+    ranked = sorted(keys, key=keys.__getitem__)
+    heats = {
+        mark: id
+        for id, found in marks.items()
+        for mark in found
+        if mark.tone == "info" and mark.heat is not None
+    }
+    errors = [id for id in ranked if any(mark.tone == "error" for mark in marks[id])]
+    worst = [heats[max(heats, key=lambda mark: mark.heat or 0)]] if heats else []
+    return list(dict.fromkeys([*errors, *worst, *ranked]))
 
 
 def _bundle_side_work(root: Group, graph: Graph) -> None:
@@ -92,7 +146,7 @@ def _bundle_side_work(root: Group, graph: Graph) -> None:
 
 
 def _opened(
-    root: Group, budget: int, spotlit: Collection[str], only_spotlit: bool
+    root: Group, budget: int, wanted: Collection[str], only_wanted: bool
 ) -> tuple[set[Group], int, bool]:
     """Opens groups while the cards fit: those with scales first, and outer before inner.
 
@@ -104,17 +158,19 @@ def _opened(
     def offer(items: Sequence[Item], depth: int) -> None:
         for item in items:
             if isinstance(item, Group) and item.kind != "repeat":
-                is_lit = any(id in spotlit for unit in item.units for id in unit.ids)
+                is_wanted = any(id in wanted for unit in item.units for id in unit.ids)
                 is_scaled = any(_is_substantial(unit) for unit in item.units)
                 # Norms and the like say more as one named card than as their arithmetic.
                 is_small = item.kind == "module" and len(item.units) < _SMALL_MODULE
                 is_plain = item.kind == "aside" or (is_small and not is_scaled)
                 if (
-                    is_lit
-                    or not (only_spotlit or is_plain)
+                    is_wanted
+                    or not (only_wanted or is_plain)
                     or len(item.units) * 2 > len(root.units)
                 ):
-                    heapq.heappush(queue, (not is_lit, not is_scaled, depth, next(arrival), item))
+                    heapq.heappush(
+                        queue, (not is_wanted, not is_scaled, depth, next(arrival), item)
+                    )
 
     opened, cards, is_all = set(), len(root.children), True
     offer(root.children, 0)

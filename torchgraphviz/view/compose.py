@@ -6,19 +6,24 @@ from dataclasses import replace
 from itertools import islice, pairwise
 
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Op, id_order
 from torchgraphviz.ir.text import counted, shortened
-from torchgraphviz.view.cards import group_card, outside_card, relative_path, unit_card
-from torchgraphviz.view.marks import TONES, Mark
+from torchgraphviz.view.cards import entry_card, exit_card, group_card, relative_path, unit_card
+from torchgraphviz.view.marks import Mark, pressing_first
 from torchgraphviz.view.picture import Card, Edge, Frame, Picture
 from torchgraphviz.view.tree import Group, units_in
-from torchgraphviz.view.units import Unit
+from torchgraphviz.view.units import Unit, readers_of
 
 _MANY_LAYERS = 4
 _OPS_APART = 15
 _NEAR_ROWS = 4
 _MOST_LIFTED = 8
 _LONGEST_EDGE = 120
-_MOST_EXITS = 8
+_MANY_EDGES = 3
+_MOST_TANGLED = 12
+
+_Links = dict[tuple[str, str], list[str]]
+"""The ids of the tensors that go from one card to another, by the keys of the two."""
 
 
 class Composer:
@@ -27,6 +32,8 @@ class Composer:
     def __init__(self, graph: Graph, marks: Iterable[Mark] = (), is_raw: bool = False) -> None:
         self._graph, self._is_raw = graph, is_raw
         self._shared = _widely_shared(graph)
+        self._readers = readers_of(graph)
+        self._has_delegates = any(scope.kind == "delegate" for scope in graph.scopes)
         self.marks: dict[str, list[Mark]] = defaultdict(list)
         """By the id of the op or input whose card shows them."""
         for mark in marks:
@@ -43,31 +50,30 @@ class Composer:
         placed = list(self._placed(root, is_open, (), root.place))
         cards = {card.key: card for card, _ in placed}
         home = {id: card.key for card, _ in placed for id in card.ids}
-        links: dict[tuple[str, str], list[str]] = defaultdict(list)
+        links: _Links = defaultdict(list)
         for card, units in placed:
-            for id in (id for unit in units for id in unit.reads):
+            for id in dict.fromkeys(id for unit in units for id in unit.reads):
                 source = home.get(id.partition(".")[0])
                 if source is None and with_outside and not self._graph.tensor[id].is_stored:
-                    source = f"from {id}"
-                    producer = self._graph.producer(id)
-                    maker = producer.title if producer else "input"
-                    title = f"from {'a cast' if maker == 'to' else maker}"
-                    cards.setdefault(source, outside_card(source, title, id, self._graph))
-                if source not in (None, card.key):
-                    links[str(source), card.key].append(id)
+                    entry = entry_card(id, self._graph)
+                    source = cards.setdefault(entry.key, entry).key
+                if source is not None and source != card.key:
+                    links[source, card.key].append(id)
         if with_outside:
             self._add_exits(cards, home, links)
         ranks = _ranks(cards, links)
+        tangled, labels = _tangled(links, ranks), _labels(links, cards)
         edges = []
         by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        for (source, target), ids in links.items():
+        for link, ids in links.items():
+            source, target = link
             span = ranks[target] - ranks[source]
             is_shared = all(id in self._shared for id in ids) and cards[source].kind != "outside"
             is_near = span <= 1 and cards[source].frames == cards[target].frames
-            if span > _LONGEST_EDGE or (is_shared and not is_near):
+            if span > _LONGEST_EDGE or (is_shared and not is_near) or link in tangled:
                 by_name[target] += [(source, id) for id in ids]
             else:
-                edges.append(Edge(source, target, span))
+                edges.append(Edge(source, target, span, tuple(ids), labels.get(link, "")))
         above = _above_first_reader(cards, by_name, ranks)
         named = with_references(cards, by_name, self._graph)
         return Picture(named, tuple(edges), above=above, has_named_edges=bool(by_name))
@@ -85,38 +91,81 @@ class Composer:
                 path = item.place if item.kind == "module" else inside
                 yield from self._placed(item, is_open, inner, path)
                 continue
+            units = units_in(item)
+            ops = [op for unit in units for op in unit.ops]
             if isinstance(item, Group):
-                card = group_card(item, self._graph, inside)
+                card = group_card(item, self._graph, inside, self._leaving(units))
             else:
                 card = unit_card(item, self._graph, self._is_raw, inside)
-            units = units_in(item)
             marks = dict.fromkeys(mark for id in card.ids for mark in self.marks.get(id, ()))
-            is_framed = any(frame.kind == "delegate" for frame in frames)
-            backend = "" if is_framed else self._backends(units)
-            ordered = tuple(sorted(marks, key=pressing_first))
-            yield replace(card, frames=frames, marks=ordered, backend=backend), units
+            card = replace(card, frames=frames, marks=tuple(sorted(marks, key=pressing_first)))
+            if self._has_delegates and not any(frame.kind == "delegate" for frame in frames):
+                card = _with_backends(card, [op for op in ops if op.is_shown], self._graph)
+            yield card, units
 
-    def _backends(self, units: Sequence[Unit]) -> str:
-        backends = [self._graph.scope[op.scope].backend for unit in units for op in unit.ops]
-        names = ", ".join(dict.fromkeys(filter(None, backends)))
-        taken = sum(map(bool, backends))
-        return names if taken in (0, len(backends)) else f"{names}: {taken} of {len(backends)} ops"
+    def _leaving(self, units: Sequence[Unit]) -> list[str]:
+        """The results of the units that something else reads, in graph order."""
+        inside = {key for unit in units for key in (unit.key, *unit.ids)}
+        results = (id for unit in units for op in unit.ops for id in op.results)
+        leaving = (id for id in results if not inside.issuperset(self._readers.get(id, ())))
+        return sorted(leaving, key=id_order)
 
-    def _add_exits(
-        self, cards: dict[str, Card], home: dict[str, str], links: dict[tuple[str, str], list[str]]
-    ) -> None:
+    def _add_exits(self, cards: dict[str, Card], home: dict[str, str], links: _Links) -> None:
         graph = self._graph
         for op_id, source in home.items():
             for id in graph.op[op_id].results if op_id in graph.op else ():
-                if readers := [op for op in graph.consumers(id) if op.id not in home]:
-                    rows = [(op.id, shortened(f"{op.title}  {op.module}", 50)) for op in readers]
-                    title, key = f"to {counted(len(readers), 'op')}", f"to {id}"
-                    cards[key] = Card(key, "outside", title, "", tuple(rows[:_MOST_EXITS]))
-                    links[source, key].append(id)
+                outside = (key for key in self._readers.get(id, ()) if key not in home)
+                if readers := [graph.op[key] for key in outside if key in graph.op]:
+                    card = exit_card(id, readers)
+                    cards[card.key] = card
+                    links[source, card.key].append(id)
 
 
-def pressing_first(mark: Mark) -> tuple[int, float]:
-    return TONES.index(mark.tone), -(mark.heat or 0)
+def _with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
+    """Says who runs the card's ops. Shapes and indices are cheap wherever they are worked out."""
+    backends = [graph.scope[op.scope].backend for op in ops]
+    left = [op for op, backend in zip(ops, backends, strict=True) if backend is None]
+    costly = [op for op in left if op.role == "compute" and op.precision != "integer"]
+    backend = ", ".join(dict.fromkeys(filter(None, backends)))
+    if backend and left:
+        backend += f": {len(ops) - len(left)} of {len(ops)} ops"
+    elif left and not costly:
+        backend = "no delegate"
+    fallback = "fell back" if costly else ""
+    if costly and len(ops) > 1:
+        counts = Counter(op.title for op in costly).most_common()
+        fallback += ": " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts)
+    return replace(card, backend=backend, fallback=fallback)
+
+
+def _tangled(links: _Links, ranks: dict[str, int]) -> set[tuple[str, str]]:
+    """Edges from cards with many readers to cards with many sources, as in a DenseNet.
+
+    Their number grows with the square of the cards', and so do the picture's width and the time
+    that its layout takes. Every card keeps its shortest edge in and its shortest edge out.
+    """
+    outgoing, incoming = defaultdict(list), defaultdict(list)
+    for source, target in sorted(links, key=lambda link: ranks[link[1]] - ranks[link[0]]):
+        outgoing[source].append((source, target))
+        incoming[target].append((source, target))
+
+    def spare(edges: Iterable[list[tuple[str, str]]]) -> set[tuple[str, str]]:
+        return {link for each in edges if len(each) >= _MANY_EDGES for link in each[1:]}
+
+    found = spare(outgoing.values()) & spare(incoming.values())
+    return found if len(found) > _MOST_TANGLED else set()
+
+
+def _labels(links: _Links, cards: dict[str, Card]) -> dict[tuple[str, str], str]:
+    """Unlabelled, each edge from a folded card would seem to carry the card's last result."""
+    sent = defaultdict(set)
+    for (source, _), ids in links.items():
+        sent[source].update(ids)
+    return {
+        (source, target): " ".join(ids) if len(ids) <= 2 else counted(len(ids), "tensor")
+        for (source, target), ids in links.items()
+        if cards[source].is_folded and len(sent[source]) > 1
+    }
 
 
 def with_references(

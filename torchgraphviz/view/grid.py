@@ -5,6 +5,7 @@ the block `layers.3`. Unlike a picture's repeats, they need not be alike: the gr
 where they differ.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ OTHER = "other"
 """The column for a block's quantized tensors that no layer reads or writes."""
 LEGEND = "W4A8 means 4-bit weights that meet 8-bit activations"
 _LEAST_FILLED = 0.6
+_WIDTH_COLOURS = ((2, "8F8CF0"), (4, "6AAEF7"), (7, "9CC7F8"), (8, "CFE3FB"), (math.inf, "EAF3FE"))
 _NUMBER = re.compile(r"\d+")
 
 _Reading = tuple[Op, Operand]
@@ -67,6 +69,12 @@ class Grid:
     def is_measured(self) -> bool:
         return any(cell.sqnr_db is not None for cell in self.cells)
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether some layer has other widths in one block than in another."""
+        columns = zip(*(row.cells for row in self.rows), strict=True)
+        return any(len({c.text for c in column if c and c.weights}) > 1 for column in columns)
+
     def runs(self) -> list[Row]:
         """Neighbours that have the same widths as one row, named like `1–6`."""
         names = _distinct_parts([row.block for row in self.rows])
@@ -98,6 +106,13 @@ def is_layer_weight(tensor: Tensor) -> bool:
     """A matrix or kernel, as opposed to a bias, a norm's gains or a float table."""
     is_learned = tensor.role == "parameter" or (tensor.is_weight and bool(tensor.encodings))
     return is_learned and tensor.role != "state" and len(tensor.shape or ()) >= 2
+
+
+def width_colour(bits: int | None) -> str:
+    """As RRGGBB: a stronger blue for each narrower width, and grey where there is none."""
+    if bits is None:
+        return "EEF0F2"
+    return next(colour for widest, colour in _WIDTH_COLOURS if bits <= widest)
 
 
 def _layer_path(weight: Tensor, op: Op) -> str:
@@ -148,9 +163,8 @@ def _grid(
         for name in names:
             readings = layers.get(f"{block}.{name}", [])
             ids = _touched(readings, block, graph)
-            cells.append(
-                _with_worst(_layer_cell(readings, graph), ids, errors) if readings else None
-            )
+            cell = _layer_cell(readings, graph) if readings else None
+            cells.append(cell and _with_worst(cell, ids, errors))
         if others:
             cells.append(_other_cell(others[block], errors) if block in others else None)
         rows.append(Row(block, tuple(cells)))

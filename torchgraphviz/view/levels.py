@@ -73,7 +73,7 @@ def _unfold_pairs(group: Group) -> None:
     """Folding the second of two blocks costs a click and saves nothing."""
     children: list[Item] = []
     for child in group.children:
-        is_one = isinstance(child, Group) and child.kind == "repeat" and child.title.endswith(" 1")
+        is_one = isinstance(child, Group) and child.kind == "repeat" and child.count == 1
         children += child.children if isinstance(child, Group) and is_one else [child]
     group.children = children
     for child in children:

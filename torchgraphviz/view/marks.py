@@ -20,6 +20,10 @@ class Mark:
     """From 0 to 1; shades the card, and ranks marks of one tone."""
 
 
+def pressing_first(mark: Mark) -> tuple[int, float]:
+    return TONES.index(mark.tone), -(mark.heat or 0)
+
+
 def finding_marks(findings: Iterable[Finding]) -> list[Mark]:
     return [Mark(f.id, f.severity, _brief(f)) for f in findings if f.id]
 

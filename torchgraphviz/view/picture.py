@@ -5,7 +5,9 @@ from typing import Literal
 
 from torchgraphviz.view.marks import Mark
 
-CardKind = Literal["quantized", "float", "mixed", "integer", "port", "state", "outside", "mismatch"]
+CardKind = Literal[
+    "quantized", "float", "mixed", "integer", "unknown", "port", "state", "outside", "mismatch"
+]
 FrameKind = Literal["module", "method", "delegate", "subgraph", "part"]
 
 
@@ -38,6 +40,16 @@ class Card:
     tooltip: str = ""
     focus: str = ""
     """The `focus` that opens a folded card."""
+    gist: tuple[str, ...] = ()
+    """The texts that matter most, for a picture with little room."""
+    fallback: str = ""
+    """What it computes outside every delegate, or why, in a program that has delegates."""
+    weight_bits: tuple[int, ...] = ()
+    """The widths of its layers' quantized weights, narrowest first."""
+    about: str = ""
+    """The id of the tensor that an `outside` card stands for."""
+    is_entry: bool = False
+    """That tensor enters the part that is drawn, as opposed to leaving it."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,10 @@ class Edge:
     target: str
     span: int = 1
     """Roughly how many rows of cards it goes down."""
+    ids: tuple[str, ...] = ()
+    """Of the tensors that it carries."""
+    label: str = ""
+    """Names them, if it leaves a folded card that has several results."""
 
 
 @dataclass(frozen=True)

@@ -1,98 +1,80 @@
-"""Folds runs of blocks that have the same structure, whatever their names and scales."""
+"""Folds runs of blocks that have the same structure, and leaves open the one that matters."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.graph import Graph
+from torchgraphviz.view.structures import Structure
+from torchgraphviz.view.structures import Structures as Structures
 from torchgraphviz.view.tree import Group, Item, units_in
-from torchgraphviz.view.units import Unit
 
 _FEWEST_FOLDED_UNITS = 6
 _PERIODS_TRIED = 48
 _WIDEST_GROUP = 48
 
+_Outline = tuple[int, ...]
 
-class Structures:
-    """Numbers items so that those with equal ops, weight shapes, dtypes and schemes are equal."""
 
-    def __init__(self, graph: Graph, unique_ids: Collection[str] = ()) -> None:
-        self._graph, self._unique = graph, unique_ids
-        self._numbers: dict[Hashable, int] = {}
-        self._of_item: dict[Item, int] = {}
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring blocks of one structure. A block is one item, or a few in a flat graph."""
 
-    def __call__(self, item: Item) -> int:
-        if item not in self._of_item:
-            if isinstance(item, Group):
-                # Sorted, since lowering may order a block's independent ops in any way.
-                structure: Hashable = item.kind, item.title, *sorted(map(self, item.children))
-            else:
-                structure = self._of_unit(item)
-            self._of_item[item] = self._numbers.setdefault(structure, len(self._numbers))
-        return self._of_item[item]
+    blocks: list[list[Item]]
+    outline: _Outline
 
-    def _of_unit(self, unit: Unit) -> Hashable:
-        graph = self._graph
-        if any(id in self._unique for id in unit.ids):
-            return unit.key
-        ids = [id for op in unit.ops for id in op.results] or unit.ids
-        ids += [
-            o.tensor for op in unit.ops for o in op.operands if graph.tensor[o.tensor].is_stored
-        ]
-        tensors = [graph.tensor[id] for id in ids if id in graph.tensor]
+
+def fold_repeats(
+    group: Group,
+    structures: Structures,
+    ranks: Mapping[str, int] | None = None,
+    shown: set[_Outline] | None = None,
+) -> None:
+    """Leaves one block of each outline as it is, and groups the others run by run.
+
+    That block is the first, unless another holds an op that `ranks` puts before all of its own.
+    """
+    ranks, shown = ranks or {}, set() if shown is None else shown
+
+    def rank(block: list[Item]) -> float:
+        ids = (id for item in block for unit in units_in(item) for id in unit.ids)
         return (
-            unit.output and unit.output.role,
-            *((op.kind, op.role, op.precision, graph.scope[op.scope].backend) for op in unit.ops),
-            *(
-                (t.role, t.dtype, t.is_stored and t.shape, *map(_form, t.encodings))
-                for t in tensors
-            ),
+            min((ranks[id] for id in ids if id in ranks), default=math.inf) if ranks else math.inf
         )
 
-
-def _form(encoding: Encoding) -> Hashable:
-    block = encoding.block if encoding.is_static else None
-    return encoding.scheme, encoding.dtype, encoding.qmin, encoding.qmax, encoding.axis, block
-
-
-def fold_repeats(group: Group, structures: Structures, shown: set[Hashable] | None = None) -> None:
-    """Leaves the first of each run, unless its like is already shown, and groups the rest."""
-    shown = set() if shown is None else shown
-    items, numbers = group.children, [structures(child) for child in group.children]
-    places = defaultdict(list)
-    for place, number in enumerate(numbers):
-        places[number].append(place)
-    children: list[Item] = []
-    start = 0
-    while start < len(items):
-        period, count = _longest_run(numbers, start, places[numbers[start]])
-        pattern = tuple(numbers[start : start + period])
-        kept = 0 if pattern in shown else period
-        folded = items[start + kept : start + period * count]
-        # A lone copy is worth a card only if a module's name says what it is.
-        is_told = len(folded) > period or all(isinstance(item, Group) for item in folded)
-        size = sum(len(units_in(item)) for item in folded)
-        if count < 2 or not is_told or size < _FEWEST_FOLDED_UNITS:
-            children.append(items[start])
-            start += 1
-            continue
-        shown.add(pattern)
-        children += [*items[start : start + kept], _repeat(folded, period)]
-        start += period * count
-    group.children = children
-    for child in children:
+    runs = list(_runs(group.children, structures))
+    alike: dict[_Outline, list[list[Item]]] = defaultdict(list)
+    for run in runs:
+        alike[run.outline] += run.blocks
+    kept = {}
+    for outline, blocks in alike.items():
+        best = min(blocks, key=rank)
+        if outline not in shown or rank(best) == 0:
+            kept[outline] = best
+    shown.update(outline for outline, blocks in alike.items() if len(blocks) > 1)
+    group.children = []
+    for run in runs:
+        place = next(
+            (i for i, block in enumerate(run.blocks) if block is kept.get(run.outline)), None
+        )
+        if place is None:
+            group.children += _folded(run.blocks)
+        else:
+            before, after = run.blocks[:place], run.blocks[place + 1 :]
+            group.children += [*_folded(before), *run.blocks[place], *_folded(after)]
+    for child in group.children:
         if isinstance(child, Group) and child.kind != "repeat":
-            fold_repeats(child, structures, shown)
+            fold_repeats(child, structures, ranks, shown)
 
 
-def bundle_long_groups(group: Group) -> None:
+def bundle_long_groups(group: Group, widest: int = _WIDEST_GROUP) -> None:
     """Gives a flat graph something to collapse: runs of neighbouring items."""
     for child in group.children:
         if isinstance(child, Group) and child.kind != "repeat":
             bundle_long_groups(child)
-    while len(group.children) > _WIDEST_GROUP:
-        step = min(_WIDEST_GROUP // 2, max(4, -(-len(group.children) // (_WIDEST_GROUP // 2))))
+    while len(group.children) > widest:
+        step = min(_WIDEST_GROUP // 2, max(4, math.ceil(len(group.children) / (widest // 2))))
         runs = (group.children[i : i + step] for i in range(0, len(group.children), step))
         group.children = [Group("run", "ops", id_span(r), r) if len(r) > 1 else r[0] for r in runs]
 
@@ -103,7 +85,43 @@ def id_span(items: Sequence[Item]) -> str:
     return f"%{min(numbers)}..%{max(numbers)}" if numbers else ""
 
 
-def _longest_run(numbers: list[int], start: int, places: list[int]) -> tuple[int, int]:
+def _runs(items: Sequence[Item], structures: Structures) -> Iterator[_Run]:
+    """Covers the items in order. One that is part of no repetition is a run of its own."""
+    numbers = [structures(item) for item in items]
+    for index in range(1, len(numbers)):
+        # The last block of a stack hands its result to something else, often in another encoding.
+        is_last = index + 1 == len(numbers) or numbers[index + 1].outline != numbers[index].outline
+        if (
+            is_last
+            and numbers[index]._replace(ending=numbers[index - 1].ending) == numbers[index - 1]
+        ):
+            numbers[index] = numbers[index - 1]
+    places = defaultdict(list)
+    for place, number in enumerate(numbers):
+        places[number].append(place)
+    start = 0
+    while start < len(items):
+        period, count = _longest_run(numbers, start, places[numbers[start]])
+        blocks = [list(items[start + n * period : start + (n + 1) * period]) for n in range(count)]
+        if period > 1 and not _is_worth_a_card(blocks[1:]):
+            period, count, blocks = 1, 1, [[items[start]]]
+        yield _Run(blocks, tuple(number.outline for number in numbers[start : start + period]))
+        start += period * count
+
+
+def _is_worth_a_card(blocks: list[list[Item]]) -> bool:
+    """A lone copy is, only if a module's name says what it is."""
+    items = [item for block in blocks for item in block]
+    is_told = len(blocks) > 1 or all(isinstance(item, Group) for item in items)
+    return is_told and sum(len(units_in(item)) for item in items) >= _FEWEST_FOLDED_UNITS
+
+
+def _folded(blocks: list[list[Item]]) -> list[Item]:
+    items = [item for block in blocks for item in block]
+    return [_repeat(items, len(blocks[0]))] if _is_worth_a_card(blocks) else items
+
+
+def _longest_run(numbers: list[Structure], start: int, places: list[int]) -> tuple[int, int]:
     """The period and count of the repetition from `start` that covers the most items."""
     best = (1, 1)
     first = bisect_right(places, start)
@@ -128,7 +146,8 @@ def _repeat(items: list[Item], period: int) -> Group:
         titles = [item.title if isinstance(item, Group) else "op" for item in items[:period]]
         title = " + ".join(titles) if period <= 3 else f"{period} modules"
         place = _path_span(first.place, last.place)
-        return Group("repeat", f"{title} × {count}", place, items, count, focus=first.place)
+        title += f" × {count}" if count > 1 else ""
+        return Group("repeat", title, place, items, count, focus=first.place)
     units = [unit for item in items[:period] for unit in units_in(item)]
     titles = [op.title for unit in units for op in unit.ops]
     title = " → ".join(titles) if len(titles) <= 3 else f"block of {len(titles)} ops"

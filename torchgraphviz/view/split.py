@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import accumulate
 
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.view.compose import with_references
@@ -21,7 +22,7 @@ def split_if_long(picture: Picture, graph: Graph) -> Picture:
         first, last = sorted((place[edge.source], place[edge.target]))
         change[first + 1] += 1
         change[last + 1] -= 1
-    crossing = [total := 0] + [total := total + step for step in change[1:]]
+    crossing = list(accumulate(change))
     cuts = [0]
     while len(cards) - cuts[-1] > _PART_SIZES.stop + _PART_SIZES.start // 2:
         options = (cuts[-1] + size for size in _PART_SIZES)
@@ -32,11 +33,10 @@ def split_if_long(picture: Picture, graph: Graph) -> Picture:
         framed |= {c.key: replace(c, frames=(part, *c.frames)) for c in cards[start:end]}
     edges, by_name = [], defaultdict(list)
     for edge in picture.edges:
-        source = framed[edge.source]
-        if source.frames[0] == framed[edge.target].frames[0]:
+        if framed[edge.source].frames[0] == framed[edge.target].frames[0]:
             edges.append(edge)
         else:
-            by_name[edge.target].append((edge.source, source.ids[-1] if source.ids else ""))
+            by_name[edge.target] += [(edge.source, id) for id in edge.ids]
     note = f"Laid out in {len(cuts)} parts, left to right; ↑ and ↓ rows join them."
     return Picture(with_references(framed, by_name, graph), tuple(edges), (*picture.notes, note))
 

@@ -1,5 +1,6 @@
 """Groups ops into units: the smallest things that get a card."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -75,7 +76,7 @@ def units_of(
     units.sort(key=lambda unit: id_order(unit.key))
     shown = {id for unit in units for id in unit.ids}
     for index, output in enumerate(graph.outputs):
-        source = output.tensor if is_raw else output.operand and source_of(output.operand)
+        source = output.tensor if is_raw else output.operand and source_of(output.operand, graph)
         maker = (source or "").partition(".")[0]
         if selected is None or maker in shown:
             is_state = output.role == "state" and maker in stacks
@@ -85,8 +86,47 @@ def units_of(
     return units
 
 
-def source_of(operand: Operand) -> str:
-    return operand.mismatch or operand.tensor
+def source_of(operand: Operand, graph: Graph, reader: Op | None = None) -> str:
+    """The id that an edge comes from. Without a reader, the operand is an output of the graph.
+
+    A cast that changes nothing returns its own input, so export hands its result to every later
+    reader of that input. A residual add would then seem to read the norm that holds the cast.
+    """
+    if operand.mismatch:
+        return operand.mismatch
+    maker = graph.producer(operand.tensor)
+    if maker and _changes_nothing(maker, graph) and not (reader and _is_within(reader, maker)):
+        inner_readers = (op for op in graph.consumers(operand.tensor) if _is_within(op, maker))
+        if any(inner_readers):
+            return source_of(maker.operands[0], graph, reader)
+    return operand.tensor
+
+
+def _changes_nothing(op: Op, graph: Graph) -> bool:
+    if op.role != "layout" or op.kind not in kinds.COPIES | kinds.CASTS or not op.operands:
+        return False
+    given, made = graph.tensor[op.operands[0].tensor], graph.tensor.get(op.id)
+    if made is None or given.is_stored:
+        return False
+    return given.dtype == made.dtype and set(made.encodings) <= set(given.encodings)
+
+
+def _is_within(op: Op, other: Op) -> bool:
+    """Whether `op` runs inside the innermost module call that `other` runs in."""
+    return op.modules[: len(other.modules)] == other.modules
+
+
+def readers_of(graph: Graph) -> dict[str, list[str]]:
+    """By the id that edges come from, the ids of the ops and the keys of the outputs reached."""
+    readers: dict[str, list[str]] = defaultdict(list)
+    for op in graph.ops:
+        sources = (source_of(operand, graph, op) for operand in op.operands)
+        for id in dict.fromkeys(sources) if op.is_shown else ():
+            readers[id].append(op.id)
+    for index, output in enumerate(graph.outputs):
+        if output.operand:
+            readers[source_of(output.operand, graph)].append(f"output{index}")
+    return dict(readers)
 
 
 def _selected(ops: list[Op], graph: Graph, selected: Collection[str], is_raw: bool) -> list[Op]:
@@ -137,15 +177,15 @@ def _merged_units(
             home = None if frame_delegates or scope_kinds - {"method", "delegate"} else home
         if home and _is_fused(op, home, graph):
             home.modules = stacks[op.id]
-        elif not (home and home.modules == stacks[op.id] and _is_glue(op, home, graph, detail)):
+        elif not (home and home.modules == stacks[op.id] and _can_merge(op, home, graph, detail)):
             home = Unit(op.id, op.scope, stacks[op.id])
         home.ops.append(op)
         unit_of[op.id] = home
     units = list(dict.fromkeys(unit_of.values()))
     for unit in units:
         unit.ops.reverse()
-        operands = (operand for op in unit.ops for operand in op.operands)
-        unit.reads = list(dict.fromkeys(map(source_of, operands)))
+        sources = (source_of(operand, graph, op) for op in unit.ops for operand in op.operands)
+        unit.reads = list(dict.fromkeys(sources))
     return units
 
 
@@ -158,7 +198,7 @@ def _is_fused(op: Op, home: Unit, graph: Graph) -> bool:
     return is_lone_activation and can_fuse and is_bare and is_alike
 
 
-def _is_glue(op: Op, home: Unit, graph: Graph, detail: Detail) -> bool:
+def _can_merge(op: Op, home: Unit, graph: Graph, detail: Detail) -> bool:
     """Whether the op can join the unit that it feeds without a scale going out of sight."""
     if detail < Detail.MERGE_LAYOUT or op.role == "mismatch" or home.ops[0].role == "mismatch":
         return False

@@ -1,24 +1,26 @@
 """Picks the picture that fits, has it laid out, and writes its files."""
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from torchgraphviz.errors import TorchGraphvizWarning
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.view.choose import pictures, whole_picture
-from torchgraphviz.view.marks import Mark
+from torchgraphviz.view.choose import coarsest_picture, pictures, whole_picture
+from torchgraphviz.view.grid import block_grids
 from torchgraphviz.view.picture import Picture
 from torchgraphviz.write.contents import Contents
-from torchgraphviz.write.dot import dot_source
+from torchgraphviz.write.dot import Heading, dot_source
 from torchgraphviz.write.files import write_file
 from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render, svg_size
 
 MAX_WIDTH, MAX_HEIGHT = 1400, 8000
 _LARGEST_FOCUS_IN_FULL = 600
 _LARGEST_BITMAP_SIDE = 32767 * 72 / 96
-_LEAST_ROW_HEIGHT = 50
+_LEAST_CARD_HEIGHT, _LEAST_ROW_HEIGHT = 38, 15
+_LAST_RESORT_SECONDS = 20
+_MOST_GRID_LAYERS, _MOST_GRID_ROWS = 14, 40
 
 
 @dataclass(frozen=True)
@@ -27,63 +29,31 @@ class Drawing:
     images: dict[str, bytes] = field(default_factory=dict)
 
     @property
+    def size(self) -> tuple[float, float]:
+        return svg_size(self.images["svg"])
+
+    @property
     def excess(self) -> float:
         """Above 1 if it is too large for a PR."""
-        width, height = svg_size(self.images["svg"])
-        return max(width / MAX_WIDTH, height / MAX_HEIGHT)
+        return max(self.size[0] / MAX_WIDTH, self.size[1] / MAX_HEIGHT)
 
 
 def write_pictures(
     contents: Contents, paths: Mapping[str, Path]
 ) -> tuple[dict[str, Path], str | None]:
-    focus = "" if contents.focus is None else f"focus: {contents.focus} · whole model: "
-    return write_diagram(
-        contents.graph,
-        paths,
-        headline=focus + contents.headline,
-        marks=contents.marks,
-        view=contents.view,
-        selected=contents.selected,
-        fold_unmarked=contents.difference is not None,
-        timeout=contents.timeout,
-    )
-
-
-def write_diagram(
-    graph: Graph,
-    paths: Mapping[str, Path],
-    *,
-    headline: str,
-    marks: Sequence[Mark] = (),
-    view: str = "auto",
-    selected: Collection[str] | None = None,
-    fold_unmarked: bool = False,
-    timeout: float = 60,
-) -> tuple[dict[str, Path], str | None]:
     """The files written, and the SVG. If layout fails, the DOT is written with a warning."""
-    drafter = _Drafter(graph.name, headline, timeout)
-    coarser: Iterable[Picture] = pictures(graph, marks, selected, fold_unmarked)
-    is_small_focus = selected is not None and len(selected) <= _LARGEST_FOCUS_IN_FULL
-    bitmaps = [name for name in ("png", "pdf") if name in paths]
+    drafter = _Drafter(contents, [name for name in ("png", "pdf") if name in paths])
+    selected = contents.selected
     try:
-        drawing = None
-        if view != "auto" or is_small_focus:
-            whole = whole_picture(graph, marks, selected, is_raw=view == "raw")
-            try:
-                drawing = (
-                    drafter.draw(whole, bitmaps) if set(paths) != {"dot"} else drafter.draft(whole)
-                )
-            except LayoutTimeoutError as error:
-                note = f"{error} on view={view!r}, so this is a folded view."
-                coarser = (replace(each, notes=(*each.notes, note)) for each in coarser)
-                drawing = drafter.best_fitting(coarser, bitmaps)
-                _warn(f"{note} Raise the timeout, or draw a part with focus.")
-        drawing = drawing or drafter.best_fitting(coarser, bitmaps)
+        if contents.view != "auto" or (selected and len(selected) <= _LARGEST_FOCUS_IN_FULL):
+            drawing = drafter.whole(needs_layout=set(paths) != {"dot"})
+        else:
+            drawing = drafter.best_fitting()
     except LayoutError as error:
         drawing = Drawing(drafter.first_source)
         paths = {"dot": paths.get("dot") or next(iter(paths.values())).with_suffix(".dot")}
         _warn(f"{error}. No picture was drawn; its source is in {paths['dot']}.")
-    if "png" in paths and (side := max(svg_size(drawing.images["svg"]))) > _LARGEST_BITMAP_SIDE:
+    if "png" in paths and (side := max(drawing.size)) > _LARGEST_BITMAP_SIDE:
         _warn(
             f"{paths['png']} was shrunk to {_LARGEST_BITMAP_SIDE / side:.0%} to fit a bitmap "
             "and may be unreadable. Use SVG, view='auto' or focus."
@@ -93,54 +63,109 @@ def write_diagram(
     return dict(paths), drawing.images["svg"].decode() if drawing.images else None
 
 
+def write_diagram(graph, paths, *, headline, marks, fold_unmarked):  # type: ignore[no-untyped-def]
+    return write_pictures(Contents(graph, headline, marks, difference=fold_unmarked), paths)
+
+
 class _Drafter:
-    def __init__(self, title: str, headline: str, timeout: float) -> None:
-        self._heading, self._timeout = (title, headline), timeout
+    def __init__(self, contents: Contents, bitmaps: Sequence[str]) -> None:
+        self._contents, self._formats = contents, ["svg", *bitmaps]
+        self._heading = _heading(contents)
         self.first_source = ""
 
-    def draft(self, picture: Picture) -> Drawing:
-        source = dot_source(picture, *self._heading)
-        self.first_source = self.first_source or source
-        return Drawing(source)
+    def whole(self, needs_layout: bool) -> Drawing:
+        """Every op or, if that takes too long, the best folded view."""
+        c = self._contents
+        picture = whole_picture(c.graph, c.marks, c.selected, is_raw=c.view == "raw")
+        if not needs_layout:
+            return Drawing(dot_source(picture, self._heading))
+        try:
+            return self._draw(picture, self._formats)
+        except LayoutTimeoutError as error:
+            note = f"{error} on view={c.view!r}, so this is a folded view."
+            _warn(f"{note} Raise the timeout, or draw a part with focus.")
+            return self.best_fitting([note])
 
-    def draw(self, picture: Picture, bitmaps: Sequence[str] = ()) -> Drawing:
+    def best_fitting(self, notes: Sequence[str] = ()) -> Drawing:
+        """The first that fits a PR, or else the one that comes nearest."""
+        c = self._contents
+        drawings: list[Drawing] = []
+        previous = None
+        try:
+            for picture in pictures(c.graph, c.marks, c.selected, c.difference is not None):
+                if picture == previous or _least_height(picture) > MAX_HEIGHT:
+                    continue
+                previous = picture
+                drawings.append(self._fitted(replace(picture, notes=(*picture.notes, *notes))))
+                if drawings[-1].excess <= 1:
+                    break
+            best = min(drawings, key=lambda drawing: drawing.excess)
+            if bitmaps := self._formats[1:]:
+                return Drawing(best.source, best.images | render(best.source, bitmaps, c.timeout))
+            return best
+        except LayoutTimeoutError as error:
+            note = f"{error}, so this is the coarsest view."
+            drawing = self._last_resort([*notes, note])
+            _warn(f"{note} Raise the timeout for more detail.")
+            return drawing
+
+    def _fitted(self, picture: Picture) -> Drawing:
+        """Methods stand side by side, and go on below when they are too many for that."""
+        drawing = self._draw(picture, ["svg"])
+        columns = sum(scope.kind == "method" for scope in self._contents.graph.scopes)
+        while drawing.size[0] > MAX_WIDTH and columns > 1:
+            columns = max(1, int(columns * MAX_WIDTH / drawing.size[0]))
+            drawing = self._draw(picture, ["svg"], columns)
+        return drawing
+
+    def _draw(
+        self, picture: Picture, formats: Sequence[str], columns: int | None = None
+    ) -> Drawing:
         """Clusters can defeat Graphviz's ranking, so a failure is tried again in other ways."""
-        source = self.draft(picture).source
+        source_of = partial(dot_source, picture, self._heading, columns=columns)
+        source, timeout = source_of(), self._contents.timeout
+        self.first_source = self.first_source or source
         for keeps_clusters in (True, False):
             try:
-                return Drawing(source, render(source, ["svg", *bitmaps], self._timeout))
+                return Drawing(source, render(source, formats, timeout))
             except LayoutTimeoutError:
                 raise
             except LayoutError:
-                source = dot_source(picture, *self._heading, clusters=keeps_clusters, newrank=True)
-        return Drawing(source, render(source, ["svg", *bitmaps], self._timeout))
+                source = source_of(clusters=keeps_clusters, newrank=True)
+        return Drawing(source, render(source, formats, timeout))
 
-    def best_fitting(self, candidates: Iterable[Picture], bitmaps: Sequence[str]) -> Drawing:
-        """The first that fits a PR, or else the one that comes nearest."""
-        drawings, timeouts = [], []
-        for picture in candidates:
-            if _longest_path(picture) * _LEAST_ROW_HEIGHT > MAX_HEIGHT:
-                continue
-            try:
-                drawings.append(self.draw(picture))
-            except LayoutTimeoutError as error:
-                timeouts.append(error)
-            if len(timeouts) > 1 or (drawings and drawings[-1].excess <= 1):
-                break
-        if not drawings:
-            raise timeouts[0]
-        if timeouts:
-            _warn(f"{timeouts[0]}, so a coarser view was drawn. Raise the timeout for more detail.")
-        best = min(drawings, key=lambda drawing: drawing.excess)
-        more = render(best.source, bitmaps, self._timeout) if bitmaps else {}
-        return Drawing(best.source, best.images | more)
+    def _last_resort(self, notes: Sequence[str]) -> Drawing:
+        """It has time of its own and spares `dot`, in case one of those two was the trouble."""
+        c = self._contents
+        picture = coarsest_picture(c.graph, c.marks, c.selected)
+        source = dot_source(replace(picture, notes=(*picture.notes, *notes)), self._heading)
+        seconds = max(c.timeout, _LAST_RESORT_SECONDS)
+        return Drawing(source, render(source, self._formats, seconds, prefer_library=True))
 
 
-def _longest_path(picture: Picture) -> int:
-    depth: dict[str, int] = {}
+def _heading(contents: Contents) -> Heading:
+    """A grid earns its room only where blocks differ, which the one open block cannot show."""
+    name, headline = contents.graph.name, contents.headline
+    if contents.focus is not None:
+        return Heading(name, f"focus: {contents.focus} · whole model: {headline}")
+    grids = [
+        grid
+        for grid in block_grids(contents.graph)[:2]
+        if grid.is_mixed
+        and len(grid.layers) <= _MOST_GRID_LAYERS
+        and len(grid.runs()) <= _MOST_GRID_ROWS
+    ]
+    return Heading(name, headline, grids)
+
+
+def _least_height(picture: Picture) -> int:
+    """Along the longest path, so that a picture which cannot fit is never laid out."""
+    heights = {c.key: _LEAST_CARD_HEIGHT + _LEAST_ROW_HEIGHT * len(c.rows) for c in picture.cards}
+    bottoms = dict(heights)
     for edge in picture.edges:
-        depth[edge.target] = max(depth.get(edge.target, 0), depth.get(edge.source, 0) + 1)
-    return max(depth.values(), default=0)
+        below = bottoms[edge.source] + heights[edge.target]
+        bottoms[edge.target] = max(bottoms[edge.target], below)
+    return max(bottoms.values(), default=0)
 
 
 def _warn(message: str) -> None:

@@ -26,13 +26,28 @@ class LayoutTimeoutError(LayoutError):
     """Graphviz was stopped at the time limit."""
 
 
-def render(source: str, formats: Sequence[str], timeout: float) -> dict[str, bytes]:
-    """Uses `dot` if it is on PATH, and otherwise the library in PyGraphviz's wheel."""
+def render(
+    source: str, formats: Sequence[str], timeout: float, prefer_library: bool = False
+) -> dict[str, bytes]:
+    """Uses `dot` if it is on PATH and works, and otherwise the library in PyGraphviz's wheel."""
+    commands = [[sys.executable, "-c", _WITH_PYGRAPHVIZ, *formats]]
     if dot := shutil.which("dot"):
         flags = [flag for name in formats for flag in (f"-T{name}", f"-ograph.{name}")]
-        command = [str(Path(dot).absolute()), *flags, "graph.dot"]
-    else:
-        command = [sys.executable, "-c", _WITH_PYGRAPHVIZ, *formats]
+        commands.insert(int(prefer_library), [str(Path(dot).absolute()), *flags, "graph.dot"])
+    failures = []
+    for command in commands:
+        try:
+            return _run(command, source, formats, timeout)
+        except LayoutTimeoutError:
+            raise
+        except LayoutError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _run(
+    command: list[str], source: str, formats: Sequence[str], timeout: float
+) -> dict[str, bytes]:
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             Path(folder, "graph.dot").write_bytes(source.encode())

@@ -16,6 +16,8 @@ _COMPACT = '%%{init: {"flowchart": {"wrappingWidth": 480, "padding": 8}}}%%'
 _STYLES = {
     "quantized": "fill:#dfebfb,stroke:#3b74c4",
     "float": "fill:#eef0f2,stroke:#6e7781,stroke-dasharray:4 3",
+    "unknown": "fill:#ffffff,stroke:#6e7781",
+    "fallback": "fill:#ffe7d1,stroke:#bc4c00,stroke-width:2px",
     "port": "fill:#dcf3e4,stroke:#2d8a56",
     "error": "fill:#ffe0e0,stroke:#cf222e,stroke-width:2px",
     "warning": "fill:#fff1cc,stroke:#9a6700,stroke-width:2px",
@@ -44,7 +46,9 @@ def flowchart(
         names = {card.key: f"n{index}" for index, card in enumerate(cards)}
         edges = [e for e in picture.edges if e.source in names and e.target in names][:_MOST_EDGES]
         lines = ["flowchart TD", _COMPACT, *_card_lines(cards)]
-        lines += [f"{names[edge.source]} --> {names[edge.target]}" for edge in edges]
+        for edge in edges:
+            label = f'|"{_text(edge.label)}"|' if edge.label else ""
+            lines.append(f"{names[edge.source]} -->{label} {names[edge.target]}")
         lines += [f"classDef is_{name} {style},color:#1f2328" for name, style in _STYLES.items()]
         if len((text := "\n".join(lines)).encode()) <= MAX_BYTES:
             break
@@ -79,13 +83,14 @@ def _card_lines(cards: Sequence[Card]) -> list[str]:
 
 def _card_line(name: str, card: Card) -> str:
     rows = [f"<b>{_text(card.title)}</b> {_text(card.subtitle)}"]
-    described = [text for label, text in card.rows if label in ("in", "as", "out", "holds")]
-    rows += map(_text, described[:2] + ([f"on {card.backend}"] if card.backend else []))
+    rows += map(_text, card.gist)
+    rows += [_text(f"on {card.backend}")] if card.backend else []
+    rows += [f"<b>{_text(card.fallback)}</b>"] if card.fallback else []
     marks = [mark for mark in card.marks if mark.tone != "info"]
     if marks:
         more = f" (+{len(marks) - 1:,} more)" if len(marks) > 1 else ""
         rows.append(f"<i>{_text(marks[0].text, 110)}{more}</i>")
-    tone = marks[0].tone if marks else card.kind
+    tone = marks[0].tone if marks else "fallback" if card.fallback else card.kind
     style = _STYLE_OF.get(tone, tone if tone in _STYLES else "float")
     label = f'"{"<br/>".join(rows)}"'
     return f"{name}{f'[[{label}]]' if card.is_folded else f'[{label}]'}:::is_{style}"

@@ -1,0 +1,153 @@
+"""The rows of a card. A scale is written once, on the card of the op that first gives it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from torchgraphviz.ir import kinds
+from torchgraphviz.ir.dtypes import is_float, is_narrow
+from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Op, Operand, refs_in
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.text import (
+    argument_text,
+    dtype_text,
+    encoding_text,
+    number_text,
+    parameters_text,
+    range_text,
+    scheme_text,
+    shortened,
+    type_text,
+)
+
+Row = tuple[str, str]
+"""A label and a text."""
+
+
+def operand_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
+    """Weights and constants, and any input that its edge alone leaves in doubt."""
+    own = {id for op in ops for id in op.results}
+    seen = set()
+    for op in ops:
+        if "equation" in op.arguments:
+            yield "equation", shortened(str(op.arguments["equation"]), 50)
+        for operand in op.operands:
+            tensor = graph.tensor[operand.tensor]
+            if (tensor.id, operand.encoding) in seen or tensor.id in own:
+                continue
+            seen.add((tensor.id, operand.encoding))
+            if tensor.is_stored and tensor.role != "state":
+                yield from _weight_rows(tensor, operand, op)
+            elif operand.encoding and len(tensor.encodings) > 1:
+                yield f"in {tensor.id}", which_encoding(operand.encoding, tensor)
+
+
+def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
+    own = {id for op in ops for id in op.results}
+    incoming: dict[Encoding, str] = {}
+    for operand in (each for op in ops for each in op.operands if each.tensor not in own):
+        if operand.encoding and operand.encoding.summary and not operand.mismatch:
+            name = operand.name if graph.tensor[operand.tensor].is_stored else operand.tensor
+            incoming.setdefault(operand.encoding, name)
+    told = {
+        encoding: "same scale" if len(incoming) == 1 else f"scale of {name}"
+        for encoding, name in incoming.items()
+    }
+    results = ops[-1].results
+    for index, id in enumerate(results):
+        label, tensor = f"out.{index}" if len(results) > 1 else "out", graph.tensor[id]
+        yield from tensor_rows(label, tensor, told)
+        for encoding in tensor.encodings:
+            if encoding.summary:
+                told.setdefault(encoding, f"scale of {label}")
+
+
+def tensor_rows(
+    label: str, tensor: Tensor, told: dict[Encoding, str] | None = None
+) -> Iterator[Row]:
+    """`told` has the words that stand for encodings whose numbers are in the picture already."""
+    encodings, told = list(tensor.encodings), told or {}
+    # A run-time encoding is applied by the reader, so the result itself is still float.
+    if encodings and encodings[0].scheme != "dynamic":
+        own = encodings.pop(0)
+        yield label, f"{type_text(tensor, own)}  {told.get(own) or parameters_text(own)}"
+    else:
+        yield label, type_text(tensor)
+    for other in encodings:
+        yield "as", f"{dtype_text(other)}  {told.get(other) or parameters_text(other)}"
+
+
+def which_encoding(encoding: Encoding, tensor: Tensor) -> str:
+    """As few words as tell one of a tensor's encodings from its others."""
+    dtype = dtype_text(encoding)
+    is_clear = [each for each in tensor.encodings if dtype_text(each) == dtype] == [encoding]
+    return dtype if is_clear and not tensor.is_stored else encoding_text(encoding)
+
+
+def range_rows(label: str, encodings: Iterable[Encoding]) -> Iterator[Row]:
+    """One row for each dtype and scheme, with the range of its scales."""
+    extremes: dict[str, list[float]] = defaultdict(list)
+    for encoding in encodings:
+        scheme = "" if encoding.scheme == "per-tensor" else scheme_text(encoding)
+        summary = encoding.summary
+        ends = [summary.scale_min, summary.scale_max] if summary else []
+        extremes[f"{dtype_text(encoding)} {scheme}".strip()] += ends
+    for form, ends in extremes.items():
+        numbers = [end for end in ends if end == end]
+        parts = [range_text(min(numbers), max(numbers))] if numbers else []
+        parts += ["nan"] if len(numbers) < len(ends) else []
+        yield label, f"{form}  s {' and '.join(parts)}" if parts else form
+
+
+def mismatch_rows(op: Op, graph: Graph) -> Iterator[Row]:
+    written = op.operands[0]
+    if written.encoding:
+        yield "quantized", encoding_text(written.encoding)
+    operands = [o for each in graph.consumers(written.tensor) for o in each.operands]
+    operands += [output.operand for output in graph.outputs if output.operand]
+    for encoding in dict.fromkeys(o.encoding for o in operands if o.mismatch == op.id):
+        if encoding:
+            yield "but read as", encoding_text(encoding)
+
+
+def raw_rows(op: Op, graph: Graph) -> Iterator[Row]:
+    literals = {name: value for name, value in op.arguments.items() if not any(refs_in(value))}
+    for name, value in literals.items():
+        yield name, shortened(argument_text(value, graph.tensor), 60)
+    for id in op.results:
+        yield "out", type_text(graph.tensor[id])
+
+
+def value_rows(tensor: Tensor, encoding: Encoding | None = None) -> list[Row]:
+    """The real values of a constant, or else the stored ones under a label that says so."""
+    if not (stats := tensor.stats):
+        return []
+    numbers = [stats.low, stats.high, *stats.samples]
+    if encoding and (is_narrow(tensor.dtype) or not is_float(tensor.dtype)):
+        summary = encoding.summary
+        is_unpacked = encoding.qmax is not None and stats.high <= encoding.qmax
+        if not (summary and summary.count == 1 and is_unpacked):
+            return [("stored", range_text(stats.low, stats.high))]
+        numbers = [(number - summary.zero_point_min) * summary.scale_min for number in numbers]
+    extent = range_text(*sorted(numbers[:2]))
+    if stats.low == stats.high:
+        return [("value", extent)]
+    return [("range", extent), ("samples", ", ".join(map(number_text, numbers[2:])))]
+
+
+def _weight_rows(tensor: Tensor, operand: Operand, op: Op) -> Iterator[Row]:
+    name, encoding = tensor.name.removeprefix(f"{op.module}."), operand.encoding
+    label = "bias" if name == "weight_bias" else shortened(name, 22)
+    yield (
+        label,
+        f"{type_text(tensor, encoding)}  {parameters_text(encoding) if encoding else ''}".strip(),
+    )
+    for other in tensor.encodings:
+        if other != encoding:
+            yield "also", encoding_text(other)
+    is_learned = tensor.role == "parameter" or operand.name in ("weight", "bias")
+    if not is_learned and op.kind not in kinds.BATCH_NORMS:
+        # Samples of a table that is only sliced, such as RoPE's, would make its card the largest.
+        is_lookup = op.role == "layout" or op.kind in kinds.MOVES or op.kind == "index"
+        yield from value_rows(tensor, encoding)[: 1 if is_lookup else None]
