@@ -9,7 +9,7 @@ from typing import Literal
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import CheckRecord
-from torchgraphviz.ir.listing import COLUMNS, aligned, listing_rows
+from torchgraphviz.ir.listing import aligned, listing
 from torchgraphviz.ir.op import Op, Operand, id_order
 from torchgraphviz.ir.sizes import Symbol
 from torchgraphviz.ir.tensor import Tensor
@@ -105,7 +105,7 @@ class Graph:
 
     def __str__(self) -> str:
         sizes = "".join(f"\n{symbol}" for symbol in self.symbols)
-        return aligned([COLUMNS, *listing_rows(self.ops, self.tensors)]) + sizes
+        return aligned(listing(self)) + sizes
 
     def __repr__(self) -> str:
         return f"<Graph {self.name}: {len(self.ops)} ops, {len(self.tensors)} tensors>"

@@ -1,13 +1,30 @@
 """The graph as aligned lines of text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from torchgraphviz.ir.op import Op, id_order
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import encoding_text, printable, shape_text
 
+if TYPE_CHECKING:
+    from torchgraphviz.ir.graph import Graph
+
 COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
 _WIDEST_ALIGNED = 44
+
+
+def listing(graph: "Graph", ids: Container[str] | None = None) -> list[list[str]]:
+    """A header, and the rows of `ids` or of everything. With delegates, it names each op's."""
+    ops = [op for op in graph.ops if ids is None or op.id in ids]
+    tensors = (tensor for tensor in graph.tensors if ids is None or tensor.id in ids)
+    rows = [list(COLUMNS), *listing_rows(ops, tensors)]
+    if any(scope.kind == "delegate" for scope in graph.scopes):
+        backends = {op.id: graph.scope[op.scope].backend or "(none)" for op in ops if op.is_shown}
+        backends["id"] = "backend"
+        for row in rows:
+            row.insert(-1, backends.get(row[0], ""))
+    return rows
 
 
 def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]]:

@@ -85,6 +85,11 @@ def which_encoding(encoding: Encoding, tensor: Tensor) -> str:
     return dtype if is_clear and not tensor.is_stored else encoding_text(encoding)
 
 
+def integer_dtype(encoding: Encoding) -> str | None:
+    """A table's `dtype`: `uint16` even if torch keeps it in int32, but `int8` for four bits."""
+    return dtype_text(encoding) if encoding.bits in (8, 16) else encoding.dtype
+
+
 def range_rows(label: str, encodings: Iterable[Encoding]) -> Iterator[Row]:
     """One row for each dtype and scheme, with the range of its scales."""
     extremes: dict[str, list[float]] = defaultdict(list)

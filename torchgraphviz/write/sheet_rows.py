@@ -7,9 +7,9 @@ import math
 import re
 import shutil
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from html import escape
 from numbers import Integral, Real
 from pathlib import Path
@@ -34,11 +34,29 @@ class Link:
     row: int
 
 
-class Body:
-    """The rows under a header. `styles` has openpyxl's style id for each column's numbers."""
+@dataclass(frozen=True)
+class Shaded:
+    """A value, which may be a link, on a background given as RRGGBB."""
 
-    def __init__(self, file: IO[bytes], styles: Sequence[int], link_style: int) -> None:
+    value: object
+    colour: str
+
+
+class Body:
+    """The rows under a header.
+
+    `styles` has openpyxl's style id for each column, and `shade_style` gives that of a colour.
+    """
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        styles: Sequence[int],
+        link_style: int,
+        shade_style: Callable[[str], int],
+    ) -> None:
         self._file, self._link_style = file, f' s="{link_style}"'
+        self._shade_style = cache(shade_style)
         self._letters = [get_column_letter(index + 1) for index in range(len(styles))]
         self._styles = [f' s="{style}"' if style else "" for style in styles]
         self._links: list[str] = []
@@ -50,9 +68,8 @@ class Body:
             number = str(self.last_row)
             cells = []
             for value, letter, style in zip(row, self._letters, self._styles, strict=True):
-                if type(value) is Link:
-                    style = self._linked(letter + number, value) or style
-                    value = value.value
+                if type(value) is Link or type(value) is Shaded:
+                    value, style = self._unwrapped(value, letter + number, style)
                 if type(value) is not int and type(value) is not str and value is not None:
                     value = storable(value)
                 if type(value) is str:
@@ -71,11 +88,18 @@ class Body:
         shutil.copyfileobj(self._file, into)
         into.write(end + tail)
 
-    def _linked(self, place: str, link: Link) -> str | None:
-        if len(self._links) == _MAX_LINKS:
-            return None
-        self._links.append(f'<hyperlink ref="{place}" location="\'{link.sheet}\'!A{link.row}"/>')
-        return self._link_style
+    def _unwrapped(self, given: Link | Shaded, place: str, style: str) -> tuple[object, str]:
+        """The plain value and its style. A link is noted, for the end of the sheet."""
+        value = given.value if isinstance(given, Shaded) else given
+        if isinstance(value, Link):
+            if len(self._links) < _MAX_LINKS:
+                target = f"'{value.sheet}'!A{value.row}"
+                self._links.append(f'<hyperlink ref="{place}" location="{target}"/>')
+                style = self._link_style
+            value = value.value
+        if isinstance(given, Shaded):
+            style = f' s="{self._shade_style(given.colour)}"'
+        return value, style
 
 
 def write_spliced(package: IO[bytes], bodies: Mapping[str, Body], path: Path) -> None:

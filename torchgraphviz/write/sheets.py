@@ -4,7 +4,7 @@ import contextlib
 import io
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from openpyxl.formatting.rule import ColorScaleRule
 from openpyxl.styles import Alignment, Font, PatternFill
 from openpyxl.utils import get_column_letter
 
+from torchgraphviz.view.error_marks import BAD_DB, GOOD_DB
 from torchgraphviz.write.files import replacing
 from torchgraphviz.write.sheet_rows import Body, storable, write_spliced
 
@@ -23,6 +24,20 @@ SCALE_FORMAT = "0.000000E+00"
 BOLD = Font("Calibri", 11, bold=True)
 HEADER_FILL = PatternFill("solid", fgColor="DFEBFB")
 _LINK_FONT = Font("Calibri", 11, color="0969DA", underline="single")
+_SIZE_STOPS = {
+    "start_type": "min",
+    "start_color": "FFFFFF",
+    "end_type": "max",
+    "end_color": "9EC5FE",
+}
+_SQNR_STOPS = {
+    "start_type": "num",
+    "start_value": BAD_DB,
+    "start_color": "F8696B",
+    "end_type": "num",
+    "end_value": GOOD_DB,
+    "end_color": "FFFFFF",
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +46,16 @@ class Column:
     width: float = 11
     number_format: str = "General"
     colour_scale: bool = False
-    """Blue for the lowest values and red for the highest, white around the median."""
+    """White for the lowest values and blue for the highest. Red is kept for faults."""
+    is_sqnr: bool = False
+    """Red where the error is large, on the scale that shades a picture's cards."""
+    shows_ends: bool = False
+    """Aligned right, so that a text too long for it loses its start."""
+
+    def fitted(self, texts: Iterable[str]) -> "Column":
+        """No wider than its texts need. Paths that are still cut keep the end, where they differ."""
+        longest = max(map(len, texts), default=0) + 1
+        return replace(self, width=min(longest, self.width), shows_ends=longest > self.width + 4)
 
 
 class Book(Workbook):
@@ -60,16 +84,16 @@ class Book(Workbook):
         sheet.append([cell(sheet, column.name, **heading) for column in columns])
         body = self._bodies[sheet] = Body(
             self._scratch.enter_context(tempfile.TemporaryFile()),  # noqa: SIM115
-            [cell(sheet, 0, number_format=column.number_format).style_id for column in columns],
-            cell(sheet, 0, font=_LINK_FONT).style_id,
+            styles=[_style_id(sheet, column) for column in columns],
+            link_style=cell(sheet, 0, font=_LINK_FONT).style_id,
+            shade_style=lambda colour: cell(sheet, 0, fill=PatternFill("solid", colour)).style_id,
         )
         body.extend(rows)
         sheet.auto_filter.ref = f"A1:{letters[-1]}{body.last_row}"
         for letter, column in zip(letters, columns, strict=True):
-            if column.colour_scale and body.last_row > 1:
-                rule = ColorScaleRule(
-                    "min", None, "9EC5FE", "percentile", 50, "FFFFFF", "max", None, "F8696B"
-                )  # type: ignore[no-untyped-call]
+            if (column.colour_scale or column.is_sqnr) and body.last_row > 1:
+                stops = _SQNR_STOPS if column.is_sqnr else _SIZE_STOPS
+                rule = ColorScaleRule(**stops)  # type: ignore[no-untyped-call]
                 sheet.conditional_formatting.add(f"{letter}2:{letter}{body.last_row}", rule)
         return sheet
 
@@ -95,6 +119,21 @@ def new_workbook(path: Path) -> Iterator[Book]:
                 # Each streams to a temporary file, and complains if it is just dropped.
                 with contextlib.suppress(Exception):
                     sheet.close()
+
+
+def add_chart(sheet: Any, chart: Any, anchor: str) -> None:
+    """Left unsaid, these default to true in Excel, which colours each point and covers the plot."""
+    chart.varyColors = False
+    for text in (chart.title, chart.legend, chart.x_axis.title, chart.y_axis.title):
+        if text is not None:
+            text.overlay = False
+    chart.x_axis.delete = chart.y_axis.delete = False
+    sheet.add_chart(chart, anchor)
+
+
+def _style_id(sheet: Any, column: Column) -> int:
+    style = {"alignment": Alignment("right", indent=1)} if column.shows_ends else {}
+    return int(cell(sheet, 0, number_format=column.number_format, **style).style_id)
 
 
 def cell(sheet: Any, value: object, **style: Any) -> Any:

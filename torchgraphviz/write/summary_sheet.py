@@ -10,7 +10,7 @@ from openpyxl.styles import Alignment, Font
 
 from torchgraphviz.analysis.coverage import compute_ops, headline, ops_by_backend
 from torchgraphviz.ir.text import counted, dtype_text
-from torchgraphviz.write.sheets import BOLD, HEADER_FILL, cell
+from torchgraphviz.write.sheets import BOLD, HEADER_FILL, add_chart, cell
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables
 
 Section = tuple[Sequence[str], list[Sequence[object]]]
@@ -39,7 +39,7 @@ def fill_summary(sheet: Any, tables: Tables) -> None:
     for row in rows:
         sheet.append(row)
     if ranges:
-        sheet.add_chart(_chart(sheet, len(rows) - len(ranges), len(rows)), f"F{chart_row}")
+        add_chart(sheet, _chart(sheet, len(rows) - len(ranges), len(rows)), f"F{chart_row}")
 
 
 def _number_cell(sheet: Any, value: object) -> Any:
@@ -136,14 +136,12 @@ def _activation_ranges(tables: Tables) -> list[Sequence[object]]:
 def _chart(sheet: Any, header_row: int, last_row: int) -> LineChart:
     chart: Any = LineChart()
     chart.title = "Activation ranges along the model"
-    chart.title.overlay = False
     chart.add_data(Reference(sheet, 2, header_row, 3, last_row), titles_from_data=True)
     chart.set_categories(Reference(sheet, 1, header_row + 1, 1, last_row))
-    for series, colour in zip(chart.series, ("3B74C4", "CF222E"), strict=True):
+    for series, colour in zip(chart.series, ("1B7C83", "3B74C4"), strict=True):
         series.smooth = False
         series.graphicalProperties.line.solidFill = colour
         series.graphicalProperties.line.width = 19050
-    chart.x_axis.delete = chart.y_axis.delete = False
     chart.x_axis.tickLblPos, chart.legend.position = "low", "b"
     chart.width, chart.height = 24, 14
     return chart  # type: ignore[no-any-return]

@@ -1,87 +1,26 @@
-"""The columns and rows of the workbook's plain tables."""
+"""The rows of the workbook's plain tables."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torchgraphviz.analysis.cost import op_costs
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Argument, Op, Ref
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import arguments_text, samples_text, shape_text
-from torchgraphviz.write.sheet_rows import Link
-from torchgraphviz.write.sheets import MAX_ROWS, SCALE_FORMAT, Column
+from torchgraphviz.view.rows import integer_dtype
+from torchgraphviz.write.columns import ACTIVATION_COLUMNS, WEIGHT_COLUMNS
+from torchgraphviz.write.columns import FINDING_COLUMNS as FINDING_COLUMNS
+from torchgraphviz.write.sheet_rows import Link, Shaded
+from torchgraphviz.write.sheets import MAX_ROWS, Column
 
 CHANNEL_ROW_LIMIT = 100_000
 ROWS_PER_SHEET = MAX_ROWS - 1
-_COUNT_FORMAT = "#,##0"
-
-ACTIVATION_COLUMNS = (
-    Column("id", 8),
-    Column("name", 34),
-    Column("shape", 20),
-    Column("dtype", 9),
-    Column("bits", 6),
-    Column("scheme", 12),
-    Column("scale", 14, SCALE_FORMAT, colour_scale=True),
-    Column("zero_point"),
-    Column("offset", 8),
-    Column("count", 8),
-    Column("scale_min", 14, SCALE_FORMAT, colour_scale=True),
-    Column("scale_max", 14, SCALE_FORMAT, colour_scale=True),
-    Column("real_min", 12),
-    Column("real_max", 12, colour_scale=True),
-    Column("qmin", 8),
-    Column("qmax", 8),
-    Column("axis", 6),
-    Column("block", 9),
-    Column("module", 34),
-    Column("op", 26),
-    Column("graph", 16),
-    Column("role", 11),
-    Column("findings", 18),
-    Column("note", 40),
-)
-WEIGHT_COLUMNS = (
-    *ACTIVATION_COLUMNS,
-    Column("min"),
-    Column("max"),
-    Column("samples", 50),
-    Column("bytes", 12, _COUNT_FORMAT),
-    Column("node", 26),
-)
-CHANNEL_COLUMNS = (
-    Column("id", 8),
-    Column("name", 44),
-    Column("index", 8),
-    Column("scale", 14, SCALE_FORMAT, colour_scale=True),
-    Column("zero_point"),
-    Column("offset", 8),
-)
-OP_COLUMNS = (
-    Column("id", 8),
-    Column("name", 28),
-    Column("op", 36),
-    Column("module", 34),
-    Column("precision"),
-    Column("role", 9),
-    Column("inputs", 16),
-    Column("macs", 14, _COUNT_FORMAT),
-    Column("parameter_bytes", 14, _COUNT_FORMAT),
-    Column("graph", 16),
-    Column("arguments", 60),
-    Column("source", 70),
-)
-FINDING_COLUMNS = (
-    Column("severity"),
-    Column("rule", 22),
-    Column("id", 8),
-    Column("name", 30),
-    Column("message", 110),
-    Column("module", 30),
-    Column("source", 70),
-)
+_FINDING_COLOURS = {"error": "FFC7CE", "warning": "FFF1CC"}
 
 
 @dataclass(frozen=True)
@@ -125,9 +64,9 @@ class Tables:
         entries = [Entry(t, encoding) for t in shown for encoding in t.encodings or (None,)]
         self.weights = [entry for entry in entries if entry.tensor.is_weight]
         self.activations = [entry for entry in entries if not entry.tensor.is_weight]
-        self._rules: dict[str, list[str]] = defaultdict(list)
-        for finding in findings:
-            self._rules[finding.id].append(finding.rule)
+        self._finding_rows: dict[str, dict[int, Finding]] = defaultdict(dict)
+        for row, finding in enumerate(findings, 2):
+            self._finding_rows[finding.id][row] = finding
         self._roles = {out.operand.tensor: out.role for out in graph.outputs if out.operand}
         self.listed: dict[tuple[str, Encoding | None], int] = {}
         """Where on Channels each entry starts."""
@@ -139,7 +78,7 @@ class Tables:
 
         def priority(entry: Entry) -> tuple[bool, ...]:
             id = entry.tensor.id
-            return id not in wanted, id not in urgent, id not in self._rules
+            return id not in wanted, id not in urgent, id not in self._finding_rows
 
         for entry in sorted((e for e in entries if e.channel_count), key=priority):
             fits = all_channels or self.channel_total + entry.channel_count <= CHANNEL_ROW_LIMIT
@@ -179,18 +118,32 @@ class Tables:
                 inputs = " ".join(operand.tensor for operand in op.operands)
                 macs = cost and ("?" if cost.uncounted else cost.macs)
                 spent = [macs, (cost and sum(cost.parameter_bytes.values())) or None]
-                arguments = arguments_text(op.arguments, self.graph.tensor)
-                named = [op.id, op.name, op.target, op.module, op.precision, op.role, inputs]
-                yield [*named, *spent, op.scope, arguments, op.source]
+                arguments = arguments_text(_listed_arguments(op, self.graph), self.graph.tensor)
+                named = [op.id, op.name, op.target, op.module, op.precision]
+                backend = self.graph.scope[op.scope].backend
+                yield [*named, backend, op.role, inputs, *spent, op.scope, arguments, op.source]
 
-    def finding_rows(self) -> Iterator[list[object]]:
-        links = {
+    @cached_property
+    def links(self) -> dict[str, Link]:
+        """To the first row of each tensor, by its id."""
+        return {
             entry.tensor.id: Link(entry.tensor.id, sheet, row)
             for sheet, entries in (("Activations", self.activations), ("Weights", self.weights))
             for row, entry in reversed(list(enumerate(entries, 2)))
         }
+
+    def finding_rows(self) -> Iterator[list[object]]:
         for f in self.findings:
-            yield [f.severity, f.rule, links.get(f.id, f.id), f.name, f.message, f.module, f.source]
+            severity, id = _by_severity(f.severity, f.severity), self.links.get(f.id, f.id)
+            yield [severity, f.rule, id, f.name, f.message, f.module, f.source]
+
+    def _findings_cell(self, id: str) -> object:
+        """Findings are sorted, so the first is the most severe."""
+        if not (found := self._finding_rows.get(id)):
+            return None
+        row, first = next(iter(found.items()))
+        rules = ", ".join(finding.rule for finding in found.values())
+        return _by_severity(Link(rules, "Findings", row), first.severity)
 
     def _row(
         self, entry: Entry, columns: Sequence[Column], more: Mapping[str, object]
@@ -205,9 +158,10 @@ class Tables:
             "graph": tensor.scope,
             "role": self._role(tensor),
             "shape": shape_text(tensor.shape) if tensor.size is None else tensor.size,
-            "dtype": (encoding and encoding.dtype) or tensor.dtype,
+            "dtype": (encoding and integer_dtype(encoding)) or tensor.dtype,
+            "stored_dtype": (encoding and encoding.dtype) or tensor.dtype,
             "scheme": encoding.scheme if encoding else "none",
-            "findings": ", ".join(self._rules.get(tensor.id, ())),
+            "findings": self._findings_cell(tensor.id),
             **more,
         }
         if encoding:
@@ -224,6 +178,34 @@ class Tables:
             return "unused" if tensor.is_unused else tensor.role
         leaving = "output" if leaves_as == "output" else "state update"
         return leaving if tensor.role == "activation" else f"{tensor.role}, {leaving}"
+
+
+def _by_severity(value: object, severity: str) -> object:
+    return Shaded(value, _FINDING_COLOURS[severity]) if severity in _FINDING_COLOURS else value
+
+
+def _listed_arguments(op: Op, graph: Graph) -> dict[str, Argument]:
+    """With the tensors that have rows in place of the results of Q and DQ, which have none."""
+
+    def listed(argument: Argument, operands: Iterator[str]) -> Argument:
+        if isinstance(argument, tuple):
+            return tuple(listed(item, operands) for item in argument)
+        if not isinstance(argument, Ref) or graph.tensor[argument.id].size is not None:
+            return argument
+        id = next(operands, argument.id)
+        return "(part of an encoding)" if graph.tensor[id].is_folded else Ref(id)
+
+    return {
+        name: listed(
+            value,
+            (
+                o.tensor
+                for o in op.operands
+                if o.name == name and graph.tensor[o.tensor].size is None
+            ),
+        )
+        for name, value in op.arguments.items()
+    }
 
 
 def _encoding_cells(encoding: Encoding) -> dict[str, object]:
