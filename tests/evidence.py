@@ -45,8 +45,8 @@ def _flat(numbers):
     return np.array(numbers.tolist() if hasattr(numbers, "tolist") else numbers, float).ravel()
 
 
-def workbook_parameters(book):
-    """Pairs of a tensor's name and its `parameters`, for every static encoding."""
+def workbook_parameters(book, key="name"):
+    """Pairs of a tensor's name or id and its `parameters`, for every static encoding."""
     channels = defaultdict(list)
     for row in book["Channels"]:
         assert row["offset"] == -row["zero_point"]
@@ -57,28 +57,23 @@ def workbook_parameters(book):
     for row in tensor_rows(book):
         if row["scheme"] == "per-tensor":
             assert row["offset"] == -row["zero_point"]
-            found.append((row["name"], parameters(row["scale"], row["zero_point"])))
+            found.append((row[key], parameters(row["scale"], row["zero_point"])))
         elif row["scheme"] in ("per-channel", "per-block"):
             scales, zero_points = np.array(channels[row["id"]].pop(0)).T
             assert row["count"] == len(scales)
-            found.append((row["name"], parameters(scales, zero_points)))
+            found.append((row[key], parameters(scales, zero_points)))
     return found
 
 
 def reaching_dequantize(program, *batches):
     """The `parameters` that dequantize ops get on every one of the batches."""
-    return {found for _, found in dequantized(program, *batches)}
-
-
-def dequantized(program, *batches):
-    """Pairs of a dequantize node and the `parameters` that it gets on every one of the batches."""
     import torch
 
     class Watcher(torch.fx.Interpreter):
         def run_node(self, node):
             name = str(node.target) if node.op == "call_function" else ""
             if "dequantize" in name or "fake_quantize" in name:
-                runs[-1].add((node, self.parameters_of(node)))
+                runs[-1].add(self.parameters_of(node))
             return super().run_node(node)
 
         def parameters_of(self, node):

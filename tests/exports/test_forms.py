@@ -1,7 +1,11 @@
 """Every form of graph gives the schemes, widths and values that its quantizer chose."""
 
+import re
+from collections import defaultdict
+
 import pytest
 import recipes as r
+import stated
 import torch
 from evidence import (
     parameters,
@@ -17,6 +21,11 @@ import torchgraphviz as tgv
 
 TENSOR, CHANNEL, BLOCK = "per-tensor", "per-channel", "per-block"
 DYNAMIC, UNREADABLE = "dynamic", "unreadable"
+ALWAYS_DRAWN = re.compile(
+    r"(?i)conv(\dd|olution)|linear|fullyconnected|mm\b|matmul|embedding|relu|batch_norm|cumsum|topk"
+    r"|split|\bcat\b|nonzero|index_(copy|put)|elementwise"
+)
+"""Ops that are never part of a quantize or a dequantize."""
 
 
 def running(program, case):
@@ -282,6 +291,22 @@ FORMS = {
 }
 
 
+def assert_each_tensor_has_its_own(recipe, graph, book):
+    """The values are the right ones by now. Here, none may stand in another tensor's row."""
+    listed = defaultdict(set)
+    for id, found in workbook_parameters(book, key="id"):
+        listed[graph.tensor[id].name].add(found)
+        listed[graph.tensor[id].node].add(found)
+    values = set().union(*listed.values())
+    pairs = [pair for pair in stated.named_parameters(built(recipe)) if pair[1] in values]
+    if "reference" in recipe:  # its scales are spelled as arithmetic, so the plain form names them
+        plain = stated.named_parameters(r.convert(r.xnn_quantizer(is_per_channel=False), r.linear))
+        pairs = [(name, found) for name, found in plain if name == "input"]
+    assert [name for name, found in pairs if found not in listed[name]] == []
+    # One value alone cannot be swapped with another.
+    assert len(values - {found for _, found in pairs}) <= 1
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_schemes_bits_and_values(recipe):
     weights, activations, expected = FORMS[recipe]
@@ -297,15 +322,22 @@ def test_schemes_bits_and_values(recipe):
     quantized = [row for row in book["Activations"] if row["scheme"] != "none"]
     assert {(row["scheme"], row["bits"]) for row in quantized} == activations
     assert {found for _, found in workbook_parameters(book)} == expected()
+    assert_each_tensor_has_its_own(recipe, report.graph, book)
     assert all(row["note"] for row in tensor_rows(book) if row["scheme"] == UNREADABLE)
     assert "output" in svg_text(report.files["svg"])
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_view_draws_every_op(recipe):
-    graph = tgv.read(built(recipe))
-    for view in ("full", "raw"):
-        words = set(
-            " ".join(svg_text(tgv.draw_graph(graph, "g.svg", view=view).files["svg"])).split()
-        )
-        assert {op.id for op in graph.ops if view == "raw" or op.is_shown} <= words
+def test_the_pictures_draw_the_programs_own_ops(recipe):
+    graph, ops = tgv.read(built(recipe)), stated.ops_of(built(recipe))
+    ids = defaultdict(set)
+    for op in graph.ops:
+        ids[op.name].add(op.id)
+
+    def drawn(view):
+        text = " ".join(svg_text(tgv.draw_graph(graph, "g.svg", view=view).files["svg"]))
+        words = set(re.findall(r"%\d+", text))
+        return {name for name, _ in ops if ids[name] and ids[name] <= words}
+
+    assert drawn("raw") == {name for name, _ in ops}
+    assert drawn("full") >= {name for name, target in ops if ALWAYS_DRAWN.search(target)}
