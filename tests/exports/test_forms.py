@@ -301,7 +301,7 @@ def assert_each_tensor_has_its_own(recipe, graph, book):
     pairs = [pair for pair in stated.named_parameters(built(recipe)) if pair[1] in values]
     if "reference" in recipe:  # its scales are spelled as arithmetic, so the plain form names them
         plain = stated.named_parameters(r.convert(r.xnn_quantizer(is_per_channel=False), r.linear))
-        pairs = [(name, found) for name, found in plain if name == "input"]
+        pairs = [(name, found) for name, found in plain if name.startswith("input")]
     assert [name for name, found in pairs if found not in listed[name]] == []
     # One value alone cannot be swapped with another.
     assert len(values - {found for _, found in pairs}) <= 1
