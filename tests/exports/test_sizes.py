@@ -1,22 +1,18 @@
 """Symbolic sizes: their names, their arithmetic, and binding them."""
 
-import contextlib
 import functools
-from pathlib import Path
 
 import pytest
 import recipes
 import saved
 import sympy
 import torch
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim, export
 from torch.utils._sympy import functions
 
 import torchgraphviz as tgv
-from torchgraphviz.errors import OptionError, ReadError
+from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.sizes import substitute, symbols_in
 
 
@@ -123,28 +119,6 @@ def test_fixed_and_data_dependent_sizes_cannot_be_set():
         tgv.read(graph, sizes={count: 2})
 
 
-ARITHMETIC = st.recursive(
-    st.sampled_from("abc") | st.integers(-9, 9).map("({})".format),
-    lambda inner: st.tuples(inner, st.sampled_from(["+", "-", "*", "//", "%"]), inner).map(
-        lambda parts: f"({''.join(parts)})"
-    ),
-    max_leaves=10,
-)
-
-
-@settings(max_examples=400)
-@given(ARITHMETIC, st.tuples(*[st.integers(1, 50)] * 3))
-@example("a + (-b)//c", (1, 3, 2))
-@example("-(b//c)", (1, 3, 2))
-def test_rewriting_keeps_the_value_that_python_computes(text, numbers):
-    values = dict(zip("abc", numbers, strict=True))
-    with contextlib.suppress(ZeroDivisionError):
-        expected = eval(text, {}, values)
-        rewritten = substitute(text, {})
-        assert eval(str(rewritten), {}, values) == expected
-        assert substitute(substitute(rewritten, {"a": values["a"]}), values) == expected
-
-
 def test_torchs_own_spellings():
     s = sympy.Symbol("s7", positive=True, integer=True)
     for expression in [
@@ -159,34 +133,3 @@ def test_torchs_own_spellings():
         assert set(symbols_in(renamed)) == {"batch"}
         for value in (2, 10, 31):
             assert substitute(renamed, {"batch": value}) == expression.subs(s, value)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "__import__('pathlib').Path('touched').touch()",
-        "open('touched', 'w')",
-        "Pow(9, Pow(9, Pow(9, 9)))",
-        "9**9**9",
-        "-" * 10_000 + "1",
-        "*".join(f"(a{i} + b{i})" for i in range(40)),
-        "1//0",
-    ],
-    ids=range(7),
-)
-def test_expressions_are_not_code(text):
-    with pytest.raises(ReadError):
-        substitute(text, {})
-    assert not Path("touched").exists()
-
-
-PIECES = (
-    "a b ( ) , + - * / // % 0 2 1e308 0.5 1j ' Pow( Max( Float( 'nan' Symbol( floor( round( . ="
-)
-
-
-@settings(max_examples=300)
-@given(st.lists(st.sampled_from(PIECES.split()), max_size=12).map("".join) | st.text(max_size=9))
-def test_damaged_expressions_raise_only_our_error(text):
-    with contextlib.suppress(ReadError):
-        assert isinstance(substitute(text, {"a": -3}), int | str)

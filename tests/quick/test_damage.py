@@ -90,17 +90,17 @@ def test_subgraphs_nested_past_the_limit():
 
 
 def test_a_weight_that_claims_more_than_it_holds():
-    def claiming(stride):
+    def claiming(size, stride):
         def edit(index):
-            sizes, strides = [{"as_int": 2**40}], [{"as_int": stride}]
+            sizes, strides = [{"as_int": size}], [{"as_int": stride}]
             index["config"]["fc.bias"]["tensor_meta"].update(sizes=sizes, strides=strides)
 
         return saved.edited(ARCHIVES["float_ep"], edit, PARTS[1])
 
     with pytest.raises(ReadError, match="too little data"):
-        tgv.read(claiming(1))
+        tgv.read(claiming(2**40, 1))
     with pytest.warns(tgv.TorchGraphvizWarning, match="repeats its data"):
-        tgv.read(claiming(0))
+        tgv.read(claiming(2**28, 0))
 
 
 def use(path):
