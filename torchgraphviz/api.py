@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,13 +10,13 @@ from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import Measurement
+from torchgraphviz.ir.measurement import Measurement, Metric
 from torchgraphviz.loading import read
 from torchgraphviz.report import Report
 from torchgraphviz.view.focus import select
 from torchgraphviz.view.marks import finding_marks
 from torchgraphviz.write.contents import Contents
-from torchgraphviz.write.files import output_paths
+from torchgraphviz.write.files import output_paths, refuse_overwriting
 from torchgraphviz.write.formats import FORMATS as FORMATS
 from torchgraphviz.write.formats import write_formats
 
@@ -37,6 +38,9 @@ def draw_graph(
     inputs: object = None,
     reference: object = None,
     method: str | None = None,
+    metric: Metric | None = None,
+    measurement: Measurement | None = None,
+    title: str | None = None,
 ) -> Report:
     """Write a diagram of a program and a workbook of its scales. The program is not changed.
 
@@ -54,24 +58,45 @@ def draw_graph(
         inputs: Batches to run the program on, to measure and show each tensor's error.
         reference: The float program to measure accumulated error against. Needs `inputs`.
         method: Which of a program manager's methods to run `inputs` through.
+        metric: What to judge the output by, as in `measure`. Needs `inputs` or `measurement`.
+        measurement: What `measure` returned for this program, to show without running it again.
+        title: The heading of every file, in place of the model's name.
     """
-    output_paths(path, formats := _reusable(formats), FORMATS, DEFAULT_FORMATS)
+    paths = output_paths(path, formats := _reusable(formats), FORMATS, DEFAULT_FORMATS)
+    refuse_overwriting(paths.values(), [program, reference, inputs])
     _require_choice("view", view, VIEWS)
     _require_choice("channels", channels, ("auto", "all"))
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
         raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if title is not None and not isinstance(title, str):
+        raise OptionError(f"title must be a string, not {title!r}.")
     if (reference is not None or method is not None) and inputs is None:
         raise OptionError(
             "reference= and method= are for running the program. Pass inputs= as well."
         )
-    graph, measurement = read(program, sizes=sizes), None
+    if inputs is not None and measurement is not None:
+        raise OptionError("Pass inputs= to measure the program, or measurement=, but not both.")
+    if metric is not None and inputs is None and measurement is None:
+        raise OptionError("metric= is for a measured program. Pass inputs= as well.")
+    graph = read(program, sizes=sizes)
     if inputs is not None:
         from torchgraphviz.run import measure
 
-        measurement = measure(program, inputs, reference=reference, method=method)
-    options: dict[str, Any] = {"view": view, "focus": focus, "channels": channels}
+        measurement = measure(program, inputs, reference=reference, method=method, metric=metric)
+    elif measurement is not None:
+        _require_measurement_of(graph, measurement)
+        measurement = measurement if metric is None else _led_by(metric, measurement)
     return write_report(
-        graph, path, formats, measurement=measurement, ignore=ignore, timeout=timeout, **options
+        graph,
+        path,
+        formats,
+        measurement=measurement,
+        view=view,
+        focus=focus,
+        channels=channels,
+        ignore=ignore,
+        timeout=timeout,
+        title=title,
     )
 
 
@@ -86,6 +111,7 @@ def write_report(
     channels: str = "auto",
     ignore: Sequence[str] = (),
     timeout: float = 60,
+    title: str | None = None,
     more_sheets: Sequence[Callable[[Any], object]] = (),
 ) -> Report:
     paths = output_paths(path, formats, FORMATS, DEFAULT_FORMATS)
@@ -98,9 +124,10 @@ def write_report(
 
         marks += error_marks(measurement)
         more_sheets = [*more_sheets, partial(add_error_sheet, graph=graph, measurement=measurement)]
+        summary += f" · output {measurement.score}" if measurement.score else ""
         summary += " · error measured on random data" if measurement.is_random else ""
     contents = Contents(
-        graph,
+        replace(graph, name=title) if title else graph,
         summary,
         marks=marks,
         findings=findings,
@@ -114,6 +141,34 @@ def write_report(
     )
     paths, svg = write_formats(contents, paths)
     return Report(paths, graph, findings, summary, measurement, svg)
+
+
+def _require_measurement_of(graph: Graph, measurement: object) -> None:
+    """Errors are placed by id, so those of another program would land on the wrong tensors."""
+    if not isinstance(measurement, Measurement):
+        given = type(measurement).__name__
+        raise OptionError(f"measurement= takes the result of measure(), not a {given}.")
+    for error in measurement.tensors:
+        tensor = graph.tensor.get(error.id)
+        if not tensor or tensor.name != error.name or error.encoding_index >= len(tensor.encodings):
+            raise OptionError(
+                f"The measurement is of another program: this one has no quantized tensor "
+                f"{error.id} {error.name}. Measure this one, or pass inputs=."
+            )
+
+
+def _led_by(metric: Metric, measurement: Measurement) -> Measurement:
+    name = (
+        metric
+        if isinstance(metric, str)
+        else f"{getattr(metric, '__name__', type(metric).__name__)}()"
+    )
+    chosen = [each for each in measurement.metrics if each.name == name]
+    if not chosen:
+        raise OptionError(f"The measurement has no {name}. Pass metric= to measure() as well.")
+    chosen.sort(key=lambda each: each.goodness)
+    others = (each for each in measurement.metrics if each.name != name)
+    return replace(measurement, metrics=(*chosen, *others))
 
 
 def _reusable(formats: str | Iterable[str] | None) -> str | list[str] | None:

@@ -72,6 +72,12 @@ def fake_dot(script):
     return f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}"
 
 
+def break_the_bundled_library(monkeypatch):
+    Path("broken").mkdir()
+    Path("broken/pygraphviz.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(Path("broken").absolute()))
+
+
 def test_cards_hold_weights_and_scales_and_hide_q_dq():
     quantize = next(n for n in cnn().graph.nodes if n.target == qd.quantize_per_tensor.default)
     text = text_of(cnn())
@@ -114,11 +120,26 @@ def test_both_engines_draw_every_format(engine, monkeypatch):
     assert files["png"].read_bytes().startswith(b"\x89PNG")
     assert files["pdf"].read_bytes().startswith(b"%PDF")
     with pytest.warns(tgv.TorchGraphvizWarning, match="longer than"):
-        assert set(tgv.draw_graph(program, timeout=1e-4).files) == {"xlsx", "dot"}
+        files = tgv.draw_graph(program, formats=["svg", "png"], timeout=1e-4).files
+    assert "coarsest view" in " ".join(svg_text(files["svg"]))
+    assert files["png"].read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("script", ["sys.exit('Error: no plugins')", "sys.exit(0)"])
+def test_the_bundled_library_draws_if_dot_fails(script, monkeypatch):
+    monkeypatch.setenv("PATH", fake_dot(script))
+    assert {"conv2d → relu", "block Residual"} <= set(text_of(cnn()))
+
+
+def test_a_dot_that_hangs_still_ends_in_a_picture(monkeypatch):
+    monkeypatch.setenv("PATH", fake_dot("time.sleep(600)"))
+    with pytest.warns(tgv.TorchGraphvizWarning, match="coarsest view"):
+        assert "Residual" in text_of(cnn(), timeout=0.5)
 
 
 def test_a_failed_layout_still_gives_the_workbook_and_the_dot(monkeypatch):
     Path("graph.svg").write_text("earlier")
+    break_the_bundled_library(monkeypatch)
     monkeypatch.setenv("PATH", fake_dot("open('graph.svg', 'w'); sys.exit('Error: out of memory')"))
     with pytest.warns(tgv.TorchGraphvizWarning, match=r"out of memory.*graph\.dot"):
         files = tgv.draw_graph(cnn()).files
@@ -129,6 +150,7 @@ def test_a_failed_layout_still_gives_the_workbook_and_the_dot(monkeypatch):
 
 
 def test_trouble_with_clusters_is_retried_without_them(monkeypatch):
+    break_the_bundled_library(monkeypatch)
     monkeypatch.setenv("PATH", fake_dot("if 'cluster' in source: sys.exit('trouble in init_rank')"))
     assert "conv2d → relu" in text_of(cnn())
 
@@ -188,10 +210,10 @@ def test_a_block_with_another_width_is_not_folded_with_the_rest(has_modules):
     assert any(line.endswith("× 29") for line in text)
 
 
-def test_a_folded_card_carries_its_worst_finding():
-    text = text_of(blocks(*(Block({20: 0.0, 10: 1.0}.get(n, 0.5)) for n in range(60))))
-    assert "Block × 59" in text
-    assert any("error: invalid-scale" in line for line in text)
+def test_the_worst_block_is_open_and_a_folded_card_carries_its_worst_finding():
+    text = text_of(blocks(*(Block({20: 0.0, 10: 1.0, 40: 0.0}.get(n, 0.5)) for n in range(60))))
+    assert [line for line in text if "Block" in line] == ["20 Block", "Block × 20", "Block × 39"]
+    assert sum(bool(re.match(r"%\d+ error: invalid-scale", line)) for line in text) == 1
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ _MOST_FINDINGS = 20
     metavar="SECONDS",
     help="How long one Graphviz layout may take.",
 )
+@click.option("--title", help="The heading of every file, in place of the model's name.")
 def command(model: str, output: str, formats: tuple[str, ...], **options: Any) -> None:
     """Write a diagram and a workbook of scales.
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -50,6 +50,13 @@ class Values:
         extremes = np.array([(chunk.min(), chunk.max()) for chunk in self._chunks(array)])
         low, high = extremes[:, 0].min(), extremes[:, 1].max()
         return Stats(float(low), float(high), tuple(map(float, samples)))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle keeps the statistics alone, as a snapshot does, since weights are large."""
+        return partial(Values, subclass=self.subclass, recorded_stats=self.stats), ()
+
+    def __deepcopy__(self, _: object) -> "Values":
+        return self
 
     def _chunks(self, array: Array) -> Iterator[Array]:
         rows = _in_storage_order(array)

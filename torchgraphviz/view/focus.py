@@ -14,7 +14,15 @@ _MOST_CONSUMERS = 8
 
 def select(graph: Graph, focus: str | int) -> set[str]:
     """The ids of the ops that `focus` means, with their results and their weights."""
-    ops = _matching_ops(graph, str(focus).strip())
+    text = str(focus).strip()
+    try:
+        ops = _matching_ops(graph, text)
+    except OptionError:
+        # An input that nothing reads has no op around it, and is drawn alone.
+        inputs = (tensor for tensor in graph.tensors if tensor.role in ("input", "state"))
+        if ids := {t.id for t in inputs if text in (t.id, t.id[1:], t.name, t.node)}:
+            return ids
+        raise
     ids = {id for op in ops for id in (op.id, *op.results)}
     stored = (operand.tensor for op in ops for operand in op.operands)
     return ids | {id for id in stored if graph.tensor[id].is_stored}

@@ -76,11 +76,11 @@ class Grid:
         return any(len({c.text for c in column if c and c.weights}) > 1 for column in columns)
 
     def runs(self) -> list[Row]:
-        """Neighbours that have the same widths as one row, named like `1–6`."""
+        """Neighbours that have the same widths and errors as one row, named like `1–6`."""
         names = _distinct_parts([row.block for row in self.rows])
         rows = (replace(row, block=name) for row, name in zip(self.rows, names, strict=True))
         runs = []
-        for _, alike in groupby(rows, lambda row: [cell and cell.text for cell in row.cells]):
+        for _, alike in groupby(rows, lambda row: [c and (c.text, c.sqnr_db) for c in row.cells]):
             first, *rest = alike
             runs.append(replace(first, block=f"{first.block}–{rest[-1].block}") if rest else first)
         return runs

@@ -86,7 +86,8 @@ class Structures:
                 graph.scope[op.scope].backend,
                 *((bool(t.encodings), self._with_shapes and t.shape) for t in stored),
             )
-            ending = op.precision, *(_form(graph.tensor[id]) for id in op.results)
+            # Precision is left out: in a first block it depends on what feeds the block.
+            ending = tuple(_form(graph.tensor[id]) for id in op.results)
             parts = outline, (outline, *map(_form, stored)), ending
             self._of_op[op.id] = Structure(*map(self._number, parts))
         return self._of_op[op.id]

@@ -65,7 +65,7 @@ def units_of(
     read = {id for unit in units for id in unit.reads}
     for tensor in graph.tensors:
         is_port = tensor.role in ("input", "state") or (is_raw and tensor.is_stored)
-        if is_port and (selected is None or tensor.id in read):
+        if is_port and (selected is None or tensor.id in (read if ops else selected)):
             user = (
                 next(iter(graph.consumers(tensor.id)), None)
                 if tensor.is_stored and not is_raw

@@ -1,14 +1,16 @@
 """One model as Markdown for a pull request. The budgets of its parts add up to under 60,000."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from torchgraphviz.analysis.coverage import compute_ops, headline
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import Measurement
+from torchgraphviz.ir.measurement import LOCAL_ERROR_NOTE, Measurement, share_text
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import counted, encoding_text, shape_text
+from torchgraphviz.view.error_marks import error_marks
+from torchgraphviz.view.grid import LEGEND, Cell, Grid, block_grids
 from torchgraphviz.view.marks import finding_marks
 from torchgraphviz.write.markdown_parts import (
     code,
@@ -22,19 +24,26 @@ from torchgraphviz.write.markdown_parts import (
 )
 
 _MOST_OUTPUTS = 3
+_MOST_GRIDS, _MOST_LAYERS = 3, 24
+_GRID_BYTES = 9_000
+_MOST_OPEN_ROWS = 40
+_WORST_CELLS = 3
 
 
 def model_markdown(
     graph: Graph, findings: Sequence[Finding], measurement: Measurement | None = None
 ) -> str:
     encoded = [tensor for tensor in graph.tensors if tensor.encodings]
+    marks = finding_marks(findings) + (error_marks(measurement) if measurement else [])
     return document(
         [
             f"## {text(graph.name, 100)}",
+            *(_quality(graph, measurement) if measurement else []),
             f"**{text(headline(graph, findings))}**",
             *(findings_blocks("Findings", findings) if findings else ["No findings."]),
             *(_worst_tensors(measurement) if measurement else []),
-            *overview_blocks(graph, finding_marks(findings)),
+            *_grids(block_grids(graph, measurement)),
+            *overview_blocks(graph, marks),
             _ops(graph),
             _encodings("Quantized activations", [t for t in encoded if not t.is_weight]),
             _encodings("Quantized weights", [t for t in encoded if t.is_weight]),
@@ -42,31 +51,87 @@ def model_markdown(
     )
 
 
-def _worst_tensors(measurement: Measurement) -> list[str]:
-    def decibels(value: float | None) -> str:
-        return "" if value is None else f"{value:.1f}"
+def _quality(graph: Graph, measurement: Measurement) -> list[str]:
+    """What a reviewer weighs: how good the output is against how large the model is."""
+    by_output: dict[str, list[str]] = defaultdict(list)
+    for metric in measurement.metrics:
+        by_output[metric.output].append(text(str(metric), 80))
+    parts = [
+        f"{code(output, 40) if output and len(by_output) > 1 else 'Output'}: {', '.join(figures)}"
+        for output, figures in list(by_output.items())[:_MOST_OUTPUTS]
+    ]
+    remark = f"Measured on {measurement.data_text}"
+    remark += f", against {measurement.baseline_text}." if parts else "."
+    if measurement.is_random:
+        remark += " **Real inputs will give other figures.**"
+    if len(by_output) > _MOST_OUTPUTS:
+        remark += f" `measure` gives all {len(by_output):,} outputs."
+    return [f"**{' · '.join(parts or ['Output not measured'])}**", remark]
 
+
+def _worst_tensors(measurement: Measurement) -> list[str]:
     rows = (
         [
             place(seen.id, seen.name, seen.module),
-            decibels(seen.local_sqnr_db),
-            decibels(seen.total_sqnr_db),
-            "" if seen.clipped_share is None else f"{seen.clipped_share:.2%}",
+            _decibels(seen.local_sqnr_db),
+            _decibels(seen.total_sqnr_db),
+            "" if seen.clipped_share is None else text(share_text(seen.clipped_share)),
         ]
         for seen in measurement.tensors
     )
-    batches = f"{measurement.batches:,} batch{'es' * (measurement.batches != 1)}"
-    remark = f"Measured on {batches}."
-    if measurement.is_random:
-        remark = f"Measured on {batches} of **random data**; real inputs will give other figures."
+    remark = LOCAL_ERROR_NOTE
     if measurement.unmatched:
         remark += f" {counted(len(measurement.unmatched), 'tensor')} had no match in the reference."
-    for output in measurement.outputs[:_MOST_OUTPUTS]:
-        remark += f" SQNR of {code(output.name, 40)}: {decibels(output.total_sqnr_db)} dB."
-    if len(measurement.outputs) > _MOST_OUTPUTS:
-        remark += f" `measure` gives all {len(measurement.outputs):,} outputs."
+    if count := measurement.weights_not_measured:
+        remark += f" {counted(count, 'weight')} had no float values to be compared with."
     headers = "Tensor", "Local SQNR (dB)", "Total SQNR (dB)", "Clipped"
     return ["### Worst tensors", remark, table(headers, rows, len(measurement.tensors), 3_000, 10)]
+
+
+def _decibels(value: float | None) -> str:
+    return "" if value is None else f"{value:.1f}"
+
+
+def _grids(grids: Sequence[Grid]) -> list[str]:
+    shown = [grid for grid in grids if len(grid.layers) <= _MOST_LAYERS][:_MOST_GRIDS]
+    blocks = ["### Blocks"] if grids else []
+    for grid in shown:
+        remark = f"{code(grid.path)}: {LEGEND}."
+        if grid.is_measured:
+            remark += " Each figure is the layer's worst local SQNR in dB."
+        rows = _grid_rows(grid)
+        headers = ["Block", *(text(layer, 30) for layer in grid.layers)]
+        body = table(headers, rows, len(rows), _GRID_BYTES // len(shown) - len("".join(headers)))
+        blocks += [
+            remark,
+            body if len(rows) <= _MOST_OPEN_ROWS else folded("Rows", len(rows), body),
+        ]
+    if len(grids) > len(shown):
+        rest = counted(len(grids) - len(shown), "grid")
+        blocks.append(f"{rest} left out. The workbook (format `xlsx`) has them all.")
+    return blocks
+
+
+def _grid_rows(grid: Grid) -> list[list[str]]:
+    """In bold are the widths that differ from most in their column, and the worst errors."""
+    usual = [
+        Counter(cell.text for cell in column if cell).most_common(1)[0][0]
+        for column in zip(*(row.cells for row in grid.rows), strict=True)
+    ]
+    worst = sorted(cell.sqnr_db for cell in grid.cells if cell.sqnr_db is not None)[:_WORST_CELLS]
+
+    def words(cell: Cell, usual_text: str) -> str:
+        width = cell.text if cell.text == usual_text else f"**{cell.text}**"
+        error = _decibels(cell.sqnr_db)
+        return f"{width} {f'**{error}**' if cell.sqnr_db in worst else error}".strip()
+
+    return [
+        [
+            text(row.block, 60),
+            *(words(c, u) if c else "" for c, u in zip(row.cells, usual, strict=True)),
+        ]
+        for row in grid.runs()
+    ]
 
 
 def _ops(graph: Graph) -> str:
@@ -90,5 +155,5 @@ def _encodings(title: str, tensors: Sequence[Tensor]) -> str:
         ]
         for tensor in tensors
     )
-    body = table(("Tensor", "Shape", "Encoding"), rows, len(tensors), 9_000)
+    body = table(("Tensor", "Shape", "Encoding"), rows, len(tensors), 6_500)
     return folded(title, len(tensors), body)

@@ -53,7 +53,7 @@ class Column:
     """Aligned right, so that a text too long for it loses its start."""
 
     def fitted(self, texts: Iterable[str]) -> "Column":
-        """No wider than its texts need. Paths that are still cut keep the end, where they differ."""
+        """No wider than its texts need. Paths that are cut keep the end, where they differ."""
         longest = max(map(len, texts), default=0) + 1
         return replace(self, width=min(longest, self.width), shows_ends=longest > self.width + 4)
 

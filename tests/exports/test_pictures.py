@@ -1,0 +1,311 @@
+"""A picture tells no untruth, says each thing once, and opens what matters."""
+
+import html
+import re
+from functools import cache
+from typing import NamedTuple
+
+import models
+import pytest
+import recipes as r
+import torch
+import torch.ao.quantization.fx._decomposed
+from evidence import sheets, svg_size, svg_text
+from executorch.exir import to_edge
+from recipes import Fn
+from torch import nn
+from torch.export import export
+
+import torchgraphviz as tgv
+
+qd = torch.ops.quantized_decomposed
+
+
+class Drawn(NamedTuple):
+    cards: dict[str, list[str]]
+    """The texts of each node, its title first."""
+    edges: list[tuple[str, str, str]]
+    """Source, target and label."""
+    text: list[str]
+    width: float
+
+    def sources(self, name):
+        return sorted(self.cards[source][0] for source, target, _ in self.edges if target == name)
+
+    def titled(self, title):
+        return [name for name, texts in self.cards.items() if texts[0] == title]
+
+
+def drawn(program, **options):
+    files = tgv.draw_graph(program, formats=["dot", "svg"], **options).files
+    cards, edges = {}, []
+    for line in files["dot"].read_text("utf-8").splitlines():
+        texts = (html.unescape(text) for text in re.findall(r">([^<>]+)<", line))
+        if node := re.match(r"\s*(n\d+) \[", line):
+            cards[node[1]] = [" ".join(text.split()) for text in texts]
+        elif (
+            edge := re.match(r"\s*(n\d+) -> (n\d+)(?: \[label=< (.*) >)?", line)
+        ) and "invis" not in line:
+            edges.append((edge[1], edge[2], edge[3] or ""))
+    return Drawn(cards, edges, svg_text(files["svg"]), svg_size(files["svg"])[0])
+
+
+def rounded(x, scale, zero_point=0, limits=(-128, 127, torch.int8)):
+    q = qd.quantize_per_tensor(x, scale, zero_point, *limits)
+    return qd.dequantize_per_tensor(q, scale, zero_point, *limits)
+
+
+@cache
+def llama():
+    return tgv.read(export(*models.llama(4)))
+
+
+@pytest.mark.parametrize("options", [{}, {"focus": "layers.0"}, {"view": "full"}])
+def test_a_residual_add_reads_the_blocks_input_and_not_the_norm(options):
+    picture = drawn(llama(), **options)
+    first = next(name for name in picture.titled("add") if "linear" in picture.sources(name))
+    assert picture.sources(first) in (["embedding", "linear"], ["from embedding", "linear"])
+
+
+class Tap(nn.Module):
+    """Has an early result as well as a late one."""
+
+    def forward(self, x):
+        early = x.exp()
+        return early, early.sin().cos().tanh().erf().abs().neg()
+
+
+def test_edges_name_their_tensors_where_a_folded_card_has_several_results():
+    def run(m, x):
+        early, late = m.tap(x)
+        for layer in m.layers:
+            late = layer(late)
+        return early.sigmoid(), late
+
+    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(210)))
+    graph = tgv.read(export(Fn(run, tap=Tap(), layers=layers), (torch.ones(2),)))
+    picture = drawn(graph)
+    (tap,) = picture.titled("Tap")
+    labels = {picture.cards[to][0]: label for source, to, label in picture.edges if source == tap}
+    assert labels == {"sigmoid": graph.find_id("exp"), "linear": graph.find_id("neg")}
+    assert {f"out {id}" for id in labels.values()} <= set(picture.cards[tap])
+
+
+@pytest.mark.parametrize("view", ["auto", "full"])
+def test_each_scale_appears_once(view):
+    def run(m, x):
+        y = rounded(rounded(x, 0.0123).view(2, 2), 0.0123)
+        y = rounded(nn.functional.dropout(y, training=False), 0.0123)
+        z = rounded(rounded(y.exp(), 0.0456).t(), 0.0456)
+        return rounded(y * z, 0.0456)
+
+    text = drawn(export(Fn(run), (torch.ones(4),)), view=view).text
+    assert [sum(scale in line for line in text) for scale in ("0.0123", "0.0456")] == [1, 1]
+    assert sum(line.endswith("same scale") for line in text) == 3
+    assert any(re.fullmatch(r"int8 \[2, 2\] scale of %\d+", line) for line in text)
+
+
+def test_a_reshape_that_changes_the_zero_point_shows_it():
+    program = export(Fn(lambda m, x: rounded(rounded(x, 0.5).view(2, 2), 0.5, 3)), (torch.ones(4),))
+    assert "int8 [2, 2] s 0.5 zp 3" in drawn(program).text
+
+
+class Layer(nn.Module):
+    def __init__(self, scale=0.02, last=(-128, 127, torch.int8)):
+        super().__init__()
+        self.scale, self.last = scale, last
+
+    def forward(self, x):
+        y = rounded(rounded(x.sin(), self.scale).cos(), 0.01)
+        for step in (torch.tanh, torch.erf) * 7:
+            y = rounded(step(y), 0.01)
+        y = y + x
+        return rounded(y, 0.1, 0, self.last) if self.last else y
+
+
+def stack(layers):
+    return export(Fn(lambda m, x: m.layers(x), layers=nn.Sequential(*layers)), (torch.ones(64),))
+
+
+def open_blocks(text):
+    return [line.split()[0] for line in text if re.fullmatch(r"\S+ Layer", line)]
+
+
+@pytest.mark.parametrize("last", [None, (0, 65535, torch.int32)])
+def test_a_last_layer_that_differs_only_in_its_output_is_folded_with_the_rest(last):
+    text = drawn(stack([*(Layer() for _ in range(12)), Layer(last=last)])).text
+    assert open_blocks(text) == ["layers.0"]
+    assert "Layer × 12" in text
+    assert any(line.startswith("uint16 [64] s 0.1") for line in text) == bool(last)
+
+
+def test_the_block_with_the_worst_tensor_is_the_open_one():
+    program = stack(Layer(0.9 if n == 7 else 0.02) for n in range(16))
+    torch.manual_seed(0)
+    picture = drawn(program, inputs=(torch.randn(64),))
+    assert open_blocks(picture.text) == ["layers.7"]
+    assert {"Layer × 7", "Layer × 8"} <= set(picture.text)
+    assert not any(re.search(r"(%\d+) \1 ", line) for line in picture.text)
+
+
+class Quantized(nn.Module):
+    """A linear layer whose weight has that many bits, or stays float."""
+
+    def __init__(self, bits):
+        super().__init__()
+        self.limit = bits and 2 ** (bits - 1)
+        weight = torch.ones(4, 4, dtype=torch.int8 if bits else torch.float32)
+        self.weight = nn.Parameter(weight, requires_grad=False)
+
+    def forward(self, x):
+        weight = self.weight
+        if self.limit:
+            limits = -self.limit, self.limit - 1, torch.int8
+            weight = qd.dequantize_per_tensor(weight, 0.25, 0, *limits)
+        return nn.functional.linear(rounded(x, 0.05), weight)
+
+
+class Mlp(nn.Module):
+    def __init__(self, up, down):
+        super().__init__()
+        self.up, self.down = Quantized(up), Quantized(down)
+
+    def forward(self, x):
+        y = self.up(x.sin().cos())
+        for step in (torch.tanh, torch.erf) * 7:
+            y = step(y)
+        return self.down(y) + x
+
+
+WIDTHS = [(8, 8), *[(4, 4)] * 5, (4, 8), *[(4, 4)] * 4, (None, 2)]
+
+
+@cache
+def mixed():
+    layers = nn.Sequential(*(Mlp(*widths) for widths in WIDTHS))
+    return export(Fn(lambda m, x: m.layers(x), layers=layers), (torch.ones(2, 4),))
+
+
+def test_a_mixed_model_gets_a_grid_and_one_open_block_for_all_widths():
+    picture = drawn(mixed())
+    start = picture.text.index("up")
+    assert picture.text[start : start + 17] == [
+        *("up", "down"),
+        *("0", "W8A8", "W8A8"),
+        *("1–5", "W4A8", "W4A8"),
+        *("6", "W4A8", "W8A8"),
+        *("7–10", "W4A8", "W4A8"),
+        *("11", "float", "W2A8"),
+    ]
+    folded = [texts[:4] for texts in picture.cards.values() if texts[0].startswith("Mlp")]
+    assert [[text for text in texts if re.fullmatch(r"W\d", text)] for texts in folded] == [
+        ["W4"],
+        ["W4", "W8"],
+        ["W4"],
+    ]
+
+
+def test_the_grid_has_every_blocks_widths_and_worst_error():
+    torch.manual_seed(0)
+    x = torch.randn(2, 4)
+    files = tgv.draw_graph(mixed(), formats=["xlsx", "md"], inputs=(x,)).files
+    rows = {row["block"]: row for row in sheets(files["xlsx"])["Blocks"]}
+    assert {name: (row["up"], row["down"]) for name, row in rows.items()} == {
+        f"layers.{n}": tuple(f"W{bits}A8" if bits else "float" for bits in widths)
+        for n, widths in enumerate(WIDTHS)
+    }
+    given = x.sin().cos()
+    sqnr = 10 * (given.square().sum() / (given - rounded(given, 0.05)).square().sum()).log10()
+    assert rows["layers.0"]["up dB"] == pytest.approx(sqnr.item(), abs=0.01)
+    line = next(each for each in files["md"].read_text("utf-8").splitlines() if each[:4] == "| 0 ")
+    assert line.replace("*", "").startswith(f"| 0 | W8A8 {sqnr:.1f} | W8A8 ")
+
+
+def test_a_model_of_one_width_has_no_grid_in_its_picture():
+    layers = nn.Sequential(*(Mlp(4, 4) for _ in range(3)))
+    text = drawn(export(layers, (torch.ones(2, 4),))).text
+    assert not any(re.search(r"\bW4", line) for line in text)
+
+
+@pytest.mark.parametrize(
+    ("stored", "scale", "zero_point", "shown"),
+    [([65535], 0.125 / 65535, 0, "0.125"), ([10], 0.5, 14, "-2"), ([0, 255], 0.5, 55, "-27.5…100")],
+)
+def test_a_quantized_constant_shows_its_real_value(stored, scale, zero_point, shown):
+    def run(m, x):
+        return x * qd.dequantize_per_tensor(m.c, scale, zero_point, 0, 65535, torch.int32)
+
+    model = Fn(run)
+    model.register_buffer("c", torch.tensor(stored, dtype=torch.int32))
+    text = drawn(export(model, (torch.ones(2),))).text
+    assert shown in text
+    assert str(stored[-1]) not in text
+
+
+def test_a_table_that_is_only_sliced_shows_no_samples():
+    model = Fn(lambda m, x: x * m.table[:2])
+    model.register_buffer("table", torch.linspace(0, 1, 64))
+    text = drawn(export(model, (torch.ones(2),))).text
+    assert "0…1" in text
+    assert "samples" not in text
+
+
+def test_ops_that_fell_back_stand_out():
+    model = Fn(lambda m, x: m.b(m.a(x).cumsum(0)), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    lowered = r.lower_xnnpack(export(model, (torch.ones(2, 4),)))
+    picture = drawn(lowered)
+    fallen = [texts[0] for texts in picture.cards.values() if "fell back" in texts[-1]]
+    assert fallen == ["cumsum"]
+    report = tgv.draw_graph(lowered, formats=["xlsx", "md"])
+    ops = [row for row in sheets(report.files["xlsx"])["Ops"] if row["role"] == "compute"]
+    assert [row["backend"] for row in ops] == ["XnnpackBackend", None, "XnnpackBackend"]
+    assert ":::is_fallback" in report.files["md"].read_text("utf-8")
+    header, *lines = str(report.graph).splitlines()
+    listed = {line.split()[1]: line[header.index("backend") :].split()[:1] for line in lines}
+    assert (listed["linear"], listed["cumsum"]) == (["XnnpackBackend"], ["(none)"])
+
+
+def dense_block(count):
+    def run(m, x):
+        found = [x]
+        for conv in m.convs:
+            found.append(conv(torch.cat(found, 1)).relu())
+        return torch.cat(found, 1)
+
+    convs = nn.ModuleList(nn.Conv2d(4 + 4 * i, 4, 1) for i in range(count))
+    return export(Fn(run, convs=convs), (torch.randn(1, 4, 4, 4),))
+
+
+def test_a_dense_block_fits_and_names_the_edges_that_it_leaves_out():
+    graph = tgv.read(dense_block(24))
+    picture = drawn(graph)
+    assert picture.width <= 1400
+    assert len(picture.titled("conv2d → relu")) == 24
+    for number, name in enumerate(picture.titled("cat")[:10], 1):
+        named = [
+            id for text in picture.cards[name] if "↑" in text for id in re.findall(r"%\d+", text)
+        ]
+        assert len(picture.sources(name)) + len(named) == number
+
+
+def test_a_dense_block_of_150_layers_gets_a_picture():
+    assert drawn(dense_block(150)).width <= 1400
+
+
+def test_many_methods_fit():
+    manager = to_edge(
+        dict.fromkeys("abcdefghi", export(Fn(lambda m, x: x.sin()), (torch.ones([1] * 9),)))
+    )
+    picture = drawn(manager)
+    assert picture.width <= 1400
+    assert len(picture.titled("sin")) == 9
+
+
+@pytest.mark.parametrize("focus", ["%1", 1, "unread"])
+def test_focus_on_an_input_that_nothing_reads(focus):
+    class Model(nn.Module):
+        def forward(self, x, unread):
+            return x.sin()
+
+    picture = drawn(export(Model(), (torch.ones(1), torch.ones(3))), focus=focus)
+    assert list(picture.cards.values()) == [["input", "%1 unread", "in", "float32 [3]"]]
