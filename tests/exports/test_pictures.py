@@ -205,6 +205,19 @@ def test_a_mixed_model_gets_a_grid_and_one_open_block_for_all_widths():
     ]
 
 
+@pytest.mark.parametrize(
+    ("widths", "titles"),
+    [
+        ([4, 4, 4, 8] * 3, ["Mlp × 2", "Mlp", "Mlp × 3", "Mlp", "Mlp × 3", "Mlp"]),
+        ([4, 8] * 7, ["Mlp × 13"]),
+    ],
+)
+def test_widths_that_recur_leave_one_block_open(widths, titles):
+    layers = nn.Sequential(*(Mlp(bits, bits) for bits in widths))
+    cards = drawn(export(Fn(lambda m, x: m.layers(x), layers=layers), (torch.ones(2, 4),))).cards
+    assert [texts[0] for texts in cards.values() if texts[0].startswith("Mlp")] == titles
+
+
 def test_the_grid_has_every_blocks_widths_and_worst_error():
     torch.manual_seed(0)
     x = torch.randn(2, 4)

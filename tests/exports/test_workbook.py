@@ -1,6 +1,9 @@
 """The workbook, reopened."""
 
 import math
+import pickle
+import re
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -133,6 +136,129 @@ def test_channels_takes_whole_tensors_and_says_what_it_left_out(monkeypatch):
     assert "60 scales of 1 tensor are left out" in summary
     assert listed(focus="0.")[0] == {"0.weight": 60, "2.weight": 30}
     assert listed(channels="all")[0] == {"0.weight": 60, "1.weight": 60, "2.weight": 30}
+
+
+@pytest.mark.parametrize("sheet", ["Activations", "Weights"])
+def test_the_main_columns_fit_a_laptops_window(sheet):
+    name = "a_module_with_a_long_name_" * 4
+    model = nn.Sequential()
+    model.add_module(name, Scaled(torch.tensor([0.5, 0.25])))
+    table = openpyxl.load_workbook(tgv.draw_graph(scaled(model), "g.xlsx").files["xlsx"])[sheet]
+    # A character is 7 pixels, and the row numbers and the scroll bar take 60.
+    pixels, in_view = 60, set()
+    for head in table[1]:
+        pixels += 7 * table.column_dimensions[head.column_letter].width + 5
+        in_view |= {head.value} if pixels <= 1280 else set()
+    assert {"name", "module", "dtype", "scale", "offset", "findings"} <= in_view
+    assert ("scale_max" in in_view) == (sheet == "Weights")
+
+
+def test_red_means_a_fault():
+    program = scaled(Scaled(torch.tensor([0.5, 0.0])), Scaled(torch.tensor([8.0, 9.0])))
+    path = tgv.draw_graph(program, "g.xlsx").files["xlsx"]
+    book = openpyxl.load_workbook(path)
+
+    def is_red(colour):
+        red, green, blue = bytes.fromhex(colour.rgb[-6:])
+        return red > max(green, blue) + 30
+
+    red = [c for sheet in book for row in sheet for c in row if is_red(c.fill.fgColor)]
+    assert [(c.parent.title, c.parent.cell(c.row, 2).value) for c in red] == [
+        ("Weights", "0.weight"),
+        ("Findings", "invalid-scale"),
+    ]
+    assert red[0].hyperlink.location == "'Findings'!A2"
+    rules = [rule for s in book for each in s.conditional_formatting for rule in each.rules]
+    assert rules and not any(is_red(colour) for rule in rules for colour in rule.colorScale.color)
+
+
+def sixteen_bits():
+    def run(m, x):
+        for scale in (0.5, 0.25):
+            q = qd.quantize_per_tensor(x, scale, 7, 0, 65535, torch.int32)
+            x = qd.dequantize_per_tensor(q, scale, 7, 0, 65535, torch.int32)
+            x = torch.cat([x, m.layer(x)])
+        return x
+
+    return export(Fn(run, layer=Scaled(torch.tensor([0.5, 0.25]))), (torch.ones(1, 2),))
+
+
+def test_sixteen_bit_activations_have_one_dtype_everywhere():
+    report = tgv.draw_graph(sixteen_bits(), formats=["svg", "xlsx", "md"])
+    row = row_named(sheets(report.files["xlsx"]), "x")
+    assert (row["dtype"], row["bits"], row["stored_dtype"]) == ("uint16", 16, "int32")
+    texts = " ".join(svg_text(report.files["svg"])), report.files["md"].read_text("utf-8")
+    assert all("uint16" in text and "int32" not in text for text in (*texts, str(report.graph)))
+
+
+def test_arguments_name_tensors_that_have_rows():
+    book = sheets(tgv.draw_graph(sixteen_bits(), "g.xlsx").files["xlsx"])
+    names = {row["id"]: row["name"] for row in book["Activations"] + book["Weights"]}
+    spelled = {
+        row["name"]: re.sub(r"%\d+", lambda id: names[id[0]], row["arguments"])
+        for row in book["Ops"]
+    }
+    assert spelled["linear"] == "input=x, weight=layer.weight"
+    assert spelled["cat"] == "tensors=[x, slice_1]"
+
+
+def test_charts_say_what_excel_would_otherwise_assume():
+    program, x = sixteen_bits(), torch.ones(1, 2) / 3
+    with zipfile.ZipFile(tgv.draw_graph(program, "g.xlsx", inputs=(x,)).files["xlsx"]) as package:
+        charts = [package.read(name).decode() for name in package.namelist() if "/charts/" in name]
+    assert len(charts) >= 2
+    for chart in charts:
+        assert re.findall(r'varyColors val="(\w+)"', chart) == ["0"]
+        boxes = len(re.findall(r"<(?:c:)?(?:title|legend)>", chart))
+        assert re.findall(r'overlay val="(\w+)"', chart) == ["0"] * boxes
+
+
+def test_a_report_pickles_without_its_weights():
+    report = tgv.draw_graph(r.convert_export(r.xnn_quantizer(), lambda: r.linear(512, 512)))
+    sent = pickle.dumps(report)
+    arrived = pickle.loads(sent)
+    assert len(sent) < 512 * 512 / 4
+    assert (repr(arrived), arrived._repr_html_()) == (repr(report), report._repr_html_())
+    again = tgv.draw_graph(arrived.graph, "again.xlsx").files["xlsx"]
+    assert sheets(again)["Weights"] == sheets(report.files["xlsx"])["Weights"]
+
+
+def test_a_title_heads_every_file():
+    formats = ["svg", "xlsx", "md", "html"]
+    files = tgv.draw_graph(export(*r.linear()), formats=formats, title="int4 < int8").files
+    assert svg_text(files["svg"])[0] == sheets(files["xlsx"])["Summary"][0][0] == "int4 < int8"
+    assert files["md"].read_text("utf-8").startswith("## int4 \\< int8\n")
+    assert "<title>int4 &lt; int8" in files["html"].read_text("utf-8")
+
+
+def test_a_measurement_is_shown_without_running_again():
+    program, x = sixteen_bits(), torch.ones(1, 2) / 3
+    measurement, graph = tgv.measure(program, (x,)), tgv.read(program)
+    given = tgv.draw_graph(graph, "given.xlsx", measurement=measurement).files["xlsx"]
+    rows = {row["name"]: row for row in sheets(given)["Error"]}
+    # A third becomes a half, so the noise is half the signal.
+    assert rows["x"]["local_sqnr_db"] == pytest.approx(20 * math.log10(2), abs=0.01)
+    for other, options, message in [
+        (export(*r.linear()), {"measurement": measurement}, "another program"),
+        (graph, {"measurement": measurement, "inputs": (x,)}, "not both"),
+        (graph, {"measurement": measurement, "metric": len}, r"has no len\(\)"),
+        (graph, {"measurement": 3}, "result of measure"),
+        (graph, {"metric": "kl"}, "Pass inputs="),
+    ]:
+        with pytest.raises(tgv.TorchGraphvizError, match=message):
+            tgv.draw_graph(other, **options)
+
+
+def test_a_deleted_folder_gives_the_files_or_a_clear_error(tmp_path, monkeypatch):
+    graph, gone = tgv.read(export(*r.linear())), tmp_path / "gone"
+    gone.mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    files = tgv.draw_graph(graph, tmp_path / "g", formats=["svg", "xlsx", "md", "html"]).files
+    assert all(path.stat().st_size for path in files.values())
+    for name in files:
+        with pytest.raises(tgv.TorchGraphvizError, match="Cannot write"):
+            tgv.draw_graph(graph, formats=name)
 
 
 def test_paths_and_formats():

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, takewhile
 
 from torchgraphviz.view.structures import Structure
 from torchgraphviz.view.structures import Structures as Structures
@@ -13,6 +14,7 @@ from torchgraphviz.view.tree import Group, Item, units_in
 _FEWEST_FOLDED_UNITS = 6
 _PERIODS_TRIED = 48
 _WIDEST_GROUP = 48
+_MOST_RUNS_IN_A_STACK = 10
 
 _Outline = tuple[int, ...]
 
@@ -87,26 +89,31 @@ def id_span(items: Sequence[Item]) -> str:
 
 def _runs(items: Sequence[Item], structures: Structures) -> Iterator[_Run]:
     """Covers the items in order. One that is part of no repetition is a run of its own."""
-    numbers = [structures(item) for item in items]
-    for index in range(1, len(numbers)):
-        # The last block of a stack hands its result to something else, often in another encoding.
-        is_last = index + 1 == len(numbers) or numbers[index + 1].outline != numbers[index].outline
-        if (
-            is_last
-            and numbers[index]._replace(ending=numbers[index - 1].ending) == numbers[index - 1]
-        ):
-            numbers[index] = numbers[index - 1]
+    stacks = groupby(map(structures, items), key=lambda structure: structure.outline)
+    numbers = [number for _, stack in stacks for number in _evened(list(stack))]
     places = defaultdict(list)
     for place, number in enumerate(numbers):
         places[number].append(place)
     start = 0
     while start < len(items):
         period, count = _longest_run(numbers, start, places[numbers[start]])
+        outline = tuple(number.outline for number in numbers[start : start + period])
         blocks = [list(items[start + n * period : start + (n + 1) * period]) for n in range(count)]
-        if period > 1 and not _is_worth_a_card(blocks[1:]):
-            period, count, blocks = 1, 1, [[items[start]]]
-        yield _Run(blocks, tuple(number.outline for number in numbers[start : start + period]))
+        # Like blocks whose widths happen to repeat are still blocks of one module each.
+        if period > 1 and (len(set(outline)) == 1 or not _is_worth_a_card(blocks[1:])):
+            count = len(list(takewhile(numbers[start].__eq__, numbers[start : start + period])))
+            period, blocks = 1, [[item] for item in items[start : start + count]]
+        yield _Run(blocks, outline[:period])
         start += period * count
+
+
+def _evened(stack: list[Structure]) -> list[Structure]:
+    """Neighbours of one outline, without the differences that do not earn a card."""
+    # The last block hands its result to something else, often in another encoding.
+    if len(stack) > 1 and stack[-1].weights == stack[-2].weights:
+        stack[-1] = stack[-2]
+    is_scattered = len(list(groupby(stack))) > _MOST_RUNS_IN_A_STACK
+    return [stack[0]] * len(stack) if is_scattered else stack
 
 
 def _is_worth_a_card(blocks: list[list[Item]]) -> bool:
