@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.quant import recognise
+from torchgraphviz.quant.precision import judged_again
 from torchgraphviz.readers.assemble import Assembly
 from torchgraphviz.readers.files import read_file
 from torchgraphviz.readers.limits import blaming
@@ -34,7 +35,7 @@ def _graph_of(program: object) -> Graph:
         return recognised(read_live(program))
     found = read_file(program)
     if isinstance(found, Graph):
-        return found
+        return judged_again(found)
     with blaming(os.fsdecode(program), "If torch.export.load opens it, please report this."):
         return recognised(found)
 

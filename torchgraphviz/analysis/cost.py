@@ -1,24 +1,17 @@
 """Multiply-accumulates and parameter bytes, from shapes alone."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from torchgraphviz.ir import kinds
+from torchgraphviz.ir.families import CONVOLUTIONS, PRODUCTS, axes_of
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, enclosing_paths
 from torchgraphviz.ir.sizes import Size, product, total
 
 Shape = tuple[Size, ...]
 
-_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
-_WITH_ADDEND = frozenset({"addmm", "baddbmm", "addmv"})
-_MATMULS = kinds.MATMULS | kinds.LINEARS | _WITH_ADDEND | {"mv", "dot", "linalg_matmul"}
-_MULTIPLIES = re.compile(
-    r"attention|transformer|conv(?!ert)|linear$|matmul|mm$|dot$|rnn|lstm|gru|call_delegate"
-)
-_CUSTOM = re.compile(r"(?!(quantized_decomposed|torchao|observer)\.).*\.")
+_MAY_MULTIPLY = PRODUCTS | {"attention", "recurrent", "delegate", "unknown"}
 
 
 @dataclass(frozen=True)
@@ -44,13 +37,9 @@ def op_costs(graph: Graph, only: Container[str] | None = None) -> dict[str, Cost
             if is_parameter and tensor.id not in counted and tensor.dtype and tensor.nbytes:
                 counted.add(tensor.id)
                 stored[tensor.dtype] += tensor.nbytes
-        macs = _macs(op, graph)
-        may_multiply = (
-            op.kind in kinds.PRODUCTS or _MULTIPLIES.search(op.kind) or _CUSTOM.match(op.kind)
-        )
-        costs[op.id] = Cost(
-            macs, dict(sorted(stored.items())), int(macs is None and bool(may_multiply))
-        )
+        macs = macs_of(op, graph)
+        uncounted = int(macs is None and may_multiply(op))
+        costs[op.id] = Cost(macs, dict(sorted(stored.items())), uncounted)
     return costs
 
 
@@ -74,13 +63,18 @@ def total_cost(costs: Iterable[Cost]) -> Cost:
     return Cost(total(macs) if macs else None, dict(sorted(stored.items())), uncounted)
 
 
-def _macs(op: Op, graph: Graph) -> Size | None:
+def may_multiply(op: Op) -> bool:
+    return op.family in _MAY_MULTIPLY
+
+
+def macs_of(op: Op, graph: Graph) -> Size | None:
+    if not may_multiply(op) or not op.results:
+        return None
     # The arguments have the shapes that the op computes with; operands skip transposes.
-    tensors = [graph.tensor[id] for _, id in op.references()]
-    inputs = [tensor.shape for tensor in tensors if tensor.size is None]
-    result = graph.tensor[op.results[0]].shape if op.results else None
-    shapes = [shape for shape in inputs if shape is not None]
-    if result is None or len(shapes) < max(len(inputs), 2) or op.target.startswith("tosa."):
+    tensors = [(name, graph.tensor[id]) for name, id in op.references()]
+    shapes = [(name, t.shape) for name, t in tensors if t.size is None and t.shape is not None]
+    result = graph.tensor[op.results[0]].shape
+    if result is None or len(shapes) < max(sum(t.size is None for _, t in tensors), 2):
         return None
     try:
         factors = _factors(op, shapes, result)
@@ -89,23 +83,30 @@ def _macs(op: Op, graph: Graph) -> Size | None:
     return None if factors is None else product(factors)
 
 
-def _factors(op: Op, inputs: list[Shape], result: Shape) -> Shape | None:
-    first, second = inputs[:2]
-    is_qnn = op.target.startswith("qnn.")  # its filters are HWIO, where torch's are OIHW
-    if op.kind in kinds.TRANSPOSED_CONVOLUTIONS or op.arguments.get("transposed") is True:
-        return (*first[:-1], *second) if is_qnn else (*first, *second[1:])
-    if op.kind in kinds.CONVOLUTIONS:
-        return (*result, *(second[:-1] if is_qnn else second[1:]))
-    if op.kind in _MATMULS:
-        reads_second = op.kind in _WITH_ADDEND or op.kind == "fullyconnected"
-        return (*result, (second if reads_second else first)[-1])
-    if op.kind.startswith("scaled_dot_product"):
-        return (*result[:-1], second[-2], total([first[-1], result[-1]]))
-    if op.kind in _RECURRENT and len(first) == 3:
-        return (*first[:2], total(product(shape) for shape in inputs if len(shape) == 2))
-    if op.kind == "einsum" and len(inputs) == 2:
-        return _einsum_factors(str(op.arguments.get("equation")), inputs, result)
-    return None
+def _factors(op: Op, named: list[tuple[str, Shape]], result: Shape) -> Shape | None:
+    shapes = [shape for _, shape in named]
+    if op.family == "attention":
+        query, key = shapes[:2]
+        # Others lay out their heads and caches in ways of their own.
+        is_torch = op.target.startswith(("aten.", "torch."))
+        return (*result[:-1], key[-2], total([query[-1], result[-1]])) if is_torch else None
+    if op.family == "recurrent" and len(shapes[0]) == 3:
+        return (*shapes[0][:2], total(product(shape) for shape in shapes if len(shape) == 2))
+    if op.family == "einsum" and len(shapes) == 2:
+        return _einsum_factors(str(op.arguments.get("equation")), shapes, result)
+    input, layout = dict(named)[op.argument_name("input") or ""], op.spec.weight_layout or "?"
+    if op.family == "matmul" or (op.family == "linear" and "?" in layout):
+        return (*result, input[-1])
+    weight = dict(named)[op.argument_name("weight") or ""]
+    if "?" in layout or op.family not in CONVOLUTIONS | {"linear"}:
+        return None
+    if op.family == "transposed_convolution":
+        # torch's weight has all input channels. The others go with channels last, and all outputs.
+        return (*input, *weight[1:]) if layout.startswith("I") else (*input[:-1], *weight)
+    outputs = axes_of("O", layout, len(weight))
+    return (
+        (*result, *(n for axis, n in enumerate(weight) if axis not in outputs)) if outputs else None
+    )
 
 
 def _einsum_factors(equation: str, inputs: list[Shape], result: Shape) -> Shape | None:

@@ -2,16 +2,93 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from torchgraphviz.analysis.cost import macs_of, may_multiply
 from torchgraphviz.ir.finding import SEVERITIES, Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import counted
+from torchgraphviz.ir.weights import packed_bytes
+
+
+class Share(NamedTuple):
+    quantized: int
+    total: int
+
+    def __str__(self) -> str:
+        """Neither 0% nor 100% unless it is exactly that."""
+        percent = round(100 * self.quantized / self.total)
+        return f"{min(max(percent, 1), 99) if 0 < self.quantized < self.total else percent}%"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    ops: Share
+    unknown_ops: int
+    weight_bytes: Share
+    macs: Share | None
+    """None if sizes are symbolic, or the work of some op is unknown."""
+
+
+def coverage_of(graph: Graph) -> Coverage:
+    ops = compute_ops(graph)
+    quantized = [op for op in ops if op.precision == "quantized"]
+    sizes = [(weight_size(t), is_quantized(t)) for t in used_weights(graph)]
+    macs = {op.id: macs_of(op, graph) for op in ops if may_multiply(op)}
+    known = {id: count for id, count in macs.items() if isinstance(count, int)}
+    by_macs = Share(sum(known.get(op.id, 0) for op in quantized), sum(known.values()))
+    return Coverage(
+        ops=Share(len(quantized), len(ops)),
+        unknown_ops=sum(op.precision == "unknown" for op in ops),
+        weight_bytes=Share(sum(n for n, counts in sizes if counts), sum(n for n, _ in sizes)),
+        macs=by_macs if len(known) == len(macs) else None,
+    )
 
 
 def compute_ops(graph: Graph) -> list[Op]:
     """Ops that compute with real values, as opposed to moving them or working out indices."""
     return [op for op in graph.ops if op.role == "compute" and op.precision != "integer"]
+
+
+def used_weights(graph: Graph) -> list[Tensor]:
+    """Parameters and quantized constants. One that is computed stands for those it is made of."""
+    made_into = {t.id for t in graph.tensors if t.is_static and t.encodings and not t.is_stored}
+    for op in reversed(graph.ops if made_into else ()):
+        if not made_into.isdisjoint(op.results):
+            made_into.update(operand.tensor for operand in op.operands)
+    return [
+        tensor
+        for tensor in graph.tensors
+        if tensor.is_static and not (tensor.is_folded or tensor.is_unused)
+        if (tensor.encodings or tensor.role == "parameter")
+        and any(made_into.isdisjoint(op.results) for op in graph.consumers(tensor.id))
+    ]
+
+
+def packed_size(graph: Graph) -> int | None:
+    """The packed bytes of all weights, each copy counted. None if the width of any is unknown."""
+    sizes = [packed_bytes(weight) for weight in used_weights(graph)]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+def weight_size(weight: Tensor) -> int:
+    """Its packed size, or as it is stored where its width is unknown."""
+    return packed_bytes(weight) or weight.nbytes or 0
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return any(not encoding.is_off for encoding in tensor.encodings)
+
+
+def fallback_ops(graph: Graph) -> list[Op]:
+    """The ops outside every delegate, in a program that has one."""
+    if not any(scope.kind == "delegate" for scope in graph.scopes):
+        return []
+    outside = (op for op in graph.ops if op.is_shown and not graph.scope[op.scope].backend)
+    return [op for op in outside if op.family != "delegate"]
 
 
 def ops_by_backend(graph: Graph) -> dict[str | None, Counter[str]]:
@@ -24,11 +101,16 @@ def ops_by_backend(graph: Graph) -> dict[str | None, Counter[str]]:
 
 
 def headline(graph: Graph, findings: Sequence[Finding] = ()) -> str:
-    ops = compute_ops(graph)
-    quantized = sum(op.precision == "quantized" for op in ops)
-    parts = [f"{quantized:,} of {counted(len(ops), 'compute op')} quantized"]
+    coverage = coverage_of(graph)
+    parts = [f"{coverage.ops.quantized:,} of {counted(coverage.ops.total, 'compute op')} quantized"]
+    shares = {"MACs": coverage.macs, "weight bytes": coverage.weight_bytes}
+    if any(share and share.quantized for share in shares.values()):
+        texts = (f"{share} of {noun}" for noun, share in shares.items() if share and share.total)
+        parts[0] += f" ({', '.join(texts)})"
+    if coverage.unknown_ops:
+        parts.append(f"{coverage.unknown_ops:,} unknown")
     if delegates := sum(scope.kind == "delegate" for scope in graph.scopes):
-        taken = sum(graph.scope[op.scope].backend is not None for op in ops)
+        taken = sum(graph.scope[op.scope].backend is not None for op in compute_ops(graph))
         parts.append(f"{taken:,} in {counted(delegates, 'delegate')}")
     counts = Counter(finding.severity for finding in findings)
     parts += [counted(counts[level], level) for level in SEVERITIES[:2] if counts[level]]

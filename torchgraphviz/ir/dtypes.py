@@ -16,6 +16,11 @@ _FLOAT8_LIMITS = {
     "float8_e5m2": 57344,
     "float8_e5m2fnuz": 57344,
 }
+_NORMAL_RANGES = {
+    "float16": (2.0**-14, 65504.0),
+    "float32": (2.0**-126, 3.4028235e38),
+    "float64": (2.0**-1022, 1.7976931348623157e308),
+}
 
 
 @cache
@@ -29,6 +34,16 @@ def storage_bits(dtype: str | None) -> int | None:
 
 def is_float(dtype: str | None) -> bool:
     return dtype is not None and dtype.startswith(("float", "bfloat", "complex"))
+
+
+def is_real(dtype: str | None) -> bool:
+    """Whether values of this dtype mean what they say. Those in float8 need a scale."""
+    return is_float(dtype) and not is_narrow(dtype)
+
+
+def normal_range(dtype: str) -> tuple[float, float]:
+    """The least and greatest positive number that a scale of this dtype holds at full precision."""
+    return _NORMAL_RANGES.get(dtype, _NORMAL_RANGES["float32"])
 
 
 def is_narrow(dtype: str | None) -> bool:

@@ -1,7 +1,9 @@
 """How the stored numbers of a tensor map to real ones: real = scale * (q - zero_point)."""
 
 import hashlib
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -46,6 +48,8 @@ class Encoding:
     note: str = ""
     saw_no_data: bool = False
     recorded_summary: ScaleSummary | None = None
+    is_off: bool = False
+    """A fake quantize that is switched off, and so passes values on as they are."""
 
     @property
     def bits(self) -> int | None:
@@ -59,6 +63,56 @@ class Encoding:
     @property
     def is_static(self) -> bool:
         return self.scheme not in ("dynamic", "unreadable")
+
+    def block_shape(self, shape: Sequence[int | str]) -> tuple[int, ...] | None:
+        """The values that share a scale, in a tensor of this shape. None if they do not fit it.
+
+        The last block along an axis may be cut short.
+        """
+        block = list(shape)
+        if self.block is not None:
+            if len(self.block) != len(shape):
+                return None
+            # A block has a symbolic size only where it spans the axis.
+            block = [b if isinstance(b, int) else n for b, n in zip(self.block, shape, strict=True)]
+        elif self.axis is not None:
+            if not 0 <= self.axis < len(shape):
+                return None
+            block[self.axis] = 1
+        sizes = tuple(size for size in block if isinstance(size, int) and size > 0)
+        return sizes if len(sizes) == len(shape) else None
+
+    def block_counts(self, shape: Sequence[int | str]) -> tuple[int, ...] | None:
+        """How many scales a tensor of this shape needs along each axis."""
+        block = self.block_shape(shape)
+        if block is None or not all(isinstance(size, int) for size in shape):
+            return None
+        return tuple(-(-int(size) // step) for size, step in zip(shape, block, strict=True))
+
+    def scale_index(self, shape: Sequence[int], position: Sequence[Array]) -> Array | None:
+        """Which scale applies at each position, given as one array of indices for each axis."""
+        block, counts = self.block_shape(shape), self.block_counts(shape)
+        if block is None or counts is None or self.scales is None or self.zero_points is None:
+            return None
+        if not math.prod(counts) == len(self.scales) == len(self.zero_points):
+            return None
+        blocks = [along // step for along, step in zip(position, block, strict=True)]
+        return np.asarray(np.ravel_multi_index(blocks, counts))
+
+    @property
+    def without_nan(self) -> "Encoding":
+        """Its other channels, since one NaN would hide their range. Itself if it has no others."""
+        scales, zero_points = self.scales, self.zero_points
+        if not self.summary or not math.isnan(self.summary.scale_min):
+            return self
+        if scales is None or zero_points is None or len(scales) != len(zero_points):
+            return self
+        kept = ~np.isnan(scales)
+        return (
+            replace(self, scales=scales[kept], zero_points=zero_points[kept])
+            if kept.any()
+            else self
+        )
 
     @cached_property
     def summary(self) -> ScaleSummary | None:
@@ -85,7 +139,8 @@ class Encoding:
     @cached_property
     def _identity(self) -> tuple[object, ...]:
         digest = self.summary and self.summary.digest
-        return self.scheme, self.dtype, self.qmin, self.qmax, self.axis, self.block, digest
+        form = self.scheme, self.dtype, self.qmin, self.qmax, self.axis, self.block
+        return *form, digest, self.is_off
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Encoding) and self._identity == other._identity)

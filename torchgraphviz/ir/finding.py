@@ -1,6 +1,6 @@
 """What a check found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torchgraphviz.ir.text import printable
@@ -20,6 +20,8 @@ class Finding:
     module: str
     message: str
     source: str = ""
+    summary: str = field(default="", compare=False)
+    """What was seen: the message without its advice."""
 
     def __str__(self) -> str:
         place = place_text(self.id, self.name, self.module)
@@ -40,4 +42,6 @@ class CheckRecord:
 
     findings: tuple[Finding, ...]
     not_checked: tuple[tuple[str, str], ...]
-    """Pairs of rule and tensor id."""
+    """Pairs of rule and tensor id. A finding with such a pair was made by an earlier revision."""
+    revisions: tuple[tuple[str, int], ...] = ()
+    """Each rule that ran, and which revision of it."""

@@ -12,6 +12,7 @@ from torchgraphviz.ir.finding import CheckRecord
 from torchgraphviz.ir.listing import aligned, listing
 from torchgraphviz.ir.op import Op, Operand, id_order
 from torchgraphviz.ir.sizes import Symbol
+from torchgraphviz.ir.storage import MemoryPlan, Part
 from torchgraphviz.ir.tensor import Tensor
 
 ScopeKind = Literal["method", "delegate", "region", "branch", "loop"]
@@ -29,6 +30,15 @@ class Scope:
     caller: str | None = None
     backend: str | None = None
     """Of the delegate that this scope is, or is inside."""
+    size: int | None = None
+    """The bytes of a compiled delegate, where they were read from a file."""
+    compile_specs: tuple[tuple[str, str], ...] = ()
+    method: str = ""
+    """The name of the method that this scope is, or is inside."""
+
+    def __post_init__(self) -> None:
+        if not self.method:
+            object.__setattr__(self, "method", self.name.partition("/")[0])
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,9 @@ class Graph:
     scopes: tuple[Scope, ...]
     symbols: tuple[Symbol, ...] = ()
     record: CheckRecord | None = field(default=None, compare=False)
+    parts: tuple[Part, ...] = ()
+    """Of the file that ships, if the graph was read from one."""
+    memory: MemoryPlan | None = None
 
     @cached_property
     def op(self) -> Mapping[str, Op]:
@@ -69,6 +82,14 @@ class Graph:
     def scope(self) -> Mapping[str, Scope]:
         """Scopes by name."""
         return {scope.name: scope for scope in self.scopes}
+
+    @cached_property
+    def returned(self) -> frozenset[str]:
+        """The ids of the tensors that leave the program, or become its new state."""
+        return frozenset(output.operand.tensor for output in self.outputs if output.operand)
+
+    def method_of(self, item: Op | Tensor | Output) -> str:
+        return self.scope[item.scope].method
 
     @cached_property
     def _consumers(self) -> Mapping[str, list[Op]]:

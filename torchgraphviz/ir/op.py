@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.families import UNKNOWN, OperandRole, OpSpec
 
 OpRole = Literal["compute", "layout", "mismatch", "folded", "size", "noise", "call"]
 """`mismatch` is a DQ that disagrees with its Q; `call` runs a delegate or region exactly once."""
-Precision = Literal["quantized", "float", "integer"]
+Precision = Literal["quantized", "float", "integer", "unknown"]
+UNREAD = "(unread)"
+"""The value of an argument that the program has, and does not let us read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,14 +57,36 @@ class Operand:
 
 
 @dataclass(frozen=True, slots=True)
+class Parameters:
+    """What a program says about an encoding. Numbers may be literals, arrays or a `Ref`."""
+
+    scale: object = None
+    zero_point: object = None
+    dtype: str | None = None
+    quant_min: object = None
+    quant_max: object = None
+    axis: int | None = None
+    block_size: tuple[object, ...] | None = None
+    scale_dtype: str | None = None
+    range_unknown: bool = False
+    """The dtype's full range cannot stand in for a missing `quant_min` and `quant_max`."""
+    is_dynamic: bool = False
+    is_off: bool = False
+    saw_no_data: bool = False
+    note: str = ""
+    unreadable: str = ""
+    """The reason, if the numbers are out of reach."""
+
+
+@dataclass(frozen=True, slots=True)
 class Annotation:
-    """Quantization parameters that a backend attached to a node, named as a Q op names them.
+    """Parameters that an observer or a backend attached to a node.
 
     They describe result `index`, for the `consumer` node alone if one is named, or the tensors in
     `argument` if that is given.
     """
 
-    parameters: Mapping[str, object]
+    parameters: Parameters
     index: int = 0
     consumer: str | None = None
     argument: str | None = None
@@ -85,6 +110,16 @@ class Op:
     role: OpRole = "compute"
     precision: Precision | None = None
     operands: tuple[Operand, ...] = field(default=(), repr=False)
+    spec: OpSpec = field(default=UNKNOWN, compare=False, repr=False)
+    lineage: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The names of the nodes that it came from in earlier stages of a lowering, the oldest last."""
+    debug_handle: int | None = field(default=None, compare=False, repr=False)
+    fallback_reason: str = ""
+    """Why a backend refused it, in the backend's words, if that was recorded."""
+
+    @property
+    def family(self) -> str:
+        return self.spec.family
 
     @property
     def module(self) -> str:
@@ -92,16 +127,44 @@ class Op:
 
     @property
     def title(self) -> str:
-        """The target without namespace or overload."""
-        return self.target.split(".")[1] if "." in self.target else self.target
+        """The target without namespace or overload. A wrapper goes by the op that it runs."""
+        target = wrapped_target(self.target, self.arguments) or self.target
+        return target.split(".")[1] if "." in target else target
 
     @property
     def is_shown(self) -> bool:
         return self.role in ("compute", "layout", "mismatch")
 
+    def argument_name(self, role: OperandRole) -> str | None:
+        """Which argument is the input, the weight or the bias."""
+        if role in self.arguments:
+            return role
+        position, names = self.spec.operands.get(role), list(self.arguments)
+        return names[position] if position is not None and position < len(names) else None
+
+    def operand(self, role: OperandRole) -> Operand | None:
+        name = self.argument_name(role)
+        return next((operand for operand in self.operands if operand.name == name), None)
+
+    @property
+    def factors(self) -> tuple[Operand, ...]:
+        """The operands that a product multiplies."""
+        if self.family == "einsum":
+            return self.operands
+        return tuple(filter(None, (self.operand("input"), self.operand("weight"))))
+
     def references(self) -> list[tuple[str, str]]:
         """Argument name and tensor id, for every tensor among the arguments."""
         return [(name, ref.id) for name, value in self.arguments.items() for ref in refs_in(value)]
+
+
+def wrapped_target(target: str, arguments: Mapping[str, Argument]) -> str | None:
+    """The op that torch runs through `out_dtype`, `auto_functionalized` or `with_effects`."""
+    if not target.startswith("higher_order."):
+        return None
+    wrapped = arguments.get("1" if target.endswith("with_effects") else "0")
+    is_op = isinstance(wrapped, str) and wrapped.count(".") == 2
+    return str(wrapped) if is_op else None
 
 
 def refs_in(argument: Argument) -> Iterator[Ref]:

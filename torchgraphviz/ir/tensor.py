@@ -36,6 +36,10 @@ class Tensor:
     original: str | None = None
     """The id of the float tensor that this weight was quantized from, if it is still there."""
     values: Values | None = field(default=None, compare=False, repr=False)
+    dim_order: tuple[int, ...] | None = None
+    """Its axes from the outermost in memory, where the program fixes that: (0, 2, 3, 1) is NHWC."""
+    starts_unset: bool = False
+    """State whose first value the final program does not store."""
 
     @property
     def op_id(self) -> str:

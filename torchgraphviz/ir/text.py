@@ -29,6 +29,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def bytes_text(count: int) -> str:
+    """Such as `812 B` or `11.7 MB`."""
+    rounded = float(f"{count:.3g}")
+    power = min(int(math.log10(max(rounded, 1))) // 3, 4)
+    return f"{rounded / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
 def json_number(number: float | None) -> float | str | None:
     """JSON has no infinity or NaN, and those are the scales that matter most."""
     return number if number is None or math.isfinite(number) else str(number)
@@ -77,13 +84,14 @@ def scheme_text(encoding: Encoding) -> str:
 
 def parameters_text(encoding: Encoding) -> str:
     """Such as `s 0.02  zp -14`, or `per-channel(0)  s 0.001…0.003` when all zero points are 0."""
-    summary, single = encoding.summary, encoding.scheme == "per-tensor"
+    summary, single = encoding.without_nan.summary, encoding.scheme == "per-tensor"
     parts = [] if single else [scheme_text(encoding)]
     if summary:
-        parts.append(f"s {range_text(summary.scale_min, summary.scale_max)}")
+        nan = "" if encoding.without_nan is encoding else " and nan"
+        parts.append(f"s {range_text(summary.scale_min, summary.scale_max)}{nan}")
         if single or summary.zero_point_min or summary.zero_point_max:
             parts.append(f"zp {range_text(summary.zero_point_min, summary.zero_point_max)}")
-    return "  ".join(parts)
+    return "  ".join([*parts, "switched off"] if encoding.is_off else parts)
 
 
 def encoding_text(encoding: Encoding) -> str:

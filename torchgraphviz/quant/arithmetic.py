@@ -1,236 +1,318 @@
-"""Quantization that decomposition has dissolved into arithmetic.
+"""Quantization that is spelled as arithmetic, by hand or by a decomposition.
 
-Only exact patterns count: `clamp(round(x / s) + zp)`, `(q - zp) * s` and `(x @ q) * s`, where `q`
-is a narrow constant or comes out of a clamp. `fold` marks what is left over as unreadable.
+Only what is proved counts: `clamp(round(x / s) + zp)`, a chain from `affine`, and `(x @ q) * s`.
+Other ops stay in view, and `integers` marks the weights that they read as unreadable.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
-from torchgraphviz.ir import kinds
-from torchgraphviz.ir.dtypes import full_range, is_float, is_narrow
+from torchgraphviz.ir.dtypes import is_narrow, is_real
+from torchgraphviz.ir.families import CONVOLUTIONS, LAYERS, PRODUCTS, REARRANGING, axes_of
 from torchgraphviz.ir.op import Argument, Op, Ref
-from torchgraphviz.ir.sizes import Size, element_count
+from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.quant.parameters import encoding_from
-from torchgraphviz.quant.program import Conversion, Fact, Holding, Program, first_argument, ids_in
-from torchgraphviz.quant.subclasses import stated_range, whole_of
+from torchgraphviz.quant.affine import ARITHMETIC, Affine, after, whole_bounds
+from torchgraphviz.quant.constants import sizes_of, tiles_of, viewed
+from torchgraphviz.quant.evidence import Evidence, first_argument, ids_in
+from torchgraphviz.quant.facts import Conversion, Fact, Stated
+from torchgraphviz.quant.integers import is_mask
+from torchgraphviz.quant.subclasses import whole_of
+from torchgraphviz.quant.tiles import Tiles
 
-_IN_PLACE = kinds.CASTS | kinds.COPIES
-_SAME_ORDER = _IN_PLACE | kinds.RESHAPES
-_LOST_RANGE = "the integer range is no longer in the graph"
+_IN_PLACE = frozenset({"cast", "copy"})
+_SAME_ORDER = _IN_PLACE | {"reshape"}
+_WEIGHT_DTYPES = ("int16", "uint16", "int32")
 
 
-def quantize(op: Op, program: Program) -> Iterator[Fact]:
-    bounds = _bounds(op)
-    if bounds is None or not op.results:
+def quantizes(evidence: Evidence) -> Iterator[Fact]:
+    for op in evidence.graph.ops:
+        if op.family in ("clamp", "round") and op.results:
+            yield from _quantize(op, evidence)
+
+
+def _quantize(last: Op, evidence: Evidence) -> Iterator[Fact]:
+    steps: dict[str, Op] = {}
+    op: Op | None = last
+    while op and op.family in ("clamp", "round", "add") and op.family not in steps:
+        steps[op.family] = op
+        op = evidence.producer(evidence.strip(first_argument(op), _IN_PLACE)[0])
+    clamp, shift = steps.get("clamp"), steps.get("add")
+    # A zero point that is added after the clamp would move its limits.
+    if not (op and clamp and "round" in steps) or list(steps)[1:] == ["add", "clamp"]:
         return
-    rounded, zero_point = _split(first_argument(op), "add", program)
-    rounding = program.producer(program.strip(rounded, _IN_PLACE)[0])
-    if rounding is None or rounding.kind != "round":
+    scale, bounds = _divisor(op, evidence), whole_bounds(clamp)
+    scaled, views = evidence.strip(first_argument(op), {"reshape"})
+    source, seen = evidence.tensor(scaled), evidence.tensor(first_argument(op))
+    if scale is None or not (bounds and source and seen):
         return
-    scaled, scale = _divided(first_argument(rounding), program)
-    source, passed = program.strip(scaled, kinds.RESHAPES | kinds.TRANSPOSES)
-    result, tail = _last_of_chain(op, _SAME_ORDER | kinds.TRANSPOSES, program)
-    stored = [step for step in tail if is_narrow(program.tensors[step.results[0]].dtype)]
-    is_undone = any(user.kind == "sub" for user in program.users[result.id])
-    tensor = program.tensor(source)
-    if scale is None or tensor is None or not (stored or is_undone):
+    if len(seen.shape or ()) < len(source.shape or ()):
+        source, views = seen, []  # Only a view that splits axes into groups is part of it.
+    tail = _tail(last, source, evidence)
+    results = [evidence.graph.tensor[step.results[0]] for step in (last, *tail)]
+    dtype = next((result.dtype for result in results if is_narrow(result.dtype)), None)
+    parameters = scale, shift.arguments.get("other") if shift else None
+    chain = Affine(source, source.id, tuple(views), bounds=bounds).scaled(scale, evidence)
+    if chain and shift and shift.arguments.get("alpha", 1) == 1:
+        shifted = replace(chain, scale=None).shifted(parameters[1], evidence, times=-1)
+        chain = shifted and replace(shifted, scale=chain.scale)
+    elif shift:
         return
-    given = _placed(scale, zero_point, tensor, passed, program)
-    given |= {"quant_min": bounds[0], "quant_max": bounds[1]}
-    if stored:
-        given["dtype"] = program.tensors[stored[0].results[0]].dtype
-    encoding = encoding_from(given, tensor.shape, program)
-    unread = () if encoding.is_static else ids_in(*map(program.origin, (scale, zero_point)))
-    program.dissolved[op.results[0]] = _parameter_key(scale, zero_point, program), encoding, unread
-    for step in (op, *tail):
-        yield Conversion("quantize", tensor.id, step.results[0], encoding, unread)
-
-
-def dequantize(op: Op, program: Program) -> Iterator[Fact]:
-    if op.kind != "mul" or not op.results or not is_float(program.tensors[op.results[0]].dtype):
+    if not chain or not (dtype or _is_undone(results[-1], parameters, evidence)):
         return
-    scale = op.arguments.get("other")
-    shifted, zero_point = _split(program.strip(first_argument(op), _IN_PLACE)[0], "sub", program)
-    source, passed = program.strip(shifted, kinds.REARRANGING)
-    tensor, clamp = program.tensor(source), program.producer(source)
-    if tensor is None:
-        return
-    bounds = _bounds(clamp) if clamp else None
-    clamped = program.tensor(first_argument(clamp)) if clamp else None
-    if clamp and bounds and clamped and is_narrow(clamped.dtype):
-        # The reference representation clamps the stored integers once more.
-        source, earlier = program.strip(first_argument(clamp), kinds.REARRANGING)
-        if (found := program.tensor(source)) and (found.is_stored or found.id in program.dissolved):
-            tensor, passed = found, earlier + passed
-    elif tensor.id not in program.dissolved and not _is_narrow_weight(tensor, program):
-        return
-    result = _last_of_chain(op, _SAME_ORDER, program)[0].id
-    key, written, unread = program.dissolved.get(tensor.id, (None, None, ()))
-    if key == _parameter_key(scale, zero_point, program):
-        yield Conversion("dequantize", tensor.id, result, written, unread)
-        return
-    given = _placed(scale, zero_point, tensor, passed, program) | _stored_as(
-        tensor, bounds, program
-    )
-    if written:
-        given |= {"dtype": written.dtype, "quant_min": written.qmin, "quant_max": written.qmax}
-    if not any(step.kind in kinds.TRANSPOSES for step in passed):
-        yield Conversion(
-            "dequantize", tensor.id, result, encoding_from(given, tensor.shape, program)
-        )
-        return
-    # The product keeps the transposes, so that an op reading it still sees them.
-    last = [step for step in passed if step.kind in kinds.TRANSPOSES][-1]
-    yield Holding(whole_of(tensor, program).id, encoding_from(given, tensor.shape, program))
-    yield Conversion("same", last.results[0], result)
+    encoding = replace(chain, source=replace(source, dtype=dtype)).encoding(evidence)
+    unread = () if encoding.is_static else ids_in(*map(evidence.origin, parameters))
+    for step in (last, *tail):
+        views += [step] if step.family == "reshape" else []
+        through = tuple(view.id for view in views)
+        yield Conversion("quantize", source.id, step.results[0], encoding, unread, through)
 
 
-def scaled_product(op: Op, program: Program) -> Iterator[Fact]:
-    """A matrix product with an integer weight, whose columns are scaled afterwards."""
-    if op.kind not in ("mm", "int_mm", "matmul") or not op.results:
-        return
-    source, passed = program.strip(list(op.arguments.values())[1], kinds.REARRANGING)
-    weight = program.tensor(source)
-    if weight is None or not _is_narrow_weight(weight, program) or len(weight.shape or ()) != 2:
-        return
-    if any(step.kind in kinds.RESHAPES for step in passed):
-        return
-    axis = (1 + sum(kinds.permutation(step, 2) == (1, 0) for step in passed)) % 2
-    current = op.results[0]
-    # An integer product first takes off the input's shift and applies its run-time scale.
-    allowed = _IN_PLACE | {"mul"} | ({"sub"} if op.kind == "int_mm" else set())
-    while len(users := _real_users(current, program)) == 1 and users[0].kind in allowed:
-        step, scale = users[0], users[0].arguments.get("other")
-        if first_argument(step) != Ref(current) or not step.results:
-            return
-        if step.kind == "mul" and not (op.kind == "int_mm" and program.varies(scale)):
-            factor = program.tensor(scale)
-            if (
-                factor
-                and weight.shape
-                and factor.shape in (weight.shape[axis : axis + 1], (1,), ())
-            ):
-                given = {"scale": scale, "axis": axis if element_count(factor.shape) != 1 else None}
-                given |= _stored_as(weight, None, program)
-                encoding = encoding_from(given, weight.shape, program)
-                yield Holding(whole_of(weight, program).id, encoding)
-                yield Conversion("same", current, step.results[0])
-            return
-        current = step.results[0]
-
-
-def _is_narrow_weight(tensor: Tensor, program: Program) -> bool:
-    is_matrix = len(tensor.shape or ()) >= 2
-    return is_matrix and is_narrow(tensor.dtype) and whole_of(tensor, program).is_stored
-
-
-def _stored_as(tensor: Tensor, bounds: tuple[int, int] | None, program: Program) -> dict[str, Any]:
-    extent = bounds or stated_range(whole_of(tensor, program))
-    extent = extent or (full_range(tensor.dtype) if is_float(tensor.dtype) else None)
-    if extent is None:
-        return {"dtype": tensor.dtype, "range_unknown": True, "note": _LOST_RANGE}
-    return {"dtype": tensor.dtype, "quant_min": extent[0], "quant_max": extent[1]}
-
-
-def _bounds(op: Op) -> tuple[int, int] | None:
-    if op.kind != "clamp":
-        return None
-    low, high = op.arguments.get("min"), op.arguments.get("max")
-    return (low, high) if type(low) is int and type(high) is int else None
-
-
-def _split(argument: Argument, kind: str, program: Program) -> tuple[Argument, Argument]:
-    """The two operands of an addition or subtraction; without one, the argument and None."""
-    op = program.producer(argument)
-    if op is None or op.kind != kind or op.arguments.get("alpha", 1) != 1:
-        return argument, None
-    return first_argument(op), op.arguments.get("other")
-
-
-def _divided(argument: Argument, program: Program) -> tuple[Argument, Argument]:
-    """`x` and `s` from `x / s` or `x * (1.0 / s)`."""
-    op = program.producer(argument)
-    if op is None or op.kind not in ("div", "mul") or "rounding_mode" in op.arguments:
-        return None, None
+def _divisor(op: Op, evidence: Evidence) -> Argument:
+    """`s` from `x / s` or `x * (1.0 / s)`."""
     other = op.arguments.get("other")
-    if op.kind == "div":
-        return first_argument(op), other
-    inverse = program.producer(other)
-    if inverse and inverse.kind == "mul" and inverse.arguments.get("other") == 1:
-        inverse = program.producer(first_argument(inverse))
-    is_inverse = inverse is not None and inverse.kind == "reciprocal"
-    return first_argument(op), first_argument(inverse) if inverse and is_inverse else None
+    if op.family == "div":
+        return None if op.arguments.get("rounding_mode") else other
+    if op.family != "mul":
+        return None
+    if isinstance(other, int | float):
+        return 1 / other if other else None
+    inverse = evidence.producer(other)
+    if inverse and inverse.family == "mul" and inverse.arguments.get("other") == 1:
+        inverse = evidence.producer(first_argument(inverse))
+    return first_argument(inverse) if inverse and inverse.family == "reciprocal" else None
 
 
-def _real_users(id: str, program: Program) -> list[Op]:
-    return [user for user in program.users[id] if user.kind not in kinds.NOISE]
+def _is_undone(result: Tensor, parameters: Sequence[Argument], evidence: Evidence) -> bool:
+    """Whether the next step takes the zero point off again, or puts the scale back."""
+    scale, zero_point = map(evidence.origin, parameters)
+    wanted = ("mul", scale) if zero_point is None else ("sub", zero_point)
+    readers = evidence.final_readers(result.id)
+    return any((op.family, evidence.origin(op.arguments.get("other"))) == wanted for op in readers)
 
 
-def _last_of_chain(op: Op, allowed: frozenset[str], program: Program) -> tuple[Tensor, list[Op]]:
-    """Follow single uses through ops of the given kinds that stay in the same module."""
-    current, passed = op.results[0], []
-    while len(users := _real_users(current, program)) == 1 and users[0].kind in allowed:
-        step = users[0]
-        if first_argument(step) != Ref(current) or not step.results or step.module != op.module:
+def _tail(op: Op, source: Tensor, evidence: Evidence) -> list[Op]:
+    """The casts after a conversion, and the views that give it back the shape of its source."""
+    steps, kept, current = [], 0, op.results[0]
+    while (step := evidence.only_reader(current)) and step.family in _SAME_ORDER:
+        if first_argument(step) != Ref(current) or step.module != op.module:
             break
+        steps.append(step)
         current = step.results[0]
-        passed.append(step)
-    return program.tensors[current], passed
+        is_in_place = step.family in _IN_PLACE and kept == len(steps) - 1
+        if is_in_place or evidence.graph.tensor[current].shape == source.shape:
+            kept = len(steps)
+    return steps[:kept]
 
 
-def _parameter_key(scale: Argument, zero_point: Argument, program: Program) -> object:
-    return program.origin(scale), program.origin(zero_point or 0)
+def dequantizes(evidence: Evidence, known: Collection[Fact]) -> Iterator[Fact]:
+    """`known` has the quantizes whose results may be what is dequantized."""
+    graph = evidence.graph
+    written = {
+        f.result: f for f in known if isinstance(f, Conversion) and f.direction == "quantize"
+    }
+    chains, continued = _chains(evidence, written)
+    for op in graph.ops if chains else ():
+        if op.family in PRODUCTS and op.results:
+            yield from _scaled_product(op, chains, evidence, written)
+        chain = chains.get(op.results[0]) if op.family in ARITHMETIC and op.results else None
+        if chain and chain.scale and not _only_continues(op.results[0], continued, evidence):
+            yield from _dequantize(op, chain, evidence, written.get(chain.start))
 
 
-def _placed(
-    scale: Argument, zero_point: Argument, tensor: Tensor, passed: list[Op], program: Program
-) -> dict[str, Any]:
-    """Parameters that broadcast against `tensor` once it has been through the `passed` ops."""
-    given: dict[str, Any] = {"scale": scale, "zero_point": zero_point}
-    factor, shift = program.tensor(scale), program.tensor(zero_point)
-    counts = factor.shape if factor else ()
-    seen = program.tensors[passed[-1].results[0]].shape if passed else tensor.shape
-    unplaced = given | {"unreadable": "the arithmetic does not show which values share a scale"}
-    if shift and element_count(shift.shape) != 1 and shift.shape != counts:
-        return unplaced
-    if element_count(counts) == 1:
-        return given
-    if counts is None or seen is None or tensor.shape is None or len(counts) > len(seen):
-        return unplaced
-    counts = (1,) * (len(seen) - len(counts)) + counts
-    varying = [axis for axis, count in enumerate(counts) if count != 1]
-    transposes = [step for step in passed if step.kind in kinds.TRANSPOSES]
-    if transposes:
-        if len(varying) != 1 or any(step.kind in kinds.RESHAPES for step in passed):
-            return unplaced
-        axis = varying[0]
-        for step in reversed(transposes):
-            if (order := kinds.permutation(step, len(seen))) is None:
-                return unplaced
-            axis = order[axis]
-        return given | {"axis": axis}
-    block = _block(tensor.shape, seen, counts)
-    return unplaced if block is None else given | {"block_size": block}
-
-
-def _block(
-    shape: tuple[Size, ...], seen: tuple[Size, ...], counts: tuple[Size, ...]
-) -> tuple[Size, ...] | None:
-    """The block of a tensor viewed as `seen`, where an axis may be split in groups and members."""
-    block: list[Size] = []
-    position = 0
-    for size in shape:
-        if position < len(seen) and seen[position] == size:
-            block.append(size if counts[position] == 1 else 1)
-            position += 1
+def _chains(
+    evidence: Evidence, written: dict[str, Conversion]
+) -> tuple[dict[str, Affine], set[str]]:
+    """The chain that ends in each tensor, and the ids of the ops that continue one."""
+    graph, continued = evidence.graph, set()
+    chains = {t.id: Affine(t, t.id) for t in graph.tensors if _is_stored_integers(t, evidence)}
+    for id, fact in written.items():
+        views = tuple(graph.op[view] for view in fact.through)
+        chains[id] = Affine(graph.tensor[fact.source], id, views)
+    for op in graph.ops:
+        if not op.results or (result := op.results[0]) in chains:
             continue
-        pair = seen[position : position + 2]
-        if len(pair) < 2 or element_count(pair) != size:
+        for _, id in evidence.references[op.id]:
+            chain = chains.get(id)
+            # What follows the scale of an activation is the model's own arithmetic.
+            if chain is None or (chain.scale and chain.start not in evidence.static):
+                continue
+            found = after(op, id, chain, evidence)
+            if found and all(_is_parameter(p, found, evidence, written) for p in found.parameters):
+                chains[result] = found
+                continued.add(op.id)
+                break
+        else:
+            tensor = graph.tensor[result]
+            if op.family == "clamp" and is_narrow(tensor.dtype) and (bounds := whole_bounds(op)):
+                chains[result] = Affine(tensor, result, bounds=bounds)
+    return chains, continued
+
+
+def _is_stored_integers(tensor: Tensor, evidence: Evidence) -> bool:
+    if not tensor.shape or not (is_narrow(tensor.dtype) or tensor.dtype in _WEIGHT_DTYPES):
+        return False
+    # A cache that has just been written to is still the cache.
+    holder = evidence.tensor(evidence.strip(Ref(tensor.id), {"write"})[0]) or tensor
+    return whole_of(holder, evidence).is_stored
+
+
+def _is_parameter(
+    argument: Argument, chain: Affine, evidence: Evidence, written: dict[str, Conversion]
+) -> bool:
+    """A constant; or for integers that change, their own state or what quantized them."""
+    tensor = evidence.tensor(evidence.origin(argument))
+    if tensor is None or not evidence.varies(argument):
+        return True
+    if chain.start in written:
+        return tensor.id in written[chain.start].unread
+    holder = evidence.tensor(evidence.strip(Ref(tensor.id), {"write"})[0]) or tensor
+    return holder.is_stored and chain.start not in evidence.static
+
+
+def _only_continues(id: str, continued: set[str], evidence: Evidence) -> bool:
+    """Whether every use of a tensor leads to more arithmetic of a chain."""
+    readers = evidence.readers(id)
+    if id in evidence.returned or not readers:
+        return False
+    return all(
+        _only_continues(op.results[0], continued, evidence)
+        if op.family in REARRANGING and op.results
+        else op.id in continued
+        for op in readers
+    )
+
+
+def _dequantize(
+    op: Op, chain: Affine, evidence: Evidence, written: Conversion | None
+) -> Iterator[Fact]:
+    views = [view for view in chain.views if not written or view.id not in written.through]
+    is_transposed = any(view.family == "transpose" for view in chain.views)
+    tail = _tail(op, chain.source, evidence)
+    if is_transposed:
+        tail = [
+            step for i, step in enumerate(tail) if {s.family for s in tail[: i + 1]} <= _IN_PLACE
+        ]
+    result = evidence.graph.tensor[(op, *tail)[-1].results[0]]
+    is_rearranged = is_transposed or result.shape != chain.source.shape
+    is_weight = not written and chain.start in evidence.static
+    if not is_real(result.dtype) or (is_rearranged and not is_weight):
+        return
+    if is_weight and not _is_proved(chain, result, evidence):
+        return
+    encoding = chain.encoding(evidence, written and written.encoding)
+    unread = () if encoding.is_static else ids_in(*map(evidence.origin, chain.parameters))
+    if written and not encoding.is_static and set(unread) == set(written.unread):
+        encoding, unread = written.encoding or encoding, written.unread
+    elif written and encoding != written.encoding and not chain.zero_point:
+        return  # A lone factor that is not the scale may as well be the model's own.
+    through = tuple(view.id for view in views) if is_rearranged else ()
+    yield Conversion("dequantize", chain.start, result.id, encoding, unread, through)
+
+
+def _is_proved(chain: Affine, result: Tensor, evidence: Evidence) -> bool:
+    """Whether the chain is all that happens to a weight, and is not that of a mask or an index."""
+    readers = evidence.final_readers(result.id)
+    if any(op.family in ARITHMETIC and op.id in evidence.static for op in readers):
+        return False
+    if any(op.family in LAYERS for op in readers):
+        return True
+    has_stored_terms = sum(isinstance(each, Ref) for each in chain.parameters) > 1
+    return is_narrow(chain.source.dtype) and (has_stored_terms or not is_mask(chain.source))
+
+
+def _scaled_product(
+    op: Op, chains: dict[str, Affine], evidence: Evidence, written: dict[str, Conversion]
+) -> Iterator[Fact]:
+    """A product with an integer weight, whose output channels are scaled afterwards."""
+    input, weight, bias = (op.arguments.get(op.argument_name(role) or "") for role in _ROLES)
+    chain = chains.get(weight.id) if isinstance(weight, Ref) else None
+    if not chain or chain.scale or chain.start not in evidence.static or bias or op.spec.scales:
+        return
+    if (
+        not isinstance(weight, Ref)
+        or (found := _scale_after(op, chain, input, evidence, written)) is None
+    ):
+        return
+    before, step, factor = found
+    if (scale := _along_outputs(factor, op, weight, chain, evidence)) is None:
+        return
+    stored = evidence.tensor(evidence.origin(factor))
+    parameters = (*chain.parameters, factor)
+    chain = replace(chain, scale=scale, scale_dtype=stored and stored.dtype, parameters=parameters)
+    encoding = chain.encoding(evidence)
+    if chain.zero_point:
+        through = tuple(view.id for view in chain.views)
+        yield Conversion("dequantize", chain.start, weight.id, encoding, (), through)
+    else:
+        yield Stated(whole_of(chain.source, evidence).id, encoding)
+    yield Conversion("same", before, step.results[0])
+
+
+_ROLES = ("input", "weight", "bias")
+
+
+def _scale_after(
+    op: Op, chain: Affine, input: Argument, evidence: Evidence, written: dict[str, Conversion]
+) -> tuple[str, Op, Argument] | None:
+    """The multiplication by the weight's scale, with its two operands."""
+    # If the input is integers too, its scale is among the factors, and must be told apart.
+    raw, _ = evidence.strip(input, REARRANGING | {"add", "sub"})
+    passed = [evidence.tensor(Ref(step.results[0])) for step in _] + [evidence.tensor(raw)]
+    owes_input_scale = any(tensor and is_narrow(tensor.dtype) for tensor in passed)
+    fact = next((written[t.id] for t in passed if t and t.id in written), None)
+    current, found = op.results[0], None
+    while (found is None or owes_input_scale) and (step := evidence.only_reader(current)):
+        others = [value for value in list(step.arguments.values())[:2] if value != Ref(current)]
+        if step.family == "mul" and others:
+            if owes_input_scale and _is_scale_of(fact, others[0], evidence):
+                owes_input_scale = False
+            elif found is None and not evidence.varies(others[0]):
+                found = current, step, others[0]
+            else:
+                return None
+        elif step.family not in _IN_PLACE and not _undoes_shift(step, chain, evidence):
             return None
-        if counts[position : position + 2] != (pair[0], 1):
-            return None
-        block.append(pair[1])
-        position += 2
-    return tuple(block) if position == len(seen) else None
+        current = step.results[0]
+    return None if owes_input_scale else found
+
+
+def _is_scale_of(fact: Conversion | None, factor: Argument, evidence: Evidence) -> bool:
+    if evidence.varies(factor):
+        return True
+    summary = fact.encoding.summary if fact and fact.encoding else None
+    tiles = tiles_of(factor, evidence)
+    if summary is None or tiles is None or tiles.numbers is None:
+        return False
+    return bool(
+        tiles.numbers.size == 1 and abs(tiles.numbers.item() / summary.scale_max - 1) < 1e-6
+    )
+
+
+def _undoes_shift(step: Op, chain: Affine, evidence: Evidence) -> bool:
+    """An integer kernel takes off the input's zero point times the sums of the weight."""
+    term = evidence.producer(evidence.strip(step.arguments.get("other"), _SAME_ORDER)[0])
+    factors = list(term.arguments.values())[:2] if term and term.family == "mul" else []
+    summed = (evidence.strip(factor, REARRANGING | {"sum"})[0] for factor in factors)
+    return step.family == "sub" and Ref(chain.start) in summed
+
+
+def _along_outputs(
+    factor: Argument, op: Op, weight: Ref, chain: Affine, evidence: Evidence
+) -> Tiles | None:
+    """A factor on the result as a scale of the stored weight, if it follows only the channels."""
+    tiles, result = tiles_of(factor, evidence), sizes_of(evidence.graph.tensor[op.results[0]])
+    shape = sizes_of(evidence.graph.tensor[weight.id])
+    if not (tiles and result and shape) or (tiles := tiles.broadcast(result)) is None:
+        return None
+    channels = tiles.counts[1 if op.family in CONVOLUTIONS else -1]
+    outputs = axes_of("O", op.spec.weight_layout or "", len(shape))
+    if element_count(tiles.counts) != channels or not outputs or shape[outputs[0]] % channels:
+        return None
+    counts = tuple(channels if axis == outputs[0] else 1 for axis in range(len(shape)))
+    found: Tiles | None = Tiles(
+        shape, counts, None if tiles.numbers is None else tiles.numbers.reshape(counts)
+    )
+    for view in reversed(chain.views):
+        found = found and viewed(found, view, evidence, backwards=True)
+    return found

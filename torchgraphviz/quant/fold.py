@@ -1,16 +1,25 @@
-"""Folds Q, DQ and their scales into the tensors that they describe."""
+"""Folds Q, DQ and their scales into the tensors that they describe.
+
+Before: `%3 = dequantize(%0, scales=%1)` and `%4 = linear(%2, %3)`. After: `%0` has the encoding,
+`%4` has the operands `%2` and `%0`, and `%1` and `%3` are folded. No op or id is lost.
+"""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from torchgraphviz.ir import kinds
 from torchgraphviz.ir.dtypes import SCALAR_TYPES
 from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.families import LAYERS, REARRANGING
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op, Operand, OpRole
+from torchgraphviz.ir.op import Op, Operand, OpRole, Ref
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.quant.program import Conversion, Holding, Program
-from torchgraphviz.quant.subclasses import as_stored, stated_encoding
+from torchgraphviz.quant.evidence import Evidence, ids_in
+from torchgraphviz.quant.facts import Conversion, Fact, Stated, Unpacked
+from torchgraphviz.quant.precision import shown_role
+from torchgraphviz.quant.subclasses import stated_encoding, with_stored_values
+
+_NEVER_HIDDEN = LAYERS | {"attention", "control", "delegate", "unknown"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,36 +34,41 @@ class _Reading:
     mismatch: str | None = None
 
 
-def fold(program: Program) -> Graph:
-    folder = _Folder(program)
-    for fact in program.facts:
-        if isinstance(fact, Holding):
-            folder.hold(fact)
-    for fact in program.facts:
-        if isinstance(fact, Conversion):
+def fold(evidence: Evidence, facts: Sequence[Fact]) -> Graph:
+    folder = _Folder(evidence, [fact.tensor for fact in facts if isinstance(fact, Unpacked)])
+    for fact in facts:
+        if isinstance(fact, Stated):
+            folder.state(fact)
+        elif isinstance(fact, Conversion):
             folder.convert(fact)
     return folder.finish()
 
 
 class _Folder:
-    def __init__(self, program: Program) -> None:
-        self._program, self._graph = program, program.graph
+    def __init__(self, evidence: Evidence, unpacked: Sequence[Tensor]) -> None:
+        self._evidence, self._graph = evidence, evidence.graph
+        self._tensors = {**self._graph.tensor, **{tensor.id: tensor for tensor in unpacked}}
         self._readings: dict[str, _Reading] = {}
         self._encodings: dict[str, list[Encoding]] = defaultdict(list)
-        self._for_consumer: dict[tuple[str, str], Holding] = {}
+        self._for_consumer: dict[tuple[str, str], Encoding] = {}
         self._copies: dict[str, str] = {}
         self._mismatches: dict[str, Operand] = {}
         self._converted: set[str] = set()
+        self._sources: set[str] = set()
+        """The tensors that are converted, which run-time scales are computed from too."""
 
-    def hold(self, fact: Holding) -> None:
+    def state(self, fact: Stated) -> None:
         if fact.consumer is None:
             encoding = self._attach(fact.tensor, fact.encoding)
             self._readings.setdefault(fact.tensor, _Reading(fact.tensor, encoding))
         else:
-            self._for_consumer[fact.tensor, fact.consumer] = fact
+            self._for_consumer[fact.tensor, fact.consumer] = fact.encoding
+        if fact.encoding.scheme == "dynamic":
+            self._sources.add(fact.tensor)
 
     def convert(self, fact: Conversion) -> None:
         self._converted.add(fact.result)
+        self._sources.update((fact.source, *ids_in(self._evidence.origin(Ref(fact.source)))))
         source = self._reading(fact.source)
         if fact.encoding is None:
             self._copies[fact.result] = self._copies.get(fact.source, fact.source)
@@ -66,14 +80,15 @@ class _Folder:
             mismatch = fact.result.partition(".")[0]
             self._mismatches[mismatch] = Operand("input", source.tensor, source.encoding)
         is_integer = fact.direction == "quantize"
-        reading = _Reading(source.tensor, encoding, is_integer, fact.unread, (), mismatch)
+        through = fact.through if fact.direction == "dequantize" else ()
+        reading = _Reading(source.tensor, encoding, is_integer, fact.unread, through, mismatch)
         self._readings[fact.result] = reading
 
     def finish(self) -> Graph:
         for tensor in self._graph.tensors:
             is_open = tensor.values and tensor.id not in self._encodings
-            if is_open and (encoding := stated_encoding(tensor, self._program)):
-                self.hold(Holding(tensor.id, encoding))
+            if is_open and (encoding := stated_encoding(tensor, self._evidence)):
+                self.state(Stated(tensor.id, encoding))
         operands = {op.id: self._visit(op) for op in self._graph.ops}
         outputs = tuple(
             replace(out, operand=self._operand(out.name, out.tensor)) if out.tensor else out
@@ -81,7 +96,7 @@ class _Folder:
         )
         needed = {out.operand.tensor for out in outputs if out.operand} | set(self._encodings)
         ops = self._with_roles(operands, needed)
-        tensors = tuple(self._finished(t, ops, needed) for t in self._program.tensors.values())
+        tensors = tuple(self._finished(t, ops, needed) for t in self._tensors.values())
         return replace(self._graph, ops=tuple(ops.values()), tensors=tensors, outputs=outputs)
 
     def _attach(self, id: str, encoding: Encoding) -> Encoding:
@@ -97,28 +112,27 @@ class _Folder:
     def _operand(self, name: str, id: str, consumer: str = "") -> Operand:
         reading = self._reading(id)
         encoding = reading.encoding
-        if held := self._for_consumer.get((id, consumer)):
-            encoding = self._attach(reading.tensor, held.encoding)
+        if (stated := self._for_consumer.get((id, consumer))) and not _agree(stated, encoding):
+            encoding = self._attach(reading.tensor, stated)
         return Operand(name, reading.tensor, encoding, reading.through, reading.mismatch)
 
     def _visit(self, op: Op) -> tuple[Operand, ...]:
         """The op's operands. A view of a weight has none: its readers get the weight."""
         if op.id in self._mismatches:
             return (self._mismatches[op.id],)
-        if op.kind in kinds.NOISE or (op.results and op.results[0] in self._converted):
+        if op.family == "noise" or (op.results and op.results[0] in self._converted):
             return ()
-        references = self._program.references[op.id]
-        held = (self._for_consumer.get((id, op.name)) for _, id in references)
-        skipped = {name for holding in held if holding for name in holding.parameters}
+        scales = (name for place in op.spec.scales for name in (place.scale, place.zero_point))
+        skipped = {*op.spec.helpers, *scales}
         references = [
             (name, id)
-            for name, id in references
+            for name, id in self._evidence.references[op.id]
             if name not in skipped and not self._is_allocation(id)
         ]
-        if references and op.kind in kinds.REARRANGING and op.id in op.results:
+        if references and op.family in REARRANGING and op.id in op.results:
             reading = self._reading(references[0][1])
-            tensor = self._program.tensors[reading.tensor]
-            is_weight = tensor.is_stored and tensor.id not in self._program.mutated
+            tensor = self._tensors[reading.tensor]
+            is_weight = tensor.is_stored and tensor.id not in self._evidence.mutated
             if is_weight and op.id not in self._encodings:
                 self._readings[op.id] = replace(reading, through=(*reading.through, op.id))
                 self._converted.add(op.id)
@@ -134,67 +148,82 @@ class _Folder:
     ) -> dict[str, Op]:
         """Backwards, so that what only feeds scales or assertions is left out too."""
         ops = {op.id: op for op in self._graph.ops}
-        outputs = {output.tensor for output in self._graph.outputs}
-        for op in self._in_reverse_dataflow():
-            role = self._role(op, needed, outputs, ops)
+        may_feed_scales = self._scale_arithmetic()
+        for op in reversed(self._in_dataflow_order()):
+            role = self._role(op, needed, ops, op.id in may_feed_scales)
             kept = operands[op.id] if role in ("compute", "layout", "mismatch") else ()
             needed.update(operand.tensor for operand in kept)
             kept = tuple(operand for operand in kept if not self._is_size(operand.tensor))
             ops[op.id] = replace(op, role=role, operands=kept)
         return ops
 
-    def _in_reverse_dataflow(self) -> list[Op]:
-        """A branching or looping op has its id before its body's, but reads the body's results."""
-        place = {op.id: float(index) for index, op in enumerate(self._graph.ops)}
-        for scope in reversed(self._graph.scopes):
-            if scope.caller and (caller := self._graph.op[scope.caller]).role != "call":
-                read = (id.partition(".")[0] for _, id in self._program.references[caller.id])
-                place[caller.id] = max(
-                    [place[caller.id], *(place.get(id, 0) + 0.01 for id in read)]
-                )
-        return sorted(self._graph.ops, key=lambda op: -place[op.id])
+    def _scale_arithmetic(self) -> set[str]:
+        """The ops that can be part of a Q: they read only constants and the tensor it quantizes."""
+        known, found = self._sources | self._evidence.static, set()
+        for op in self._graph.ops:
+            read = (id for _, id in self._evidence.references[op.id])
+            is_simple = op.family not in _NEVER_HIDDEN
+            if is_simple and all(id in known or self._is_size(id) for id in read):
+                found.add(op.id)
+                known.update(op.results)
+        return found
 
-    def _role(
-        self, op: Op, needed: set[str], outputs: set[str | None], ops: dict[str, Op]
-    ) -> OpRole:
+    def _in_dataflow_order(self) -> list[Op]:
+        """A branching or looping op has its id before its body's, but reads the body's results."""
+        scopes, ordered, waiting = self._graph.scope, [], list[Op]()
+        callers = {scope.caller for scope in scopes.values()}
+        for op in self._graph.ops:
+            while waiting and not op.scope.startswith(f"{waiting[-1].scope}/"):
+                ordered.append(waiting.pop())
+            (waiting if op.id in callers else ordered).append(op)
+        return ordered + waiting[::-1]
+
+    def _role(self, op: Op, needed: set[str], ops: dict[str, Op], may_feed_scales: bool) -> OpRole:
         if op.role == "call":
             return "call"
         if op.id in self._mismatches:
             return "mismatch"
-        if op.kind in kinds.NOISE:
+        if op.family == "noise":
             return "noise"
         if op.results and op.results[0] in self._converted:
             return "folded"
-        if op.results and self._is_size(op.results[0]) and op.results[0] not in outputs:
-            return "size"
-        users = [user for id in op.results for user in self._program.users[id]]
+        if op.results and self._is_size(op.results[0]):
+            return "compute" if op.results[0] in self._evidence.returned else "size"
+        users = [user for id in op.results for user in self._evidence.users[id]]
         if users and not any(id in needed for id in op.results):
             roles = {ops[user.id].role for user in users}
-            if not roles <= {"noise", "size"}:
-                return "folded"
-            if "size" not in roles:
+            if roles == {"noise"} and op.family not in _NEVER_HIDDEN:
                 return "noise"
-        return "layout" if op.kind in kinds.LAYOUT else "compute"
+            if may_feed_scales and not roles <= {"noise", "size"}:
+                return "folded"
+        return shown_role(op)
 
     def _is_size(self, id: str) -> bool:
         """A number that follows from shapes, as opposed to one taken out of a tensor."""
         op = self._graph.producer(id)
-        is_scalar = self._program.tensors[id].dtype in SCALAR_TYPES
+        is_scalar = self._tensors[id].dtype in SCALAR_TYPES
         is_python = op is not None and op.target.startswith(("operator.", "torch.sym", "math."))
-        return op is not None and (op.kind in kinds.SIZES or (is_scalar and is_python))
+        return op is not None and (op.family == "size" or (is_scalar and is_python))
 
     def _finished(self, tensor: Tensor, ops: dict[str, Op], needed: set[str]) -> Tensor:
-        program, id = self._program, tensor.id
-        is_unused = tensor.is_stored and not program.users[id] and id not in needed
+        evidence, id = self._evidence, tensor.id
+        is_unused = tensor.is_stored and not evidence.users[id] and id not in needed
         if tensor.role == "activation":
-            is_folded = ops[tensor.op_id].role not in ("compute", "layout")
+            maker = ops[tensor.op_id]
+            is_token = maker.target.endswith("with_effects") and id == maker.results[0]
+            is_folded = is_token or maker.role not in ("compute", "layout")
         else:
             is_folded = tensor.is_stored and not is_unused and id not in needed
         return replace(
-            as_stored(tensor),
-            role="state" if id in program.mutated else tensor.role,
+            with_stored_values(tensor),
+            role="state" if id in evidence.mutated else tensor.role,
             encodings=tuple(self._encodings.get(id, ())),
             is_folded=is_folded and id not in self._encodings,
-            is_static=id in program.static,
-            is_unused=is_unused and id not in program.mutated,
+            is_static=id in evidence.static,
+            is_unused=is_unused and id not in evidence.mutated,
         )
+
+
+def _agree(stated: Encoding, known: Encoding | None) -> bool:
+    """A kernel repeats the scale of its input, but not always the range."""
+    return known is not None and replace(stated, qmin=known.qmin, qmax=known.qmax) == known

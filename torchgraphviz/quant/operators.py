@@ -1,130 +1,159 @@
-"""Ops that take scales as arguments: Q, DQ, fake quantize, and kernels with these built in."""
+"""Ops that take scales as arguments, where their dialect's table says: Q, DQ and fused kernels."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from torchgraphviz.ir.dtypes import Array
-from torchgraphviz.ir.op import Op
-from torchgraphviz.ir.sizes import element_count, substitute
+from torchgraphviz.ir.dtypes import Array, is_real, storage_bits
+from torchgraphviz.ir.families import CONVERSIONS, RESULT, Packing, ScaleArguments, axes_of
+from torchgraphviz.ir.op import Op, Parameters
+from torchgraphviz.ir.sizes import Size, element_count, substitute
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.values import Values
-from torchgraphviz.quant.parameters import encoding_from, scale_and_zero_point
-from torchgraphviz.quant.program import Conversion, Fact, Holding, Program, first_argument, ids_in
-
-_LIBRARY = r"(quantized_decomposed|torchao|cortex_m|cadence|pt2e_quant)\."
-_QUANTIZE = re.compile(_LIBRARY + r"_?(de)?quantize_(per_(tensor|channel|token)|affine)")
-_FAKE = re.compile(rf"fake_quantize_|fused_moving_avg_obs_f|{_LIBRARY}fake_quant_per_channel")
-_EMBEDDING_BITS = {"embedding_byte": 8, "embedding_4bit": 4, "embedding_2bit": 2}
+from torchgraphviz.quant.constants import value_of
+from torchgraphviz.quant.evidence import Evidence, first_argument, ids_in
+from torchgraphviz.quant.facts import Conversion, Fact, Stated, Unpacked
+from torchgraphviz.quant.names import is_generated
+from torchgraphviz.quant.parameters import as_stored, encoding_from, unreadable
 
 
-@cache
-def _direction(kind: str) -> Literal["quantize", "dequantize", "fake"] | None:
-    if found := _QUANTIZE.match(kind):
-        return "dequantize" if found[2] else "quantize"
-    return "fake" if _FAKE.match(kind) else None
+def operators(evidence: Evidence) -> Iterator[Fact]:
+    for op in evidence.graph.ops:
+        for place in op.spec.scales if op.results else ():
+            if op.family in CONVERSIONS:
+                yield from _conversion(op, place, evidence)
+            else:
+                yield from _kernel(op, place, evidence)
 
 
-def conversion(op: Op, program: Program) -> Iterator[Fact]:
-    direction = _direction(op.kind)
-    source = program.tensor(first_argument(op)) if direction else None
-    if not (direction and source and op.results):
+def _conversion(op: Op, place: ScaleArguments, evidence: Evidence) -> Iterator[Fact]:
+    if (source := evidence.tensor(first_argument(op))) is None:
         return
-    given: dict[str, Any] = dict(op.arguments)
-    if direction == "dequantize":
-        given["dtype"] = given.get("dtype") or given.get("input_dtype") or source.dtype
-    elif "float8_dtype" in given:
-        given["dtype"] = given["float8_dtype"]
-    scale = program.tensor(scale_and_zero_point(given)[0])
-    if "per_token" in op.kind:
-        given["block_size"] = (-1,)
-    elif "per_channel_group" in op.kind or (
-        "float8" in op.kind and scale and element_count(scale.shape) != 1
-    ):
-        given["block_size"] = _block_from_counts(source, scale)
-    elif "running_min" in given:
-        given["axis"] = given.get("ch_axis") if given.get("per_row_fake_quant") else None
-        # The op updates these as it trains; their present values are what conversion would take.
-        stored = {name: program.value(given.get(name)) for name in ("scale", "zero_point")}
-        given |= {name: value for name, value in stored.items() if value is not None}
-        lowest = program.value(given["running_min"])
-        given["saw_no_data"] = lowest is not None and bool((lowest == np.inf).all())
-    if given.get("zero_point_domain") == "FLOAT" or "tinygemm" in op.kind:
-        given["unreadable"] = "its zero points are added after scaling, which is not read"
-    encoding = encoding_from(given, source.shape, program)
-    parameters = map(program.origin, scale_and_zero_point(given))
+    arguments: Any = op.arguments
+    stored = {"dequantize": source, "quantize": evidence.graph.tensor[op.results[0]]}.get(op.family)
+    named = "input_dtype" if op.family == "dequantize" else "output_dtype"
+    dtype = arguments.get("dtype") or arguments.get(named) or (stored and stored.dtype)
+    given = replace(_parameters(op, place, source, evidence), dtype=dtype)
+    if "running_min" in arguments:
+        given = _while_training(given, op, evidence)
+    switch = arguments.get("fake_quant_on", arguments.get("fake_quant_enabled"))
+    if (is_on := value_of(switch, evidence)) is not None and not is_on.any():
+        given = replace(given, is_off=True)
+    if arguments.get("zero_point_domain") == "FLOAT":
+        given = replace(given, unreadable="its zero points are added after scaling")
+    encoding = encoding_from(given, source.shape, evidence)
+    parameters = (evidence.origin(arguments.get(name)) for name in (place.scale, place.zero_point))
     unread = () if encoding.is_static else ids_in(*parameters)
+    direction: Any = op.family
     yield Conversion(direction, source.id, op.results[0], encoding, unread)
 
 
-def fused_kernel(op: Op, program: Program) -> Iterator[Fact]:
-    """ExecuTorch's quantized embeddings, additions and mixed-precision products."""
-    namespace, _, name = op.kind.partition(".")
-    if namespace != "quantized_decomposed":
-        return
-    if name in _EMBEDDING_BITS or name.startswith("mixed_"):
-        yield from _kernel_weight(op, name, program)
-    elif name in ("add", "add_relu"):
-        tensors = {"a": first_argument(op), "b": op.arguments.get("b", op.arguments.get("qb"))}
-        ids = {prefix: ids_in(value) for prefix, value in tensors.items()} | {"out": op.results}
-        for prefix, found in ids.items():
-            for tensor in (program.tensors[id] for id in found):
-                encoding = encoding_from(_prefixed(op, prefix, tensor), tensor.shape, program)
-                yield Holding(tensor.id, encoding, None if prefix == "out" else op.name)
-
-
-def _kernel_weight(op: Op, name: str, program: Program) -> Iterator[Fact]:
-    weight = program.tensor(op.arguments.get("weight"))
-    scale = program.tensor(op.arguments.get("weight_scales"))
-    if weight is None or scale is None:
-        return
-    if (bits := _EMBEDDING_BITS.get(name, 8)) < 8:
-        weight = program.tensors[weight.id] = _unpacked(program.graph.tensor[weight.id], bits)
-    program.aliases[weight.id] = scale.name
-    given = _prefixed(op, "weight", weight)
-    if name == "mixed_mm" or len(scale.shape or ()) < 2:
-        given["axis"] = 0
-    else:
-        given["block_size"] = _block_from_counts(weight, scale)
-    encoding = encoding_from(given, weight.shape, program)
-    yield Holding(weight.id, encoding, op.name, ("weight_scales", "weight_zero_points"))
-
-
-def _prefixed(op: Op, prefix: str, tensor: Tensor) -> dict[str, Any]:
-    names = {name: name.removeprefix(f"{prefix}_") for name in op.arguments}
-    given = {short: op.arguments[name] for name, short in names.items() if short != name}
-    return {"dtype": tensor.dtype, **given}
-
-
-def _block_from_counts(tensor: Tensor, scale: Tensor | None) -> tuple[int | str, ...]:
-    """The block that gives the tensor as many scales along each axis as there are."""
-    sizes, counts = tensor.shape or (), (scale.shape if scale else None) or ()
-    if len(sizes) == 2 and len(counts) == 1 and isinstance(sizes[0], int) and sizes[0]:
-        counts = (sizes[0], substitute(f"({counts[0]})//{sizes[0]}", {}))
-    if len(sizes) != len(counts) or 0 in counts:
-        return ("unknown",) * max(len(sizes), 1)
-    return tuple(
-        1 if size == count else size if count == 1 else substitute(f"CeilDiv({size}, {count})", {})
-        for size, count in zip(sizes, counts, strict=True)
+def _while_training(given: Parameters, op: Op, evidence: Evidence) -> Parameters:
+    """The op updates its scales as it trains. Conversion would take their present values."""
+    arguments: Any = op.arguments
+    scale, zero_point = (value_of(each, evidence) for each in (given.scale, given.zero_point))
+    lowest = value_of(arguments["running_min"], evidence)
+    return replace(
+        given,
+        scale=given.scale if scale is None else scale,
+        zero_point=given.zero_point if zero_point is None else zero_point,
+        axis=arguments.get("ch_axis") if arguments.get("per_row_fake_quant") else None,
+        saw_no_data=lowest is not None and bool((lowest == np.inf).all()),
     )
 
 
-def _unpacked(packed: Tensor, bits: int) -> Tensor:
-    """The logical tensor. A byte fills from the top with four bits, from the bottom with two."""
-    shifts = np.array([4, 0] if bits == 4 else [0, 2, 4, 6], np.uint8)
+def _kernel(op: Op, place: ScaleArguments, evidence: Evidence) -> Iterator[Fact]:
+    is_result = place.tensor == RESULT
+    ids = op.results[:1] if is_result else ids_in(op.arguments.get(place.tensor))
+    if not ids or op.arguments.get(place.scale) is None:
+        return
+    tensor, scale = evidence.graph.tensor[ids[0]], evidence.tensor(op.arguments[place.scale])
+    if is_real(tensor.dtype) and place.per != "token":
+        return  # The kernel was given floats here, and ignores the scale.
+    if tensor.is_stored:
+        tensor = _unpacked(tensor, place.packing, op, evidence) if place.packing else tensor
+        # Constant folding renames a packed weight, but not the scales beside it.
+        if scale and is_generated(tensor.name) and ".parametrizations." in f".{scale.name}":
+            tensor = replace(tensor, name=scale.name)
+        yield Unpacked(tensor)
+    given = _parameters(op, place, tensor, evidence)
+    dtype = "int8" if place.per == "token" else tensor.dtype
+    encoding = encoding_from(replace(given, dtype=dtype), tensor.shape, evidence)
+    if place.packing and not tensor.is_stored:
+        encoding = unreadable(place.packing.dtype, "it is packed while the program runs")
+    yield Stated(
+        tensor.id, as_stored(encoding, tensor.id, evidence), None if is_result else op.name
+    )
+
+
+def _parameters(op: Op, place: ScaleArguments, tensor: Tensor, evidence: Evidence) -> Parameters:
+    arguments: Any = op.arguments
+    given = Parameters(
+        scale=arguments.get(place.scale),
+        zero_point=arguments.get(place.zero_point),
+        quant_min=arguments.get(place.quant_min),
+        quant_max=arguments.get(place.quant_max),
+    )
+    if place.per == "tensor":
+        return given
+    if place.per == "token":
+        return replace(given, block_size=(-1,))
+    if place.per == "channel" and "axis" in arguments:
+        return replace(given, axis=arguments["axis"])
+    if "block_size" in arguments:
+        return replace(given, block_size=arguments["block_size"])
+    shape, scale = tensor.shape or (), evidence.tensor(given.scale)
+    counts = (scale.shape if scale else None) or ()
+    layout = "O" if place.tensor == "bias" else op.spec.weight_layout or ""
+    axis = next(iter(axes_of("O", layout, len(shape))), None)
+    numbers = value_of(given.scale, evidence) if place.arrange else None
+    if scale and place.arrange and numbers is not None and axis is not None:
+        scales, zero_points = place.arrange(numbers, int(shape[axis]))
+        given = replace(given, scale=scales, zero_point=zero_points, scale_dtype=scale.dtype)
+        counts = scales.shape
+    if isinstance(group := arguments.get("group_size", arguments.get("qGroupSize")), int):
+        return replace(given, block_size=(group,)) if len(shape) > 1 else replace(given, axis=0)
+    if element_count(counts) == 1:
+        return given
+    if place.per == "channel":
+        return replace(given, axis=axis)
+    if block := _block_from_counts(shape, counts):
+        return replace(given, block_size=block)
+    return replace(given, unreadable="the shape of its scales does not say which values share one")
+
+
+def _block_from_counts(shape: tuple[Size, ...], counts: tuple[Size, ...]) -> tuple[Size, ...]:
+    """The block that gives a tensor as many scales along each axis as there are."""
+    if len(shape) == 2 and counts == shape[:1]:
+        counts = (*counts, 1)
+    if len(shape) != len(counts) or 0 in counts:
+        return ()
+    return tuple(
+        1 if size == count else size if count == 1 else substitute(f"CeilDiv({size}, {count})", {})
+        for size, count in zip(shape, counts, strict=True)
+    )
+
+
+def _unpacked(packed: Tensor, packing: Packing, op: Op, evidence: Evidence) -> Tensor:
+    """The logical tensor, with a value for each part of a byte."""
+    bits = storage_bits(packing.dtype) or 8
+    if not packed.shape or storage_bits(packed.dtype) != 8:
+        return packed
+    columns = substitute(f"{8 // bits}*({packed.shape[-1]})", {})
+    input = evidence.tensor(op.arguments.get(op.argument_name("input") or ""))
+    if op.family == "linear" and input and input.shape and isinstance(input.shape[-1], int):
+        columns = input.shape[-1]  # The rest is padding.
 
     def load() -> Array | None:
         stored = packed.values.load() if packed.values else None
-        if stored is None:
+        if stored is None or packing.shifts is None:
             return None
+        shifts = np.array(packing.shifts, np.uint8)
         unsigned = (stored.view(np.uint8)[..., None] >> shifts) & (2**bits - 1)
         signed: Array = unsigned.view(np.int8) - 2 ** (bits - 1)
-        return signed.reshape(*stored.shape[:-1], -1)
+        return signed.reshape(*stored.shape[:-1], -1)[..., : int(columns)]
 
-    columns = packed.shape[-1] if packed.shape else None
-    shape = packed.shape and (*packed.shape[:-1], substitute(f"{len(shifts)}*({columns})", {}))
-    return replace(packed, dtype=f"int{bits}", shape=shape, values=Values(load))
+    shape = (*packed.shape[:-1], columns)
+    return replace(packed, dtype=packing.dtype, shape=shape, values=Values(load))

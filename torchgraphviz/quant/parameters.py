@@ -1,134 +1,140 @@
-"""Builds an encoding from parameters named as the quantize ops name them."""
+"""Builds an encoding from what a program says about it."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from torchgraphviz.ir.dtypes import Array, full_range
-from torchgraphviz.ir.encoding import Encoding, Scheme, frozen_numbers
-from torchgraphviz.ir.op import Ref
+from torchgraphviz.ir.encoding import Encoding, frozen_numbers
+from torchgraphviz.ir.families import REARRANGING
+from torchgraphviz.ir.flow import same_axis
+from torchgraphviz.ir.op import Parameters, Ref
 from torchgraphviz.ir.sizes import Size
-from torchgraphviz.quant.program import Program
+from torchgraphviz.quant.constants import value_of
+from torchgraphviz.quant.evidence import Evidence, first_argument
 
 Shape = tuple[Size, ...] | None
 _INTEGER_DTYPES = ("int8", "uint8", "int16", "uint16", "int32")
 
 
-def scale_and_zero_point(given: Mapping[str, Any]) -> tuple[Any, Any]:
-    return given.get("scale", given.get("scales")), given.get(
-        "zero_point", given.get("zero_points")
-    )
-
-
-def encoding_from(given: Mapping[str, Any], shape: Shape, program: Program) -> Encoding:
-    """`shape` is that of the quantized tensor. The keys beyond the ops' own are `is_dynamic`,
-    `saw_no_data`, `range_unknown`, `note`, and `unreadable` with the reason."""
-    scale, zero_point = scale_and_zero_point(given)
-    dtype, qmin, qmax = _range(given, program)
-    scheme, axis, block = _granularity(given, shape, program)
-    note = given.get("note", "")
-
-    def without_values(scheme: Scheme, note: str) -> Encoding:
-        no_data = bool(given.get("saw_no_data"))
-        return Encoding(scheme, dtype, qmin, qmax, None, None, axis, block, "", note, no_data)
-
-    if given.get("is_dynamic") or program.varies(scale) or program.varies(zero_point):
-        per = {"per-tensor": "tensor", "per-channel": "token or channel"}.get(scheme, "block")
-        per = "token" if block and shape and block == (*[1] * (len(shape) - 1), shape[-1]) else per
-        return without_values("dynamic", f"computed at run time, per {per}")
-    if given.get("saw_no_data"):
-        return without_values("unreadable", "the observer saw no data")
-    if reason := given.get("unreadable"):
-        return without_values("unreadable", reason)
-    if type(scale) is float and type(zero_point) is int and scheme == "per-tensor":
-        return _literal(dtype, qmin, qmax, scale, zero_point, note)
-    scales = program.value(scale)
-    zero_points = np.zeros(1, np.int8) if zero_point is None else program.value(zero_point)
+def encoding_from(given: Parameters, shape: Shape, evidence: Evidence) -> Encoding:
+    """`shape` is that of the quantized tensor."""
+    scale, zero_point = given.scale, given.zero_point
+    form = _form(given, shape, evidence)
+    if given.is_dynamic or evidence.varies(scale) or evidence.varies(zero_point):
+        per = {"per-tensor": "tensor", "per-channel": "token or channel"}.get(form.scheme, "block")
+        if shape and form.block == (*[1] * (len(shape) - 1), shape[-1]):
+            per = "token"
+        return replace(form, scheme="dynamic", note=f"computed at run time, per {per}")
+    if given.saw_no_data or given.unreadable:
+        reason = "the observer saw no data" if given.saw_no_data else given.unreadable
+        return replace(form, scheme="unreadable", note=reason, saw_no_data=given.saw_no_data)
+    if type(scale) is float and type(zero_point) is int and form.scheme == "per-tensor":
+        return _literal(form, form.note, scale, zero_point)
+    scales = value_of(scale, evidence)
+    zero_points = np.zeros(1, np.int8) if zero_point is None else value_of(zero_point, evidence)
     if scales is None or zero_points is None or not scales.size or not zero_points.size:
-        return without_values(
-            "unreadable", _why_unread(scale if scales is None else zero_point, program)
-        )
-    if scheme == "per-tensor" and scales.size > 1:
-        return without_values("unreadable", f"{scales.size} scales, and no axis that they follow")
-    if block is not None:
-        scheme, axis, block = _simplest(block, shape, scales)
-    stored = program.tensor(scale)
-    scale_dtype = (stored and stored.dtype) or "float32"
-    numbers = frozen_numbers(scales, zero_points)
-    return Encoding(scheme, dtype, qmin, qmax, *numbers, axis, block, scale_dtype, note)
+        reason = why_unread(scale if scales is None else zero_point, evidence)
+        return replace(form, scheme="unreadable", note=reason)
+    if form.scheme == "per-tensor" and scales.size > 1:
+        reason = f"{scales.size} scales, and no axis that they follow"
+        return replace(form, scheme="unreadable", note=reason)
+    stored = evidence.tensor(scale)
+    flat_scales, flat_zero_points = frozen_numbers(scales, zero_points)
+    return replace(
+        _simplest(form, shape, scales),
+        scales=flat_scales,
+        zero_points=flat_zero_points,
+        scale_dtype=given.scale_dtype or (stored and stored.dtype) or "float32",
+    )
 
 
 def unreadable(dtype: str | None, reason: str) -> Encoding:
     return Encoding("unreadable", dtype, scale_dtype="", note=reason)
 
 
-@lru_cache(maxsize=64)
-def _literal(
-    dtype: str | None, qmin: int | None, qmax: int | None, scale: float, zero_point: int, note: str
-) -> Encoding:
-    """Cached so that a Q and its DQ share one object, and one summary."""
-    numbers = frozen_numbers(np.array([scale]), np.array([zero_point]))
-    return Encoding("per-tensor", dtype, qmin, qmax, *numbers, note=note)
-
-
-def _why_unread(parameter: Any, program: Program) -> str:
-    op = program.producer(program.origin(parameter)) if isinstance(parameter, Ref) else None
-    if op and "subclass" not in op.kind:
+def why_unread(parameter: object, evidence: Evidence) -> str:
+    op = evidence.producer(evidence.origin(parameter)) if isinstance(parameter, Ref) else None
+    if op and op.family != "unpack":
         return f"its parameters are computed by {op.title}"
     return "its parameters have no data, as with meta or fake weights"
 
 
-def _range(given: Mapping[str, Any], program: Program) -> tuple[str | None, int | None, int | None]:
-    # An affine DQ has both dtypes, and its output is the float one.
-    dtype = given.get("dtype") or given.get("input_dtype") or given.get("output_dtype")
-    defaults = None if given.get("range_unknown") else full_range(dtype)
-    ends: list[int | None] = []
-    for name, default in zip(("quant_min", "quant_max"), defaults or (None, None), strict=True):
-        end = given.get(name)
-        if end is not None and type(end) is not int:
-            known = program.value(end)
-            is_number = known is not None and known.size == 1 and np.isfinite(known).all()
-            end, default = int(known.flat[0]) if known is not None and is_number else None, None
-        ends.append(default if end is None else end)
-    qmin, qmax = ends
+def as_stored(encoding: Encoding, id: str, evidence: Evidence) -> Encoding:
+    """An encoding that is stated for a view of a weight, in terms of the weight's own axes."""
+    source, views = evidence.strip(Ref(id), REARRANGING)
+    weight = evidence.tensor(source)
+    if not (weight and weight.is_stored) or weight.id in evidence.mutated:
+        return encoding
+    for op in reversed(views) if encoding.axis is not None or encoding.block else ():
+        before, after = (evidence.tensor(each) for each in (first_argument(op), Ref(op.results[0])))
+        if op.family in ("copy", "cast") or not (before and after):
+            continue
+        start, end = after.shape or (), before.shape or ()
+        axis = None if encoding.axis is None else same_axis(encoding.axis, op, start, end, True)
+        if axis is None:
+            return unreadable(encoding.dtype, f"its scales cannot be followed through {op.title}")
+        encoding = replace(encoding, axis=axis)
+    return encoding
+
+
+@lru_cache(maxsize=64)
+def _literal(form: Encoding, note: str, scale: float, zero_point: int) -> Encoding:
+    """Cached so that a Q and its DQ share one object, and one summary."""
+    scales, zero_points = frozen_numbers(np.array([scale]), np.array([zero_point]))
+    return replace(form, scales=scales, zero_points=zero_points, scale_dtype="float32", note=note)
+
+
+def _form(given: Parameters, shape: Shape, evidence: Evidence) -> Encoding:
+    """All of the encoding but its numbers."""
+    lowest, highest = (None if given.range_unknown else full_range(given.dtype)) or (None, None)
+    qmin = lowest if given.quant_min is None else _whole(given.quant_min, evidence)
+    qmax = highest if given.quant_max is None else _whole(given.quant_max, evidence)
+    dtype, axis, block = given.dtype, given.axis, None
     if dtype is None and qmin is not None and qmax is not None:
-        fits = (
-            d for d in _INTEGER_DTYPES if (r := full_range(d)) and r[0] <= qmin and qmax <= r[1]
-        )
-        dtype = next(fits, "int64")
-    return dtype, qmin, qmax
+        ranges = ((name, full_range(name) or (0, 0)) for name in _INTEGER_DTYPES)
+        dtype = next((name for name, (low, high) in ranges if low <= qmin <= qmax <= high), "int64")
+    if given.block_size:
+        axis, block = None, tuple(_block_side(size, evidence) for size in given.block_size)
+        if shape and len(block) <= len(shape):
+            block = (1,) * (len(shape) - len(block)) + block
+            block = tuple(n if b == -1 else b for b, n in zip(block, shape, strict=True))
+    elif axis is not None and axis < 0 and shape:
+        axis += len(shape)
+    return Encoding(
+        scheme="per-block" if block else "per-tensor" if axis is None else "per-channel",
+        dtype=dtype,
+        qmin=qmin,
+        qmax=qmax,
+        axis=axis,
+        block=block,
+        scale_dtype="",
+        note=given.note,
+        is_off=given.is_off,
+    )
 
 
-def _block_side(size: Any, program: Program) -> Size:
-    symbolic = program.tensor(size)
+def _whole(argument: object, evidence: Evidence) -> int | None:
+    if type(argument) is int:
+        return argument
+    known = value_of(argument, evidence)
+    is_number = known is not None and known.size == 1 and np.isfinite(known).all()
+    return int(known.flat[0]) if known is not None and is_number else None
+
+
+def _block_side(size: object, evidence: Evidence) -> Size:
+    symbolic = evidence.tensor(size)
     found = symbolic.size if symbolic else size
     return found if isinstance(found, int | str) else "unknown"
 
 
-def _granularity(
-    given: Mapping[str, Any], shape: Shape, program: Program
-) -> tuple[Scheme, int | None, Shape]:
-    if given.get("block_size"):
-        block = tuple(_block_side(size, program) for size in given["block_size"])
-        if shape and len(block) <= len(shape):
-            block = (1,) * (len(shape) - len(block)) + block
-            block = tuple(n if b == -1 else b for b, n in zip(block, shape, strict=True))
-        return "per-block", None, block
-    if isinstance(axis := given.get("axis"), int):
-        return "per-channel", axis + len(shape) if shape and axis < 0 else axis, None
-    return "per-tensor", None, None
-
-
-def _simplest(
-    block: tuple[Size, ...], shape: Shape, scales: Array
-) -> tuple[Scheme, int | None, Shape]:
+def _simplest(form: Encoding, shape: Shape, scales: Array) -> Encoding:
     """A block that is the whole tensor, or one whole channel, goes by the simpler name."""
-    if shape is not None and len(shape) == len(block):
-        split = [axis for axis, size in enumerate(shape) if block[axis] != size]
+    if form.block is not None and shape is not None and len(shape) == len(form.block):
+        split = [axis for axis, size in enumerate(shape) if form.block[axis] != size]
         if not split and scales.size == 1:
-            return "per-tensor", None, None
-        if len(split) == 1 and block[split[0]] == 1:
-            return "per-channel", split[0], None
-    return "per-block", None, block
+            return replace(form, scheme="per-tensor", block=None)
+        if len(split) == 1 and form.block[split[0]] == 1:
+            return replace(form, scheme="per-channel", axis=split[0], block=None)
+    return form

@@ -1,77 +1,133 @@
-"""Decides which ops compute on quantized values."""
+"""Decides how each op computes. It counts as quantized only on evidence."""
 
 from dataclasses import replace
 
-from torchgraphviz.ir import kinds
-from torchgraphviz.ir.dtypes import is_float
+from torchgraphviz.dialects import identified, runs_quantized
+from torchgraphviz.dialects.rows import TORCH_NAMESPACES
+from torchgraphviz.ir.dtypes import is_float, is_real
+from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, LAYOUT, PRODUCTS
+from torchgraphviz.ir.flow import fused_next, written_as
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op, Operand, Precision
+from torchgraphviz.ir.op import Op, Operand, OpRole, Precision
 
-_LONGEST_FUSION = 4
+
+def judged_again(graph: Graph) -> Graph:
+    """For a snapshot: each op's kind, spec, role and precision by today's tables and rules."""
+    ops = (identified(op) for op in graph.ops)
+    ops = (
+        replace(op, role=shown_role(op)) if op.role in ("compute", "layout") else op for op in ops
+    )
+    return with_precision(replace(graph, ops=tuple(ops)))
+
+
+def shown_role(op: Op) -> OpRole:
+    return "layout" if op.family in LAYOUT else "compute"
 
 
 def with_precision(graph: Graph) -> Graph:
-    # Results that hold quantized values without an encoding of their own: views, and fused steps.
-    on_grid: set[str] = set()
-    ops = []
-    for op in graph.ops:
-        precision = _precision(op, graph, on_grid) if op.is_shown else None
-        if precision == "quantized" and (op.role == "layout" or _fused_result(op, graph)):
-            on_grid.update(op.results)
-        ops.append(replace(op, precision=precision) if precision else op)
+    judge = _Judge(graph)
+    ops = (replace(op, precision=judge.precision(op)) if op.is_shown else op for op in graph.ops)
     return replace(graph, ops=tuple(ops))
 
 
-def _precision(op: Op, graph: Graph, on_grid: set[str]) -> Precision:
-    def is_quantized(operand: Operand) -> bool:
-        return operand.encoding is not None or operand.tensor in on_grid
+class _Judge:
+    """Takes the ops in graph order."""
 
-    def is_real(id: str) -> bool:
-        tensor = graph.tensor[id]
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._unmarked: set[str] = set()
+        """Results that hold quantized values without an encoding of their own, such as views."""
+        self._obscured: set[str] = set()
+        """Constants that are computed from a weight whose encoding cannot be read."""
+        self._lowered = {scope.method for scope in graph.scopes if scope.kind == "delegate"}
+        """Methods in which a backend has fused all that it will."""
+        self._lowered.update(graph.method_of(op) for op in graph.ops if _is_final(op))
+
+    def precision(self, op: Op) -> Precision:
+        found = self._precision(op)
+        keeps_scale = op.role == "layout" or op.family in KEEPS_VALUES
+        if found == "quantized" and (keeps_scale or self._is_fused(op)):
+            self._unmarked.update(op.results)
+        is_static = op.results and self._graph.tensor[op.results[0]].is_static
+        if is_static and any(map(self._is_obscured, op.operands)):
+            self._obscured.update(op.results)
+        return found
+
+    def _precision(self, op: Op) -> Precision:
+        tensors = self._graph.tensor
+        real = [operand for operand in op.operands if self._holds_reals(operand.tensor)]
+        gives_reals = any(map(self._holds_reals, op.results))
+        if op.family == "unknown" and not self._is_plainly_torch(op):
+            return "unknown"
+        if op.family == "delegate":
+            return "unknown"
+        if not real and not gives_reals:
+            from_quantized = op.family in PRODUCTS or any(map(self._is_quantized, op.operands))
+            return "quantized" if from_quantized else "integer"
+        if self._is_left_in_float(op):
+            return "float"
+        constants = [operand for operand in real if tensors[operand.tensor].is_static]
+        weights = [operand for operand in constants if self._is_weight_of(operand, op)]
+        if op.family in LAYERS and weights:
+            if any(operand.tensor in self._obscured for operand in weights):
+                return "unknown"
+            # Its neighbours' Q and DQ surround a skipped layer too, so its weight decides.
+            return "quantized" if all(map(self._is_quantized, weights)) else "float"
+        if op.role == "compute" and not all(map(self._is_quantized, weights)):
+            return "float"
+        writes_quantized = written_as(op, self._graph) is not None
+        if op.family in ("quantize", "requantize") or not real:
+            return "quantized" if writes_quantized else "float"
+        activations = [operand for operand in real if operand not in constants] or constants
+        if not all(map(self._is_quantized, activations)):
+            return "float"
+        needs_no_scale = op.role != "compute" or not gives_reals or op.family in PRODUCTS
+        return "quantized" if writes_quantized or needs_no_scale else "float"
+
+    def _is_weight_of(self, constant: Operand, op: Op) -> bool:
+        """A kernel quantizes a bias by itself, and takes a mask or a single number as it is."""
+        tensor = self._graph.tensor[constant.tensor]
+        if op.family in LAYERS:
+            return constant != op.operand("bias") and len(tensor.shape or ()) > 1
+        if op.family == "add":
+            makers = (self._graph.producer(operand.tensor) for operand in op.operands)
+            if any(maker and fused_next(maker, self._graph) for maker in makers):
+                return False
+        return op.family != "attention" and (tensor.is_stored or bool(tensor.shape))
+
+    def _is_left_in_float(self, op: Op) -> bool:
+        """Whether a backend has had its turn, and left the op to compute with floats."""
+        scope = self._graph.scope[op.scope]
+        if op.role == "mismatch" or scope.method not in self._lowered:
+            return False
+        if scope.backend and (op.role != "compute" or runs_quantized(scope.backend, op.family)):
+            return False
+        # The tensors as the op takes them, before a DQ is folded away.
+        taken = (self._graph.tensor[id] for id in (*op.results, *dict(op.references()).values()))
+        return all(is_real(t.dtype) or t.dtype in ("int64", "bool") or not t.shape for t in taken)
+
+    def _is_plainly_torch(self, op: Op) -> bool:
+        """An op of torch's own that touches nothing quantized has no room to hide a scale."""
+        tensors = [self._graph.tensor[id] for id in (*(o.tensor for o in op.operands), *op.results)]
+        is_torch = op.target.partition(".")[0] in TORCH_NAMESPACES.split()
+        return is_torch and not any(tensor.encodings for tensor in tensors)
+
+    def _is_fused(self, op: Op) -> bool:
+        return bool(fused_next(op, self._graph) and written_as(op, self._graph))
+
+    def _is_quantized(self, operand: Operand) -> bool:
+        return not operand.encoding.is_off if operand.encoding else operand.tensor in self._unmarked
+
+    def _is_obscured(self, operand: Operand) -> bool:
+        is_unread = operand.encoding is not None and operand.encoding.scheme == "unreadable"
+        return is_unread or operand.tensor in self._obscured
+
+    def _holds_reals(self, id: str) -> bool:
+        """As opposed to indices and flags."""
+        tensor = self._graph.tensor[id]
         return tensor.dtype is None or is_float(tensor.dtype) or bool(tensor.encodings)
 
-    real = [operand for operand in op.operands if is_real(operand.tensor)]
-    if not real and not any(map(is_real, op.results)):
-        from_quantized = op.kind in kinds.PRODUCTS or any(map(is_quantized, op.operands))
-        return "quantized" if from_quantized else "integer"
-    weights = [operand for operand in real if graph.tensor[operand.tensor].is_static]
-    activations = [operand for operand in real if operand not in weights] or weights
-    matrices = [w for w in weights if len(graph.tensor[w.tensor].shape or ()) > 1]
-    if op.kind in kinds.PRODUCTS or "embedding" in op.kind:
-        if any(map(is_quantized, matrices)):
-            return "quantized"
-        # Its neighbours' Q and DQ surround a skipped layer too.
-        if any(graph.tensor[w.tensor].role == "parameter" for w in matrices):
-            return "float"
-    writes_quantized = _writes_quantized(op, graph) or bool(_fused_result(op, graph))
-    if op.kind in ("quantize", "convert") or not real:
-        return "quantized" if writes_quantized else "float"
-    if not all(map(is_quantized, activations)):
-        return "float"
-    needs_no_scale = op.role != "compute" or not any(map(is_real, op.results))
-    is_product = op.kind in kinds.PRODUCTS and not weights
-    return "quantized" if writes_quantized or needs_no_scale or is_product else "float"
 
-
-def _writes_quantized(op: Op, graph: Graph) -> bool:
-    """A dynamic encoding belongs to the op that reads the tensor, not to its producer."""
-    return any(e.scheme != "dynamic" for id in op.results for e in graph.tensor[id].encodings)
-
-
-def _fused_result(op: Op, graph: Graph) -> Op | None:
-    """The later op whose encoding also covers this one, as with conv and relu."""
-    followers = kinds.ACTIVATIONS | kinds.BATCH_NORMS | kinds.REARRANGING | {"dropout"}
-    if op.kind in kinds.MATMULS:
-        followers |= {"add"}
-    for _ in range(_LONGEST_FUSION):
-        consumers = graph.consumers(op.results[0]) if op.results else []
-        if (
-            _writes_quantized(op, graph)
-            or len(consumers) != 1
-            or consumers[0].kind not in followers
-        ):
-            return None
-        op = consumers[0]
-        if _writes_quantized(op, graph):
-            return op
-    return None
+def _is_final(op: Op) -> bool:
+    """A backend's own op, or one that writes to memory which a runtime has planned."""
+    return op.spec.is_kernel or op.target.endswith((".out", "_out"))

@@ -2,61 +2,68 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from torchgraphviz.ir.dtypes import full_range
 from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.op import Parameters
 from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.quant.evidence import Evidence, first_argument
+from torchgraphviz.quant.facts import Conversion, Fact, Unpacked
 from torchgraphviz.quant.parameters import encoding_from, unreadable
-from torchgraphviz.quant.program import UNPACK, Conversion, Fact, Program, first_argument
 
 # Others pack or permute their data, so that the same field names would mislead.
 _PLAIN_LAYOUTS = ("Int8Tensor", "IntxUnpackedToInt8Tensor", "Float8Tensor")
 
 
-def unpacking(op: Op, program: Program) -> Iterator[Fact]:
+def subclasses(evidence: Evidence) -> Iterator[Fact]:
     """The `qdata` of a parameter stands for the parameter."""
-    if op.kind != UNPACK or "qdata" not in op.arguments.values() or not op.results:
-        return
-    whole, data = program.tensor(first_argument(op)), program.tensors[op.results[0]]
-    if whole and whole.shape == data.shape:
-        program.tensors[whole.id] = replace(whole, dtype=data.dtype)
-        yield Conversion("same", whole.id, data.id)
+    for op in evidence.graph.ops:
+        if op.family == "unpack" and "qdata" in op.arguments.values() and op.results:
+            whole, data = evidence.tensor(first_argument(op)), evidence.graph.tensor[op.results[0]]
+            if whole and whole.shape == data.shape:
+                yield Unpacked(replace(whole, dtype=data.dtype))
+                yield Conversion("same", whole.id, data.id)
 
 
-def whole_of(part: Tensor, program: Program) -> Tensor:
+def whole_of(part: Tensor, evidence: Evidence) -> Tensor:
     """The parameter that a tensor was unpacked from, or the tensor itself."""
-    op = program.graph.producer(part.id)
-    return (op and op.kind == UNPACK and program.tensor(first_argument(op))) or part
+    op = evidence.graph.producer(part.id)
+    whole = evidence.tensor(first_argument(op)) if op and op.family == "unpack" else None
+    return whole or part
 
 
 def stated_range(tensor: Tensor) -> tuple[int, int] | None:
     subclass = tensor.values.subclass if tensor.values else None
     if subclass is None or subclass.name not in _PLAIN_LAYOUTS:
         return None
-    return full_range(
-        str(subclass.attributes.get("target_dtype") or subclass.attributes.get("dtype"))
-    )
+    stated = subclass.attributes
+    extent = full_range(str(stated.get("target_dtype") or stated.get("dtype")))
+    return (extent[0] // 2, extent[1] // 2) if extent and stated.get("reduce_range") else extent
 
 
-def stated_encoding(tensor: Tensor, program: Program) -> Encoding | None:
+def stated_encoding(tensor: Tensor, evidence: Evidence) -> Encoding | None:
     """The encoding that a subclass holds, for one whose use in the graph did not reveal it."""
     subclass = tensor.values.subclass if tensor.values else None
     if subclass is None:
         return None
-    extent = stated_range(tensor)
-    fields = {
-        name: subclass.parts[name].load()
-        for name in ("scale", "zero_point")
-        if name in subclass.parts
-    }
-    if extent is None or "scale" not in fields or any(part is None for part in fields.values()):
+    extent, stated = stated_range(tensor), dict[str, Any](subclass.attributes)
+    parts = {n: part.load() for n, part in subclass.parts.items() if n in ("scale", "zero_point")}
+    if extent is None or "scale" not in parts or any(part is None for part in parts.values()):
         return unreadable(None, f"the scales inside this {subclass.name} cannot be read")
-    given = {**subclass.attributes, **fields, "quant_min": extent[0], "quant_max": extent[1]}
-    return encoding_from(given, tensor.shape, program)
+    given = Parameters(
+        scale=parts["scale"],
+        zero_point=parts.get("zero_point"),
+        dtype=stated["dtype"],
+        quant_min=extent[0],
+        quant_max=extent[1],
+        block_size=stated.get("block_size"),
+        scale_dtype=stated.get("scale_dtype"),
+    )
+    return encoding_from(given, tensor.shape, evidence)
 
 
-def as_stored(tensor: Tensor) -> Tensor:
+def with_stored_values(tensor: Tensor) -> Tensor:
     """The tensor with the dtype and values of its `qdata`."""
     subclass = tensor.values.subclass if tensor.values else None
     if subclass is None or stated_range(tensor) is None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torchgraphviz.dialects import identify, kind_of, named
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir.graph import Graph, Output, Scope, ScopeKind
-from torchgraphviz.ir.kinds import kind_of
-from torchgraphviz.ir.op import Annotation, Argument, Op, Ref
+from torchgraphviz.ir.op import Annotation, Argument, Op, Ref, refs_in
 from torchgraphviz.ir.sizes import Symbol
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawValue
@@ -29,6 +29,7 @@ class _Calling:
 _CALLING = {
     "cond": _Calling("branch", ("cond true", "cond false")),
     "while_loop": _Calling("loop", ("while_loop condition", "while_loop body"), 1),
+    "loop": _Calling("loop", ("loop body",), 1),
     "map_impl": _Calling("loop", ("map body",), 1),
     "scan": _Calling("loop", ("scan body",), 2),
     "wrap_with_set_grad_enabled": _Calling("region", ("grad mode",)),
@@ -79,7 +80,7 @@ class _Assembler:
 
     def add_method(self, name: str, raw: RawGraph) -> None:
         self._name_size = SizeNamer(name, raw, self._symbols)
-        scope = Scope(name, "method", name)
+        scope = Scope(name, "method", name, backend=raw.backend, method=name)
         self._spare += [self._tensor("", n, n.results[0], scope) for n in raw.spare_weights]
         results = self._add_scope(scope, raw, [], 0, 0)
         names = [output.name for output in raw.outputs if output.role == "output"]
@@ -149,12 +150,27 @@ class _Assembler:
             for result, value in zip(results, node.results, strict=True):
                 self._tensors.append(self._tensor(result, node, value, scope))
                 known[value.key] = Ref(result)
+            # Whoever reads the memory that an out variant has filled reads its results.
+            filled = refs_in(node.arguments.get("out"))
+            known.update((ref.id, Ref(id)) for ref, id in zip(filled, results, strict=False))
         if node.role == "activation":
-            wrapped = arguments.get("0") if node.target == "higher_order.out_dtype" else None
-            kind = kind_of(wrapped if isinstance(wrapped, str) else node.target)
-            fields = id, node.name, node.target, kind, arguments, results, scope.name
-            role = "compute" if inner_results is None else "call"
-            self._ops.insert(place, Op(*fields, node.modules, node.source, role))  # type: ignore[arg-type]
+            kind, spec = identify(node.target, arguments)
+            op = Op(
+                id=id,
+                name=node.name,
+                target=node.target,
+                kind=kind,
+                arguments=named(arguments, spec),
+                results=results,
+                scope=scope.name,
+                modules=node.modules,
+                source=node.source,
+                role="compute" if inner_results is None else "call",
+                spec=spec,
+                lineage=node.lineage,
+                debug_handle=node.debug_handle,
+            )
+            self._ops.insert(place, op)
 
     def _add_subgraphs(
         self, id: str, node: RawNode, arguments: dict[str, Any], scope: Scope, depth: int
@@ -174,9 +190,16 @@ class _Assembler:
             label = body.backend or (labels[index] if labels else f"{kind} {index}")
             if label == "grad mode":
                 label = "enable_grad" if arguments.get("0") else "no_grad"
-            backend = body.backend or scope.backend
             inner = Scope(
-                f"{scope.name}/{label} {id}", calling.kind, label, scope.name, id, backend
+                name=f"{scope.name}/{label} {id}",
+                kind=calling.kind,
+                label=label,
+                parent=scope.name,
+                caller=id,
+                backend=body.backend or scope.backend,
+                size=body.size,
+                compile_specs=body.compile_specs,
+                method=scope.method,
             )
             results = self._add_scope(inner, body, operands, changing, depth + 1)
             if body.backend and not body.nodes:
@@ -193,10 +216,20 @@ class _Assembler:
             module = node.modules[-1].path if node.modules else ""
         else:
             name, module = node.target, node.target.rpartition(".")[0]
-        shape = value.shape and tuple(map(self._name_size, value.shape))
-        size = None if value.size is None else self._name_size(value.size)
-        described = id, name, node_name, node.role, value.dtype, shape, scope.name, module, size
-        return Tensor(*described, values=node.values)
+        return Tensor(
+            id=id,
+            name=name,
+            node=node_name,
+            role=node.role,
+            dtype=value.dtype,
+            shape=value.shape and tuple(map(self._name_size, value.shape)),
+            scope=scope.name,
+            module=module,
+            size=None if value.size is None else self._name_size(value.size),
+            values=node.values,
+            dim_order=value.dim_order,
+            starts_unset=node.starts_unset,
+        )
 
 
 def _resolved(value: Any, known: Mapping[str, Argument]) -> Any:

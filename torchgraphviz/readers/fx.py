@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
-from torchgraphviz.ir.op import Annotation, ModuleCall, Ref
+from torchgraphviz.dialects import metadata_fields
+from torchgraphviz.ir.op import Annotation, ModuleCall, Parameters, Ref
 from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.fx_annotations import (
     backend_annotations,
@@ -17,9 +19,16 @@ from torchgraphviz.readers.fx_annotations import (
     observer_parameters,
 )
 from torchgraphviz.readers.fx_symbols import symbol_facts
-from torchgraphviz.readers.fx_types import TypeFinder, described, is_sequence
+from torchgraphviz.readers.fx_types import TypeFinder, described, dim_order, is_sequence
 from torchgraphviz.readers.provenance import module_calls, source_line
-from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue, named_outputs
+from torchgraphviz.readers.raw import (
+    RawGraph,
+    RawNode,
+    RawOutput,
+    RawValue,
+    named_outputs,
+    with_roles,
+)
 from torchgraphviz.readers.torch_values import torch_name, values_of
 
 _INPUT: TensorRole = "input"
@@ -28,11 +37,13 @@ _ROLES: dict[str, TensorRole] = {
     "BUFFER": "buffer",
     "CONSTANT_TENSOR": "constant",
     "CUSTOM_OBJ": "constant",
+    "TOKEN": "constant",
 }
 _ROLES_BY_DESCRIPTION: dict[str, TensorRole] = {
     "ParamAOTInput": "parameter",
     "BufferAOTInput": "buffer",
 }
+_ROLES_BY_PREFIX: dict[str, TensorRole] = {"p_": "parameter", "b_": "buffer", "c_": "constant"}
 
 
 def read_exported(program: Any) -> RawGraph:
@@ -41,29 +52,37 @@ def read_exported(program: Any) -> RawGraph:
     placeholders = program.graph.find_nodes(op="placeholder")
     specs = {spec.arg.name: spec for spec in signature.input_specs}
     stored = {
-        node: (_ROLES[spec.kind.name], spec.target, weights.get(spec.target))
+        node: (_ROLES[spec.kind.name], spec.target or node.name, weights.get(spec.target))
         for node in placeholders
         if (spec := specs.get(node.name)) and spec.kind.name in _ROLES
     }
     raw = _FxReader(program.graph_module, stored, distrust_metadata=False).read()
-    outputs = [
-        output._replace(role="state", name=spec.target) if "MUTATION" in spec.kind.name else output
-        for output, spec in zip(raw.outputs, signature.output_specs, strict=False)
-    ]
+    specified = [(spec.kind.name, spec.target or "") for spec in signature.output_specs]
+    outputs = with_roles(raw, specified)
+    updated = {name for kind, name in specified if "MUTATION" in kind}
+    for node in raw.nodes:
+        # Memory planning leaves `spec`, and only a buffer that asks for it gets its first value.
+        meta = node.handle.meta if isinstance(node.handle, Node) else {}
+        is_updated = node.role == "buffer" and node.target in updated
+        node.starts_unset = is_updated and "spec" in meta and not meta.get("et_init_buffer")
     calls = program.module_call_graph
     tree = calls[0].signature.out_spec if calls and calls[0].signature else None
-    outputs = named_outputs(outputs + raw.outputs[len(outputs) :], getattr(tree, "context", None))
+    outputs = named_outputs(outputs, getattr(tree, "context", None))
     ranges, names = symbol_facts(program.graph, program.range_constraints)
     return replace(raw, outputs=outputs, ranges=ranges, symbol_names=names)
 
 
 def read_module(module: GraphModule) -> RawGraph:
     # The module of an exported program has placeholders for weights that it does not hold.
-    stored = {
-        node: (role, node.meta["desc"].target, None)
-        for node in module.graph.find_nodes(op="placeholder")
-        if (role := _ROLES_BY_DESCRIPTION.get(type(node.meta.get("desc")).__name__))
-    }
+    stored = {}
+    is_lifted = not hasattr(module.graph._codegen, "pytree_info")
+    for node in module.graph.find_nodes(op="placeholder"):
+        if role := _ROLES_BY_DESCRIPTION.get(type(node.meta.get("desc")).__name__):
+            stored[node] = role, node.meta["desc"].target, None
+        elif is_lifted and "val" in node.meta and (role := _ROLES_BY_PREFIX.get(node.name[:2])):
+            stored[node] = role, node.name[2:], None
+        else:
+            is_lifted = False  # Weights come before the first input.
     raw = _FxReader(module, stored, distrust_metadata=True).read()
     used = {node.target for node in raw.nodes}
     spare = [
@@ -108,7 +127,11 @@ class _FxReader:
         if isinstance(weight, torch.Tensor):
             values = values_of(weight)
             self._types.note(node, weight)
-        raw = RawNode(node.name, name, [described(node.name, self._types.value(node))], role)
+        value = self._types.value(node)
+        result = described(node.name, value)
+        if role == "input":
+            result = result._replace(dim_order=dim_order(value))
+        raw = RawNode(node.name, name, [result], role)
         raw.values, raw.handle, raw.annotations = values, node, backend_annotations(node, ())
         self._nodes[node.name], self._meanings[node] = raw, Ref(node.name)
 
@@ -151,18 +174,22 @@ class _FxReader:
         raw = RawNode(node.name, target, [], handle=node, modules=self._module_calls(node))
         raw.arguments = {name: self._argument(given[name]) for name in order}
         raw.source = source_line(node.meta.get("stack_trace"))
+        raw.lineage, raw.debug_handle = _lineage(node), node.meta.get("debug_handle")
         raw.annotations = backend_annotations(node, positions)
         if node.op == "call_module":
             self._describe_module(node, raw)
         value = self._types.value(node)
+        if value is None and (out := node.kwargs.get("out")):
+            # An out variant with a list of results returns nothing, and fills what it is given.
+            value = map_arg(out, self._types.value)
         calls_subgraph = any(isinstance(item, RawGraph) for item in raw.arguments.values())
         is_unpacked = bool(node.users) and all(u.target is operator.getitem for u in node.users)
         if is_sequence(value) or (value is None and calls_subgraph and is_unpacked):
             raw.returns_many = True
             raw.results = [described(f"{node.name}.{i}", v) for i, v in enumerate(value or ())]
             self._meanings[node] = tuple(Ref(result.key) for result in raw.results)
-            if "quant_attrs" in node.meta:  # it stands again on each result that it applies to
-                raw.annotations = []
+            if not node.meta.keys().isdisjoint(metadata_fields()):
+                raw.annotations = []  # They stand again on each result that they apply to.
         elif value is not None or node.users:
             raw.results, self._meanings[node] = [described(node.name, value)], Ref(node.name)
         self._nodes[node.name] = raw
@@ -178,7 +205,8 @@ class _FxReader:
                 raw.annotations = [Annotation(parameters)]
             return
         if type(module).__module__.startswith("torch.ao.nn") and "quantized" in str(type(module)):
-            raw.annotations = [Annotation({"unreadable": "eager quantized modules are not read"})]
+            reason = "eager quantized modules are not read"
+            raw.annotations = [Annotation(Parameters(unreadable=reason))]
         raw.modules = raw.modules or (ModuleCall(path, type(module).__name__),)
         for name, weight in (*module.named_parameters(), *module.named_buffers()):
             key = f"{path}.{name}"
@@ -209,6 +237,14 @@ class _FxReader:
         # The text of an arbitrary object may hold its address, which would differ between runs.
         has_own_text = " at 0x" not in str(value) and not callable(value)
         return torch_name(value) if has_own_text else getattr(value, "__name__", "object")
+
+
+def _lineage(node: Node) -> tuple[str, ...]:
+    names, sources = [], node.meta.get("from_node")
+    while sources:
+        names.append(sources[0].name)
+        sources = sources[0].from_node
+    return tuple(dict.fromkeys(reversed(names)))[::-1]
 
 
 def _leaves(value: Any) -> list[Any]:

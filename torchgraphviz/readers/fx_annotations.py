@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchgraphviz.ir.op import Annotation
+from torchgraphviz.dialects import metadata_fields
+from torchgraphviz.ir.op import Annotation, Parameters
 from torchgraphviz.readers.torch_values import array_of, torch_name
 
 
@@ -17,7 +18,7 @@ def is_observer(module: object) -> bool:
     return hasattr(module, "calculate_qparams")
 
 
-def observer_parameters(module: Any) -> dict[str, object] | None:
+def observer_parameters(module: Any) -> Parameters | None:
     """What conversion would use. None if the module only marks a tensor that stays float."""
     observer = getattr(module, "activation_post_process", module)
     dtype = getattr(module, "dtype", None) or getattr(observer, "target_dtype", None)
@@ -29,50 +30,86 @@ def observer_parameters(module: Any) -> dict[str, object] | None:
     found["dtype"] = torch_name(dtype).removeprefix("q") if dtype else None
     if "per_channel" in str(getattr(observer, "qscheme", "")):
         found["axis"] = getattr(observer, "ch_axis", 0)
+    switch = getattr(module, "fake_quant_enabled", None)
+    is_on = array_of(switch) if isinstance(switch, torch.Tensor) else None
+    found["is_off"] = is_on is not None and not is_on.any()
     if getattr(observer, "is_dynamic", False):
-        return _plain({**found, "is_dynamic": True})
-    lowest = getattr(observer, "min_val", torch.zeros(1))
-    seen = None if lowest is None else array_of(lowest)
-    if lowest is None or (seen is not None and (seen == float("inf")).all()):
-        return _plain({**found, "saw_no_data": True})
+        return _parameters({**found, "is_dynamic": True})
+    if _saw_no_data(module):
+        return _parameters({**found, "saw_no_data": True})
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            # Some observers store what they compute; a derived one only reads others.
-            private = module if hasattr(module, "obs_or_fqs") else copy.deepcopy(module)
-            found["scale"], found["zero_point"] = private.calculate_qparams()[:2]
+            # Some observers store what they compute, and a derived one asks others to.
+            found["scale"], found["zero_point"] = _private(module).calculate_qparams()[:2]
     except Exception as error:  # any observer's own code runs here
         found["unreadable"] = f"the observer raised {type(error).__name__}"
-    return _plain(found)
+    return _parameters(found)
+
+
+def _private(module: Any) -> Any:
+    if not hasattr(module, "obs_or_fqs"):
+        return copy.deepcopy(module)
+    # Its function may hold on to a whole graph, which must not be copied.
+    derived = copy.copy(module)
+    derived.obs_or_fqs = [_private(source) for source in module.obs_or_fqs]
+    return derived
+
+
+def _saw_no_data(module: Any) -> bool:
+    if any(map(_saw_no_data, getattr(module, "obs_or_fqs", ()))):
+        return True
+    lowest = getattr(getattr(module, "activation_post_process", module), "min_val", 0)
+    seen = array_of(lowest) if isinstance(lowest, torch.Tensor) else None
+    return lowest is None or (seen is not None and bool((seen == float("inf")).all()))
 
 
 def backend_annotations(node: Node, argument_names: Sequence[str]) -> list[Annotation]:
-    """Qualcomm's `quant_attrs` and `requantize`, and Arm's `input_qparams` and `output_qparams`."""
+    """What a dialect's `METADATA` names, and the `QuantArgs` that Arm's passes leave."""
     meta, found = node.meta, []
-    if attributes := meta.get("quant_attrs"):
-        found.append(Annotation(_plain(attributes)))
-    for consumer, attributes in (meta.get("requantize") or {}).items():
-        found.append(Annotation(_plain(attributes), consumer=consumer))
-    for index, given in (meta.get("output_qparams") or {}).items():
+    for key, fields in metadata_fields().items():
+        if meta.get(key):
+            found.append(Annotation(_renamed(meta[key], fields)))
+            for consumer, attributes in (meta.get("requantize") or {}).items():
+                # Samsung numbers the consumers, in an order that later passes do not keep.
+                name = consumer if isinstance(consumer, str) else None
+                found.append(Annotation(_renamed(attributes, fields), consumer=name))
+    for index, given in _by_index(meta.get("output_qparams")).items():
         found.append(Annotation(_from_arm(given), index=index))
-    for index, given in (meta.get("input_qparams") or {}).items():
+    for index, given in _by_index(meta.get("input_qparams")).items():
         if index < len(argument_names):
             found.append(Annotation(_from_arm(given), argument=argument_names[index]))
     return found
 
 
-def _from_arm(given: Any) -> dict[str, object]:
+def _by_index(notes: object) -> Mapping[int, Any]:
+    """Other passes keep notes of their own under the same keys."""
+    items = notes.items() if isinstance(notes, Mapping) else ()
+    return {index: note for index, note in items if hasattr(note, "zp")}
+
+
+def _from_arm(given: Any) -> Parameters:
     found = {"scale": given.scale, "zero_point": given.zp, "dtype": given.dtype}
     found |= {"quant_min": given.qmin, "quant_max": given.qmax}
-    return _plain(found | ({"axis": given.axis} if given.per_channel else {}))
+    return _parameters(found | ({"axis": given.axis} if given.per_channel else {}))
 
 
-def _plain(parameters: Mapping[str, Any]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for name, value in parameters.items():
+def _renamed(attributes: Mapping[str, Any], fields: Mapping[str, str]) -> Parameters:
+    found = {
+        name: attributes.get(name) for name in ("quant_min", "quant_max", "axis", "block_size")
+    }
+    for field, names in fields.items():
+        given = (attributes.get(name) for name in names.split())
+        found[field] = next((value for value in given if value is not None), None)
+    return _parameters(found)
+
+
+def _parameters(fields: Mapping[str, Any]) -> Parameters:
+    found: dict[str, Any] = {}
+    for name, value in fields.items():
         if isinstance(value, torch.Tensor | Node):
             value = array_of(value) if isinstance(value, torch.Tensor) else None
             if value is None:
                 found["unreadable"] = f"its {name} has no data"
         found[name] = torch_name(value) if isinstance(value, torch.dtype) else value
-    return found
+    return Parameters(**found)

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from torchgraphviz.ir.sizes import Size
-from torchgraphviz.readers.raw import RawValue
+from torchgraphviz.readers.raw import RawValue, dim_order_of
 from torchgraphviz.readers.torch_values import torch_name
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -112,6 +112,14 @@ def described(key: str, value: Any) -> RawValue:
         return RawValue(key, type(value).__name__, size=size)
     name = _SCALAR_NAMES.get(type(value))
     return RawValue(key, name, size=value if name == "SymInt" else None)
+
+
+def dim_order(value: Any) -> tuple[int, ...] | None:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return None
+    with contextlib.suppress(_UnknownError):
+        return dim_order_of(_example(tuple(value.shape)), _example(value.stride()))
+    return None
 
 
 def _size(size: int | torch.SymInt) -> Size:

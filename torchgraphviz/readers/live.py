@@ -1,6 +1,8 @@
 """Picks the reader for an object in memory."""
 
+import copy
 import sys
+from dataclasses import replace
 from typing import Any
 
 from torchgraphviz.errors import UnsupportedProgramError
@@ -10,6 +12,15 @@ from torchgraphviz.readers.qnn import read_wrappers
 _ACCEPTED = (
     "Pass an ExportedProgram, an fx GraphModule, an ExecuTorch program manager, "
     "a list of QNN op wrappers, or the path of a .pt2 archive or a .json snapshot."
+)
+_HOLDERS = (
+    "original_module",  # a LoweredBackendModule
+    "edge_dialect_program",  # an ETRecord
+    "exported_program",
+    # An LLMEdgeManager has one for each stage that it has reached, and these are the latest first.
+    "export_program",
+    "edge_manager",
+    "pre_autograd_graph_module",
 )
 
 
@@ -21,28 +32,47 @@ def read_live(program: Any) -> Assembly:
     if torch := sys.modules.get("torch"):
         from torchgraphviz.readers.fx import read_exported, read_module
 
-        if programs := exported_methods(program):
-            return assemble({name: read_exported(each) for name, each in programs.items()})
-        if isinstance(program, torch.fx.GraphModule):
-            return assemble({"forward": read_module(program)})
+        if methods := methods_of(program):
+            is_module = {
+                name: isinstance(each, torch.fx.GraphModule) for name, each in methods.items()
+            }
+            raw = {
+                n: (read_module if is_module[n] else read_exported)(m) for n, m in methods.items()
+            }
+            if backend := getattr(program, "backend_id", None):
+                raw = {name: replace(graph, backend=backend) for name, graph in raw.items()}
+            return assemble(raw)
         if isinstance(program, torch.nn.Module):
             raise UnsupportedProgramError(
                 f"{type(program).__name__} is an nn.Module, which has no graph yet. "
                 "Pass the ExportedProgram from torch.export.export(model, example_inputs)."
             )
+        if hasattr(program, "pre_autograd_graph_module"):
+            raise UnsupportedProgramError(
+                f"The {type(program).__name__} has no graph yet. Call its export() first."
+            )
     what = "an empty list" if isinstance(program, list) and not program else type(program).__name__
     raise UnsupportedProgramError(f"Cannot read {what} as a program. {_ACCEPTED}")
 
 
-def exported_methods(program: Any) -> dict[str, Any]:
-    """The exported programs that the object is or holds, by method name."""
+def methods_of(program: Any) -> dict[str, Any]:
+    """The exported programs or fx modules that the object is or holds, by method name."""
     from torch.export import ExportedProgram
+    from torch.fx import Graph, GraphModule
 
-    if isinstance(program, ExportedProgram):
+    if isinstance(program, ExportedProgram | GraphModule):
         return {"forward": program}
-    held = getattr(program, "exported_program", None)
-    if isinstance(held, ExportedProgram):
-        return {"forward": held}
-    if callable(held) and hasattr(program, "methods"):
+    if isinstance(program, Graph):
+        return {"forward": program.owning_module or GraphModule({}, copy.deepcopy(program))}
+    if callable(held := getattr(program, "exported_program", None)) and hasattr(program, "methods"):
         return {name: held(name) for name in sorted(program.methods)}
+    for name in _HOLDERS:
+        held = getattr(program, name, None)
+        if isinstance(held, dict) and held:
+            return dict(sorted(held.items()))
+        if held is not None and (methods := methods_of(held)):
+            return methods
     return {}
+
+
+exported_methods = methods_of

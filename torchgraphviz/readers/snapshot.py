@@ -36,11 +36,12 @@ from torchgraphviz.readers.snapshot_fields import (
 FORMAT = "torchgraphviz-snapshot"
 VERSION = 1
 
+_RULES = "invalid-scale inconsistent-encoding uncalibrated left-in-float range-blown concat-drowned bias-overflow bias-scale moved-encoding scale-floor bounded-range channel-axis multiplier starved-channels duplicate-weight unreadable clipping"  # noqa: E501
 _CURE = "Write it again with `torchgraphviz draw MODEL.pt2 -f json`."
 _SCHEME = one_of("per-tensor", "per-channel", "per-block", "dynamic", "unreadable")
 _TENSOR_ROLE = one_of("input", "parameter", "buffer", "constant", "state", "activation")
 _OP_ROLE = one_of("compute", "layout", "mismatch", "folded", "size", "noise", "call")
-_PRECISION = one_of("quantized", "float", "integer")
+_PRECISION = one_of("quantized", "float", "integer", "unknown")
 _SCOPE_KIND = one_of("method", "delegate", "region", "branch", "loop")
 _MODULES = each(row(ModuleCall, text, text, integer))
 _SOURCE = row(Source, text, integer, text)
@@ -84,6 +85,7 @@ class _Reader:
         checked = CheckRecord(
             fields.take("findings", each(record(self._finding))),
             fields.take("not_checked", each(record(self._not_checked))),
+            tuple((rule, 1) for rule in _RULES.split()),
         )
         graph = Graph(
             name=fields.take("name", text),

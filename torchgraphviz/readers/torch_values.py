@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -36,8 +37,9 @@ def array_of(tensor: torch.Tensor) -> Array | None:
         if plain.is_floating_point() and dtype.itemsize in _SAME_WIDTH:
             plain = plain.view(_SAME_WIDTH[dtype.itemsize])
         try:
-            array: Array = plain.numpy().view(dtype)
-        except RuntimeError:  # a subclass that keeps its data to itself
+            # `numpy()` would pin the caller's storage, which an observer still has to resize.
+            array: Array = np.from_dlpack(plain).view(dtype)
+        except (RuntimeError, BufferError):  # a subclass that keeps its data to itself
             return None
     array.flags.writeable = False
     return array
@@ -45,8 +47,11 @@ def array_of(tensor: torch.Tensor) -> Array | None:
 
 def _attributes(tensor: Any) -> Mapping[str, object]:
     found: dict[str, object] = {}
-    if hasattr(tensor, "block_size"):
-        found["block_size"] = tuple(tensor.block_size or ())
+    if isinstance(block := getattr(tensor, "block_size", None), list | tuple):
+        found["block_size"] = tuple(block)
+    if isinstance(scale := getattr(tensor, "scale", None), torch.Tensor):
+        found["scale_dtype"] = torch_name(scale.dtype)
+    found["reduce_range"] = getattr(tensor, "reduce_range", False)
     if hasattr(tensor, "target_dtype"):
         found["target_dtype"] = torch_name(tensor.target_dtype)
     if hasattr(tensor, "qdata"):

@@ -9,9 +9,7 @@ from torchgraphviz.ir.dtypes import is_float, is_narrow
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op
-from torchgraphviz.quant import RECOGNISERS
-from torchgraphviz.quant.annotations import annotated_source
-from torchgraphviz.quant.program import Conversion, Holding, Program
+from torchgraphviz.quant.program import RECOGNISERS, Conversion, Holding, Program, annotated_source
 from torchgraphviz.readers.assemble import Assembly
 
 _BEFORE_SOFTMAX = (

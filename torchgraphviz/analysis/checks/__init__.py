@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from torchgraphviz.analysis.checks import accumulators, floats, parameters, ranges, weights
-from torchgraphviz.analysis.checks.subject import Judgement, Rule, Subject, opaque_results
+from torchgraphviz.analysis.checks import accumulators, floats, ops, parameters, ranges, weights
+from torchgraphviz.analysis.checks.context import Context, Fault, Rule, opaque_results
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import SEVERITIES, CheckRecord, Finding
 from torchgraphviz.ir.graph import Graph, near_matches
@@ -19,6 +19,8 @@ RULES: Mapping[str, Rule] = {
     "invalid-scale": parameters.invalid_scale,
     "inconsistent-encoding": parameters.inconsistent_encoding,
     "uncalibrated": parameters.uncalibrated,
+    "training-mode": ops.training_mode,
+    "stranded-quantize": ops.stranded_quantize,
     "left-in-float": floats.left_in_float,
     "range-blown": ranges.range_blown,
     "concat-drowned": ranges.concat_drowned,
@@ -32,9 +34,12 @@ RULES: Mapping[str, Rule] = {
     "starved-channels": weights.starved_channels,
     "duplicate-weight": weights.duplicate_weight,
     "unreadable": parameters.unreadable,
+    "unknown-op": ops.unknown_op,
     "clipping": ranges.clipping,
 }
 """The most damaging first, which is the order of findings of one severity."""
+_REVISIONS: dict[str, int] = {}
+"""Raise a rule's number when its answer changes on weights, which a snapshot cannot ask again."""
 NOT_CHECKED = "not-checked"
 _EVERY_RULE = "*"
 _TENSORS_NAMED = 3
@@ -49,28 +54,34 @@ def run_checks(
 
 
 def record_checks(graph: Graph, measurement: Measurement | None = None) -> CheckRecord:
-    subject = Subject(graph, measurement)
+    context = Context(graph, measurement)
     found: dict[tuple[str, str], Finding] = {}
     skipped = dict.fromkeys((_EVERY_RULE, id) for id in opaque_results(graph))
     with np.errstate(all="ignore"):
-        for rule, verdicts in RULES.items():
-            for id, judgement in verdicts(subject):
+        for rule, answers in RULES.items():
+            for id, fault in answers(context):
                 known = found.get((rule, id))
-                if judgement is None:
+                if fault is None:
                     skipped[rule, id] = None
-                elif not known or SEVERITIES.index(judgement[0]) < SEVERITIES.index(known.severity):
-                    found[rule, id] = _finding(rule, id, judgement, graph)
+                elif not known or SEVERITIES.index(fault.severity) < SEVERITIES.index(
+                    known.severity
+                ):
+                    found[rule, id] = _finding(rule, id, fault, graph)
+    revisions = tuple((rule, _REVISIONS.get(rule, 1)) for rule in RULES)
+    unchecked = [key for key in skipped if key not in found]
     if graph.record:
-        answered = skipped.keys() - set(graph.record.not_checked)
-        skipped = {key: None for key in skipped if key not in answered}
-        replayed = {(finding.rule, finding.id): finding for finding in graph.record.findings}
-        found |= {key: replayed[key] for key in answered & replayed.keys()}
+        # What an earlier revision found still counts, but does not make the tensor checked.
+        recorded = {(finding.rule, finding.id): finding for finding in graph.record.findings}
+        found |= {key: recorded[key] for key in skipped.keys() & recorded.keys()}
+        current = {rule for rule, _ in set(revisions) & set(graph.record.revisions)}
+        open_before = set(graph.record.not_checked)
+        unchecked = [key for key in unchecked if key[0] not in current or key in open_before]
     place = {rule: index for index, rule in enumerate(RULES)}
     findings = sorted(
         found.values(),
         key=lambda f: (SEVERITIES.index(f.severity), place[f.rule], id_order(f.id) if f.id else ()),
     )
-    return CheckRecord(tuple(findings), tuple(key for key in skipped if key not in found))
+    return CheckRecord(tuple(findings), tuple(unchecked), revisions)
 
 
 def findings_of(
@@ -91,30 +102,29 @@ def findings_of(
     )
 
 
-def _finding(rule: str, id: str, judgement: Judgement, graph: Graph) -> Finding:
-    if not id:
-        return Finding(rule, judgement[0], "", "", "", judgement[1])
-    tensor = graph.tensor[id]
-    ops = [graph.producer(id), *graph.consumers(id)]
-    source = next((str(op.source) for op in ops if op and op.source), "")
-    return Finding(rule, judgement[0], id, tensor.name, tensor.module, judgement[1], source)
+def _finding(rule: str, id: str, fault: Fault, graph: Graph) -> Finding:
+    name = module = source = ""
+    if id:
+        name, module = graph.tensor[id].name, graph.tensor[id].module
+        nearby = [graph.producer(id), *graph.consumers(id)]
+        source = next((str(op.source) for op in nearby if op and op.source), "")
+    message = f"{fault.seen}. {fault.advice}"
+    return Finding(rule, fault.severity, id, name, module, message, source, summary=fault.seen)
 
 
 def _not_checked(rules: list[str], ids: Sequence[str], graph: Graph) -> Finding:
     names = ", ".join(f"{id} {graph.tensor[id].name}" for id in ids[:_TENSORS_NAMED])
     names += ", …" if len(ids) > _TENSORS_NAMED else ""
     if rules == [_EVERY_RULE]:
-        message = (
-            f"No rule could run inside {counted(len(ids), 'delegate')} ({names}). "
-            "Their contents are compiled; check the program from before lowering."
-        )
+        seen = f"No rule could run inside {counted(len(ids), 'delegate')} ({names})"
+        advice = "Their contents are compiled; check the program from before lowering."
     else:
-        message = (
-            f"{', '.join(rules)} could not run on {counted(len(ids), 'tensor')} ({names}). "
+        seen = f"{', '.join(rules)} could not run on {counted(len(ids), 'tensor')} ({names})"
+        advice = (
             "The scales, weights or ranges needed are not at hand; check the program with its "
             "weights, or measure it on real data."
         )
-    return Finding(NOT_CHECKED, "info", "", "", "", message)
+    return _finding(NOT_CHECKED, "", Fault("info", seen, advice), graph)
 
 
 def _ignoring(ignore: Sequence[str], graph: Graph) -> Callable[[str, str], bool]:

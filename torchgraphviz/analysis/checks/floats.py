@@ -1,74 +1,118 @@
-"""The rule about ops that quantization passed over."""
+"""Rules about ops and weights that quantization passed over, or that we cannot judge."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from torchgraphviz.analysis.checks.layers import factors
-from torchgraphviz.analysis.checks.subject import Subject, Verdict, opaque_results
-from torchgraphviz.analysis.coverage import compute_ops
-from torchgraphviz.ir import kinds
-from torchgraphviz.ir.dtypes import is_float
+from torchgraphviz.analysis.checks.context import Answer, Context, Fault, opaque_results
+from torchgraphviz.analysis.coverage import Share, compute_ops, used_weights, weight_size
+from torchgraphviz.ir.dtypes import is_real
+from torchgraphviz.ir.families import PRODUCTS
+from torchgraphviz.ir.flow import read_as
+from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, id_order
+from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.text import counted
 
+LARGE_WEIGHT_SHARE, LARGE_WEIGHT_ELEMENTS = 0.1, 16_384
 _KINDS_NAMED = 4
+_COVER_IT = (
+    "The rest of the program is quantized; check that the quantizer covers this op and that no "
+    "filter leaves it out."
+)
 
 
-def left_in_float(subject: Subject) -> Iterator[Verdict]:
-    if not subject.encodings:
-        if (count := len(compute_ops(subject.graph))) and not opaque_results(subject.graph):
-            message = (
-                f"0 of {counted(count, 'op')} quantized. There are no scales to check; "
-                "if there should be, pass the program from after quantization."
-            )
-            yield Verdict("", ("info", message))
+def left_in_float(context: Context) -> Iterator[Answer]:
+    graph = context.graph
+    if not context.encodings:
+        if (ops := compute_ops(graph)) and not opaque_results(graph):
+            cure = "if there should be, pass the program from after quantization."
+            cure = _subgraph_advice([op for op in ops if op.family in PRODUCTS], graph) or cure
+            seen = f"0 of {counted(len(ops), 'op')} quantized"
+            yield Answer("", Fault("info", seen, f"There are no scales to check; {cure}"))
         return
-    derived = _quantized_constants(subject)
-    for op in subject.ops:
-        if op.kind in kinds.PRODUCTS and (seen := _float_product(op, derived, subject)):
-            message = (
-                f"{seen}. The rest of the program is quantized; check that the quantizer covers "
-                "this op and that no filter leaves it out."
-            )
-            yield Verdict(op.results[0], ("warning", message))
-    if subject.has_static_activations:
-        yield from _islands(subject)
+    derived, reported = _quantized_constants(context), set()
+    for op in context.ops:
+        if seen := _float_layer(op, derived, context):
+            reported.update(operand.tensor for operand in op.operands)
+            cure = _subgraph_advice([op], graph)
+            advice = f"The rest of the program is quantized, but {cure}" if cure else _COVER_IT
+            yield Answer(op.results[0], Fault("warning", seen, advice))
+    yield from _large_weights(graph, reported)
+    if context.has_static_activations:
+        yield from _islands(context)
 
 
-def _quantized_constants(subject: Subject) -> set[str]:
+def _subgraph_advice(ops: list[Op], graph: Graph) -> str:
+    """Empty unless all the ops are in regions, branches or loops."""
+    scopes = [graph.scope[op.scope] for op in ops]
+    if not scopes or any(scope.kind in ("method", "delegate") for scope in scopes):
+        return ""
+    first, cure = scopes[0], "quantize what it calls apart"
+    if first.kind == "region":
+        cure = "take it out of forward, or call run_decompositions({}) before preparing"
+    return f"quantizers may not enter the {first.label} {first.kind} {first.caller}: {cure}."
+
+
+def _quantized_constants(context: Context) -> set[str]:
     """Quantized weights, and what is computed from them before any input arrives."""
-    found = {t.id for t in subject.graph.tensors if t.is_static and t.encodings and not t.is_stored}
-    for op in subject.ops:
-        is_static = subject.graph.tensor[op.results[0]].is_static
+    found = {t.id for t in context.graph.tensors if t.is_static and t.encodings and not t.is_stored}
+    for op in context.ops:
+        is_static = context.graph.tensor[op.results[0]].is_static
         if is_static and any(o.encoding or o.tensor in found for o in op.operands):
             found.update(op.results)
     return found
 
 
-def _float_product(op: Op, derived: set[str], subject: Subject) -> str | None:
-    tensors = subject.graph.tensor
-    if tensors[op.results[0]].is_static:
+def _float_layer(op: Op, derived: set[str], context: Context) -> str | None:
+    tensors = context.graph.tensor
+    if op.precision != "float" or tensors[op.results[0]].is_static:
         return None
-    weights = [o for o in factors(op) if tensors[o.tensor].is_static]
+    if op.family == "batch_norm" and context.has_static_activations and not context.is_prepared:
+        return f"{op.title} was not folded into a layer, and runs in float"
+    if op.family not in PRODUCTS:
+        return None
+    weights = [o for o in op.factors if tensors[o.tensor].is_static]
     if any(o.encoding or o.tensor in derived for o in weights):
         return None
     # The neighbours' Q and DQ surround a skipped layer too, so only its weight gives it away.
     for weight in (tensors[o.tensor] for o in weights):
-        if weight.role == "parameter" and is_float(weight.dtype):
+        if weight.role == "parameter" and is_real(weight.dtype):
             return f"{op.title} has a float weight"
-    if op.precision != "float" or any(map(subject.read_as, op.operands)):
+    if any(read_as(operand, context.graph) for operand in op.operands):
         return None
     # Weight-only and dynamic schemes leave products of two activations alone by design.
-    is_expected = not subject.has_static_activations and not any(
+    is_expected = not context.has_static_activations and not any(
         tensors[o.tensor].is_stored for o in weights
     )
     return None if is_expected else f"{op.title} has no quantized operand"
 
 
-def _islands(subject: Subject) -> Iterator[Verdict]:
-    """One verdict for all islands of the same ops, since every block of a model repeats them."""
-    graph = subject.graph
-    left = {op.id: op for op in subject.ops if op.precision == "float"}
+def _large_weights(graph: Graph, reported: set[str]) -> Iterator[Answer]:
+    """Weights that one kind of op reads count together, since every block has its own."""
+    weights = used_weights(graph)
+    total, by_reader = sum(map(weight_size, weights)), defaultdict(list)
+    for weight in weights:
+        is_large = (element_count(weight.shape) or 0) >= LARGE_WEIGHT_ELEMENTS
+        is_float = any(
+            operand.tensor == weight.id and not operand.encoding
+            for op in graph.consumers(weight.id)
+            for operand in op.operands
+        )
+        if is_large and is_float and is_real(weight.dtype) and weight.id not in reported:
+            by_reader[graph.consumers(weight.id)[0].title].append(weight)
+    for title, alike in by_reader.items():
+        if (size := sum(weight.nbytes or 0 for weight in alike)) >= total * LARGE_WEIGHT_SHARE:
+            others = f" with {counted(len(alike) - 1, 'other')}" if len(alike) > 1 else ""
+            share = Share(min(size, total), total)
+            seen = f"This float weight of {title}{others} takes {share} of the weight bytes"
+            advice = "Quantize it too if size matters; quantizers often skip all but linears."
+            yield Answer(max(alike, key=weight_size).id, Fault("warning", seen, advice))
+
+
+def _islands(context: Context) -> Iterator[Answer]:
+    """One answer for all islands of the same ops, since every block of a model repeats them."""
+    graph = context.graph
+    left = {op.id: op for op in context.ops if op.precision == "float"}
     left = {id: op for id, op in left.items() if not graph.tensor[op.results[0]].is_static}
     alike: dict[tuple[tuple[str, int], ...], list[Op]] = defaultdict(list)
     for seed in list(left):
@@ -87,8 +131,7 @@ def _islands(subject: Subject) -> Iterator[Verdict]:
         titles = [title for title, _ in counts]
         named = ", ".join(titles[:_KINDS_NAMED]) + (", …" if len(titles) > _KINDS_NAMED else "")
         others = f", as in {counted(len(firsts) - 1, 'other place')}" if len(firsts) > 1 else ""
-        message = (
-            f"{counted(sum(count for _, count in counts), 'float op')} between quantized ones "
-            f"({named}){others}. Each crossing takes time; quantize them if the backend can."
-        )
-        yield Verdict(firsts[0].results[0], ("info", message))
+        ops = counted(sum(count for _, count in counts), "float op")
+        seen = f"{ops} between quantized ones ({named}){others}"
+        advice = "Each crossing takes time; quantize them if the backend can."
+        yield Answer(firsts[0].results[0], Fault("info", seen, advice))

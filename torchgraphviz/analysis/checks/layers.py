@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from torchgraphviz.analysis.checks.subject import CannotCheck, Subject
-from torchgraphviz.ir import kinds
+from torchgraphviz.analysis.checks.context import CannotCheck, Context
 from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.families import PRODUCTS, axes_of
+from torchgraphviz.ir.flow import same_axis
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand
-from torchgraphviz.ir.tensor import Tensor
-
-_ADDS_FIRST = ("addmm", "baddbmm")
 
 
 class Layer(NamedTuple):
@@ -24,32 +22,21 @@ class Layer(NamedTuple):
     bias: Operand | None
 
     @property
-    def is_transposed(self) -> bool:
-        by_argument = self.op.arguments.get("transposed") is True
-        return by_argument or self.op.kind in kinds.TRANSPOSED_CONVOLUTIONS
-
-    @property
     def is_grouped_transposed(self) -> bool:
-        return self.is_transposed and self.op.arguments.get("groups", 1) != 1
+        is_transposed = self.op.family == "transposed_convolution"
+        return is_transposed and self.op.arguments.get("groups", 1) != 1
 
 
-def factors(op: Op) -> tuple[Operand, ...]:
-    """The operands that a product multiplies."""
-    if op.kind == "einsum":
-        return op.operands
-    return op.operands[1:3] if op.kind in _ADDS_FIRST else op.operands[:2]
-
-
-def layers(subject: Subject) -> Iterator[Layer]:
-    for op in subject.ops:
-        if op.kind not in kinds.PRODUCTS or op.kind == "einsum" or len(pair := factors(op)) != 2:
+def layers(context: Context) -> Iterator[Layer]:
+    tensors = context.graph.tensor
+    for op in context.ops:
+        if op.family not in PRODUCTS or len(pair := op.factors) != 2 or op.family == "einsum":
             continue
-        is_static = [subject.graph.tensor[operand.tensor].is_static for operand in pair]
+        is_static = [tensors[operand.tensor].is_static for operand in pair]
         input, weight = pair[::-1] if is_static == [True, False] else pair
-        if any(is_static) and weight.encoding:
-            named = (operand for operand in op.operands if operand.name == "bias")
-            bias = op.operands[0] if op.kind in _ADDS_FIRST else next(named, None)
-            is_fixed = bias and subject.graph.tensor[bias.tensor].is_static
+        if any(is_static) and weight.encoding and not weight.encoding.is_off:
+            bias = op.operand("bias")
+            is_fixed = bias and tensors[bias.tensor].is_static
             yield Layer(op, input, weight, weight.encoding, bias if is_fixed else None)
 
 
@@ -57,36 +44,16 @@ def output_axis(layer: Layer, graph: Graph) -> int:
     """The axis of the weight, as it is stored, along which the output channels lie."""
     op, weight = layer.op, layer.weight
     views = [graph.tensor[id] for id in (weight.tensor, *weight.through)]
-    rank = len(_shape(views[-1]))
-    if op.kind in kinds.MATMULS:
-        axis = rank - 1 if weight is factors(op)[1] else rank - 2
-    elif op.kind in kinds.CONVOLUTIONS and op.target.startswith("qnn."):
-        axis = rank - 1
-    else:
-        axis = int(layer.is_transposed)
+    shape = views[-1].shape or ()
+    # On the left of a matrix product, a weight's outputs are where its inputs would be.
+    letter = "O" if weight == op.operand("weight") else "I"
+    axes = axes_of(letter, op.spec.weight_layout or "", len(shape))
+    axes = tuple(axis for axis in axes if shape[axis] != 1) or axes[:1]
+    axis = axes[0] if len(axes) == 1 else None
     for before, after in reversed(list(pairwise(views))):
-        axis = _axis_before(axis, graph.op[after.op_id], before, after)
-    if not 0 <= axis < len(_shape(views[0])):
+        if axis is not None:
+            view = graph.op[after.op_id]
+            axis = same_axis(axis, view, after.shape or (), before.shape or (), backwards=True)
+    if axis is None:
         raise CannotCheck
     return axis
-
-
-def _axis_before(axis: int, op: Op, before: Tensor, after: Tensor) -> int:
-    if op.kind in kinds.TRANSPOSES:
-        order = kinds.permutation(op, len(_shape(before)))
-        if order and 0 <= axis < len(order):
-            return order[axis]
-    elif op.kind not in kinds.RESHAPES:
-        return axis
-    else:
-        wanted = [size for size in _shape(after)[: axis + 1] if size != 1]
-        for candidate in range(len(_shape(before))):
-            if [size for size in _shape(before)[: candidate + 1] if size != 1] == wanted:
-                return candidate
-    raise CannotCheck
-
-
-def _shape(tensor: Tensor) -> tuple[int | str, ...]:
-    if tensor.shape is None:
-        raise CannotCheck
-    return tensor.shape

@@ -1,16 +1,15 @@
 """Rules about an encoding's own numbers."""
 
 import math
-import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from torchgraphviz.analysis.checks.subject import (
+from torchgraphviz.analysis.checks.context import (
+    Answer,
+    Context,
     Encoded,
-    Judgement,
-    Subject,
-    Verdict,
+    Fault,
     channels_text,
     for_each,
     have_same_numbers,
@@ -19,59 +18,75 @@ from torchgraphviz.analysis.checks.subject import (
     summary_of,
 )
 from torchgraphviz.analysis.checks.usage import peak_steps
-from torchgraphviz.ir.dtypes import full_range, is_float
+from torchgraphviz.ir.dtypes import Array, full_range, is_float, normal_range
 from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import counted, encoding_text, number_text, shape_text
 
-_FLOAT32_LIMITS = (2.0**-126, 3.4028235e38)
-_NORMAL_LIMITS = {"float16": (2.0**-14, 65504.0), "float64": (2.0**-1022, 1.7976931348623157e308)}
-_QUANTIZE = re.compile(r"\._?quantize_(per_|affine)")
 _GIVES_WHOLE_NUMBERS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floor_divide"})
 _FILLS_THE_RANGE = 16
 
 
 @for_each(stored_encodings)
-def invalid_scale(item: Encoded, subject: Subject) -> Judgement | None:
+def invalid_scale(item: Encoded, context: Context) -> Fault | None:
     tensor, encoding = item
     summary = summary_of(encoding)
-    tiny, huge = _NORMAL_LIMITS.get(encoding.scale_dtype, _FLOAT32_LIMITS)
+    tiny, huge = normal_range(encoding.scale_dtype)
     if tiny <= summary.scale_min and summary.scale_max <= huge:
         return None
     scales = numbers_of(encoding)[0]
+    subnormal = (abs(scales) > 0) & (abs(scales) < tiny)
     broken = ~((abs(scales) >= tiny) & (abs(scales) <= huge))
+    if encoding.scale_dtype == "float16":
+        # Small weights ordinarily have such scales, and kernels widen them before use.
+        broken &= ~subnormal
     if not broken.any():
-        seen = f"The scale is negative{channels_text(scales < 0, encoding)}."
-        if encoding.scheme == "per-block" and (encoding.bits or 8) <= 4:
-            return "info", f"{seen} Some 4-bit formats mean this; check that the backend takes it."
-        return "warning", f"{seen} Most backends reject that; negate the values instead."
-    if not scales[broken].any() and subject.has_values(tensor):
+        return _doubtful_scale(scales < 0, subnormal, encoding)
+    where = channels_text(broken, encoding)
+    if not scales[broken].any() and context.has_values(tensor):
         peaks = peak_steps(tensor, encoding)
         if not (peaks if len(scales) == 1 else peaks[broken]).any():
-            return "warning", (
-                f"The scale is 0{channels_text(broken, encoding)}, where every value is 0 too. "
-                "Backends that divide by it will fail; give the observer a positive eps."
+            return Fault(
+                "warning",
+                f"The scale is 0{where}, where every value is 0 too",
+                "Backends that divide by it will fail; give the observer a positive eps.",
             )
     first = float(scales[broken][0])
     what = number_text(first)
     if first and math.isfinite(first):
         what += f", {'subnormal in' if abs(first) < tiny else 'beyond'} {encoding.scale_dtype}"
-    return "error", (
-        f"The scale is {what}{channels_text(broken, encoding)}. Values under it are lost; look "
-        "for NaN, infinity or constants in the calibration data and weights, and check eps."
+    return Fault(
+        "error",
+        f"The scale is {what}{where}",
+        "Values under it are lost; look for NaN, infinity or constants in the calibration data and "
+        "weights, and check eps.",
     )
 
 
-def inconsistent_encoding(subject: Subject) -> Iterator[Verdict]:
+def _doubtful_scale(negative: Array, subnormal: Array, encoding: Encoding) -> Fault:
+    if not negative.any():
+        return Fault(
+            "info",
+            f"The scale is subnormal in float16{channels_text(subnormal, encoding)}",
+            "It has fewer digits, and a device that flushes such numbers to zero loses the values.",
+        )
+    seen = f"The scale is negative{channels_text(negative, encoding)}"
+    if encoding.scheme == "per-block" and (encoding.bits or 8) <= 4:
+        return Fault("info", seen, "Some 4-bit formats mean this; check that the backend takes it.")
+    return Fault("warning", seen, "Most backends reject that; negate the values instead.")
+
+
+def inconsistent_encoding(context: Context) -> Iterator[Answer]:
     for part in (_unequal_pair, _contradiction, _integer_input):
-        yield from part(subject)
+        yield from part(context)
 
 
-@for_each(lambda subject: ((e.tensor.id, e) for e in subject.encodings))
-def _contradiction(item: Encoded, subject: Subject) -> Judgement | None:
+@for_each(lambda context: ((e.tensor.id, e) for e in context.encodings))
+def _contradiction(item: Encoded, context: Context) -> Fault | None:
     seen = _bad_range(item.encoding) or _bad_count(*item) or _bad_zero_point(item.encoding)
     advice = "Backends reject or misread this; check the quantization spec and later passes."
-    return ("error", f"{seen}. {advice}") if seen else None
+    return Fault("error", seen, advice) if seen else None
 
 
 def _bad_range(encoding: Encoding) -> str | None:
@@ -89,19 +104,15 @@ def _bad_count(tensor: Tensor, encoding: Encoding) -> str | None:
     shape, axis, block = tensor.shape, encoding.axis, encoding.block
     if encoding.summary is None or shape is None or encoding.scheme == "per-tensor":
         return None
-    count, needed = encoding.summary.count, None
-    if axis is not None:
-        if not 0 <= axis < len(shape):
-            return f"The shape {shape_text(shape)} has no axis {axis}"
-        needed = shape[axis]
-    elif block and all(isinstance(size, int) and size > 0 for size in (*shape, *block)):
-        if len(block) != len(shape):
-            return f"Blocks of {shape_text(block)} do not fit the shape {shape_text(shape)}"
-        needed = math.prod(-(-int(n) // int(b)) for n, b in zip(shape, block, strict=True))
-    if isinstance(needed, int) and needed != count:
-        parts = counted(needed, "block" if axis is None else "channel")
-        return f"It has {counted(count, 'scale')} for {parts}"
-    return None
+    if axis is not None and not 0 <= axis < len(shape):
+        return f"The shape {shape_text(shape)} has no axis {axis}"
+    if block and len(block) != len(shape):
+        return f"Blocks of {shape_text(block)} do not fit the shape {shape_text(shape)}"
+    counts = encoding.block_counts(shape) if axis is None else shape[axis : axis + 1]
+    if (needed := element_count(counts)) in (None, encoding.summary.count):
+        return None
+    parts = counted(needed or 0, "block" if axis is None else "channel")
+    return f"It has {counted(encoding.summary.count, 'scale')} for {parts}"
 
 
 def _bad_zero_point(encoding: Encoding) -> str | None:
@@ -118,9 +129,9 @@ def _bad_zero_point(encoding: Encoding) -> str | None:
     return f"The zero point {first} is outside {qmin}…{qmax}{where}"
 
 
-def unequal_pairs(subject: Subject) -> Iterator[tuple[str, tuple[Encoding, Encoding]]]:
+def unequal_pairs(context: Context) -> Iterator[tuple[str, tuple[Encoding, Encoding]]]:
     """The encodings of each Q and the DQ that differs from it."""
-    graph = subject.graph
+    graph = context.graph
     operands = [operand for op in graph.ops for operand in op.operands if operand.mismatch]
     operands += [out.operand for out in graph.outputs if out.operand]
     for operand in operands:
@@ -131,7 +142,7 @@ def unequal_pairs(subject: Subject) -> Iterator[tuple[str, tuple[Encoding, Encod
 
 
 @for_each(unequal_pairs)
-def _unequal_pair(pair: tuple[Encoding, Encoding], subject: Subject) -> Judgement | None:
+def _unequal_pair(pair: tuple[Encoding, Encoding], context: Context) -> Fault | None:
     written, read = pair
     forms = {(e.dtype, e.axis, e.block) for e in pair}
     if len(forms) == 1 and have_same_numbers(written, read):
@@ -141,33 +152,34 @@ def _unequal_pair(pair: tuple[Encoding, Encoding], subject: Subject) -> Judgemen
         (scales, zeros), (read_scales, read_zeros) = numbers_of(written), numbers_of(read)
         if scales.shape == read_scales.shape == zeros.shape == read_zeros.shape:
             where = channels_text((scales != read_scales) | (zeros != read_zeros), read)
-    return "error", (
-        f"Quantized as {encoding_text(written)} but dequantized as {encoding_text(read)}{where}. "
-        "The values come back wrong; look for a pass that changed one node of the pair."
+    return Fault(
+        "error",
+        f"Quantized as {encoding_text(written)} but dequantized as {encoding_text(read)}{where}",
+        "The values come back wrong; look for a pass that changed one node of the pair.",
     )
 
 
-def _integer_input(subject: Subject) -> Iterator[Verdict]:
-    graph = subject.graph
+def _integer_input(context: Context) -> Iterator[Answer]:
+    graph = context.graph
     for op in graph.ops:
-        if op.role != "folded" or not _QUANTIZE.search(op.kind) or not op.references():
+        if op.role != "folded" or op.family != "quantize" or not op.references():
             continue
         source = graph.tensor[op.references()[0][1]]
         if source.is_stored or source.dtype is None or is_float(source.dtype):
             continue
-        message = (
-            f"A quantize reads {source.dtype} values. It takes floats only, so the program fails "
-            "or loses them; keep the quantizer from annotating integer tensors."
+        fault = Fault(
+            "error",
+            f"A quantize reads {source.dtype} values",
+            "It takes floats only, so the program fails or loses them; keep the quantizer from "
+            "annotating integer tensors.",
         )
-        while source.is_folded and (before := graph.producer(source.id)) and before.references():
-            source = graph.tensor[before.references()[0][1]]
-        yield Verdict(source.id, ("error", message))
+        yield Answer(context.shown_source(source.id), fault)
 
 
-def uncalibrated(subject: Subject) -> Iterator[Verdict]:
-    items = [item for _, item in stored_encodings(subject)]
-    yield from (Verdict(t.id, None) for t, e in items if not (e.summary or e.saw_no_data))
-    found = [item for item in items if _is_default(item, subject)]
+def uncalibrated(context: Context) -> Iterator[Answer]:
+    items = [item for _, item in stored_encodings(context)]
+    yield from (Answer(t.id, None) for t, e in items if not (e.summary or e.saw_no_data))
+    found = [item for item in items if _is_default(item, context)]
     activations, defaults = (sum(not t.is_weight for t, _ in some) for some in (items, found))
     is_general = defaults >= 2 and defaults > activations / 2
     advice = "Run real data through the prepared model before converting it."
@@ -176,14 +188,14 @@ def uncalibrated(subject: Subject) -> Iterator[Verdict]:
     for tensor, encoding in found:
         seen = "Its observer saw no data" if encoding.saw_no_data else "Scale 1 and zero point 0"
         if tensor.role == "input" and not encoding.saw_no_data:
-            message = f"{seen}. That suits whole numbers such as pixels; otherwise, calibrate."
-            yield Verdict(tensor.id, ("info", message))
+            doubt = "That suits whole numbers such as pixels; otherwise, calibrate."
+            yield Answer(tensor.id, Fault("info", seen, doubt))
         else:
             seen += "" if encoding.saw_no_data else ", as an observer gives without data"
-            yield Verdict(tensor.id, ("error" if is_general else "warning", f"{seen}. {advice}"))
+            yield Answer(tensor.id, Fault("error" if is_general else "warning", seen, advice))
 
 
-def _is_default(item: Encoded, subject: Subject) -> bool:
+def _is_default(item: Encoded, context: Context) -> bool:
     tensor, encoding = item
     summary = encoding.summary
     if summary is None or is_float(encoding.dtype) or (encoding.bits or 0) > 16:
@@ -192,23 +204,25 @@ def _is_default(item: Encoded, subject: Subject) -> bool:
         return False
     if summary.zero_point_min or summary.zero_point_max:
         return False
-    if (seen := subject.observed_range(tensor.id)) and encoding.qmax and encoding.qmin is not None:
+    if (seen := context.observed_range(tensor.id)) and encoding.qmax and encoding.qmin is not None:
         is_inside = encoding.qmin <= seen[0] and seen[1] <= encoding.qmax
         if is_inside and seen[1] - seen[0] >= (encoding.qmax - encoding.qmin) / _FILLS_THE_RANGE:
             return False
-    op = subject.graph.producer(tensor.id)
+    op = context.graph.producer(tensor.id)
     if op and op.role == "layout" and op.operands:
-        source = subject.graph.tensor[op.operands[0].tensor]
+        source = context.graph.tensor[op.operands[0].tensor]
         if source.dtype and not is_float(source.dtype) and not source.encodings:
             return False
-    return op is None or op.kind not in _GIVES_WHOLE_NUMBERS
+    return op is None or op.family not in _GIVES_WHOLE_NUMBERS
 
 
 @for_each(stored_encodings)
-def unreadable(item: Encoded, subject: Subject) -> Judgement | None:
+def unreadable(item: Encoded, context: Context) -> Fault | None:
     if item.encoding.scheme != "unreadable" or item.encoding.saw_no_data:
         return None
-    return "warning", (
-        f"Its scale cannot be read. The reason: {item.encoding.note or 'unknown'}; "
-        "check an earlier stage of the program, with real weights."
+    return Fault(
+        "warning",
+        "Its scale cannot be read",
+        f"The reason: {item.encoding.note or 'unknown'}; check an earlier stage of the program, "
+        "with real weights.",
     )

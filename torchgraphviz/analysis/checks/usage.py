@@ -1,9 +1,11 @@
 """How much of its range a weight uses, read a few rows at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from torchgraphviz.analysis.checks.subject import CannotCheck, numbers_of
-from torchgraphviz.ir.dtypes import Array, is_float, widened
+from torchgraphviz.analysis.checks.context import CannotCheck, numbers_of
+from torchgraphviz.ir.dtypes import Array, is_real, widened
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.tensor import Tensor
 
@@ -17,11 +19,6 @@ def values_of(tensor: Tensor) -> Array:
     return np.atleast_1d(array)
 
 
-def holds_real_values(tensor: Tensor) -> bool:
-    """As a weight does that is quantized only when the program runs."""
-    return is_float(tensor.dtype) and not str(tensor.dtype).startswith("float8")
-
-
 def peak_steps(tensor: Tensor, encoding: Encoding, axis: int = 0) -> Array:
     """For each channel or block, how many steps its largest value lies from zero.
 
@@ -31,7 +28,7 @@ def peak_steps(tensor: Tensor, encoding: Encoding, axis: int = 0) -> Array:
     low, high = extremes(tensor, encoding, axis)
     if not {len(scales), len(zero_points)} <= {1, len(low)}:
         raise CannotCheck
-    if holds_real_values(tensor):
+    if is_real(tensor.dtype):
         return np.asarray(np.where((low == 0) & (high == 0), 0, np.maximum(high, -low) / scales))
     return np.asarray(np.maximum(high - zero_points, zero_points - low))
 
@@ -39,15 +36,14 @@ def peak_steps(tensor: Tensor, encoding: Encoding, axis: int = 0) -> Array:
 def extremes(tensor: Tensor, encoding: Encoding, axis: int = 0) -> tuple[Array, Array]:
     """The lowest and highest stored value of each channel or block."""
     array = values_of(tensor)
-    axis = axis if encoding.axis is None else encoding.axis
-    given = encoding.block or [1 if i == axis else size for i, size in enumerate(array.shape)]
-    block = [size for size in given if isinstance(size, int) and size > 0]
-    if len(block) != array.ndim or any(n % b for n, b in zip(array.shape, block, strict=True)):
+    by_channel = replace(encoding, axis=axis) if encoding.scheme == "per-tensor" else encoding
+    block, counts = by_channel.block_shape(array.shape), by_channel.block_counts(array.shape)
+    if block is None or counts is None:
         raise CannotCheck
-    spans_rows = block[0] == len(array)
+    spans_rows = counts[0] == 1
     unit = 1 if spans_rows else block[0]
     step = max(1, _CHUNK_ELEMENTS * len(array) // array.size // unit) * unit
-    rest = [x for n, b in zip(array.shape[1:], block[1:], strict=True) for x in (n // b, b)]
+    rest = [size for pair in zip(counts[1:], block[1:], strict=True) for size in pair]
     within = tuple(range(1, 2 * array.ndim, 2))
     lows, highs = [], []
     for start in range(0, len(array), step):
@@ -55,6 +51,9 @@ def extremes(tensor: Tensor, encoding: Encoding, axis: int = 0) -> tuple[Array, 
         if start and tensor.values and tensor.values.is_mapped:
             array = values_of(tensor)
         rows = widened(array[start : start + step])
+        # A block that is cut short is filled up with its last value, which changes no extreme.
+        missing = [(0, -size % n) for size, n in zip(rows.shape, (unit, *block[1:]), strict=True)]
+        rows = np.pad(rows, missing, "edge") if np.any(missing) else rows
         rows = rows.reshape(-1, len(rows) if spans_rows else unit, *rest)
         lows.append(rows.min(within))
         highs.append(rows.max(within))

@@ -1,0 +1,129 @@
+"""torch's and torchao's quantize ops and packed kernels, and ExecuTorch's portable ones."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from torchgraphviz.dialects.rows import (
+    TORCH_NAMESPACES,
+    Rows,
+    conversion,
+    kernels,
+    layer,
+    prefixed,
+    taking,
+)
+from torchgraphviz.ir.dtypes import Array
+from torchgraphviz.ir.families import RESULT, OpSpec, Packing, ScaleArguments
+
+
+def _beside_offsets(pairs: Array, channels: int) -> tuple[Array, Array]:
+    """The kernel computes `(q - 8) * scale + offset`, from pairs in [groups, channels, 2]."""
+    scales, offsets = pairs[..., 0].T, pairs[..., 1].T
+    return scales, 8 - np.divide(offsets, scales, dtype=np.float64)
+
+
+_WEIGHT = ScaleArguments(
+    "weight", "weight_scales", "weight_zero_points", "block", "weight_quant_min", "weight_quant_max"
+)
+_EMBEDDING = layer("embedding", "OI", 5, 0)
+_LINEAR = layer("linear", "OI", 0, 1)
+_TINYGEMM = ScaleArguments(
+    "mat2", "qScaleAndZeros", per="block", packing=Packing("uint4", None), arrange=_beside_offsets
+)
+
+
+def _packed_embedding(dtype: str, *shifts: int) -> OpSpec:
+    return replace(_EMBEDDING, scales=(replace(_WEIGHT, packing=Packing(dtype, shifts)),))
+
+
+_DECOMPOSED: Rows = {
+    **{
+        f"{family}_{name}": conversion(family, *arguments)
+        for family in ("quantize", "dequantize")
+        for name, arguments in {
+            "per_tensor": (),
+            "per_channel": ("scales", "zero_points", "channel"),
+            "per_channel_group": ("scales", "zero_points", "block"),
+            "per_token": ("scales", "zero_points", "token"),
+            "affine": ("scale", "zero_point", "block"),
+            "affine_float8": ("scale", None, "block"),
+            "affine_float8_non_decomposed": ("scale", None, "block"),
+        }.items()
+    },
+    "fake_quant_per_channel": conversion("fake_quantize", "scales", "zero_points", "channel"),
+    "choose_qparams choose_qparams_symmetric choose_qparams_per_token choose_qparams_affine "
+    "choose_qparams_per_token_asymmetric choose_qparams_per_token_asymmetric_impl "
+    "choose_scale_float8": OpSpec("choose_scales"),
+    "convert_element_type": OpSpec("cast"),
+    "embedding_byte": replace(_EMBEDDING, scales=(_WEIGHT,)),
+    "embedding_4bit": _packed_embedding("int4", 4, 0),
+    "embedding_2bit": _packed_embedding("int2", 0, 2, 4, 6),
+    "mixed_linear": replace(_LINEAR, scales=(_WEIGHT,)),
+    # Its scales follow the rows of the weight, which are its input channels.
+    "mixed_mm": replace(layer("matmul", "IO", 0, 1), scales=(_WEIGHT,)),
+    "add add_relu": OpSpec(
+        "add",
+        scales=(
+            *(prefixed(name, name[-1]) for name in ("a", "qa", "b", "qb")),
+            prefixed(RESULT, "out"),
+        ),
+    ),
+    "da8w4_linear_cpu float8_linear_cpu": layer("linear", None, 0),
+}
+_ATEN: Rows = {
+    **{
+        " ".join(
+            f"fake_quantize_{learnable}per_{per}_affine{suffix}"
+            for learnable in ("", "learnable_")
+            for suffix in ("", "_cachemask", "_cachemask_tensor_qparams")
+        ): conversion("fake_quantize", per=per)
+        for per in ("tensor", "channel")
+    },
+    "fused_moving_avg_obs_fake_quant fused_moving_avg_obs_fq_helper "
+    "fused_moving_avg_obs_fq_helper_functional": conversion("fake_quantize"),
+    # Eager quantization keeps its scales inside the tensor, where we do not read them.
+    "quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic": OpSpec("quantize"),
+    "dequantize": OpSpec("dequantize"),
+    "weight_int8pack_mm": taking(
+        _LINEAR, "self mat2 scales", ScaleArguments("mat2", "scales", per="channel")
+    ),
+    "weight_int4pack_mm_for_cpu": taking(_LINEAR, "self mat2 qGroupSize qScaleAndZeros", _TINYGEMM),
+    "weight_int4pack_mm weight_int4pack_mm_with_scales_and_zeros dyn_quant_matmul_4bit": layer(
+        "linear", None, 0, 1
+    ),
+    "scaled_mm": taking(
+        layer("matmul", "IO", 0, 1),
+        "self mat2 scale_a scale_b bias scale_result",
+        ScaleArguments("self", "scale_a", per="block"),
+        ScaleArguments("mat2", "scale_b", per="block"),
+    ),
+    "scaled_grouped_mm": layer("matmul", "*IO", 0, 1),
+}
+_ONEDNN_SCALES = (
+    prefixed("qx", "x"),
+    ScaleArguments("qw", "w_scale", "w_zero_point", "channel"),
+    prefixed(RESULT, "output"),
+)
+_ONEDNN: Rows = {
+    "qconv_pointwise qconv1d_pointwise qconv2d_pointwise qconv3d_pointwise": replace(
+        layer("convolution", "OI*", 0, 3), scales=_ONEDNN_SCALES
+    ),
+    "qlinear_pointwise": replace(layer("linear", "IO", 0, 3), scales=_ONEDNN_SCALES),
+    "qadd qadd_relu": OpSpec(
+        "add", scales=(prefixed("self"), prefixed("other"), prefixed(RESULT, "output"))
+    ),
+}
+_LLAMA: Rows = {
+    "custom_sdpa custom_quantized_sdpa": OpSpec("attention"),
+    "sdpa_with_kv_cache": OpSpec("attention", writes=("key_cache", "value_cache")),
+    "update_cache update_cache_with_indices": OpSpec("update_cache", writes=("cache",)),
+    "fast_hadamard_transform": OpSpec("hadamard"),
+}
+TABLES = {
+    "quantized_decomposed torchao pt2e_quant": _DECOMPOSED,
+    TORCH_NAMESPACES: _ATEN,
+    "onednn": kernels(_ONEDNN),
+    "llama": _LLAMA,
+    "observer": {"*": OpSpec("fake_quantize")},
+}

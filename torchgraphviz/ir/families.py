@@ -1,0 +1,92 @@
+"""What an op is. The tables in `dialects/` give every op that we know an `OpSpec`.
+
+A family is one name for the forms that an op takes through lowering: `aten.conv2d`, `qnn.Conv2d`
+and `tosa.CONV2D` are all `convolution`. Code asks for an op's family, and never for its name.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchgraphviz.ir.dtypes import Array
+
+OperandRole = Literal["input", "weight", "bias"]
+RESULT = "result"
+"""Stands for the op's result where an argument's name is expected."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a kernel stores several values in a byte, along the last axis."""
+
+    dtype: str
+    shifts: tuple[int, ...] | None
+    """Where in the byte each value lies, offset to be unsigned. None if that is not known."""
+
+
+@dataclass(frozen=True)
+class ScaleArguments:
+    """The arguments of an op that hold the encoding of one of its tensors."""
+
+    tensor: str
+    scale: str
+    zero_point: str | None = None
+    per: Literal["tensor", "channel", "block", "token"] = "tensor"
+    """Channels follow the `axis` argument, or else the outputs. Blocks are as the `block_size` or
+    `group_size` argument says, or else follow from the shape of the scales."""
+    quant_min: str = "quant_min"
+    quant_max: str = "quant_max"
+    packing: Packing | None = None
+    arrange: Callable[[Array, int], tuple[Array, Array | None]] | None = None
+    """From the scale argument and the number of channels to plain scales and zero points."""
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    family: str
+    operands: Mapping[OperandRole, int] = field(default_factory=dict, hash=False)
+    """The position of each role. An argument that is named after the role comes first."""
+    weight_layout: str | None = None
+    """O marks output channels and I input channels. `*` is any number of other axes, and `?` an
+    axis whose size says nothing, as when it is padded."""
+    scales: tuple[ScaleArguments, ...] = ()
+    arguments: tuple[str, ...] = ()
+    """Their names in order, for the files that keep only positions."""
+    helpers: tuple[str, ...] = ()
+    """Arguments that only serve the integer arithmetic, such as multipliers and scratch memory."""
+    bounds: tuple[float, float] | None = None
+    """What the result lies within, unless arguments say otherwise."""
+    writes: tuple[str, ...] = ()
+    """Arguments that it changes in place, although its name does not end in an underscore."""
+    rescales_bias: bool = False
+    """It takes a bias at any scale, and not only at input scale × weight scale."""
+    is_kernel: bool = False
+    """A backend's own op. Where there is one, the backend has already fused all that it will."""
+
+
+UNKNOWN = OpSpec("unknown")
+
+CONVOLUTIONS = frozenset({"convolution", "transposed_convolution"})
+PRODUCTS = CONVOLUTIONS | {"linear", "matmul", "einsum"}
+LAYERS = PRODUCTS | {"embedding", "recurrent"}
+"""Those whose weight is a matrix."""
+ACTIVATIONS = frozenset({"relu", "clamp"})
+SQUASHING = frozenset({"softmax", "sigmoid", "hardsigmoid", "tanh"})
+"""Their results fill a fixed range."""
+CONVERSIONS = frozenset({"quantize", "dequantize", "fake_quantize"})
+
+REARRANGING = frozenset({"copy", "cast", "reshape", "transpose"})
+"""The result holds each value of the first operand once."""
+SELECTIONS = frozenset({"slice", "select", "split", "getitem", "expand"})
+LAYOUT = REARRANGING | SELECTIONS | {"dropout", "carry", "requantize", "quantize", "dequantize"}
+"""These do not count as computing."""
+KEEPS_VALUES = REARRANGING | SELECTIONS | {"dropout", "pad", "gather", "max_pool", "repeat", "flip"}
+"""Every value of the result is one of the first operand's, or padding."""
+MOVES = KEEPS_VALUES - {"copy", "cast", "dropout"} | {"concat"}
+"""A backend runs these on the stored integers, so input and result should share a scale."""
+
+
+def axes_of(letter: str, layout: str, rank: int) -> tuple[int, ...]:
+    """The axes that a weight layout marks with the letter: (2,) for O in `*IO` at rank 3."""
+    spelled = layout.replace("*", "." * (rank - len(layout) + 1))
+    return tuple(i for i, each in enumerate(spelled) if each == letter and len(spelled) == rank)

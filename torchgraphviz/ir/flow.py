@@ -1,0 +1,117 @@
+"""How values pass from op to op: through views, clamps and ops that run as one."""
+
+import math
+from collections.abc import Collection, Iterator
+
+from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.families import ACTIVATIONS, KEEPS_VALUES, REARRANGING
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Op, Operand
+from torchgraphviz.ir.sizes import Size
+
+_FUSED_WITH_ANY = ACTIVATIONS | REARRANGING | {"batch_norm", "dropout"}
+
+
+def fused_next(op: Op, graph: Graph, also: Collection[str] = ()) -> Op | None:
+    """The op that runs as one with this one, since nothing is quantized or kept between them.
+
+    That is an activation, a batch norm, a view, or the addition of a product's bias, or an op of
+    one of the families in `also`.
+    """
+    if not op.results or own_encoding(op, graph) or op.results[0] in graph.returned:
+        return None
+    readers = graph.consumers(op.results[0])
+    if len(readers) != 1 or not readers[0].results:
+        return None
+    reader = readers[0]
+    if reader.family == "add":
+        # Lowering puts views between a product and its bias.
+        *_, source = upstream(Operand("", op.results[0]), graph, REARRANGING)
+        maker = graph.producer(source.tensor)
+        return reader if maker and maker.family == "matmul" else None
+    return reader if reader.family in _FUSED_WITH_ANY or reader.family in also else None
+
+
+def own_encoding(op: Op, graph: Graph) -> Encoding | None:
+    """That of its first quantized result. A dynamic one belongs to the op that reads the tensor."""
+    for id in op.results:
+        for encoding in graph.tensor[id].encodings:
+            if encoding.scheme != "dynamic" and not encoding.is_off:
+                return encoding
+    return None
+
+
+def written_as(op: Op, graph: Graph, also: Collection[str] = ()) -> Encoding | None:
+    """The op's own encoding, or that of the last op which is fused with it."""
+    while later := fused_next(op, graph, also):
+        op = later
+    return own_encoding(op, graph)
+
+
+def read_as(operand: Operand, graph: Graph) -> Encoding | None:
+    """The operand's encoding, also where views lie between its DQ and the op."""
+    return next((o.encoding for o in upstream(operand, graph, KEEPS_VALUES) if o.encoding), None)
+
+
+def upstream(operand: Operand, graph: Graph, through: Collection[str]) -> Iterator[Operand]:
+    """The operand, then the first operand of each op of these families that led to it."""
+    yield operand
+    while (op := graph.producer(operand.tensor)) and op.family in through and op.operands:
+        operand = op.operands[0]
+        yield operand
+
+
+def result_bounds(op: Op) -> tuple[float, float]:
+    """What a clamping or squashing op keeps its result within. Infinite for any other."""
+    low, high = op.spec.bounds or (-math.inf, math.inf)
+    if op.family != "clamp":
+        return low, high
+    given_low = op.arguments.get("min", op.arguments.get("min_val", low))
+    given_high = op.arguments.get("max", op.arguments.get("max_val", high))
+    return (
+        given_low if isinstance(given_low, int | float) else -math.inf,
+        given_high if isinstance(given_high, int | float) else math.inf,
+    )
+
+
+def permutation(op: Op, rank: int) -> tuple[int, ...] | None:
+    """For each axis of a transposing op's result, the axis of its input. None if unknown."""
+    axes = list(range(rank))
+    given = [value for value in list(op.arguments.values())[1:] if isinstance(value, int | tuple)]
+    if op.kind in ("t", "numpy_t") or rank < 2:
+        return tuple(reversed(axes))
+    match [-2, -1] if op.kind == "mt" else given:
+        case [int(source), int(target)] if op.kind in ("movedim", "moveaxis"):
+            axes.insert(target % rank, axes.pop(source % rank))
+        case [int(first), int(second)] if op.kind != "permute":
+            axes[first % rank], axes[second % rank] = second % rank, first % rank
+        case [tuple(order)]:
+            axes = [axis % rank for axis in order if isinstance(axis, int)]
+        case _:
+            return None
+    return tuple(axes) if sorted(axes) == list(range(rank)) else None
+
+
+def same_axis(
+    axis: int, op: Op, start: tuple[Size, ...], end: tuple[Size, ...], backwards: bool = False
+) -> int | None:
+    """Follows an axis through a view, from the shape `start` to `end`. None if it is broken up."""
+    if not 0 <= axis < len(start):
+        return None
+    if op.family == "transpose":
+        order = permutation(op, len(start))
+        if order is None:
+            return None
+        return order[axis] if backwards else order.index(axis)
+    if op.family != "reshape":
+        return axis if start == end else None
+
+    def leading(shape: tuple[Size, ...], count: int) -> object:
+        """What lies before an axis, however it is split or joined."""
+        numbers = [size for size in shape[:count] if isinstance(size, int)]
+        return math.prod(numbers), [size for size in shape[:count] if isinstance(size, str)]
+
+    for candidate, size in enumerate(end):
+        if size == start[axis] and leading(end, candidate) == leading(start, axis):
+            return candidate
+    return None

@@ -1,0 +1,99 @@
+"""What recognisers look at: a graph before its Q and DQ are folded. They never change it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from torchgraphviz.ir.families import REARRANGING, SELECTIONS
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Annotation, Argument, Op, Ref, refs_in
+from torchgraphviz.ir.tensor import Tensor
+
+_NOT_MUTATING = ("detach_", "requires_grad_")
+_VIEWS = SELECTIONS | {"reshape", "transpose"}
+
+
+class Evidence:
+    def __init__(self, graph: Graph, annotations: Mapping[str, Sequence[Annotation]]) -> None:
+        self.graph, self.annotations = graph, annotations
+        self.references = {op.id: op.references() for op in graph.ops}
+        self.users: dict[str, list[Op]] = defaultdict(list)
+        for op in graph.ops:
+            for _, id in self.references[op.id]:
+                self.users[id].append(op)
+        self.returned = {output.tensor for output in graph.outputs}
+        self.mutated = self._mutated()
+        self.static = {t.id for t in graph.tensors if t.is_stored and t.id not in self.mutated}
+        """What depends on no input and no state."""
+        for op in graph.ops:
+            is_fixed = op.family not in ("random", "carry")
+            if is_fixed and all(id in self.static for _, id in self.references[op.id]):
+                self.static.update(op.results)
+
+    def tensor(self, argument: object) -> Tensor | None:
+        return self.graph.tensor[argument.id] if isinstance(argument, Ref) else None
+
+    def producer(self, argument: object) -> Op | None:
+        return self.graph.producer(argument.id) if isinstance(argument, Ref) else None
+
+    def readers(self, id: str) -> list[Op]:
+        """The ops that read a tensor's values, and not only its type or its size."""
+        return [user for user in self.users[id] if user.family not in ("noise", "size")]
+
+    def final_readers(self, id: str) -> list[Op]:
+        """The ops that read a tensor's values, however it is viewed or cast before."""
+        direct = self.readers(id)
+        views = [op for op in direct if op.family in REARRANGING and op.results]
+        behind = (reader for op in views for reader in self.final_readers(op.results[0]))
+        return [*(op for op in direct if op.family not in REARRANGING), *behind]
+
+    def only_reader(self, id: str) -> Op | None:
+        readers = self.readers(id)
+        is_alone = len(readers) == 1 and readers[0].results and id not in self.returned
+        return readers[0] if is_alone else None
+
+    def strip(self, argument: Argument, families: Collection[str]) -> tuple[Argument, list[Op]]:
+        """Walks back through ops of these families, and returns them in the order they run."""
+        passed = []
+        while (op := self.producer(argument)) and op.family in families:
+            if not isinstance(source := first_argument(op), Ref):
+                break
+            argument = source
+            passed.append(op)
+        return argument, passed[::-1]
+
+    def origin(self, argument: Argument) -> Argument:
+        return self.strip(argument, REARRANGING)[0]
+
+    def varies(self, argument: object) -> bool:
+        """Whether it is computed at run time, or is state such as the scales of a KV cache."""
+        if not isinstance(argument, Ref):
+            return False
+        source = self.origin(argument)
+        tensor, op = self.tensor(source), self.producer(source)
+        if tensor is None or (op and op.family in ("full", "zeros", "ones")):
+            return False
+        return tensor.id not in self.static or (op is not None and op.family == "choose_scales")
+
+    def _mutated(self) -> set[str]:
+        names = {output.name for output in self.graph.outputs if output.role == "state"}
+        found = {t.id for t in self.graph.tensors if t.is_stored and t.name in names}
+        for op in self.graph.ops:
+            title, written = op.title, [op.arguments.get(name) for name in op.spec.writes]
+            if title.endswith("_") and not title.endswith("__") and title not in _NOT_MUTATING:
+                written.append(first_argument(op))
+            targets = [self.tensor(self.strip(argument, _VIEWS)[0]) for argument in written]
+            is_unread = not any(self.users[id] or id in self.returned for id in op.results)
+            if op.family == "unknown" and "." in op.kind and is_unread:
+                # A custom op whose result nobody reads is there to write to a buffer.
+                read = (self.graph.tensor[id] for _, id in self.references[op.id])
+                targets += [tensor for tensor in read if tensor.role == "buffer"]
+            found.update(target.id for target in targets if target and target.is_stored)
+        return found
+
+
+def first_argument(op: Op) -> Argument:
+    return next(iter(op.arguments.values()), None)
+
+
+def ids_in(*arguments: Argument) -> tuple[str, ...]:
+    return tuple(ref.id for ref in refs_in(arguments))
