@@ -199,7 +199,7 @@ def test_arguments_name_tensors_that_have_rows():
         for row in book["Ops"]
     }
     assert spelled["linear"] == "input=x, weight=layer.weight"
-    assert spelled["cat"] == "tensors=[x, slice_1]"
+    assert spelled["cat"] == "tensors=[x, alias]"
 
 
 def test_charts_say_what_excel_would_otherwise_assume():
