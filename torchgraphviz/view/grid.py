@@ -216,7 +216,7 @@ def _touched(readings: Iterable[_Reading], block: str, graph: Graph) -> Iterator
     for op, _ in readings:
         yield from op.results
         for tensor in (graph.tensor[operand.tensor] for operand in op.operands):
-            if tensor.is_weight or block in enclosing_paths(tensor.module):
+            if tensor.is_weight or f"{tensor.module}.".startswith(f"{block}."):
                 yield tensor.id
 
 

@@ -45,15 +45,15 @@ def operand_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
 
 def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     own = {id for op in ops for id in op.results}
-    incoming: dict[Encoding, str] = {}
-    for operand in (each for op in ops for each in op.operands if each.tensor not in own):
-        if operand.encoding and operand.encoding.summary and not operand.mismatch:
-            name = operand.name if graph.tensor[operand.tensor].is_stored else operand.tensor
-            incoming.setdefault(operand.encoding, name)
-    told = {
-        encoding: "same scale" if len(incoming) == 1 else f"scale of {name}"
-        for encoding, name in incoming.items()
-    }
+    read = [each for op in ops for each in op.operands if each.tensor not in own]
+    scaled = [each for each in read if each.encoding and not each.mismatch]
+    told: dict[Encoding, str] = {}
+    for operand in scaled:
+        if operand.encoding and operand.encoding.summary:
+            is_stored = graph.tensor[operand.tensor].is_stored
+            whose = f"scale of {operand.name if is_stored else operand.tensor}"
+            is_clear = len(scaled) == 1 and not is_stored
+            told.setdefault(operand.encoding, "same scale" if is_clear else whose)
     results = ops[-1].results
     for index, id in enumerate(results):
         label, tensor = f"out.{index}" if len(results) > 1 else "out", graph.tensor[id]

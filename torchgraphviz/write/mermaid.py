@@ -12,6 +12,7 @@ from torchgraphviz.view.picture import Card, Frame
 MAX_BYTES = 16_000
 _MOST_CARDS = 24
 _MOST_EDGES = 200
+_NOTABLE_HEAT = 0.5
 _COMPACT = '%%{init: {"flowchart": {"wrappingWidth": 480, "padding": 8}}}%%'
 _STYLES = {
     "quantized": "fill:#dfebfb,stroke:#3b74c4",
@@ -90,6 +91,8 @@ def _card_line(name: str, card: Card) -> str:
     if marks:
         more = f" (+{len(marks) - 1:,} more)" if len(marks) > 1 else ""
         rows.append(f"<i>{_text(marks[0].text, 110)}{more}</i>")
+    elif worst := next((m for m in card.marks if (m.heat or 0) >= _NOTABLE_HEAT), None):
+        rows.append(f"<i>{_text(worst.text, 110)}</i>")
     tone = marks[0].tone if marks else "fallback" if card.fallback else card.kind
     style = _STYLE_OF.get(tone, tone if tone in _STYLES else "float")
     label = f'"{"<br/>".join(rows)}"'
