@@ -53,16 +53,28 @@ def _is_file(path: object) -> TypeGuard[str | os.PathLike[str]]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, whose contents become those of `path` if all goes well."""
+    try:
+        yield from _replacing(path)
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(
+            f"Cannot write {path}: {error.strerror or error}. Close it if it is open in Excel or "
+            "a viewer, check that the folder is writable and has room, or choose another path."
+        ) from error
+
+
+def _replacing(path: Path) -> Iterator[Path]:
     is_file = os.path.isfile(path)
     is_special = os.path.exists(path) and not is_file and not os.path.isdir(path)
     real = Path(os.path.realpath(path))
     folder = Path(tempfile.gettempdir()) if is_special else real.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    if is_file and not os.access(real, os.W_OK):
+        raise PermissionError(0, "it is read-only")
     draft = folder / f".{secrets.token_hex(6)}.part{path.suffix}"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         if is_file:
-            if not os.access(real, os.W_OK):
-                raise PermissionError(0, "it is read-only")
             draft.touch()
             shutil.copymode(real, draft)
         yield draft
@@ -72,13 +84,6 @@ def replacing(path: Path) -> Iterator[Path]:
                 shutil.copyfileobj(source, target)
         else:
             os.replace(draft, real)
-    except WriteError:
-        raise
-    except OSError as error:
-        raise WriteError(
-            f"Cannot write {path}: {error.strerror or error}. Close it if it is open in Excel or "
-            "a viewer, check that the folder is writable and has room, or choose another path."
-        ) from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
