@@ -4,14 +4,23 @@ import click
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.analysis.cost import Cost, module_costs, op_costs, total_cost
-from torchgraphviz.cli.options import progress, size_options
+from torchgraphviz.analysis.storage import (
+    NOT_PLANNED,
+    arena_bytes,
+    bytes_by_kind,
+    has_delegate,
+    with_live_bytes,
+)
+from torchgraphviz.cli.options import names_option, progress, size_options, weights_option
+from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.listing import COLUMNS, aligned, listing_rows
-from torchgraphviz.ir.text import counted, printable
+from torchgraphviz.ir.listing import aligned, listing
+from torchgraphviz.ir.text import counted, printable, type_text
 from torchgraphviz.loading import read
 from torchgraphviz.view.focus import select
 
 _COST_COLUMNS = ("MACs", "parameter bytes")
+_MEMORY_COLUMNS = ("id", "name", "graph", "arena", "address", "bytes", "first", "last", "type")
 
 
 @click.command("dump")
@@ -20,8 +29,19 @@ _COST_COLUMNS = ("MACs", "parameter bytes")
     "--focus", help="Only a module path or glob, a name, an id, an op type or source text."
 )
 @click.option("--cost", is_flag=True, help="Add MACs and parameter bytes, per op and per module.")
+@click.option("--memory", is_flag=True, help="List a .pte's memory plan and its size instead.")
+@names_option
+@weights_option
 @size_options
-def command(model: str, focus: str | None, cost: bool, sizes: Sizes) -> None:
+def command(
+    model: str,
+    focus: str | None,
+    cost: bool,
+    memory: bool,
+    names: str | None,
+    weights: tuple[str, ...],
+    sizes: Sizes,
+) -> None:
     """List the ops, with their ids, shapes and encodings.
 
     \b
@@ -29,12 +49,17 @@ def command(model: str, focus: str | None, cost: bool, sizes: Sizes) -> None:
       torchgraphviz dump model.pt2
       torchgraphviz dump model.pt2 --focus rotary
       torchgraphviz dump model.pt2 --cost --set x_dim0=4
+      torchgraphviz dump model.pte --memory --names model.etrecord
     """
+    if cost and memory:
+        raise OptionError("--cost and --memory give different tables. Ask for one at a time.")
     with progress(f"Reading {model}"):
-        graph = read(model, sizes=sizes)
+        graph = read(model, sizes=sizes, names=names, weights=weights)
     shown = {*graph.op, *graph.tensor} if focus is None else select(graph, focus)
-    ops = (op for op in graph.ops if op.id in shown)
-    rows = [list(COLUMNS), *listing_rows(ops, (t for t in graph.tensors if t.id in shown))]
+    if memory:
+        click.echo(_memory_text(graph, shown))
+        return
+    rows = listing(graph, shown)
     click.echo(_with_costs(rows, graph, shown) if cost else aligned(rows))
     for symbol in graph.symbols:
         click.echo(printable(str(symbol)))
@@ -60,3 +85,33 @@ def _cells(cost: Cost) -> tuple[str, str]:
     macs = f"{cost.macs:,}" if isinstance(cost.macs, int) else cost.macs
     stored = (f"{dtype} {count:,}" for dtype, count in cost.parameter_bytes.items())
     return " + ".join(filter(None, (macs, "?" if cost.uncounted else ""))), "; ".join(stored)
+
+
+def _memory_text(graph: Graph, shown: set[str]) -> str:
+    if graph.memory is None:
+        raise OptionError(
+            f"{graph.name} has no memory plan, since only a .pte has one. Pass the .pte that "
+            "to_executorch() gives, or use --cost."
+        )
+    slots, rows = with_live_bytes(graph.memory), [list(_MEMORY_COLUMNS)]
+    for slot, _ in slots:
+        if (tensor := graph.tensor[slot.tensor]).id in shown or tensor.op_id in shown:
+            numbers = slot.arena, slot.address, slot.bytes, slot.first, slot.last
+            cells = tensor.id, tensor.name, slot.method, *(f"{n:,}" for n in numbers)
+            rows.append([*cells, type_text(tensor)])
+    lines = []
+    for method, size in arena_bytes(graph.memory).items():
+        arenas = counted(sum(arena.method == method for arena in graph.memory.arenas), "arena")
+        own = ((alive, slot.first) for slot, alive in slots if slot.method == method)
+        peak, position = max(own, key=lambda each: each[0], default=(0, 0))
+        lines.append(
+            f"{method} needs {size:,} bytes in {arenas}. "
+            f"At most {peak:,} are alive, at instruction {position:,}."
+        )
+    if has_delegate(graph):
+        lines.append(f"{NOT_PLANNED}: its inner tensors and packed weights come on top.")
+    for file in dict.fromkeys(part.file for part in graph.parts):
+        kinds = bytes_by_kind(part for part in graph.parts if part.file == file)
+        shares = ", ".join(f"{kind} {size:,}" for kind, size in kinds)
+        lines.append(f"{file} has {sum(size for _, size in kinds):,} bytes: {shares}.")
+    return "\n".join([aligned(rows), "", *map(printable, lines)])

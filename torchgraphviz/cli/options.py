@@ -17,6 +17,18 @@ from torchgraphviz.ir.text import printable, shortened
 _NUMBER = "[0-9]{1,19}"
 _QUIET_SECONDS = 0.5
 
+weights_option = click.option(
+    "--weights",
+    multiple=True,
+    metavar="FILE.ptd",
+    help="Data of a .pte that does not lie beside it. Repeatable.",
+)
+names_option = click.option(
+    "--names",
+    metavar="FILE",
+    help="Give a .pte its module paths and source lines, from an ETRecord, a .pt2 or a snapshot.",
+)
+
 
 def size_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds --set and --shape, and passes the command one `sizes` dict for both."""

@@ -1,0 +1,211 @@
+"""Rules about what a backend refuses or misreads, although lowering let it through.
+
+Each was seen on ExecuTorch's runtime. A live program shows the cause, such as a zero point; its
+.pte may show only the effect, or nothing.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchgraphviz.analysis.checks.context import (
+    Answer,
+    Context,
+    Encoded,
+    Fault,
+    channels_text,
+    for_each,
+    have_same_numbers,
+    numbers_of,
+    summary_of,
+)
+from torchgraphviz.analysis.checks.layers import Layer, layers
+from torchgraphviz.analysis.checks.usage import values_of
+from torchgraphviz.dialects.xnnpack import BACKEND, KEEPS_ENCODING
+from torchgraphviz.ir.dtypes import is_real, normal_range, widened
+from torchgraphviz.ir.families import LAYERS
+from torchgraphviz.ir.flow import own_encoding, read_as
+from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.text import encoding_text, number_text, range_text
+from torchgraphviz.ir.values import sample_positions
+
+_INT8 = (-128, 127)
+_PROBES = 256
+_DOES_NOT_LOAD = "XNNPACK does not load that"
+
+
+def backend_refuses(context: Context) -> Iterator[Answer]:
+    for rule in (_zero_point_beyond_int8, _weight_scale_not_positive, _scale_changed_by_move):
+        yield from rule(context)
+
+
+def backend_misreads(context: Context) -> Iterator[Answer]:
+    for rule in (_asymmetric_weight, _weight_only, _raw_integers, _range_not_int8, _miswired):
+        yield from rule(context)
+
+
+def _ops(context: Context) -> Iterator[tuple[str, Op]]:
+    scopes = context.graph.scope
+    return ((op.results[0], op) for op in context.ops if scopes[op.scope].backend == BACKEND)
+
+
+def _layers(context: Context) -> Iterator[tuple[str, Layer]]:
+    scopes = context.graph.scope
+    inside = (layer for layer in layers(context) if scopes[layer.op.scope].backend == BACKEND)
+    return ((layer.weight.tensor, layer) for layer in inside)
+
+
+def _activations(context: Context) -> Iterator[tuple[str, Encoded]]:
+    """Those with one fixed scale that XNNPACK reads or writes."""
+    tensors = context.graph.tensor
+    for id, op in _ops(context):
+        touched = [(each.tensor, each.encoding) for each in op.operands]
+        for id, encoding in [*touched, (id, own_encoding(op, context.graph))]:
+            if encoding and encoding.scheme == "per-tensor" and not tensors[id].is_static:
+                yield id, Encoded(tensors[id], encoding)
+
+
+@for_each(_activations)
+def _zero_point_beyond_int8(item: Encoded, context: Context) -> Fault | None:
+    zero_point = summary_of(item.encoding).zero_point_max
+    if zero_point <= _INT8[1] or (item.encoding.dtype == "uint8" and _is_in_blob(item, context)):
+        return None
+    return Fault(
+        "error",
+        f"The zero point is {number_text(zero_point)}, and lowering stores the tensor as int8",
+        f"{_DOES_NOT_LOAD}; quantize activations to int8, not uint8.",
+    )
+
+
+@for_each(_activations)
+def _range_not_int8(item: Encoded, context: Context) -> Fault | None:
+    qmin, qmax = item.encoding.qmin, item.encoding.qmax
+    if qmin is None or qmax is None or _is_in_blob(item, context):
+        return None
+    if qmax > _INT8[1] >= summary_of(item.encoding).zero_point_max:
+        return Fault(
+            "error",
+            f"Its range is {range_text(qmin, qmax)}, and lowering stores the tensor as int8",
+            "XNNPACK cuts off all above 127; quantize activations to int8, not uint8.",
+        )
+    # Leaving out -128 changes no value by more than a step.
+    if qmin > _INT8[0] + 1 and qmax < _INT8[1]:
+        return Fault(
+            "warning",
+            f"Its range is {range_text(qmin, qmax)}, which XNNPACK does not keep",
+            "It saturates only at -128 and 127, so values that the graph clips pass through.",
+        )
+    return None
+
+
+def _is_in_blob(item: Encoded, context: Context) -> bool:
+    """A blob that says uint8 means it. It is lowering that turns uint8 into int8."""
+    ops = (context.graph.producer(item.tensor.id), *context.graph.consumers(item.tensor.id))
+    return any(op and op.spec.is_kernel for op in ops)
+
+
+@for_each(_layers)
+def _weight_scale_not_positive(layer: Layer, context: Context) -> Fault | None:
+    tiny = normal_range("float32")[0]
+    if not layer.encoding.is_static or summary_of(layer.encoding).scale_min >= tiny:
+        return None
+    scales = numbers_of(layer.encoding)[0]
+    if not _runs_on_integers(layer, context) or not (flagged := ~(scales >= tiny)).any():
+        return None
+    return Fault(
+        "error",
+        f"The scale is {number_text(float(scales[flagged][0]))}"
+        f"{channels_text(flagged, layer.encoding)}",
+        f"{_DOES_NOT_LOAD}, even where the values are all 0; make every scale positive.",
+    )
+
+
+@for_each(_ops)
+def _scale_changed_by_move(op: Op, context: Context) -> Fault | None:
+    after = own_encoding(op, context.graph) if op.family in KEEPS_ENCODING else None
+    read = [each.encoding for each in (op.operands if op.family == "concat" else op.operands[:1])]
+    # With a float operand, or a second reader of its result, the op runs in float.
+    if after is None or not all(read) or len(context.graph.tensor[op.results[0]].encodings) > 1:
+        return None
+    for before in read:
+        if before and before.scheme == "per-tensor" and not have_same_numbers(before, after):
+            return Fault(
+                "error",
+                f"{op.title} changes {encoding_text(before)} to {encoding_text(after)}",
+                f"{_DOES_NOT_LOAD}; share one observer between its input and its result.",
+            )
+    return None
+
+
+@for_each(_layers)
+def _asymmetric_weight(layer: Layer, context: Context) -> Fault | None:
+    if not layer.encoding.is_static or not _runs_on_integers(layer, context):
+        return None
+    summary = summary_of(layer.encoding)
+    if not (summary.zero_point_min or summary.zero_point_max):
+        return None
+    effect = _DOES_NOT_LOAD if summary.count == 1 else "XNNPACK drops them, and computes wrongly"
+    return Fault(
+        "error",
+        f"Its zero points are {range_text(summary.zero_point_min, summary.zero_point_max)}",
+        f"{effect}; quantize weights symmetrically.",
+    )
+
+
+@for_each(_layers)
+def _weight_only(layer: Layer, context: Context) -> Fault | None:
+    if _runs_on_integers(layer, context) or layer.op.spec.is_kernel:
+        return None
+    # A dequantize outside the delegate runs as a kernel of its own, and hands in real values.
+    name = layer.op.argument_name("weight")
+    makers = (context.graph.producer(id) for key, id in layer.op.references() if key == name)
+    if not any(op and context.graph.scope[op.scope].backend for op in makers):
+        return None
+    return Fault(
+        "error",
+        f"{layer.op.title} has a quantized weight and a float input",
+        "Lowering stores the raw integers as float32 and drops the scales; quantize the "
+        "activations too, as Int8DynamicActivationIntxWeightConfig does.",
+    )
+
+
+def _runs_on_integers(layer: Layer, context: Context) -> bool:
+    return read_as(layer.input, context.graph) is not None
+
+
+@for_each(_ops)
+def _raw_integers(op: Op, context: Context) -> Fault | None:
+    """What `_weight_only` leaves in the file: whole numbers, and scales that nothing reads."""
+    graph = context.graph
+    operand = op.operand("weight") if op.spec.is_kernel and op.family in LAYERS else None
+    weight = graph.tensor[operand.tensor] if operand and not operand.encoding else None
+    if weight is None or not weight.is_stored or not weight.shape or not is_real(weight.dtype):
+        return None
+    unread = (t for t in context.unused if is_real(t.dtype) and (t.shape or (0,))[0] in weight.shape)
+    if not any(unread):
+        return None
+    values = values_of(weight)
+    probes = widened(np.asarray(values.flat[sample_positions(values.size, _PROBES)]))
+    if (probes % 1).any() or not 1 < abs(probes).max(initial=0) <= 255:
+        return None
+    return Fault(
+        "error",
+        f"Its weight holds raw integers as {weight.dtype}, and their scales are never read",
+        "Lowering does that to a weight-only layer; quantize the activations too, as "
+        "Int8DynamicActivationIntxWeightConfig does.",
+    )
+
+
+@for_each(_ops)
+def _miswired(op: Op, context: Context) -> Fault | None:
+    advice = (
+        "The results are garbage. This happens to a tensor that is read both quantized and in "
+        "float; quantize all its readers, or none."
+    )
+    if op.family == "undefined":
+        return Fault("error", "Nothing in the delegate writes this tensor", advice)
+    if op.family != "reinterpret":
+        return None
+    before, after = (context.graph.tensor[id] for id in (op.references()[0][1], op.results[0]))
+    seen = f"At the delegate's edge, the bytes of {before.dtype} are read as {after.dtype}"
+    return Fault("error", seen, advice)

@@ -1,0 +1,99 @@
+"""Reads the files that ExecuTorch ships, with neither torch nor ExecuTorch.
+
+In: the path of a .pte or a .ptd. Out: an `Assembly`, whose graph also has the file's parts and its
+memory plan. `container` finds the bytes, `method` follows the instructions, and `delegates` hands
+each blob to its backend's reader. Weights stay in the file until they are asked for.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torchgraphviz.ir.op import Ref
+from torchgraphviz.ir.storage import Arena, MemoryPlan, Slot
+from torchgraphviz.readers.assemble import Assembly, assemble
+from torchgraphviz.readers.limits import DamageError, blaming
+from torchgraphviz.readers.pte.container import Claim, Container, DataFile
+from torchgraphviz.readers.pte.method import Method
+from torchgraphviz.readers.pte.parts import parts_of
+from torchgraphviz.readers.pte.plan_values import layout_of
+from torchgraphviz.readers.pte.spans import CURE, stored_values
+from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
+
+
+def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
+    """`weights` are .ptd files that lie elsewhere than beside it."""
+    with blaming(path, CURE):
+        container = Container(path, weights)
+        methods = [Method(plan, container) for plan in container.program["execution_plan"]]
+        graphs = {method.name: method.read() for method in methods}
+        if not graphs or len(graphs) < len(methods) or any("/" in n or not n for n in graphs):
+            raise DamageError("its methods are missing, or lack names of their own")
+    # Methods such as `get_max_seq_len` only return a constant. A live program has none of them.
+    working = {n: raw for n, raw in graphs.items() if any(_is_computed(x) for x in raw.nodes)}
+    assembly, ids = _assembled(path, working or graphs)
+    for method in methods:
+        ids |= {key: ids[inner] for key, inner in method.delegates.inner_keys.items() if inner in ids}
+    claims = container.claims + [Claim(file.index, "graph", "index") for file in container.data_files]
+    claimed = {(claim.span.path, claim.span.start) for claim in claims}
+    for holder in (container, *container.data_files):
+        rest = {k: s for k, s in holder.named.items() if (s.path, s.start) not in claimed}
+        claims += [Claim(span, "other data", key) for key, span in rest.items()]
+    parts = tuple(part for file in container.files for part in parts_of(file, claims, ids))
+    assembly.graph = replace(assembly.graph, parts=parts, memory=_memory_plan(methods, ids))
+    return assembly
+
+
+def read_ptd(path: str) -> Assembly:
+    """A graph that returns each stored tensor. What a delegate stored has no dtype or shape."""
+    file = DataFile(path)
+    nodes, claims = [], [Claim(file.index, "graph", "index")]
+    with blaming(path, CURE):
+        for entry in file.entries:
+            key, table = entry["key"], entry["tensor_layout"]
+            span, node = file.named[key], RawNode(key, key, [RawValue(key)], "constant")
+            if table:
+                tensor = layout_of(table)
+                layout = tensor.dtype, tensor.shape, tensor.dim_order
+                node.results = [RawValue(key, *layout[:2], dim_order=tensor.dim_order)]
+                node.values = stored_values(span.holding(*layout[:2]), *layout)
+            nodes.append(node)
+            claims.append(Claim(span, "scales" if key.startswith("scale_") else "weights", key=key))
+    outputs = [RawOutput(Ref(node.name), name=node.name) for node in nodes]
+    assembly, ids = _assembled(path, {"data": RawGraph(nodes, outputs)})
+    assembly.graph = replace(assembly.graph, parts=tuple(parts_of(file.span, claims, ids)))
+    return assembly
+
+
+def _is_computed(node: RawNode) -> bool:
+    return node.role in ("input", "activation")
+
+
+def _assembled(path: str, methods: Mapping[str, RawGraph]) -> tuple[Assembly, dict[str, str]]:
+    """The graph, named after the file, and the id that each key has got."""
+    pending = list(methods.values())
+    while pending:
+        for node in pending.pop().nodes:
+            node.handle = node
+            pending += [each for each in node.arguments.values() if isinstance(each, RawGraph)]
+    assembly, ids = assemble(methods), {}
+    for id, node in assembly.handles.items():
+        assert isinstance(node, RawNode)
+        for index, result in enumerate(node.results):
+            if (tensor := f"{id}.{index}" if node.returns_many else id) in assembly.graph.tensor:
+                ids[result.key] = tensor
+    name = os.path.splitext(os.path.basename(path))[0]
+    assembly.graph = replace(assembly.graph, name=name)
+    return assembly, ids
+
+
+def _memory_plan(methods: Sequence[Method], ids: Mapping[str, str]) -> MemoryPlan:
+    # Arena 0 stands for the constants, and is always empty.
+    arenas = [Arena(m.name, i, size) for m in methods for i, size in enumerate(m.arenas) if i]
+    slots = [
+        Slot(ids[life.key], method.name, *life[1:])
+        for method in methods
+        for life in method.lifetimes
+        if life.key in ids
+    ]
+    return MemoryPlan(tuple(arenas), tuple(slots))

@@ -1,0 +1,51 @@
+"""Names for the arguments of a kernel, which a .pte keeps by position only."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+from torchgraphviz.dialects import spec_of
+from torchgraphviz.readers.archive_graph import edge_arguments
+
+_DTYPES = {
+    "BYTE": "uint8",
+    "CHAR": "int8",
+    "SHORT": "int16",
+    "INT": "int32",
+    "LONG": "int64",
+    "HALF": "float16",
+    "FLOAT": "float32",
+    "DOUBLE": "float64",
+}
+
+
+def dtype_named(scalar_type: str) -> str | None:
+    """torch's name for a member of ExecuTorch's `ScalarType`."""
+    if scalar_type.startswith("unknown"):
+        return None
+    return _DTYPES.get(scalar_type) or scalar_type.lower().replace("float8", "float8_")
+
+
+@cache
+def argument_names(target: str, count: int) -> Sequence[str]:
+    """Numbers where the names are unknown. `count` leaves out the `out` arguments.
+
+    An out variant takes the arguments of a functional overload: `add.Scalar_out` those of
+    `add.Scalar`, and `mean.out` those of whichever `mean` has as many.
+    """
+    op, _, overload = target.rpartition(".")
+    fitting = {name: names for name, names in _overloads()[op].items() if len(names) == count}
+    for name in (overload, overload.removesuffix("_out"), "default", "Tensor", *fitting):
+        if name in fitting:
+            return fitting[name]
+    known = spec_of(target).arguments[:count]
+    return (*known, *map(str, range(len(known), count)))
+
+
+@cache
+def _overloads() -> dict[str, dict[str, Sequence[str]]]:
+    found: dict[str, dict[str, Sequence[str]]] = defaultdict(dict)
+    for target, names in edge_arguments().items():
+        op, _, overload = target.rpartition(".")
+        found[op][overload] = names
+    return found

@@ -1,0 +1,178 @@
+"""Reads the instructions of one method.
+
+They are flat, so `cond` and loops are recovered from their jumps:
+
+    jump-if-false p → A;  true branch;  jump → B;  A: false branch;  B:
+    L: body;  jump-if-false done → L
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torchgraphviz.readers.assemble import MAX_SUBGRAPH_DEPTH
+from torchgraphviz.readers.limits import DamageError
+from torchgraphviz.readers.pte.container import Container
+from torchgraphviz.readers.pte.delegates import Delegates
+from torchgraphviz.readers.pte.flatbuffer import Table, item
+from torchgraphviz.readers.pte.kernels import argument_names
+from torchgraphviz.readers.pte.lifetimes import Lifetimes
+from torchgraphviz.readers.pte.plan_values import Indices, PlanValues, dtype_numbered
+from torchgraphviz.readers.pte.wiring import Body, Wiring
+from torchgraphviz.readers.raw import RawGraph, RawOutput, named_outputs
+
+_WRITES_FIRST_ARGUMENT = "executorch_prim.et_copy_index.tensor"
+
+
+class Method:
+    def __init__(self, plan: Table, container: Container) -> None:
+        self.name: str = plan["name"]
+        self.arenas: tuple[int, ...] = plan["non_const_buffer_sizes"]
+        self._plan, self._values = plan, PlanValues(plan, container)
+        self._budget = container.budget
+        self.lifetimes = Lifetimes(self._values, self.arenas)
+        self._wiring = Wiring(self._values, self.lifetimes, container)
+        self.delegates = Delegates(plan["delegates"], self._wiring, container)
+        self._targets = [_target(operator) for operator in plan["operators"]]
+        chain = item(plan["chains"], 0, "chain of instructions")
+        self._steps = [each.required("instr_args") for each in chain["instructions"]]
+        self._jumps_back = defaultdict(list)
+        for position, step in enumerate(self._steps):
+            if step.kind == "JumpFalseCall" and step["destination_instruction"] <= position:
+                self._jumps_back[step["destination_instruction"]].append(position)
+
+    def read(self) -> RawGraph:
+        wiring, inputs = self._wiring, self._plan["inputs"]
+        meta, last = self._plan["container_meta_type"], max(len(self._steps) - 1, 0)
+        keywords = _keys(meta["encoded_inp_str"], 1) if meta else []
+        names = (["input"] * len(inputs) + keywords)[len(keywords) :]
+        wiring.add_sources(inputs, names, last)
+        self._walk(0, len(self._steps), 0)
+        wiring.position = last
+        results = [index for out in self._plan["outputs"] for index in self._values.members(out)]
+        outputs = [RawOutput(wiring.read(index)) for index in results]
+        outputs = [out._replace(value=str(out.value)) if type(out.value) is tuple else out for out in outputs]
+        outputs = named_outputs(outputs, _keys(meta["encoded_out_str"]) if meta else None)
+        return RawGraph(wiring.top.nodes, wiring.state_outputs() + outputs)
+
+    def _walk(self, position: int, stop: int, depth: int) -> None:
+        if depth > MAX_SUBGRAPH_DEPTH:
+            raise DamageError(f"its branches are nested more than {MAX_SUBGRAPH_DEPTH} deep")
+        while position < stop:
+            self._wiring.position, step = position, self._steps[position]
+            if ends := [end for end in self._jumps_back.get(position, ()) if end < stop]:
+                position = self._loop(position, ends[-1], depth)
+                continue
+            if step.kind == "JumpFalseCall":
+                position = self._cond(position, stop, depth)
+                continue
+            if step.kind == "KernelCall":
+                self._kernel(step)
+            elif step.kind == "DelegateCall":
+                self.delegates.call(step["delegate_index"], step["args"])
+            elif step.kind == "MoveCall":
+                self._wiring.move(step["move_from"], self._single(step["move_to"]))
+            elif step.kind != "FreeCall":
+                raise DamageError("an instruction is of a kind that we do not know")
+            position += 1
+
+    def _kernel(self, step: Table) -> None:
+        target, given, written = self._split(step)
+        arguments = {}
+        for name, index in zip(argument_names(target, len(given)), given, strict=True):
+            value = self._wiring.read(index, name)
+            is_dtype = name.endswith("dtype") and type(value) is int
+            arguments[name] = dtype_numbered(value) if is_dtype else value
+        self._wiring.add_op(target, arguments, written)
+
+    def _split(self, step: Table) -> tuple[str, list[int], tuple[int, ...]]:
+        """A kernel takes its arguments, then its `out` tensors, then these again as its result."""
+        target, given = item(self._targets, step["op_index"], "operator"), list(step["args"])
+        if not given:
+            raise DamageError("a kernel has no arguments")
+        if target == _WRITES_FIRST_ARGUMENT:
+            return target, given, (self._single(given[0]),)
+        written = self._values.members(given.pop())
+        is_in_place = target.rpartition(".")[0].endswith("_")
+        if not is_in_place and all(self._values.tensor(index) for index in written):
+            outs = set(written)
+            while given and outs and outs.issuperset(last := self._values.members(given[-1])):
+                if not last:
+                    break
+                outs.difference_update(last)
+                given.pop()
+        return target, given, written
+
+    def _cond(self, position: int, stop: int, depth: int) -> int:
+        jump = self._steps[position]
+        middle = jump["destination_instruction"]
+        skip = self._steps[middle - 1] if position + 1 < middle <= stop else jump
+        end = skip["destination_instruction"] if skip.kind == "JumpFalseCall" else -1
+        if skip is jump or not middle <= end <= stop:
+            raise DamageError("its jumps form neither a branch nor a loop")
+        predicate = self._wiring.read(jump["cond_value_index"])
+        bodies = [self._body(position + 1, middle - 1, depth), self._body(middle, end, depth)]
+        # Each branch ends by moving its results into the same values.
+        results = [index for index in self._moved_last(middle, end) if index in bodies[0].current]
+        # Both branches get the operands of both, so each needs inputs for the other's.
+        taken = {index: outer for body in bodies for index, (_, outer) in body.taken.items()}
+        branches = [self._wiring.closed(body, list(taken), results) for body in bodies]
+        arguments = {"0": predicate, "1": branches[0], "2": branches[1], "3": tuple(taken.values())}
+        self._wiring.position = position
+        self._wiring.add_op("higher_order.cond", arguments, results)
+        return int(end)
+
+    def _loop(self, start: int, end: int, depth: int) -> int:
+        self._budget.spend(end - start)
+        steps = self._steps[start:end]
+        written = {i for step in steps if step.kind == "KernelCall" for i in self._split(step)[2]}
+        written |= {step["move_to"] for step in steps if step.kind == "MoveCall"}
+        body = self._body(start, end, depth, frozenset(written))
+        carried = [index for index in body.taken if index in written]
+        fixed = [index for index in body.taken if index not in written]
+        for index in body.taken:
+            self.lifetimes.extend(index, end)
+        arguments = {
+            "0": self._wiring.closed(body, carried + fixed, carried),
+            "1": tuple(body.taken[index][1] for index in carried),
+            "2": tuple(body.taken[index][1] for index in fixed),
+        }
+        self._wiring.add_op("executorch_prim.loop", arguments, carried)
+        return end + 1
+
+    def _body(self, start: int, stop: int, depth: int, carried: frozenset[int] = frozenset()) -> Body:
+        outer = self._wiring.body
+        inner = self._wiring.body = Body(outer, carried)
+        self._walk(start, stop, depth + 1)
+        self._wiring.body = outer
+        return inner
+
+    def _moved_last(self, start: int, stop: int) -> Sequence[int]:
+        first = stop
+        while first > start and self._steps[first - 1].kind == "MoveCall":
+            first -= 1
+        return [step["move_to"] for step in self._steps[first:stop]]
+
+    def _single(self, index: int) -> int:
+        if isinstance(self._values[index], Indices):
+            raise DamageError("an instruction writes to a list")
+        return index
+
+
+def _target(operator: Table) -> str:
+    """`aten.add.out` for `aten::add` and `out`."""
+    namespace, _, name = operator["name"].rpartition("::")
+    return f"{namespace or 'aten'}.{name}.{operator['overload'] or 'default'}"
+
+
+def _keys(tree_spec: str, *path: int) -> list[str]:
+    """The keys of a dict in the inputs or outputs, which torch describes as JSON."""
+    try:
+        tree: Any = json.loads(tree_spec)[1]
+        for index in path:
+            tree = tree["children_spec"][index]
+        is_flat = not any(child["children_spec"] for child in tree["children_spec"])
+        return [str(key) for key in json.loads(tree["context"])] if is_flat else []
+    except (LookupError, TypeError, ValueError, RecursionError):  # names are only a courtesy
+        return []

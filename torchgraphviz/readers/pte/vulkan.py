@@ -1,0 +1,103 @@
+"""Reads a Vulkan blob: edge ops by name, each with all its arguments and then its result.
+
+Scales are among the arguments, where the table in `dialects/` finds them.
+"""
+
+from typing import Any
+
+from torchgraphviz.ir.op import Ref
+from torchgraphviz.readers.limits import DamageError
+from torchgraphviz.readers.pte.blob import Blob, Opened
+from torchgraphviz.readers.pte.flatbuffer import Table, item, root_table
+from torchgraphviz.readers.pte.kernels import argument_names
+from torchgraphviz.readers.pte.spans import Span, checked_shape
+from torchgraphviz.readers.raw import RawNode, RawValue
+
+
+def read_vulkan(blob: Blob) -> Opened | None:
+    graph, constants = blob.container.open_blob(blob.span, b"VH00")
+    if graph.head(8)[4:] != b"VK00":
+        return None
+    root = root_table(graph, "vulkan", "VkGraph", blob.container.budget)
+    return _Reader(blob, root, constants).read(root) if root["chain"] else None
+
+
+class _Reader:
+    def __init__(self, blob: Blob, root: Table, constants: Span) -> None:
+        self._blob, self._constants, self._data = blob, constants, root["constants"]
+        self._values = [value["value"] for value in root["values"]]
+        self._nodes: list[RawNode] = []
+        self._known: dict[int, RawValue] = {}
+
+    def read(self, root: Table) -> Opened:
+        inputs = [(place, self._described(id)) for place, id in enumerate(root["input_ids"])]
+        for call in root["chain"]:
+            self._add_op(call)
+        ids = [member for id in root["output_ids"] for member in self._members(id)]
+        if len(inputs) + len(ids) > self._blob.argument_count:
+            raise DamageError("a Vulkan delegate has more inputs and outputs than arguments")
+        outputs = [self._tensor(id, "output") for id in ids]
+        return Opened(inputs, self._nodes, outputs, converts=True)
+
+    def _add_op(self, call: Table) -> None:
+        target, given = call["name"], call["args"]
+        target = target if "." in target else f"operator.{target}"
+        written = self._members(item(given, len(given) - 1, "argument"))
+        names = argument_names(target, len(given) - 1)
+        arguments = {name: self._read(id, name) for name, id in zip(names, given, strict=False)}
+        results = [self._described(id) for id in written]
+        # A dtype is stored as nothing, but is that of the quantized side.
+        if "quant_min" in arguments and results:
+            quantized = self._known.get(given[0]) if "dequantize" in target else results[0]
+            name = next((n for n in ("dtype", "input_dtype", "output_dtype") if n in names), None)
+            if name and quantized:
+                arguments[name] = quantized.dtype
+        self._nodes.append(self._blob.name.op(target, arguments, results))
+
+    def _value(self, id: int) -> tuple[str, Any]:
+        table = item(self._values, id, "Vulkan value")
+        if table and table.kind.startswith("unknown"):
+            raise DamageError("a Vulkan value is of a kind that we do not know")
+        return table.kind if table else "Null", table
+
+    def _members(self, id: int) -> tuple[int, ...]:
+        kind, table = self._value(id)
+        members = table["items"] if kind == "ValueList" else (id,)
+        if any(self._value(member)[0] == "ValueList" for member in members):
+            raise DamageError("a Vulkan list holds a list")
+        return members
+
+    def _read(self, id: int, use: str) -> Any:
+        kind, table = self._value(id)
+        if kind == "ValueList":
+            return tuple([self._read(member, use) for member in self._members(id)])
+        if kind == "VkTensor" or id in self._known:
+            return Ref(self._tensor(id, use).key)
+        return next(iter(table.fields().values()), None) if table else None
+
+    def _tensor(self, id: int, use: str) -> RawValue:
+        if id in self._known:
+            return self._known[id]
+        (kind, table), value = self._value(id), self._described(id)
+        if kind != "VkTensor" or table["constant_id"] < 0:
+            self._nodes.append(self._blob.name.op("memory.alloc", {}, [value]))
+            return value
+        entry, container = item(self._data, table["constant_id"], "constant"), self._blob.container
+        if key := entry["named_key"]:
+            span = container.by_key(key, entry["length"])
+        else:
+            span = self._constants.part(entry["offset"], entry["length"], "a Vulkan constant")
+        node = self._blob.name.stored("weight" if use == "weights" else use, value)
+        node.values = container.weights(span, value.key, value.dtype, checked_shape(table["dims"]))
+        self._nodes.append(node)
+        return value
+
+    def _described(self, id: int) -> RawValue:
+        (kind, table), key = self._value(id), self._blob.container.new_key()
+        if kind == "VkTensor":
+            dtype = table["datatype"].lower()
+            dtype = None if dtype.startswith("un") else dtype
+            self._known[id] = RawValue(key, dtype, checked_shape(table["dims"]))
+        else:
+            self._known[id] = RawValue(key, "SymInt")
+        return self._known[id]

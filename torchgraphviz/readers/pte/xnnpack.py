@@ -1,0 +1,185 @@
+"""Reads an XNNPACK blob: a list of values, which carry the scales, and of nodes between them.
+
+Shapes and layouts stay XNNPACK's own: NHWC, with filters as OHWI. The blob has no qmin and qmax,
+so the range is the dtype's, at which the kernels saturate.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from torchgraphviz.ir.dtypes import Array, numpy_dtype
+from torchgraphviz.ir.op import Annotation, Parameters, Ref
+from torchgraphviz.readers.limits import DamageError
+from torchgraphviz.readers.pte.blob import Blob, Opened
+from torchgraphviz.readers.pte.flatbuffer import Table, item, root_table
+from torchgraphviz.readers.pte.spans import Span, checked_shape
+from torchgraphviz.readers.raw import RawNode, RawValue
+
+_VERSIONS = (b"XN00", b"XN01")
+_DTYPES = {
+    "float32": "fp32 pfp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "int8": "qint8 qcint8 qdint8 qpint8",
+    "uint8": "quint8",
+    "int32": "qint32 qcint32 int32",
+    "int4": "qcint4 qbint4",
+}
+_DTYPE_OF = {f"xnn_datatype_{n}": dtype for dtype, names in _DTYPES.items() for n in names.split()}
+_OPERANDS = {"input1": "input", "input2": "other", "filter": "weight"}
+_IS_INPUT, _IS_OUTPUT = 1, 2
+_NO_VALUE = 2**32 - 1
+_NO_HANDLE = 65535
+
+
+def read_xnnpack(blob: Blob) -> Opened | None:
+    graph, constants = blob.container.open_blob(blob.span, b"XH00")
+    if graph.head(8)[4:] not in _VERSIONS:
+        return None
+    root = root_table(graph, "xnnpack", "XNNGraph", blob.container.budget)
+    steps = [(node, node.required("xnode_union")) for node in root["xnodes"]]
+    # Without the fields of a newer node, we could not tell what it reads and writes.
+    if not steps or any(step.kind.startswith("unknown") for _, step in steps):
+        return None
+    return _Reader(blob, root, constants).read(steps)
+
+
+class _Reader:
+    def __init__(self, blob: Blob, root: Table, constants: Span) -> None:
+        self._blob, self._container, self._constants = blob, blob.container, constants
+        self._data, self._inline = root["constant_data"], root["constant_buffer"]
+        self._tables: dict[int, tuple[Table, Table | None]] = {}
+        for value in root["xvalues"]:
+            tensor, quantization = value.required("xvalue_union"), None
+            if tensor.kind == "XNNQuantizedTensorValue":
+                tensor, quantization = tensor.required("tensor_value"), tensor["quant_params"]
+            elif tensor.kind != "XNNTensorValue":
+                raise DamageError("an XNNPACK value is of a kind that we do not know")
+            self._tables[tensor["id_out"]] = tensor, quantization
+        self._nodes: list[RawNode] = []
+        self._known: dict[int, RawValue] = {}
+        self._inputs: dict[int, list[Parameters]] = {}
+
+    def read(self, steps: list[tuple[Table, Table]]) -> Opened:
+        inputs, outputs = [], {}
+        for id, (tensor, _) in self._tables.items():
+            if tensor["flags"] & _IS_INPUT:
+                value = self._described(id)
+                inputs.append((tensor["external_id"], value))
+                self._inputs[id] = self._parameters(id, value)
+            elif tensor["flags"] & _IS_OUTPUT:
+                outputs.setdefault(tensor["external_id"], []).append(id)
+        for node, step in steps:
+            self._add_op(node, step)
+        count = self._blob.argument_count
+        if sorted(outputs) != list(range(count - len(outputs), count)):
+            raise DamageError("an XNNPACK delegate's outputs are not the last of its arguments")
+        # One output can be declared twice, and then only one of the two is written.
+        ids = [max(outputs[place], key=self._known.__contains__) for place in sorted(outputs)]
+        return Opened(inputs, self._nodes, [self._read(id, "output") for id in ids])
+
+    def _add_op(self, node: Table, step: Table) -> None:
+        fields, written, notes = step.fields(), [], []
+        operands: dict[str, Any] = {}
+        for field in _id_fields(fields, step.kind):
+            id, name = fields.pop(field), field.removesuffix("_id")
+            if name.startswith("output"):
+                written.append(id)
+            elif id != _NO_VALUE:
+                name = _OPERANDS.get(name, name)
+                operands[name] = Ref(self._read(id, name).key)
+                # An input stands for a tensor outside, which other delegates may read otherwise.
+                notes += [Annotation(each, argument=name) for each in self._inputs.get(id, ())]
+        settings = {n: v for n, v in fields.items() if n != "num_dims" and not n.endswith("_id")}
+        if clamp := node["output_min_max"]:
+            settings |= {"min": clamp["output_min"], "max": clamp["output_max"]}
+        if "perm" in settings:
+            settings["dims"] = settings.pop("perm")
+        results = [self._described(id) for id in written]
+        target = f"xnnpack.{step.kind.removeprefix('XNN')}"
+        raw = self._blob.name.op(target, operands | settings, results)
+        for index, (id, result) in enumerate(zip(written, results, strict=True)):
+            notes += [Annotation(each, index) for each in self._parameters(id, result)]
+        raw.annotations = notes
+        raw.debug_handle = None if node["debug_handle"] == _NO_HANDLE else node["debug_handle"]
+        self._nodes.append(raw)
+
+    def _read(self, id: int, use: str) -> RawValue:
+        if id in self._known:
+            return self._known[id]
+        value = self._described(id)
+        if index := self._tables[id][0]["constant_buffer_idx"]:
+            node, shape = self._blob.name.stored(use, value), _shape(self._tables[id][0])
+            node.values = self._container.weights(self._span(index), value.key, value.dtype, shape)
+        else:
+            node = self._blob.name.op("memory.undefined", {}, [value])
+        node.annotations = [Annotation(each) for each in self._parameters(id, value)]
+        self._nodes.append(node)
+        return value
+
+    def _described(self, id: int) -> RawValue:
+        if id not in self._tables:
+            raise DamageError(f"an XNNPACK node uses value {id}, which is not defined")
+        tensor = self._tables[id][0]
+        dtype = _DTYPE_OF.get(tensor["datatype"])
+        self._known[id] = RawValue(self._container.new_key(), dtype, _shape(tensor))
+        return self._known[id]
+
+    def _span(self, index: int) -> Span:
+        if not self._data:
+            storage: Span = item(self._inline, index, "XNNPACK constant")["storage"]
+            return storage
+        entry = item(self._data, index, "XNNPACK constant")
+        if key := entry["named_key"]:
+            return self._container.by_key(key, entry["size"])
+        return self._constants.part(entry["offset"], entry["size"], "an XNNPACK constant")
+
+    def _parameters(self, id: int, value: RawValue) -> list[Parameters]:
+        """Those of the value, if it is quantized."""
+        (tensor, given), dtype = self._tables[id], value.dtype
+        shape, kind = _shape(tensor), given.kind if given else ""
+        if given is None or kind.startswith("unknown"):
+            is_quantized = given is not None or tensor["datatype"].startswith("xnn_datatype_q")
+            reason = "the blob states no scale for it that we can read"
+            return [Parameters(dtype=dtype, unreadable=reason)] if is_quantized else []
+        if kind == "PerTensorQuant":
+            return [Parameters(scale=given["scale"], zero_point=given["zero_point"], dtype=dtype)]
+        if kind == "PerTokenDynamicQuant":
+            outer = max(len(shape) - max(given["num_nonbatch_dims"], 0), 0)
+            block = (1,) * outer + shape[outer:]
+            return [Parameters(dtype=dtype, block_size=block, is_dynamic=True)]
+        axis = given["channel_dim"]
+        channels = item(shape, axis, "axis")
+        if kind == "PerChannelQuant":
+            scales = self._scales(given, value, channels, "float32")
+            return [Parameters(scale=scales, dtype=dtype, axis=axis)]
+        if (group := given["group_size"]) <= 0 or len(shape) != 2 or math.prod(shape) % group:
+            raise DamageError("an XNNPACK weight's blocks do not fit its shape")
+        scales = self._scales(given, value, math.prod(shape) // group, "bfloat16")
+        block = (group, 1) if axis else (1, group)
+        return [Parameters(scale=scales, dtype=dtype, block_size=block, scale_dtype="bfloat16")]
+
+    def _scales(self, given: Table, value: RawValue, count: int, dtype: str) -> Array:
+        if index := given["scale_buffer_idx"]:
+            return self._container.scales(self._span(index), value.key, dtype, count)
+        # Older blobs have the scales in the flatbuffer. The runtime rounds them on loading.
+        scales = np.array(given["scale"], np.float32).astype(numpy_dtype(dtype))
+        if dtype == "bfloat16" and not len(scales):
+            scales = np.array(given["scale_bf16"], np.uint16).view(numpy_dtype(dtype))
+        if len(scales) < count:
+            raise DamageError("an XNNPACK weight has fewer scales than channels")
+        return scales[:count]
+
+
+def _shape(tensor: Table) -> tuple[int, ...]:
+    return checked_shape(tensor["dims"])
+
+
+def _id_fields(fields: dict[str, Any], kind: str) -> list[str]:
+    """The five kinds of concatenation share a table, and leave the inputs beyond theirs unset."""
+    names = [name for name in fields if name.endswith("_id")]
+    if not kind.startswith("XNNConcatenate"):
+        return names
+    return [f"input{number + 1}_id" for number in range(int(kind[-1]))] + ["output_id"]
