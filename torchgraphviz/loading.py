@@ -3,41 +3,67 @@
 import contextlib
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
+from torchgraphviz.analysis.storage import with_scale_parts
+from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.quant import recognise
 from torchgraphviz.quant.precision import judged_again
 from torchgraphviz.readers.assemble import Assembly
-from torchgraphviz.readers.files import read_file
-from torchgraphviz.readers.limits import blaming
+from torchgraphviz.readers.files import ONLY_FOR_PTE, read_file
 from torchgraphviz.readers.live import read_live
 
 
-def read(program: object, *, sizes: Sizes | None = None) -> Graph:
+DataFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def read(
+    program: object, *, sizes: Sizes | None = None, names: object = None, weights: DataFiles = ()
+) -> Graph:
     """Read a program into plain frozen data. `print(graph)` gives the listing with ids.
 
-    `sizes` binds symbolic sizes: `{"batch": 4}` by name, or `{"x": (4, 3, 224, 224)}` by input.
+    Args:
+        program: A live program, a list of QNN op wrappers, a graph, a report, or the path of a
+            `.pt2`, a `.pte`, a `.ptd`, an ETRecord or a snapshot.
+        sizes: Values for symbolic sizes by name, as `{"batch": 4}`, or shapes by input name.
+        names: For a `.pte` or QNN's wrappers, the program that they were lowered from, or its
+            ETRecord. It gives them module paths, weight names and source lines.
+        weights: For a `.pte`, the `.ptd` files that do not lie beside it.
     """
     with collector_paused():
-        return bind_sizes(_graph_of(program), sizes)
+        graph = _graph_of(program, data_paths(weights))
+        if names is not None:
+            from torchgraphviz.analysis.shipped.names import with_names
+
+            graph = with_names(graph, _graph_of(names))
+        return bind_sizes(graph, sizes)
 
 
 def recognised(assembly: Assembly) -> Graph:
     return recognise(assembly.graph, assembly.annotations, assembly.spare_weights)
 
 
-def _graph_of(program: object) -> Graph:
-    if isinstance(program, Graph):
-        return program
-    if not isinstance(program, str | os.PathLike):
-        return recognised(read_live(program))
-    found = read_file(program)
-    if isinstance(found, Graph):
-        return judged_again(found)
-    with blaming(os.fsdecode(program), "If torch.export.load opens it, please report this."):
-        return recognised(found)
+def data_paths(weights: DataFiles) -> list[str]:
+    given = [weights] if isinstance(weights, str) or not isinstance(weights, Iterable) else weights
+    paths = list(given)
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise OptionError("weights takes the paths of .ptd files.")
+    return [os.fsdecode(path) for path in paths]
+
+
+def _graph_of(program: object, weights: Sequence[str] = ()) -> Graph:
+    if isinstance(program, str | os.PathLike):
+        found = read_file(program, weights)
+        if isinstance(found, Graph):
+            return judged_again(found)
+        return with_scale_parts(recognised(found))
+    if weights:
+        raise OptionError(ONLY_FOR_PTE)
+    # A report holds its graph.
+    graph = getattr(program, "graph", program)
+    return graph if isinstance(graph, Graph) else recognised(read_live(program))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import accumulate
 
 from torchgraphviz.ir.graph import Graph
@@ -48,3 +49,22 @@ def with_live_bytes(plan: MemoryPlan) -> list[tuple[Slot, int]]:
         alive = dict(zip(times, accumulate(changes[time] for time in times), strict=True))
         found += [(slot, alive[slot.first]) for slot in sorted(slots, key=lambda s: s.first)]
     return found
+
+
+def with_scale_parts(graph: Graph) -> Graph:
+    """A constant turns out to be a weight's scales only once quantization is recognised."""
+    if not graph.parts:
+        return graph
+    weights = {}
+    for op in graph.ops:
+        stored = [graph.tensor[id] for _, id in op.references() if graph.tensor[id].is_stored]
+        if weight := next((tensor for tensor in stored if tensor.encodings), None):
+            weights |= {tensor.id: weight.id for tensor in stored if tensor.is_folded}
+
+    def settled(part: Part) -> Part:
+        if part.kind != "weights" or not part.tensors or not weights.keys() >= set(part.tensors):
+            return part
+        owners = tuple(dict.fromkeys(weights[id] for id in part.tensors))
+        return replace(part, kind="scales", tensors=owners)
+
+    return replace(graph, parts=tuple(map(settled, graph.parts)))

@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Sequence
 
-from torchgraphviz.errors import ReadError
+from torchgraphviz.errors import OptionError, ReadError
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.readers.archive import EXPORT_IT, read_archive
 from torchgraphviz.readers.archive_zip import CURE
@@ -11,16 +12,14 @@ from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.limits import MAX_JSON_BYTES, blaming, check_json_size
 from torchgraphviz.readers.snapshot import read_snapshot
 
-_ACCEPTED = "Pass a .pt2 archive from torch.export.save, or a .json snapshot."
+ONLY_FOR_PTE = "Only a .pte keeps its weights in other files. Leave out weights, or pass the .pte."
+_ACCEPTED = "Pass a .pt2 archive from torch.export.save, a .pte, an ETRecord or a .json snapshot."
+_EXECUTORCH = re.compile(rb"....([EF])T\d\d", re.DOTALL)
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]")
 _FOREIGN = {
     rb"\Z": "is empty. Save or download it again.",
     rb"(\xef\xbb\xbf)?version https://git-lfs": (
         "is a Git LFS pointer, not the model. Run `git lfs pull` to fetch it."
-    ),
-    rb"....ET\d\d": (
-        "is an ExecuTorch .pte program, which no longer holds the graph's scales. Save the program "
-        "with torch.export.save before lowering, or call draw_graph on the program manager."
     ),
     rb"\x80[\x02-\x05]": f"is a pickle or an old checkpoint, which holds no graph. {EXPORT_IT}",
     rb'.{4}\0{4}\{"': f"is a safetensors file, which holds no graph. {EXPORT_IT}",
@@ -33,8 +32,8 @@ _FOREIGN = {
 }
 
 
-def read_file(location: str | os.PathLike[str]) -> Assembly | Graph:
-    """An archive's graph, whose quantization is yet to be recognised, or a snapshot's."""
+def read_file(location: str | os.PathLike[str], weights: Sequence[str] = ()) -> Assembly | Graph:
+    """The graph of an archive or a .pte, whose quantization is yet to be recognised, or a snapshot's."""
     path = os.fsdecode(location)
     if os.path.isdir(path):
         raise ReadError(f"{path} is a folder. {_ACCEPTED}")
@@ -43,9 +42,16 @@ def read_file(location: str | os.PathLike[str]) -> Assembly | Graph:
     try:
         with open(path, "rb") as file:
             head = file.read(4096)
-            if head.startswith(b"PK"):
-                if not file.seekable():
-                    raise ReadError(f"{path} is a pipe. Save the archive to a file first.")
+            shipped, is_archive = _EXECUTORCH.match(head), head.startswith(b"PK")
+            if weights and not (shipped and shipped[1] == b"E"):
+                raise OptionError(ONLY_FOR_PTE)
+            if (shipped or is_archive) and not file.seekable():
+                raise ReadError(f"{path} is a pipe. Save the archive to a file first.")
+            if shipped:
+                from torchgraphviz.readers.pte import read_ptd, read_pte
+
+                return read_pte(path, weights) if shipped[1] == b"E" else read_ptd(path)
+            if is_archive:
                 with blaming(path, CURE):
                     return assemble(read_archive(path, file))
             for pattern, cause in _FOREIGN.items():

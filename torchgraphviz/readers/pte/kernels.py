@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from torchgraphviz.dialects import spec_of
-from torchgraphviz.readers.archive_graph import edge_arguments
+from torchgraphviz.readers.edge_arguments import edge_arguments
 
 _DTYPES = {
     "BYTE": "uint8",

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.storage import Part
 from torchgraphviz.readers.pte.container import Claim
 from torchgraphviz.readers.pte.spans import Span
@@ -38,20 +37,3 @@ def parts_of(file: Span, claims: Sequence[Claim], ids: Mapping[str, str]) -> Ite
             tensors = tuple(dict.fromkeys(ids[claim.key] for claim in found if claim.key in ids))
             open_parts.append((end, Part(name, found[0].kind, 0, found[0].name, tensors)))
     return (replace(part, bytes=size) for part, size in totals.items() if size)
-
-
-def with_scale_parts(graph: Graph) -> Graph:
-    """A constant turns out to be a weight's scales only once quantization is recognised."""
-    weights = {}
-    for op in graph.ops:
-        stored = [graph.tensor[id] for _, id in op.references() if graph.tensor[id].is_stored]
-        if weight := next((tensor for tensor in stored if tensor.encodings), None):
-            weights |= {tensor.id: weight.id for tensor in stored if tensor.is_folded}
-
-    def settled(part: Part) -> Part:
-        if part.kind != "weights" or not part.tensors or not weights.keys() >= set(part.tensors):
-            return part
-        owners = tuple(dict.fromkeys(weights[id] for id in part.tensors))
-        return replace(part, kind="scales", tensors=owners)
-
-    return replace(graph, parts=tuple(map(settled, graph.parts)))

@@ -30,6 +30,7 @@ _DTYPES = {
 _DTYPE_OF = {f"xnn_datatype_{n}": dtype for dtype, names in _DTYPES.items() for n in names.split()}
 _OPERANDS = {"input1": "input", "input2": "other", "filter": "weight"}
 _IS_INPUT, _IS_OUTPUT = 1, 2
+_TRANSPOSES_WEIGHTS = 1
 _NO_VALUE = 2**32 - 1
 _NO_HANDLE = 65535
 
@@ -99,6 +100,8 @@ class _Reader:
             settings["dims"] = settings.pop("perm")
         results = [self._described(id) for id in written]
         target = f"xnnpack.{step.kind.removeprefix('XNN')}"
+        if step.kind == "XNNFullyConnected" and settings["flags"] & _TRANSPOSES_WEIGHTS:
+            target += "Transposed"
         raw = self._blob.name.op(target, operands | settings, results)
         for index, (id, result) in enumerate(zip(written, results, strict=True)):
             notes += [Annotation(each, index) for each in self._parameters(id, result)]
