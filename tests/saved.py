@@ -14,7 +14,7 @@ import numpy as np
 from torchgraphviz.analysis.checks import record_checks
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.values import Values
-from torchgraphviz.write.snapshot import snapshot_text
+from torchgraphviz.snapshot.writing import snapshot_text
 
 
 def archive(program, path="model.pt2"):

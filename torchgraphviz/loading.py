@@ -10,10 +10,10 @@ from torchgraphviz.analysis.storage import with_scale_parts
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.quant import recognise
-from torchgraphviz.quant.precision import judged_again
 from torchgraphviz.readers.assemble import Assembly
 from torchgraphviz.readers.files import ONLY_FOR_PTE, read_file
 from torchgraphviz.readers.live import read_live
+from torchgraphviz.snapshot.reading import read_snapshot
 
 
 DataFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -56,8 +56,8 @@ def data_paths(weights: DataFiles) -> list[str]:
 def _graph_of(program: object, weights: Sequence[str] = ()) -> Graph:
     if isinstance(program, str | os.PathLike):
         found = read_file(program, weights)
-        if isinstance(found, Graph):
-            return judged_again(found)
+        if isinstance(found, bytes):
+            return read_snapshot(os.fsdecode(program), found)
         return with_scale_parts(recognised(found))
     if weights:
         raise OptionError(ONLY_FOR_PTE)

@@ -6,6 +6,7 @@ import sys
 import warnings
 import zipfile
 from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,8 @@ WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, torchao=None, sympy=
 
 def assert_same(program, path):
     live, stored = tgv.read(program), tgv.read(path)
+    # torch.export.save drops debug handles.
+    live = replace(live, ops=tuple(replace(op, debug_handle=None) for op in live.ops))
     assert saved.every_field(stored) == saved.every_field(live)
     assert run_checks(stored) == run_checks(live)
 
@@ -81,6 +84,25 @@ def test_odd_arguments_results_and_outputs():
     program = export(Odd(), (torch.ones(2, 4), 3, "label", None))
     assert_same(program, saved.archive(program))
     assert [output.name for output in tgv.read("model.pt2").outputs][:2] == ["first", "top"]
+
+
+def test_the_order_of_an_inputs_axes():
+    x = torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    program = export(Fn(lambda m, x: x + 1), (x,), dynamic_shapes=({2: torch.export.Dim.DYNAMIC},))
+    assert tgv.read(saved.archive(program)).tensors[0].dim_order == x.dim_order()
+
+
+def test_effect_tokens_are_neither_inputs_nor_outputs():
+    def run(m, x):
+        torch.ops.aten._print("here")
+        return x + 1
+
+    program = export(Fn(run), (torch.ones(2),)).run_decompositions()
+    assert program.graph_signature.input_tokens and program.graph_signature.output_tokens
+    graph = tgv.read(path := saved.archive(program))
+    assert [tensor.name for tensor in graph.tensors if tensor.role == "input"] == ["x"]
+    assert [graph.producer(output.tensor).name for output in graph.outputs] == ["add"]
+    assert_same(program, path)
 
 
 def test_vocabulary_is_torchs():

@@ -53,6 +53,9 @@ def test_an_etrecord_gives_its_edge_programs():
     for method, program in record.edge_dialect_program.items():
         found = [(t.name, t.encodings, t.stats) for t in graph.tensors if t.scope == method]
         assert found == [(t.name, t.encodings, t.stats) for t in tgv.read(program).tensors]
+        handles = {op.name: op.debug_handle for op in graph.ops if op.scope == method}
+        nodes = [node for node in program.graph.nodes if node.name in handles]
+        assert nodes and handles == {node.name: node.meta["debug_handle"] for node in nodes}
 
 
 def test_the_layout_of_torch_2_8():

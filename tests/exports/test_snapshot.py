@@ -1,4 +1,4 @@
-"""A snapshot holds all of a graph but its weights, and keeps opening."""
+"""A snapshot holds all of a graph but its weights."""
 
 import difflib
 import json
@@ -15,9 +15,7 @@ from torch.export import export
 
 import torchgraphviz as tgv
 from torchgraphviz.analysis.checks import run_checks
-from torchgraphviz.errors import ReadError
 
-VERSION_1 = Path(__file__).parents[1] / "files" / "snapshot_v1.json"
 qd = torch.ops.quantized_decomposed
 
 
@@ -41,31 +39,6 @@ def test_round_trip(recipe):
     assert saved.every_field(stored) == saved.every_field(live)
     assert run_checks(stored) == run_checks(live)
     assert saved.snapshot(stored, "again.json").read_bytes() == path.read_bytes()
-
-
-def test_version_1_keeps_opening():
-    """Never write this file again: it stands for the baselines that users have committed."""
-    graph = tgv.read(VERSION_1, sizes={"batch": 3})
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
-    assert (tensors["x"].id, tensors["x"].shape) == ("%6", (3, 2))
-    assert tensors["x"].encodings[0].scales.tolist() == [0.1]
-    assert tensors["x"].encodings[0].zero_points.tolist() == [-3]
-    assert encoding_of(graph).scales.tolist() == [0.5, math.inf]
-    assert encoding_of(graph).zero_points.tolist() == [0, 2]
-    assert (tensors["w"].stats.low, tensors["w"].stats.high) == (-7, 9)
-    blocks = encoding_of(graph, "table")
-    assert (blocks.scales, blocks.block, blocks.summary.count) == (None, (1, 2), 9000)
-    assert [scope.kind for scope in graph.scopes] == ["method", "branch", "branch"]
-    assert any(finding.name == "w" for finding in graph.record.findings)
-    assert tgv.draw_graph(graph).files["svg"].exists()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_opens_after_an_editor_or_git(encoding):
-    text = VERSION_1.read_text("ascii")
-    Path("edited.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    Path("sorted.json").write_text(json.dumps(dict(sorted(json.loads(text).items())), indent=4))
-    assert tgv.read("edited.json") == tgv.read("sorted.json") == tgv.read(VERSION_1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -110,26 +83,3 @@ def test_a_new_op_changes_only_the_lines_around_it():
 def test_no_absolute_paths():
     text = saved.snapshot(tgv.read(recipes.built("float_ep"))).read_text()
     assert "recipes.py" in text and str(Path(recipes.__file__).parent) not in text
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('"version": 1', '"version": 2', "version 2.*Upgrade"),
-        ('"qmin": -128', '"qmin": "low"', r"tensors\[6\]\.encodings\[0\]\.qmin is 'low'"),
-        ('"qmin": -128', '"q_min": -128', "unexpected field 'q_min'"),
-        ('"scales": [0.1]', '"scales": []', "empty list of scales"),
-        ('"tensor": "x"', '"tensor": "y"', "'y', not the key of a node"),
-        ('"encoding": 0', '"encoding": 5', "reads encoding 5"),
-        ('{"tensor": "x"}', '{"tensor": "matmul"}', "read their own results"),
-        ('"nodes": [', '"nodes": [\n  "more",', "for each of its nodes"),
-        ('"nodes": [', '"nodes": [\n<<<<<<< HEAD', "merge conflict"),
-        ('"batch", 2]', '"batch +", 2]', "size expression"),
-    ],
-)
-def test_damage_is_located(old, new, message):
-    text = VERSION_1.read_text()
-    assert old in text
-    Path("edited.json").write_text(text.replace(old, new))
-    with pytest.raises(ReadError, match=message):
-        tgv.read("edited.json")

@@ -18,7 +18,15 @@ from torchgraphviz.readers.archive_schema import DTYPES, LAYOUTS, MEMORY_FORMATS
 from torchgraphviz.readers.assemble import MAX_SUBGRAPH_DEPTH
 from torchgraphviz.readers.limits import MAX_ARGUMENT_DEPTH, DamageError
 from torchgraphviz.readers.provenance import module_calls, source_line
-from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue, named_outputs
+from torchgraphviz.readers.raw import (
+    RawGraph,
+    RawNode,
+    RawOutput,
+    RawValue,
+    dim_order_of,
+    named_outputs,
+    with_roles,
+)
 
 _T = TypeVar("_T")
 ValuesOf = Callable[[str], Values | None]
@@ -68,9 +76,8 @@ def read_program(
 ) -> RawGraph:
     module, signature = program.graph_module, program.graph_module.signature
     raw = _GraphReader(module.graph, open_delegate, depth).read()
-    counts = len(signature.input_specs), len(signature.output_specs)
-    if counts != (len(module.graph.inputs), len(raw.outputs)):
-        raise DamageError("its signature and its graph differ in their inputs or outputs")
+    if len(signature.input_specs) != len(module.graph.inputs):
+        raise DamageError("its signature and its graph differ in their inputs")
     for node, spec in zip(raw.nodes, signature.input_specs, strict=False):
         kind, fields = chosen(spec)
         if kind in _STORED:
@@ -78,14 +85,16 @@ def read_program(
             node.values = values_of(node.target)
         elif kind == "constant_input":
             node.name = node.target = _name(fields, "name")
-    outputs = []
-    for output, spec in zip(raw.outputs, signature.output_specs, strict=True):
-        kind, fields = chosen(spec)
-        if kind.endswith("_mutation"):
-            name = _name(fields, kind.replace("_mutation", "_name"))
-            outputs.append(RawOutput(output.value, "state", name))
-        else:
-            outputs.append(output)
+        elif kind == "token":
+            node.role = "constant"
+        if node.role != "input":
+            node.results = [node.results[0]._replace(dim_order=None)]
+    specified = []
+    for kind, fields in map(chosen, signature.output_specs):
+        is_update = kind.endswith("_mutation")
+        target = _name(fields, kind.replace("_mutation", "_name")) if is_update else ""
+        specified.append((kind.upper(), target))
+    outputs = with_roles(raw, specified)
     ranges = {
         symbol: (_bound(extent.min_val), _bound(extent.max_val))
         for symbol, extent in program.range_constraints.items()
@@ -103,6 +112,9 @@ class _GraphReader:
         nodes = []
         for index, given in enumerate(self._graph.inputs):
             value = self._value(given, f"input {index}")
+            if "as_tensor" in given:
+                meta = _entry(self._graph.tensor_values, given["as_tensor"].name)
+                value = value._replace(dim_order=_dim_order(meta))
             nodes.append(RawNode(value.key, value.key, [value], "input"))
         for node in self._graph.nodes:
             nodes += self._ops(node)
@@ -130,6 +142,9 @@ class _GraphReader:
             raw.returns_many &= not node.is_hop_single_tensor_return
         raw.modules = _module_calls(node.metadata.nn_module_stack)
         raw.source = source_line(node.metadata.stack_trace)
+        raw.lineage = _lineage(node.metadata.from_node)
+        if node.metadata.debug_handle.isdecimal():
+            raw.debug_handle = int(node.metadata.debug_handle)
         yield raw
         for result, output in zip(results, outputs, strict=True):
             for index, tensor in enumerate(output.get("as_tensors", ())):
@@ -212,6 +227,27 @@ def _size(size: schema.SymInt) -> Size:
     if size.as_expr is None:
         raise schema.UnknownSchemaError("a kind of size")
     return size.as_expr.expr_str
+
+
+def _dim_order(meta: schema.TensorMeta) -> tuple[int, ...] | None:
+    sizes, strides = (_examples(numbers) for numbers in (meta.sizes, meta.strides))
+    is_known = len(sizes) == len(strides) == len(meta.sizes) and meta.layout == schema.STRIDED
+    return dim_order_of(sizes, strides) if is_known else None
+
+
+def _examples(sizes: list[schema.SymInt]) -> list[int]:
+    """A symbolic size gives its value in the example input. One that had none is left out."""
+    hints = ((size.as_expr and size.as_expr.hint) or size for size in sizes)
+    return [hint.as_int for hint in hints if hint.as_int is not None]
+
+
+def _lineage(from_node: str) -> tuple[str, ...]:
+    origins = schema.decoded(from_node, list[schema.Origin]) if from_node[:1] == "[" else None
+    names = []
+    while origins:
+        names.append(origins[0].name)
+        origins = origins[0].from_node
+    return tuple(dict.fromkeys(reversed(names)))[::-1]
 
 
 def _bound(number: int | None) -> int | None:

@@ -67,8 +67,13 @@ class Named(Struct):
     name: str
 
 
+class Hint(Struct):
+    as_int: int | None = None
+
+
 class Expression(Struct):
     expr_str: str
+    hint: Hint | None = None
 
 
 class SymInt(Struct):
@@ -143,7 +148,14 @@ class Metadata(Struct):
     stack_trace: str = ""
     nn_module_stack: str = ""
     from_node: str = ""
-    debug_handle: str = ""
+    debug_handle: Annotated[str, Meta(max_length=18)] = ""
+
+
+class Origin(Struct):
+    """An entry of `from_node`: a node of an earlier stage, with its own origins."""
+
+    name: str
+    from_node: "list[Origin] | None" = None
 
 
 class Node(Struct):
@@ -216,16 +228,10 @@ class PayloadIndex(Struct):
     config: dict[str, Payload]
 
 
-class CompileSpec(Struct):
-    key: str
-    value: bytes
-
-
 class LoweredModule(Struct):
     """A delegate, as ExecuTorch saves it inside the op that calls it."""
 
     backend_id: str
-    compile_specs: list[CompileSpec]
     original_module: Program
     original_state_dict: bytes
     original_constants: bytes

@@ -5,12 +5,14 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from torchgraphviz.dialects import spec_of
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir.dtypes import full_range
-from torchgraphviz.ir.kinds import CONVOLUTIONS, LINEARS
-from torchgraphviz.ir.op import Annotation, Ref
+from torchgraphviz.ir.families import CONVOLUTIONS
+from torchgraphviz.ir.op import Annotation, Parameters, Ref
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
 
 _TENSOR_VERSION = 2
@@ -33,9 +35,9 @@ def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
     for wrapper in wrappers:
         op = wrapper.GetOpWrapper()
         config = op.GetOpConfig()
-        has_weight = op.GetOpType().lower() in CONVOLUTIONS | LINEARS
-        names = ["input", "weight", "bias"] if has_weight else []
         node = RawNode(op.GetName(), f"qnn.{op.GetOpType()}", [], keys_are_names=True)
+        has_weight = spec_of(node.target).family in {"linear", *CONVOLUTIONS}
+        names = ["input", "weight", "bias"] if has_weight else []
         node.returns_many = len(config["outputTensors"]) > 1
         pairs = zip(config["inputTensors"], op.GetInputTensors(), strict=True)
         for index, (versioned, tensor_wrapper) in enumerate(pairs):
@@ -101,20 +103,23 @@ def _annotations(tensor: Any, wrapper: Any, index: int) -> list[Annotation]:
     if kind == "UNDEFINED" and "FIXED_POINT" not in tensor.dataType.name:
         return []
     dtype = _described(tensor).dtype
-    found: dict[str, object] = {"dtype": dtype, "range_unknown": True}
+    found = Parameters(dtype=dtype, range_unknown=True)
     if not kind.endswith("SCALE_OFFSET"):
-        found["unreadable"] = f"QNN's Python binding does not expose {kind} encodings"
-        return [Annotation(found, index)]
+        reason = f"QNN's Python binding does not expose {kind} encodings"
+        return [Annotation(replace(found, unreadable=reason), index)]
     adaptor: Any = sys.modules[type(wrapper).__module__]
     encodings = adaptor.PyQnnTensorWrapper(wrapper).GetEncodings()
-    found |= {"scale": encodings.data["scale"], "zero_point": -encodings.data["offset"].astype(int)}
-    if "AXIS" in kind:
-        found["axis"] = encodings.axis
+    found = replace(
+        found,
+        scale=encodings.data["scale"],
+        zero_point=-encodings.data["offset"].astype(int),
+        axis=encodings.axis if "AXIS" in kind else None,
+    )
     if kind.startswith("BW_"):
-        found["note"] = "4 bits or fewer; QNN's Python binding does not expose the width"
-    else:
-        found["quant_min"], found["quant_max"] = full_range(dtype) or (None, None)
-    return [Annotation(found, index)]
+        note = "4 bits or fewer; QNN's Python binding does not expose the width"
+        return [Annotation(replace(found, note=note), index)]
+    low, high = full_range(dtype) or (None, None)
+    return [Annotation(replace(found, quant_min=low, quant_max=high), index)]
 
 
 def _in_order(ops: list[RawNode], sources: dict[str, RawNode]) -> list[RawNode]:

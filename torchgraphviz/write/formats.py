@@ -38,7 +38,7 @@ def _markdown(path: Path, contents: Contents) -> None:
 
 
 def _snapshot(path: Path, contents: Contents) -> None:
-    from torchgraphviz.write.snapshot import snapshot_text
+    from torchgraphviz.snapshot.writing import snapshot_text
 
     write_file(path, snapshot_text(contents.graph, record_checks(contents.graph)))
 
