@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from torchgraphviz.ir import kinds
+from torchgraphviz.ir.families import PRODUCTS
 from torchgraphviz.ir.graph import Graph, Output
 from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.text import arguments_text, counted, encoding_text, shortened, type_text
@@ -160,7 +160,7 @@ def _output_card(key: str, output: Output, graph: Graph) -> Card:
 
 
 def _inventory(ops: Sequence[Op]) -> str:
-    heavy = Counter(op.title for op in ops if op.kind in kinds.PRODUCTS)
+    heavy = Counter(op.title for op in ops if op.family in PRODUCTS)
     compute = [op for op in ops if op.role == "compute" and op.precision != "integer"]
     quantized = sum(op.precision == "quantized" for op in compute)
     parts = [counted(len(ops), "op"), *(f"{n} {title}" for title, n in heavy.most_common(2))]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 
+from torchgraphviz.ir.families import PRODUCTS
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.kinds import PRODUCTS
 from torchgraphviz.ir.text import counted
 from torchgraphviz.view.compose import Composer
 from torchgraphviz.view.marks import Mark, pressing_first
@@ -186,7 +186,7 @@ def _opened(
 
 
 def _is_substantial(unit: Unit) -> bool:
-    return any(op.kind in PRODUCTS or op.precision == "quantized" for op in unit.ops)
+    return any(op.family in PRODUCTS or op.precision == "quantized" for op in unit.ops)
 
 
 def _notes(picture: Picture) -> tuple[str, ...]:

@@ -29,6 +29,8 @@ def finding_marks(findings: Iterable[Finding]) -> list[Mark]:
 
 
 def _brief(finding: Finding) -> str:
-    """The first sentence says what was seen; mere information does not earn even that room."""
-    seen = "" if finding.severity == "info" else f": {finding.message.split('. ')[0].rstrip('.')}"
+    """Mere information does not earn the room to say what was seen."""
+    seen = (
+        "" if finding.severity == "info" else f": {finding.summary or finding.message}".rstrip(".")
+    )
     return f"{finding.severity}: {finding.rule}{seen}"

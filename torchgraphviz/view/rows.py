@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from torchgraphviz.ir import kinds
 from torchgraphviz.ir.dtypes import is_float, is_narrow
 from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.families import KEEPS_VALUES
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand, refs_in
 from torchgraphviz.ir.tensor import Tensor
@@ -152,7 +152,6 @@ def _weight_rows(tensor: Tensor, operand: Operand, op: Op) -> Iterator[Row]:
         if other != encoding:
             yield "also", encoding_text(other)
     is_learned = tensor.role == "parameter" or operand.name in ("weight", "bias")
-    if not is_learned and op.kind not in kinds.BATCH_NORMS:
+    if not is_learned and op.family != "batch_norm":
         # Samples of a table that is only sliced, such as RoPE's, would make its card the largest.
-        is_lookup = op.role == "layout" or op.kind in kinds.MOVES or op.kind == "index"
-        yield from value_rows(tensor, encoding)[: 1 if is_lookup else None]
+        yield from value_rows(tensor, encoding)[: 1 if op.family in KEEPS_VALUES else None]

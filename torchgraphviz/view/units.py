@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import takewhile
 
-from torchgraphviz.ir import kinds
+from torchgraphviz.ir.families import ACTIVATIONS, PRODUCTS
+from torchgraphviz.ir.flow import fused_next
 from torchgraphviz.ir.graph import Graph, Output
 from torchgraphviz.ir.op import ModuleCall, Op, Operand, id_order
 from torchgraphviz.ir.tensor import Tensor
@@ -103,12 +104,13 @@ def source_of(operand: Operand, graph: Graph, reader: Op | None = None) -> str:
 
 
 def _changes_nothing(op: Op, graph: Graph) -> bool:
-    if op.role != "layout" or op.kind not in kinds.COPIES | kinds.CASTS or not op.operands:
+    if op.family not in ("copy", "cast") or not op.operands:
         return False
     given, made = graph.tensor[op.operands[0].tensor], graph.tensor.get(op.id)
     if made is None or given.is_stored:
         return False
-    return given.dtype == made.dtype and set(made.encodings) <= set(given.encodings)
+    is_same_type = (given.dtype, given.dim_order) == (made.dtype, made.dim_order)
+    return is_same_type and set(made.encodings) <= set(given.encodings)
 
 
 def _is_within(op: Op, other: Op) -> bool:
@@ -166,12 +168,11 @@ def _raw_units(ops: Sequence[Op], stacks: dict[str, Stack]) -> list[Unit]:
 def _merged_units(
     ops: Sequence[Op], stacks: dict[str, Stack], graph: Graph, detail: Detail, frame_delegates: bool
 ) -> list[Unit]:
-    leaving = {output.operand.tensor for output in graph.outputs if output.operand}
     unit_of: dict[str, Unit] = {}
     for op in reversed(ops):
         readers = [reader for id in op.results for reader in graph.consumers(id)]
         homes = {unit_of.get(reader.id) for reader in readers}
-        home = homes.pop() if len(homes) == 1 and leaving.isdisjoint(op.results) else None
+        home = homes.pop() if len(homes) == 1 and graph.returned.isdisjoint(op.results) else None
         if home and home.scope != op.scope:
             scope_kinds = {graph.scope[name].kind for name in (home.scope, op.scope)}
             home = None if frame_delegates or scope_kinds - {"method", "delegate"} else home
@@ -190,12 +191,12 @@ def _merged_units(
 
 
 def _is_fused(op: Op, home: Unit, graph: Graph) -> bool:
-    """An op and the activation after it, with no encoding between, run as one."""
-    is_lone_activation = len(home.ops) == 1 and home.ops[0].kind in kinds.ACTIVATIONS
-    can_fuse = op.kind in kinds.PRODUCTS or op.kind in kinds.BATCH_NORMS or op.kind == "add"
-    is_bare = not any(graph.tensor[id].encodings for id in op.results)
-    is_alike = home.scope == op.scope and home.ops[0].precision == op.precision
-    return is_lone_activation and can_fuse and is_bare and is_alike
+    """Of the ops that run as one, an op and its activation are shown as one at every detail."""
+    last = home.ops[0]
+    if len(home.ops) > 1 or last.family not in ACTIVATIONS or fused_next(op, graph) is not last:
+        return False
+    is_alike = (op.role, op.scope, op.precision) == (last.role, last.scope, last.precision)
+    return is_alike and not any(graph.tensor[id].encodings for id in op.results)
 
 
 def _can_merge(op: Op, home: Unit, graph: Graph, detail: Detail) -> bool:
@@ -217,4 +218,6 @@ def _can_merge(op: Op, home: Unit, graph: Graph, detail: Detail) -> bool:
 
 
 def _is_heavy(op: Op) -> bool:
-    return op.kind in kinds.PRODUCTS or op.kind in kinds.SOFTMAXES or "attention" in op.kind
+    return (
+        op.family in PRODUCTS or op.family in ("softmax", "attention") or op.precision == "unknown"
+    )
