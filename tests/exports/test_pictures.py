@@ -2,9 +2,11 @@
 
 import html
 import re
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+import committed
 import models
 import pytest
 import recipes as r
@@ -15,6 +17,7 @@ from executorch.exir import to_edge
 from recipes import Fn
 from torch import nn
 from torch.export import export
+from torchao.quantization.pt2e import disable_fake_quant
 
 import torchgraphviz as tgv
 
@@ -322,3 +325,68 @@ def test_focus_on_an_input_that_nothing_reads(focus):
 
     picture = drawn(export(Model(), (torch.ones(1), torch.ones(3))), focus=focus)
     assert list(picture.cards.values()) == [["input", "%1 unread", "in", "float32 [3]"]]
+
+
+def everywhere(program):
+    files = tgv.draw_graph(program, formats=["svg", "xlsx", "md"]).files
+    return svg_text(files["svg"]), sheets(files["xlsx"]), files["md"].read_text("utf-8")
+
+
+def test_an_unknown_op_is_called_neither_float_nor_quantized():
+    @torch.library.custom_op("tests::mystery", mutates_args=())
+    def mystery(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    mystery.register_fake(torch.empty_like)
+    model = Fn(lambda m, x: rounded(mystery(rounded(x, 0.5)), 0.5).sin())
+    text, book, markdown = everywhere(export(model, (torch.ones(2),)))
+    assert text[text.index("precision") + 1] == "unknown"
+    counts = [row[:2] for row in book["Summary"]]
+    assert {("quantized", 0), ("float", 1), ("unknown", 1), ("    mystery", 1)} <= set(counts)
+    assert "| Op | Quantized | Float | Unknown |" in markdown
+    assert "| `mystery` | 0 | 0 | 1 |" in markdown
+
+
+def test_a_fake_quantize_that_is_off_says_so():
+    prepared = r.prepare(r.xnn_quantizer(is_qat=True), r.linear, qat=True)
+    prepared.apply(disable_fake_quant)
+    text, book, markdown = everywhere(prepared)
+    with_scales = [line for line in text if re.search(r"\bs \d", line)]
+    assert len(with_scales) >= 3
+    assert all(line.endswith("switched off") for line in with_scales)
+    rows = [row for row in book["Activations"] + book["Weights"] if row["scheme"] != "none"]
+    assert len(rows) == 3
+    assert all(row["note"].startswith("switched off") for row in rows)
+    assert "switched off" in markdown
+
+
+def test_a_dim_order_is_shown_unless_it_is_contiguous():
+    x = torch.ones(1, 3, 2, 2)
+    inputs = x.to(memory_format=torch.channels_last), x
+    program = export(Fn(lambda m, xs: [each.sin() for each in xs]), (inputs,))
+    text, book, _ = everywhere(program)
+    assert [row["dim_order"] for row in book["Activations"][:2]] == ["[0, 2, 3, 1]", None]
+    assert "dim order [0, 2, 3, 1]" in text
+    assert "dim order [0, 1" not in str(tgv.read(program))
+    assert "dim order [0, 2, 3, 1]" in str(tgv.read(program))
+
+
+def test_a_fallback_gives_its_reason():
+    graph = tgv.read(committed.snapshot("partly_delegated_manager"))
+    ops = tuple(replace(op, fallback_reason="no kernel for it") for op in graph.ops)
+    text, _, markdown = everywhere(replace(graph, ops=ops))
+    assert "fell back (no kernel for it)" in text
+    assert "| no kernel for it |" in markdown
+
+
+def test_a_measured_models_markdown_leads_with_quality_and_size():
+    model, inputs = r.linear()
+    program = r.convert_export(r.xnn_quantizer(is_per_channel=True), r.linear)
+    with torch.no_grad():
+        right, got = model(*inputs), program.module()(*inputs)
+    sqnr = 10 * (right.square().sum() / (right - got).square().sum()).log10()
+    files = tgv.draw_graph(program, "g.md", inputs=inputs, reference=model, metric="sqnr").files
+    lead = files["md"].read_text("utf-8").split("\n\n")[1]
+    assert lead.startswith(f"**Output: SQNR {sqnr:.1f} dB")
+    biases = sum(each.numel() for name, each in model.named_parameters() if "bias" in name)
+    assert lead.endswith(f" · {8 * 64 + 8 * 4 + biases * 4} B packed**")

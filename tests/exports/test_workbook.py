@@ -6,6 +6,7 @@ import re
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pytest
 import recipes as r
@@ -15,6 +16,7 @@ from evidence import parameters, row_named, sheets, svg_text, workbook_parameter
 from recipes import Fn
 from torch import nn
 from torch.export import export
+from torchao.quantization import quantize_
 
 import torchgraphviz as tgv
 from torchgraphviz.write import tables
@@ -259,6 +261,30 @@ def test_a_deleted_folder_gives_the_files_or_a_clear_error(tmp_path, monkeypatch
     for name in files:
         with pytest.raises(tgv.TorchGraphvizError, match="Cannot write"):
             tgv.draw_graph(graph, formats=name)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("group", [32, 64, 192])
+def test_packed_bytes_are_those_of_really_packing_the_weight(bits, group):
+    model, inputs = r.linear(192, 5)
+    config = r.intx_weight_only(getattr(torch, f"int{bits}"), group, scale_dtype=torch.float16)
+    quantize_(model, config)
+    weight = model[0].weight
+    low_bits = np.unpackbits(weight.qdata.numpy().view(np.uint8)[..., None], axis=-1)[..., -bits:]
+    packed = np.packbits(low_bits).tobytes() + weight.scale.numpy().tobytes()
+    assert not weight.zero_point.any()
+    book = sheets(tgv.draw_graph(export(model, inputs), "g.xlsx").files["xlsx"])
+    assert row_named(book, "0.weight")["packed_bytes"] == len(packed)
+
+
+def test_packed_bytes_count_zero_points_and_are_empty_for_an_unknown_width():
+    layer = Scaled(torch.full((6,), 0.5), torch.arange(6))
+    book = sheets(tgv.draw_graph(scaled(layer), "g.xlsx").files["xlsx"])
+    # Twelve values and six zero points of four bits, and six float32 scales.
+    assert row_named(book, "0.weight")["packed_bytes"] == 6 + 3 + 24
+    book = sheets(tgv.draw_graph(r.ao_int8_weight_only_decomposed_ep(), "g.xlsx").files["xlsx"])
+    (row,) = [row for row in book["Weights"] if row["scheme"] != "none"]
+    assert (row["bits"], row["packed_bytes"]) == (None, None)
 
 
 def test_paths_and_formats():

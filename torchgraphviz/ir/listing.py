@@ -20,7 +20,7 @@ def listing(graph: "Graph", ids: Container[str] | None = None) -> list[list[str]
     tensors = (tensor for tensor in graph.tensors if ids is None or tensor.id in ids)
     rows = [list(COLUMNS), *listing_rows(ops, tensors)]
     if any(scope.kind == "delegate" for scope in graph.scopes):
-        backends = {op.id: graph.scope[op.scope].backend or "(none)" for op in ops if op.is_shown}
+        backends = {op.id: backend_of(op, graph) or "(none)" for op in ops if op.is_shown}
         backends["id"] = "backend"
         for row in rows:
             row.insert(-1, backends.get(row[0], ""))
@@ -50,6 +50,19 @@ def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]
     return sorted(rows, key=lambda row: id_order(row[0]))
 
 
+def backend_of(op: Op, graph: "Graph") -> str | None:
+    """A delegate that cannot be looked into is one op, which its own backend runs."""
+    inner = (scope for scope in graph.scopes if scope.caller == op.id and scope.kind == "delegate")
+    scope = next(inner, None) if op.family == "delegate" else None
+    return (scope or graph.scope[op.scope]).backend
+
+
+def dim_order_text(tensor: Tensor) -> str:
+    """Such as `dim order [0, 2, 3, 1]`, or nothing for a contiguous tensor."""
+    order = tensor.dim_order or ()
+    return "" if list(order) == sorted(order) else f"dim order {shape_text(order)}"
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     """Columns padded to a common width, which one very long cell does not get to set."""
     widths = [
@@ -61,4 +74,5 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 def _described(tensor: Tensor) -> list[str]:
     shape = shape_text(tensor.shape) if tensor.size is None else str(tensor.size)
+    shape = f"{shape} {dim_order_text(tensor)}".strip()
     return [tensor.dtype or "", shape, "; ".join(map(encoding_text, tensor.encodings))]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torchgraphviz.ir.families import PRODUCTS
 from torchgraphviz.ir.graph import Graph, Output
+from torchgraphviz.ir.listing import dim_order_text
 from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.text import arguments_text, counted, encoding_text, shortened, type_text
 from torchgraphviz.view import rows as words
@@ -27,6 +28,7 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
     if tensor := unit.tensor:
         rows = [("in" if tensor.role == "input" else "holds", type_text(tensor))]
         rows += [("as", encoding_text(e)) for e in tensor.encodings if not is_raw]
+        rows += [("", order)] if (order := dim_order_text(tensor)) else []
         rows += words.value_rows(tensor) if is_raw else []
         return Card(
             unit.key,
@@ -41,10 +43,11 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
     path = unit.modules[-1].path if unit.modules else ""
     module = "" if path == inside else relative_path(path, inside)
     ids = " ".join(unit.ids) if len(ops) <= 3 else f"{ops[0].id}…{ops[-1].id}"
+    results: list[Row] = []
     if is_raw:
-        rows, results = list(words.raw_rows(ops[0], graph)), []
+        rows = list(words.raw_rows(ops[0], graph))
     elif ops[0].role == "mismatch":
-        rows, results = list(words.mismatch_rows(ops[0], graph)), []
+        rows = list(words.mismatch_rows(ops[0], graph))
     else:
         rows, results = list(words.operand_rows(ops, graph)), list(words.result_rows(ops, graph))
     return Card(
@@ -55,7 +58,7 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
         rows=_capped(rows + results),
         ids=tuple(unit.ids),
         tooltip="\n".join(_tooltip(op, graph) for op in ops[:6]),
-        gist=_gist(results),
+        gist=_gist(results) + ("precision unknown",) * (_kind(ops) == "unknown"),
         weight_bits=_weight_bits(ops, graph),
     )
 
@@ -133,7 +136,9 @@ def _kind(ops: Sequence[Op]) -> CardKind:
         return "mismatch"
     deciding = [op for op in ops if op.role == "compute" and op.precision != "integer"] or ops[-1:]
     precisions = {op.precision or "integer" for op in deciding}
-    return precisions.pop() if len(precisions) == 1 else "mixed"
+    if len(precisions) == 1:
+        return precisions.pop()
+    return "mixed" if "quantized" in precisions else "unknown"
 
 
 def _title(ops: Sequence[Op]) -> str:
@@ -162,16 +167,15 @@ def _output_card(key: str, output: Output, graph: Graph) -> Card:
 def _inventory(ops: Sequence[Op]) -> str:
     heavy = Counter(op.title for op in ops if op.family in PRODUCTS)
     compute = [op for op in ops if op.role == "compute" and op.precision != "integer"]
-    quantized = sum(op.precision == "quantized" for op in compute)
+    counts = Counter(op.precision for op in compute)
     parts = [counted(len(ops), "op"), *(f"{n} {title}" for title, n in heavy.most_common(2))]
-    return ", ".join(parts) + (f"; {quantized} quantized" if quantized else "")
+    kinds = [f"{counts[kind]} {kind}" for kind in ("quantized", "unknown") if counts[kind]]
+    return "; ".join([", ".join(parts), *kinds])
 
 
 def _weight_bits(ops: Sequence[Op], graph: Graph) -> tuple[int, ...]:
-    operands = (operand for op in ops for operand in op.operands)
-    found = {
-        o.encoding.bits for o in operands if o.encoding and is_layer_weight(graph.tensor[o.tensor])
-    }
+    weights = (o for op in ops for o in op.operands if is_layer_weight(graph.tensor[o.tensor]))
+    found = {each.encoding.bits for each in weights if each.encoding and not each.encoding.is_off}
     return tuple(sorted(filter(None, found)))
 
 

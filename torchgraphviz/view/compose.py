@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice, pairwise
 
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.listing import backend_of
 from torchgraphviz.ir.op import Op, id_order
 from torchgraphviz.ir.text import counted, shortened
 from torchgraphviz.view.cards import entry_card, exit_card, group_card, relative_path, unit_card
@@ -123,8 +124,8 @@ class Composer:
 
 def _with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
     """Says who runs the card's ops. Shapes and indices are cheap wherever they are worked out."""
-    backends = [graph.scope[op.scope].backend for op in ops]
-    left = [op for op, backend in zip(ops, backends, strict=True) if backend is None]
+    backends = [backend_of(op, graph) for op in ops]
+    left = [op for op in ops if not (backend_of(op, graph) or op.family == "delegate")]
     costly = [op for op in left if op.role == "compute" and op.precision != "integer"]
     backend = ", ".join(dict.fromkeys(filter(None, backends)))
     if backend and left:
@@ -135,6 +136,9 @@ def _with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
     if costly and len(ops) > 1:
         counts = Counter(op.title for op in costly).most_common()
         fallback += ": " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts)
+    reasons = dict.fromkeys(op.fallback_reason for op in costly if op.fallback_reason)
+    if len(reasons) == 1 and all(op.fallback_reason for op in costly):
+        fallback += f" ({next(iter(reasons))})"
     return replace(card, backend=backend, fallback=fallback)
 
 

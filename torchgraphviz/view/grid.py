@@ -227,7 +227,7 @@ def _with_worst(cell: Cell, ids: Iterable[str], errors: Mapping[str, float]) -> 
 
 def _width(encoding: Encoding | None) -> str:
     """`8`, `f8` for float8, `?` if the program does not say, and nothing if it is not quantized."""
-    if encoding is None:
+    if encoding is None or encoding.is_off:
         return ""
     return f"{'f' if is_float(encoding.dtype) else ''}{encoding.bits or '?'}"
 

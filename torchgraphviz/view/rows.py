@@ -7,6 +7,7 @@ from torchgraphviz.ir.dtypes import is_float, is_narrow
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.families import KEEPS_VALUES
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.listing import dim_order_text
 from torchgraphviz.ir.op import Op, Operand, refs_in
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import (
@@ -30,6 +31,8 @@ def operand_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     own = {id for op in ops for id in op.results}
     seen = set()
     for op in ops:
+        if op.precision == "unknown":
+            yield "precision", "unknown"
         if "equation" in op.arguments:
             yield "equation", shortened(str(op.arguments["equation"]), 50)
         for operand in op.operands:
@@ -49,7 +52,7 @@ def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     scaled = [each for each in read if each.encoding and not each.mismatch]
     told: dict[Encoding, str] = {}
     for operand in scaled:
-        if operand.encoding and operand.encoding.summary:
+        if operand.encoding and operand.encoding.summary and not operand.encoding.is_off:
             is_stored = graph.tensor[operand.tensor].is_stored
             whose = f"scale of {operand.name if is_stored else operand.tensor}"
             is_clear = len(scaled) == 1 and not is_stored
@@ -59,7 +62,7 @@ def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
         label, tensor = f"out.{index}" if len(results) > 1 else "out", graph.tensor[id]
         yield from tensor_rows(label, tensor, told)
         for encoding in tensor.encodings:
-            if encoding.summary:
+            if encoding.summary and not encoding.is_off:
                 told.setdefault(encoding, f"scale of {label}")
 
 
@@ -68,21 +71,26 @@ def tensor_rows(
 ) -> Iterator[Row]:
     """`told` has the words that stand for encodings whose numbers are in the picture already."""
     encodings, told = list(tensor.encodings), told or {}
-    # A run-time encoding is applied by the reader, so the result itself is still float.
-    if encodings and encodings[0].scheme != "dynamic":
+    # A run-time encoding is applied by the reader, and one that is off by nobody,
+    # so the result itself is still float.
+    if encodings and encodings[0].scheme != "dynamic" and not encodings[0].is_off:
         own = encodings.pop(0)
         yield label, f"{type_text(tensor, own)}  {told.get(own) or parameters_text(own)}"
     else:
         yield label, type_text(tensor)
     for other in encodings:
         yield "as", f"{dtype_text(other)}  {told.get(other) or parameters_text(other)}"
+    if order := dim_order_text(tensor):
+        yield "", order
 
 
 def which_encoding(encoding: Encoding, tensor: Tensor) -> str:
     """As few words as tell one of a tensor's encodings from its others."""
     dtype = dtype_text(encoding)
     is_clear = [each for each in tensor.encodings if dtype_text(each) == dtype] == [encoding]
-    return dtype if is_clear and not tensor.is_stored else encoding_text(encoding)
+    return (
+        dtype if is_clear and not (tensor.is_stored or encoding.is_off) else encoding_text(encoding)
+    )
 
 
 def integer_dtype(encoding: Encoding) -> str | None:
@@ -95,9 +103,9 @@ def range_rows(label: str, encodings: Iterable[Encoding]) -> Iterator[Row]:
     extremes: dict[str, list[float]] = defaultdict(list)
     for encoding in encodings:
         scheme = "" if encoding.scheme == "per-tensor" else scheme_text(encoding)
-        summary = encoding.summary
-        ends = [summary.scale_min, summary.scale_max] if summary else []
-        extremes[f"{dtype_text(encoding)} {scheme}".strip()] += ends
+        form = f"{dtype_text(encoding)} {scheme}".strip() + ", switched off" * encoding.is_off
+        summaries = filter(None, (encoding.summary, encoding.without_nan.summary))
+        extremes[form] += [end for each in summaries for end in (each.scale_min, each.scale_max)]
     for form, ends in extremes.items():
         numbers = [end for end in ends if end == end]
         parts = [range_text(min(numbers), max(numbers))] if numbers else []
@@ -151,6 +159,8 @@ def _weight_rows(tensor: Tensor, operand: Operand, op: Op) -> Iterator[Row]:
     for other in tensor.encodings:
         if other != encoding:
             yield "also", encoding_text(other)
+    if order := dim_order_text(tensor):
+        yield "", order
     is_learned = tensor.role == "parameter" or operand.name in ("weight", "bias")
     if not is_learned and op.family != "batch_norm":
         # Samples of a table that is only sliced, such as RoPE's, would make its card the largest.

@@ -31,7 +31,8 @@ def split_if_long(picture: Picture, graph: Graph) -> Picture:
     for number, (start, end) in enumerate(zip(cuts, [*cuts[1:], len(cards)], strict=True), 1):
         part = Frame(f"part {number}", "part", f"part {number} of {len(cuts)}")
         framed |= {c.key: replace(c, frames=(part, *c.frames)) for c in cards[start:end]}
-    edges, by_name = [], defaultdict(list)
+    edges = []
+    by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for edge in picture.edges:
         if framed[edge.source].frames[0] == framed[edge.target].frames[0]:
             edges.append(edge)

@@ -107,4 +107,5 @@ def _form(tensor: Tensor) -> Hashable:
 
 def _encoding_form(encoding: Encoding) -> Hashable:
     block = encoding.block if encoding.is_static else None
-    return encoding.scheme, encoding.dtype, encoding.qmin, encoding.qmax, encoding.axis, block
+    limits = encoding.qmin, encoding.qmax
+    return encoding.scheme, encoding.dtype, limits, encoding.axis, block, encoding.is_off

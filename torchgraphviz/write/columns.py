@@ -19,6 +19,7 @@ _DETAILS = (
     Column("axis", 6),
     Column("block", 9),
     Column("stored_dtype"),
+    Column("dim_order", 12),
     Column("op", 26),
     Column("graph", 16),
     Column("role", 11),

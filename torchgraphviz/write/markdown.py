@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from torchgraphviz.analysis.coverage import compute_ops, headline
+from torchgraphviz.analysis.coverage import compute_ops, fallback_ops, headline, packed_size
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import LOCAL_ERROR_NOTE, Measurement, share_text
+from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.text import counted, encoding_text, shape_text
+from torchgraphviz.ir.text import bytes_text, counted, encoding_text, shape_text
 from torchgraphviz.view.error_marks import error_marks
 from torchgraphviz.view.grid import LEGEND, Cell, Grid, block_grids
 from torchgraphviz.view.marks import finding_marks
@@ -42,6 +43,7 @@ def model_markdown(
             f"**{text(headline(graph, findings))}**",
             *(findings_blocks("Findings", findings) if findings else ["No findings."]),
             *(_worst_tensors(measurement) if measurement else []),
+            *_fallbacks(graph),
             *_grids(block_grids(graph, measurement)),
             *overview_blocks(graph, marks),
             _ops(graph),
@@ -66,7 +68,9 @@ def _quality(graph: Graph, measurement: Measurement) -> list[str]:
         remark += " **Real inputs will give other figures.**"
     if len(by_output) > _MOST_OUTPUTS:
         remark += f" `measure` gives all {len(by_output):,} outputs."
-    return [f"**{' · '.join(parts or ['Output not measured'])}**", remark]
+    size = packed_size(graph)
+    packed = "packed size unknown" if size is None else f"{bytes_text(size)} packed"
+    return [f"**{' · '.join(parts) or 'Output not measured'} · {packed}**", remark]
 
 
 def _worst_tensors(measurement: Measurement) -> list[str]:
@@ -134,15 +138,31 @@ def _grid_rows(grid: Grid) -> list[list[str]]:
     ]
 
 
+def _fallbacks(graph: Graph) -> list[str]:
+    """Only those that compute: reshapes and indices are cheap wherever they run."""
+    computing = {op.id for op in compute_ops(graph)}
+    alike: dict[tuple[str, str], list[Op]] = defaultdict(list)
+    for op in fallback_ops(graph):
+        if op.id in computing:
+            alike[op.title, op.fallback_reason].append(op)
+    rows = (
+        [code(title), f"{len(ops):,}", place(ops[0].id, ops[0].name, ops[0].module), text(why, 200)]
+        for (title, why), ops in sorted(alike.items(), key=lambda each: -len(each[1]))
+    )
+    body = table(("Op", "Count", "First", "Reason"), rows, len(alike), 2_000, 10)
+    return ["### Outside every delegate", body] if alike else []
+
+
 def _ops(graph: Graph) -> str:
     ops = compute_ops(graph)
     totals = Counter(op.title for op in ops)
-    quantized = Counter(op.title for op in ops if op.precision == "quantized")
+    counts = Counter((op.title, str(op.precision)) for op in ops)
+    kinds = ["quantized", "float"] + ["unknown"] * any(op.precision == "unknown" for op in ops)
     rows = (
-        [code(title), f"{quantized[title]:,}", f"{total - quantized[title]:,}"]
-        for title, total in totals.most_common()
+        [code(title), *(f"{counts[title, kind]:,}" for kind in kinds)]
+        for title, _ in totals.most_common()
     )
-    body = table(("Op", "Quantized", "Float"), rows, len(totals), 2_000)
+    body = table(["Op", *map(str.capitalize, kinds)], rows, len(totals), 2_000)
     return folded("Compute ops", len(ops), body)
 
 
@@ -155,5 +175,5 @@ def _encodings(title: str, tensors: Sequence[Tensor]) -> str:
         ]
         for tensor in tensors
     )
-    body = table(("Tensor", "Shape", "Encoding"), rows, len(tensors), 6_500)
+    body = table(("Tensor", "Shape", "Encoding"), rows, len(tensors), 5_500)
     return folded(title, len(tensors), body)

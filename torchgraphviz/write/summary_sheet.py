@@ -8,7 +8,14 @@ from typing import Any
 from openpyxl.chart import LineChart, Reference
 from openpyxl.styles import Alignment, Font
 
-from torchgraphviz.analysis.coverage import compute_ops, headline, ops_by_backend
+from torchgraphviz.analysis.coverage import (
+    compute_ops,
+    coverage_of,
+    headline,
+    ops_by_backend,
+    packed_size,
+)
+from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.text import counted, dtype_text
 from torchgraphviz.write.sheets import BOLD, HEADER_FILL, add_chart, cell
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables
@@ -35,7 +42,8 @@ def fill_summary(sheet: Any, tables: Tables) -> None:
             style = {"font": BOLD, "fill": HEADER_FILL}
             pairs = zip(headers, sides, strict=True)
             rows += [[], [cell(sheet, h, alignment=Alignment(side), **style) for h, side in pairs]]
-            rows += [[_number_cell(sheet, value) for value in row] for row in body]
+            for label, *values in body:
+                rows.append([cell(sheet, label), *(_number_cell(sheet, each) for each in values)])
     for row in rows:
         sheet.append(row)
     if ranges:
@@ -46,7 +54,9 @@ def _number_cell(sheet: Any, value: object) -> Any:
     if isinstance(value, float):
         is_ordinary = value == 0 or 0.01 <= abs(value) < 1e6
         return cell(sheet, value, number_format="0.000" if is_ordinary else "0.000E+00")
-    return cell(sheet, value, number_format="#,##0") if type(value) is int else cell(sheet, value)
+    if isinstance(value, int):
+        return cell(sheet, value, number_format="#,##0")
+    return cell(sheet, value, alignment=Alignment("right"))
 
 
 def _remarks(tables: Tables) -> Iterator[str]:
@@ -72,22 +82,36 @@ def _remarks(tables: Tables) -> Iterator[str]:
 
 def _sections(tables: Tables) -> Iterator[Section]:
     graph = tables.graph
-    ops = compute_ops(graph)
-    floats = Counter(op.title for op in ops if op.precision != "quantized")
-    coverage: list[Sequence[object]] = [
-        ("quantized", len(ops) - floats.total()),
-        ("float", floats.total()),
-    ]
-    yield ("Compute ops", "count"), coverage + [(f"    {t}", n) for t, n in _top(floats)]
+    coverage, ops = coverage_of(graph), compute_ops(graph)
+    shares = {
+        "compute ops": coverage.ops,
+        "MACs": coverage.macs,
+        "weight bytes": coverage.weight_bytes,
+    }
+    yield (
+        ("Coverage", "quantized", "of", "share"),
+        [
+            (name, *share, str(share) if share.total else None) if share else (name, "unknown")
+            for name, share in shares.items()
+        ],
+    )
+    counts: list[Sequence[object]] = [("quantized", coverage.ops.quantized)]
+    for precision in ("float", "unknown"):
+        titles = Counter(op.title for op in ops if op.precision == precision)
+        if titles or precision == "float":
+            counts += [(precision, titles.total()), *((f"    {t}", n) for t, n in _top(titles))]
+    yield ("Compute ops", "count"), counts
     found = Counter(f"{finding.severity}: {finding.rule}" for finding in tables.findings)
     yield ("Findings", "count"), list(found.items())
     activations, weights = (
-        Counter(entry.encoding.scheme if entry.encoding else "none" for entry in entries)
+        Counter(_scheme(entry.encoding) for entry in entries)
         for entries in (tables.activations, tables.weights)
     )
     schemes = sorted(activations | weights)
     yield ("Scheme", "activations", "weights"), [(s, activations[s], weights[s]) for s in schemes]
     yield ("Weights by stored dtype", "tensors", "bytes"), _sizes(tables)
+    size = packed_size(graph)
+    yield ("Packed size", "bytes"), [("weights in use", "unknown" if size is None else size)]
     backends = ops_by_backend(graph)
     if any(scope.kind == "delegate" for scope in graph.scopes):
         for backend in sorted(backends.keys() - {None}, key=str):
@@ -95,6 +119,10 @@ def _sections(tables: Tables) -> Iterator[Section]:
         yield ("Not delegated (fell back)", "ops"), list(_top(backends[None])) or [("none", 0)]
     sizes: list[Sequence[object]] = [(s.name, s.low, s.high, s.value) for s in graph.symbols]
     yield ("Symbolic size", "lowest", "highest", "bound to"), sizes
+
+
+def _scheme(encoding: Encoding | None) -> str:
+    return encoding.scheme + ", switched off" * encoding.is_off if encoding else "none"
 
 
 def _top(counts: Counter[str]) -> Iterator[tuple[str, int]]:

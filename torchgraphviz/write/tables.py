@@ -9,9 +9,11 @@ from torchgraphviz.analysis.cost import op_costs
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.listing import backend_of, dim_order_text
 from torchgraphviz.ir.op import Argument, Op, Ref
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import arguments_text, samples_text, shape_text
+from torchgraphviz.ir.weights import packed_bytes
 from torchgraphviz.view.rows import integer_dtype
 from torchgraphviz.write.columns import ACTIVATION_COLUMNS, WEIGHT_COLUMNS
 from torchgraphviz.write.columns import FINDING_COLUMNS as FINDING_COLUMNS
@@ -96,6 +98,8 @@ class Tables:
         for entry in self.weights:
             tensor, stats = entry.tensor, entry.tensor.stats
             more: dict[str, object] = {"bytes": tensor.nbytes, "node": tensor.node}
+            if not tensor.encodings or entry.encoding is tensor.encodings[0]:
+                more["packed_bytes"] = packed_bytes(tensor)
             if stats:
                 more |= {"min": stats.low, "max": stats.high, "samples": samples_text(tensor)}
             yield self._row(entry, WEIGHT_COLUMNS, more)
@@ -120,7 +124,7 @@ class Tables:
                 spent = [macs, (cost and sum(cost.parameter_bytes.values())) or None]
                 arguments = arguments_text(_listed_arguments(op, self.graph), self.graph.tensor)
                 named = [op.id, op.name, op.target, op.module, op.precision]
-                backend = self.graph.scope[op.scope].backend
+                backend = backend_of(op, self.graph)
                 yield [*named, backend, op.role, inputs, *spent, op.scope, arguments, op.source]
 
     @cached_property
@@ -160,6 +164,7 @@ class Tables:
             "shape": shape_text(tensor.shape) if tensor.size is None else tensor.size,
             "dtype": (encoding and integer_dtype(encoding)) or tensor.dtype,
             "stored_dtype": (encoding and encoding.dtype) or tensor.dtype,
+            "dim_order": dim_order_text(tensor) and shape_text(tensor.dim_order),
             "scheme": encoding.scheme if encoding else "none",
             "findings": self._findings_cell(tensor.id),
             **more,
@@ -169,7 +174,7 @@ class Tables:
             if (start := self.listed.get((tensor.id, encoding))) is not None:
                 cells["count"] = Link(entry.channel_count, *channel_sheet(start))
             elif entry.channel_count:
-                cells["note"] = f"not on Channels; see Summary. {encoding.note}".strip()
+                cells["note"] = f"not on Channels; see Summary. {cells['note']}".strip()
         return [cells.get(column.name) for column in columns]
 
     def _role(self, tensor: Tensor) -> str:
@@ -212,6 +217,8 @@ def _encoding_cells(encoding: Encoding) -> dict[str, object]:
     cells: dict[str, object] = {
         name: getattr(encoding, name) for name in ("bits", "axis", "qmin", "qmax", "note")
     }
+    if encoding.is_off:
+        cells["note"] = f"switched off: values pass as they are. {encoding.note}".strip()
     cells["block"] = shape_text(encoding.block)
     if summary := encoding.summary:
         for name in ("count", "scale_min", "scale_max", "real_min", "real_max"):
