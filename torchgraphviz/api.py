@@ -11,7 +11,7 @@ from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement, Metric
-from torchgraphviz.loading import read
+from torchgraphviz.loading import DataFiles, data_paths, read
 from torchgraphviz.report import Report
 from torchgraphviz.view.focus import select
 from torchgraphviz.view.marks import finding_marks
@@ -41,12 +41,14 @@ def draw_graph(
     metric: Metric | None = None,
     measurement: Measurement | None = None,
     title: str | None = None,
+    names: object = None,
+    weights: DataFiles = (),
 ) -> Report:
     """Write a diagram of a program and a workbook of its scales. The program is not changed.
 
     Args:
         program: An ExportedProgram, an fx GraphModule, an ExecuTorch program manager, a list of
-            QNN op wrappers, the path of a `.pt2` archive or a snapshot, or a graph from `read`.
+            QNN op wrappers, the path of a `.pt2`, a `.pte` or a snapshot, or a graph from `read`.
         path: The stem of the files. With an extension, such as `out/model.png`, that format alone.
         formats: Any of svg, png, pdf, dot, xlsx, html, md and json. By default svg and xlsx.
         view: `auto` folds until the picture fits a PR; `full` shows every op; `raw` every node.
@@ -61,9 +63,12 @@ def draw_graph(
         metric: What to judge the output by, as in `measure`. Needs `inputs` or `measurement`.
         measurement: What `measure` returned for this program, to show without running it again.
         title: The heading of every file, in place of the model's name.
+        names: For a `.pte` or QNN's wrappers, the ETRecord or program that gives their modules.
+        weights: For a `.pte`, the `.ptd` files that do not lie beside it.
     """
     paths = output_paths(path, formats := _reusable(formats), FORMATS, DEFAULT_FORMATS)
-    refuse_overwriting(paths.values(), [program, reference, inputs])
+    weights = data_paths(weights)
+    refuse_overwriting(paths.values(), [program, reference, inputs, names, *weights])
     _require_choice("view", view, VIEWS)
     _require_choice("channels", channels, ("auto", "all"))
     if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
@@ -78,7 +83,7 @@ def draw_graph(
         raise OptionError("Pass inputs= to measure the program, or measurement=, but not both.")
     if metric is not None and inputs is None and measurement is None:
         raise OptionError("metric= is for a measured program. Pass inputs= as well.")
-    graph = read(program, sizes=sizes)
+    graph = read(program, sizes=sizes, names=names, weights=weights)
     if inputs is not None:
         from torchgraphviz.run import measure
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from torchgraphviz.api import FORMATS, VIEWS, draw_graph
-from torchgraphviz.cli.options import progress, size_options
+from torchgraphviz.cli.options import names_option, progress, size_options, weights_option
 from torchgraphviz.cli.streams import show_finding
 from torchgraphviz.ir.text import printable
 
@@ -40,6 +40,8 @@ _MOST_FINDINGS = 20
     "--focus", help="Only a module path or glob, a name, an id, an op type or source text."
 )
 @size_options
+@names_option
+@weights_option
 @click.option(
     "--channels",
     type=click.Choice(["auto", "all"]),

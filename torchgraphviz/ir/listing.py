@@ -8,7 +8,7 @@ from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import encoding_text, printable, shape_text
 
 if TYPE_CHECKING:
-    from torchgraphviz.ir.graph import Graph
+    from torchgraphviz.ir.graph import Graph, Scope
 
 COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
 _WIDEST_ALIGNED = 44
@@ -51,10 +51,14 @@ def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]
 
 
 def backend_of(op: Op, graph: "Graph") -> str | None:
-    """A delegate that cannot be looked into is one op, which its own backend runs."""
-    inner = (scope for scope in graph.scopes if scope.caller == op.id and scope.kind == "delegate")
-    scope = next(inner, None) if op.family == "delegate" else None
-    return (scope or graph.scope[op.scope]).backend
+    return (opaque_delegate(op, graph) or graph.scope[op.scope]).backend
+
+
+def opaque_delegate(op: Op, graph: "Graph") -> "Scope | None":
+    """A delegate that cannot be looked into is one op, which stands for this empty scope."""
+    if op.family != "delegate":
+        return None
+    return next((scope for scope in graph.scopes if scope.caller == op.id), None)
 
 
 def dim_order_text(tensor: Tensor) -> str:

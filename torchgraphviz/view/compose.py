@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 
+from torchgraphviz.analysis.storage import has_delegate
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.listing import backend_of
 from torchgraphviz.ir.op import Op, id_order
@@ -34,7 +35,7 @@ class Composer:
         self._graph, self._is_raw = graph, is_raw
         self._shared = _widely_shared(graph)
         self._readers = readers_of(graph)
-        self._has_delegates = any(scope.kind == "delegate" for scope in graph.scopes)
+        self._has_delegates = has_delegate(graph)
         self.marks: dict[str, list[Mark]] = defaultdict(list)
         """By the id of the op or input whose card shows them."""
         for mark in marks:

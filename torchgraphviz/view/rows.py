@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from torchgraphviz.ir.dtypes import is_float, is_narrow
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.families import KEEPS_VALUES
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.listing import dim_order_text
+from torchgraphviz.ir.graph import Graph, Scope
+from torchgraphviz.ir.listing import dim_order_text, opaque_delegate
 from torchgraphviz.ir.op import Op, Operand, refs_in
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import (
     argument_text,
+    bytes_text,
     dtype_text,
     encoding_text,
     number_text,
@@ -33,6 +34,8 @@ def operand_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     for op in ops:
         if op.precision == "unknown":
             yield "precision", "unknown"
+        if delegate := opaque_delegate(op, graph):
+            yield from _delegate_rows(delegate, graph)
         if "equation" in op.arguments:
             yield "equation", shortened(str(op.arguments["equation"]), 50)
         for operand in op.operands:
@@ -147,6 +150,18 @@ def value_rows(tensor: Tensor, encoding: Encoding | None = None) -> list[Row]:
     if stats.low == stats.high:
         return [("value", extent)]
     return [("range", extent), ("samples", ", ".join(map(number_text, numbers[2:])))]
+
+
+def _delegate_rows(delegate: Scope, graph: Graph) -> Iterator[Row]:
+    """Partitions mostly share their compile specs, which only the first of them lists."""
+    if delegate.size is not None:
+        yield "compiled", bytes_text(delegate.size)
+    specs = delegate.compile_specs
+    first = next(scope for scope in graph.scopes if scope.compile_specs == specs)
+    if specs and first is not delegate:
+        yield "specs", f"as {first.caller}"
+    else:
+        yield from ((shortened(key, 22), shortened(value, 50)) for key, value in specs)
 
 
 def _weight_rows(tensor: Tensor, operand: Operand, op: Op) -> Iterator[Row]:

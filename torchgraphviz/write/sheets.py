@@ -23,7 +23,7 @@ MAX_ROWS = 1_048_576
 SCALE_FORMAT = "0.000000E+00"
 BOLD = Font("Calibri", 11, bold=True)
 HEADER_FILL = PatternFill("solid", fgColor="DFEBFB")
-_LINK_FONT = Font("Calibri", 11, color="0969DA", underline="single")
+LINK_FONT = Font("Calibri", 11, color="0969DA", underline="single")
 _SIZE_STOPS = {
     "start_type": "min",
     "start_color": "FFFFFF",
@@ -85,7 +85,7 @@ class Book(Workbook):
         body = self._bodies[sheet] = Body(
             self._scratch.enter_context(tempfile.TemporaryFile()),  # noqa: SIM115
             styles=[_style_id(sheet, column) for column in columns],
-            link_style=cell(sheet, 0, font=_LINK_FONT).style_id,
+            link_style=cell(sheet, 0, font=LINK_FONT).style_id,
             shade_style=lambda colour: cell(sheet, 0, fill=PatternFill("solid", colour)).style_id,
         )
         body.extend(rows)

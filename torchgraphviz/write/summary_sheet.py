@@ -7,6 +7,7 @@ from typing import Any
 
 from openpyxl.chart import LineChart, Reference
 from openpyxl.styles import Alignment, Font
+from openpyxl.worksheet.hyperlink import Hyperlink
 
 from torchgraphviz.analysis.coverage import (
     compute_ops,
@@ -15,27 +16,39 @@ from torchgraphviz.analysis.coverage import (
     ops_by_backend,
     packed_size,
 )
+from torchgraphviz.analysis.storage import arena_bytes, bytes_by_kind, has_delegate
 from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.ir.text import counted, dtype_text
-from torchgraphviz.write.sheets import BOLD, HEADER_FILL, add_chart, cell
+from torchgraphviz.write.sheets import BOLD, HEADER_FILL, LINK_FONT, add_chart, cell
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables
 
 Section = tuple[Sequence[str], list[Sequence[object]]]
 _MOST_LISTED = 40
+_LINKED = ("Findings", "Error", "Blocks", "Fallbacks", "Sizes", "Memory")
+"""The sheets that not every workbook has."""
 
 
-def fill_summary(sheet: Any, tables: Tables) -> None:
+def fill_summary(sheet: Any, tables: Tables, measurement: Measurement | None) -> None:
+    """It links to the other sheets, so it is filled last."""
     graph = tables.graph
-    for letter, width in zip("ABCD", (38, 16, 16, 16), strict=True):
+    for letter, width in zip("ABCD", (42, 16, 16, 16), strict=True):
         sheet.column_dimensions[letter].width = width
     sheet.sheet_view.showGridLines = False
     sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
     sheet.sheet_properties.pageSetUpPr.fitToPage = True
     rows = [[cell(sheet, graph.name, font=Font("Calibri", 16, bold=True))]]
     rows += [[cell(sheet, line)] for line in (headline(graph, tables.findings), *_remarks(tables))]
+    rows.append([_link(sheet, name) for name in sheet.parent.sheetnames if name in _LINKED])
     chart_row = len(rows) + 2
     ranges = _activation_ranges(tables)
-    sections = [*_sections(tables), (("Activation ranges", "real_min", "real_max"), ranges)]
+    sections = [
+        *_quality(measurement),
+        *_sections(tables),
+        *_storage(graph),
+        (("Activation ranges", "real_min", "real_max"), ranges),
+    ]
     for headers, body in sections:
         if body:
             sides = ["left"] + ["right"] * (len(headers) - 1)
@@ -80,6 +93,32 @@ def _remarks(tables: Tables) -> Iterator[str]:
         yield f"Channels lists all {tables.channel_total:,} per-channel and per-block scales."
 
 
+def _link(sheet: Any, name: str) -> Any:
+    made = cell(sheet, name, font=LINK_FONT)
+    made.hyperlink = Hyperlink(ref="", location=f"'{name}'!A1")
+    return made
+
+
+def _quality(measurement: Measurement | None) -> Iterator[Section]:
+    if measurement:
+        rows: list[Sequence[object]] = [
+            (f"{each.label} of {each.output or 'the outputs'}", each.value_text)
+            for each in measurement.metrics[:_MOST_LISTED]
+        ]
+        if rows:
+            rows.append((f"Against {measurement.baseline_text}, on {measurement.data_text}.",))
+        yield ("Output", "value"), rows
+
+
+def _storage(graph: Graph) -> Iterator[Section]:
+    yield ("File, by kind", "bytes"), list(bytes_by_kind(graph.parts))
+    if graph.memory:
+        yield (
+            ("Planned memory, without delegates' own", "bytes"),
+            list(arena_bytes(graph.memory).items()),
+        )
+
+
 def _sections(tables: Tables) -> Iterator[Section]:
     graph = tables.graph
     coverage, ops = coverage_of(graph), compute_ops(graph)
@@ -113,7 +152,7 @@ def _sections(tables: Tables) -> Iterator[Section]:
     size = packed_size(graph)
     yield ("Packed size", "bytes"), [("weights in use", "unknown" if size is None else size)]
     backends = ops_by_backend(graph)
-    if any(scope.kind == "delegate" for scope in graph.scopes):
+    if has_delegate(graph):
         for backend in sorted(backends.keys() - {None}, key=str):
             yield (f"Taken by {backend}", "ops"), list(_top(backends[backend]))
         yield ("Not delegated (fell back)", "ops"), list(_top(backends[None])) or [("none", 0)]

@@ -11,6 +11,7 @@ from torchgraphviz.write import tables as t
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.sheet_rows import Link, Shaded
 from torchgraphviz.write.sheets import Column, new_workbook
+from torchgraphviz.write.storage_sheets import add_storage_sheets
 from torchgraphviz.write.summary_sheet import fill_summary
 
 
@@ -18,7 +19,7 @@ def write_workbook(path: Path, contents: Contents) -> None:
     graph = contents.graph
     tables = t.Tables(graph, contents.findings, contents.selected, contents.all_channels)
     with new_workbook(path) as book:
-        fill_summary(book.create_sheet("Summary"), tables)
+        summary = book.create_sheet("Summary")
         fitted = _fitted(columns.ACTIVATION_COLUMNS, tables.activations)
         book.add_table("Activations", fitted, tables.activation_rows())
         fitted = _fitted(columns.WEIGHT_COLUMNS, tables.weights)
@@ -33,8 +34,10 @@ def write_workbook(path: Path, contents: Contents) -> None:
         for number, grid in enumerate(block_grids(graph, contents.measurement), 1):
             name = "Blocks" if number == 1 else f"Blocks {number}"
             book.add_table(name, _grid_columns(grid), _grid_rows(grid, tables.links), 1)
+        add_storage_sheets(book, graph)
         for add_sheet in contents.more_sheets:
             add_sheet(book)
+        fill_summary(summary, tables, contents.measurement)
 
 
 def _fitted(given: Sequence[Column], entries: Sequence[t.Entry]) -> list[Column]:
