@@ -8,6 +8,7 @@ from openpyxl.chart import BarChart, LineChart, Reference
 from openpyxl.chart.series_factory import SeriesFactory
 from openpyxl.utils import get_column_letter
 
+from torchgraphviz.analysis.coverage import fallback_ops
 from torchgraphviz.analysis.storage import (
     NOT_PLANNED,
     arena_bytes,
@@ -70,19 +71,16 @@ def add_storage_sheets(book: Book, graph: Graph) -> None:
 
 
 def _fallback_rows(graph: Graph) -> Iterator[list[object]]:
-    for op in graph.ops:
-        is_kernel = op.family not in ("delegate", "control", "carry")
-        is_kernel &= not op.target.startswith("memory.")
-        if op.is_shown and is_kernel and graph.scope[op.scope].backend is None:
-            reason = op.fallback_reason or _NO_REASON
-            yield [op.id, op.title, op.module, reason, op.source and str(op.source)]
+    for op in fallback_ops(graph):
+        reason = op.fallback_reason or _NO_REASON
+        yield [op.id, op.title, op.module, reason, op.source and str(op.source)]
 
 
 def _add_sizes(book: Book, graph: Graph) -> None:
     parts = sorted(graph.parts, key=lambda part: -part.bytes)
     total, kinds = sum(part.bytes for part in parts), bytes_by_kind(parts)
     rows = [_size_row(part, total, graph) for part in parts]
-    rows = [[*row, *kind] for row, kind in zip_longest(rows, kinds, fillvalue=())]
+    rows = [[*row, *kind] for row, kind in zip_longest(rows, kinds, fillvalue=(None, None))]
     columns = [c.fitted(str(row[i]) for row in rows) for i, c in enumerate(_SIZES[:3])]
     sheet = book.add_table("Sizes", [*columns, *_SIZES[3:]], rows, 1)
     largest = min(len(parts), _PARTS_CHARTED)

@@ -17,6 +17,7 @@ from torchgraphviz.analysis.checks.context import (
     for_each,
     have_same_numbers,
     numbers_of,
+    ops_of,
     summary_of,
 )
 from torchgraphviz.analysis.checks.layers import Layer, layers
@@ -26,12 +27,16 @@ from torchgraphviz.ir.dtypes import is_real, normal_range, widened
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import own_encoding, read_as
 from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import encoding_text, number_text, range_text
 from torchgraphviz.ir.values import sample_positions
 
 _INT8 = (-128, 127)
 _PROBES = 256
 _DOES_NOT_LOAD = "XNNPACK does not load that"
+_ALL_OR_NONE = (
+    "The results are garbage. Quantize the tensor to int8 for all the ops that read it, or for none."
+)
 
 
 def backend_refuses(context: Context) -> Iterator[Answer]:
@@ -173,39 +178,40 @@ def _runs_on_integers(layer: Layer, context: Context) -> bool:
     return read_as(layer.input, context.graph) is not None
 
 
-@for_each(_ops)
-def _raw_integers(op: Op, context: Context) -> Fault | None:
-    """What `_weight_only` leaves in the file: whole numbers, and scales that nothing reads."""
-    graph = context.graph
-    operand = op.operand("weight") if op.spec.is_kernel and op.family in LAYERS else None
-    weight = graph.tensor[operand.tensor] if operand and not operand.encoding else None
-    if weight is None or not weight.is_stored or not weight.shape or not is_real(weight.dtype):
-        return None
-    unread = (t for t in context.unused if is_real(t.dtype) and (t.shape or (0,))[0] in weight.shape)
-    if not any(unread):
-        return None
+def _weights_beside_unread_scales(context: Context) -> Iterator[tuple[str, Tensor]]:
+    """Float weights in a blob that have as many rows as a constant which nothing reads."""
+    tensors = context.graph.tensor
+    rows = {t.shape[0] for t in tensors.values() if t.is_unused and t.shape and is_real(t.dtype)}
+    for _, op in _ops(context) if rows else ():
+        if op.spec.is_kernel and op.family in LAYERS and (operand := op.operand("weight")):
+            weight = tensors[operand.tensor]
+            if weight.is_stored and is_real(weight.dtype) and rows.intersection(weight.shape or ()):
+                yield weight.id, weight
+
+
+@for_each(_weights_beside_unread_scales)
+def _raw_integers(weight: Tensor, context: Context) -> Fault | None:
+    """What `_weight_only` leaves in the file."""
     values = values_of(weight)
     probes = widened(np.asarray(values.flat[sample_positions(values.size, _PROBES)]))
     if (probes % 1).any() or not 1 < abs(probes).max(initial=0) <= 255:
         return None
     return Fault(
         "error",
-        f"Its weight holds raw integers as {weight.dtype}, and their scales are never read",
+        f"It holds raw integers as {weight.dtype}, and their scales are never read",
         "Lowering does that to a weight-only layer; quantize the activations too, as "
         "Int8DynamicActivationIntxWeightConfig does.",
     )
 
 
-@for_each(_ops)
+@for_each(ops_of("undefined", "reinterpret"))
 def _miswired(op: Op, context: Context) -> Fault | None:
-    advice = (
-        "The results are garbage. This happens to a tensor that is read both quantized and in "
-        "float; quantize all its readers, or none."
-    )
-    if op.family == "undefined":
-        return Fault("error", "Nothing in the delegate writes this tensor", advice)
-    if op.family != "reinterpret":
+    graph, result = context.graph, context.graph.tensor[op.results[0]]
+    if op.family == "reinterpret":
+        before = graph.tensor[op.references()[0][1]]
+        seen = f"At the delegate's edge, the bytes of {before.dtype} are read as {result.dtype}"
+    elif graph.consumers(result.id) or result.id in graph.returned:
+        seen = "It is read, but the delegate that should write it does not"
+    else:
         return None
-    before, after = (context.graph.tensor[id] for id in (op.references()[0][1], op.results[0]))
-    seen = f"At the delegate's edge, the bytes of {before.dtype} are read as {after.dtype}"
-    return Fault("error", seen, advice)
+    return Fault("error", seen, _ALL_OR_NONE)

@@ -1,6 +1,6 @@
 """All that `verify` can tell without running anything."""
 
-from torchgraphviz.analysis.checks import RULES, run_checks
+from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.analysis.shipped.edges import edge_differences, paired_methods
 from torchgraphviz.analysis.shipped.encodings import compare_encodings
 from torchgraphviz.analysis.shipped.names import named_after
@@ -24,8 +24,8 @@ def compare_shipped(shipped: Graph, program: Graph) -> Tally:
     compare_encodings(found, notes)
     compare_weights(found, notes)
     tally = notes.tally()
-    faults = run_checks(named, only=_ABOUT_THE_RUNTIME)
-    tally.findings[:0] = [finding for finding in faults if finding.severity == "error"]
+    errors = (finding for finding in run_checks(named) if finding.severity == "error")
+    tally.findings[:0] = [finding for finding in errors if finding.rule in _ABOUT_THE_RUNTIME]
     opaque = [s.backend for s in shipped.scopes if s.kind == "delegate" and shipped.op[s.caller or ""].results]
     for backend in dict.fromkeys(opaque):
         what = counted(opaque.count(backend), "delegate")

@@ -40,7 +40,7 @@ class Delegates:
         opened = reader(Blob(span, len(arguments), self._container, wiring.name)) if reader else None
         self._container.claims.append(Claim(span, "graph" if opened else "delegate", backend))
         count = len(arguments) - len(opened.outputs) if opened else self._input_count(arguments)
-        operands = [wiring.read(each) for each in arguments[:count]]
+        operands = [wiring.read(each, "delegate") for each in arguments[:count]]
         graph = RawGraph([], [])
         if opened:
             operands = [item(operands, place, "a delegate's input") for place, _ in opened.inputs]

@@ -58,8 +58,11 @@ class Lifetimes:
         return index in self._read
 
     def base_of(self, view: PlanTensor) -> int | None:
-        """The tensor that was last written where this one lies, if it has the same bytes."""
-        index = self._latest.get(view.place) if view.place else None
+        """The tensor that was last written where this one lies, if it has the same bytes.
+
+        A view of a dynamic shape is an instruction of its own.
+        """
+        index = self._latest.get(view.place) if view.place and not view.is_dynamic else None
         base = None if index is None else self._values.tensor(index)
         return index if base and (base.dtype, base.bytes) == (view.dtype, view.bytes) else None
 

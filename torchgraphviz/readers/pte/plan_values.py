@@ -1,6 +1,6 @@
 """The values of one method, which its instructions refer to by index."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchgraphviz.readers.limits import DamageError
@@ -25,6 +25,7 @@ class PlanTensor:
     """Its arena and address, if it is planned."""
     data: Span | None = None
     name: str = ""
+    is_dynamic: bool = False
 
     @property
     def bytes(self) -> int:
@@ -112,4 +113,5 @@ def _tensor(table: Table, container: Container) -> PlanTensor:
         data = container.initial_state(extra["mutable_data_segments_idx"] if extra else 0, index)
     elif index:
         data = container.constant(index)
-    return PlanTensor(layout.dtype, layout.shape, layout.dim_order, place, data, name)
+    is_dynamic = table["shape_dynamism"] != "STATIC"
+    return replace(layout, place=place, data=data, name=name, is_dynamic=is_dynamic)

@@ -19,11 +19,16 @@ class Namer:
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
+        self._taken: set[str] = set()
 
     def __call__(self, word: str) -> str:
         word = re.sub(r"\W", "_", word).strip("_")[:64] or "op"
-        self._counts[word] += 1
-        return word if self._counts[word] == 1 else f"{word}_{self._counts[word] - 1}"
+        name = word
+        while name in self._taken:
+            self._counts[word] += 1
+            name = f"{word}_{self._counts[word]}"
+        self._taken.add(name)
+        return name
 
     def op(self, target: str, arguments: dict[str, Any], results: list[RawValue]) -> RawNode:
         title = target.split(".")[1] if "." in target else target
@@ -38,7 +43,7 @@ class Namer:
         return RawNode(node, name or node, [value], "parameter" if is_learnt else "constant")
 
 
-_ANY_OPERAND = ("self", "input", "other", "mat1", "mat2", "tensors")
+_ANY_OPERAND = ("self", "input", "other", "mat1", "mat2", "tensors", "delegate")
 
 
 @dataclass
@@ -134,7 +139,8 @@ class Wiring:
             return node
         base = None if use.endswith("scratch") else self.lifetimes.base_of(tensor)
         if base is None or base == index:
-            return self.name.op("memory.alloc", {}, [value])
+            # A delegate has no scratch argument: this is an output that its blob has forgotten.
+            return self.name.op("memory.undefined" if use == "delegate" else "memory.alloc", {}, [value])
         self.lifetimes.add_view(index, base)
         arguments = {"self": self._read_in(body, base, use), "size": tensor.shape}
         return self.name.op("memory.view", arguments, [value])

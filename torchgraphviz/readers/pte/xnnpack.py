@@ -75,11 +75,19 @@ class _Reader:
         for node, step in steps:
             self._add_op(node, step)
         count = self._blob.argument_count
-        if sorted(outputs) != list(range(count - len(outputs), count)):
-            raise DamageError("an XNNPACK delegate's outputs are not the last of its arguments")
-        # One output can be declared twice, and then only one of the two is written.
-        ids = [max(outputs[place], key=self._known.__contains__) for place in sorted(outputs)]
-        return Opened(inputs, self._nodes, [self._read(id, "output") for id in ids])
+        if max(outputs, default=0) >= count:
+            raise DamageError("an XNNPACK delegate has more outputs than arguments")
+        places = range(min(outputs, default=count), count)
+        results = [self._output(outputs.get(place, [])) for place in places]
+        return Opened(inputs, self._nodes, results)
+
+    def _output(self, ids: list[int]) -> RawValue:
+        """Lowering can declare an output twice and write one of the two, or forget it."""
+        if ids:
+            return self._read(max(ids, key=self._known.__contains__), "output")
+        value = RawValue(self._container.new_key())
+        self._nodes.append(self._blob.name.op("memory.undefined", {}, [value]))
+        return value
 
     def _add_op(self, node: Table, step: Table) -> None:
         fields, written, notes = step.fields(), [], []
