@@ -3,6 +3,7 @@
 import functools
 import shutil
 from collections import OrderedDict
+from urllib.parse import parse_qsl
 
 import numpy as np
 import openpyxl
@@ -65,6 +66,11 @@ def with_scales(scales, zero_points=None):
     return export(recipes.Fn(forward, w=weight, s=scales, z=zeros), (torch.ones(1, 2),))
 
 
+def chain(length):
+    sines = recipes.Fn(lambda _, x: functools.reduce(lambda y, _: y.sin(), range(length), x))
+    return export(sines, (torch.ones(1),))
+
+
 def launch(playwright):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "These tests need Chromium on PATH."
@@ -108,8 +114,39 @@ def card(page, text):
 
 
 def column(page, name):
-    index = page.locator("th").all_text_contents().index(name)
-    return page.locator(f"tbody td:nth-child({index + 1})").all_text_contents()
+    """Of the table on screen."""
+    table = page.locator("table:visible")
+    index = table.locator("th").all_text_contents().index(name)
+    return [
+        text.strip() for text in table.locator(f"td:nth-child({index + 1})").all_text_contents()
+    ]
+
+
+def filtered(page, text, name="name"):
+    page.locator("#filter").fill(text)
+    return column(page, name)
+
+
+def status(page):
+    return page.locator(".status:visible")
+
+
+def search(page, text):
+    page.locator("#search").fill(text)
+    page.keyboard.press("Enter")
+
+
+def address(page):
+    return dict(parse_qsl(page.evaluate("location.hash")[1:]))
+
+
+def is_inside(inner, outer):
+    """Whether one element is wholly within another's box, as opposed to the window's."""
+    box, view = inner.bounding_box(), outer.bounding_box()
+    return all(
+        view[start] - 1 <= box[start] and box[start] + box[size] <= view[start] + view[size] + 1
+        for start, size in (("x", "width"), ("y", "height"))
+    )
 
 
 def reading(page, index):

@@ -1,6 +1,5 @@
 """The HTML page, opened from disk in Chromium."""
 
-import functools
 import re
 from collections import OrderedDict
 
@@ -12,11 +11,11 @@ from page_kit import (
     QUANTIZED,
     Block,
     card,
+    chain,
     column,
     ends,
     facts,
     go_to,
-    launch,
     quantized_tower,
     reading,
     sheet_rows,
@@ -25,52 +24,17 @@ from page_kit import (
     weight_scales,
     with_scales,
 )
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from torch import nn
 from torch.export import export
 
 import torchgraphviz as tgv
 
-expect.set_options(timeout=30_000)
 
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield launch(playwright)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file, and fails the test on any console message, error or request."""
-    page = browser.new_page(viewport={"width": 1400, "height": 900})
-    opened, complaints = set(), []
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(str(error)))
-    page.on("request", lambda r: r.url.partition("#")[0] in opened or complaints.append(r.url))
-
-    def visit(report, fragment=""):
-        opened.add(uri := report.files["html"].resolve().as_uri())
-        page.goto("about:blank")
-        page.goto(uri + fragment)
-        expect(page.locator("#panel h2")).to_be_visible()
-        return page
-
-    yield visit
-    page.close()
-    assert not complaints
-
-
-@pytest.fixture(scope="module")
-def report(tmp_path_factory):
-    stem = tmp_path_factory.mktemp("page") / "tower"
-    return tgv.draw_graph(quantized_tower(), stem, formats=["html", "xlsx"])
-
-
-def test_drilling_down_and_coming_back(report, visit):
-    page = visit(report)
+def test_drilling_down_and_coming_back(tower_report, visit):
+    page = visit(tower_report)
     crumb = page.locator("#crumbs [aria-current]")
-    expect(page.locator("#headline")).to_have_text(report.headline)
+    expect(page.locator("#headline")).to_have_text(tower_report.headline)
     card(page, "Block × 5").click()
     expect(crumb).to_have_text("Block × 5")
     page.locator(".frame a", has_text="blocks.3").click()
@@ -88,8 +52,8 @@ def test_drilling_down_and_coming_back(report, visit):
     expect(card(page, "Block × 5")).to_be_visible()
 
 
-def test_instances_share_a_layout_and_show_their_own_numbers(report, visit):
-    page, places = visit(report), set()
+def test_instances_share_a_layout_and_show_their_own_numbers(tower_report, visit):
+    page, places = visit(tower_report), set()
     for block in (1, 2, 3, 4):
         go_to(page, f"in=blocks.{block}")
         down = card(page, "down")
@@ -100,9 +64,9 @@ def test_instances_share_a_layout_and_show_their_own_numbers(report, visit):
     assert len(places) == 1
 
 
-def test_the_panel_agrees_with_the_workbook(report, visit):
-    page = visit(report)
-    rows = [*sheet_rows(report, "Activations"), *sheet_rows(report, "Weights")]
+def test_the_panel_agrees_with_the_workbook(tower_report, visit):
+    page = visit(tower_report)
+    rows = [*sheet_rows(tower_report, "Activations"), *sheet_rows(tower_report, "Weights")]
     rows = [row for row in rows if row["scheme"] != "none"]
     assert len(rows) > 30
     for row in rows:
@@ -117,20 +81,23 @@ def test_the_panel_agrees_with_the_workbook(report, visit):
             assert ends(shown["stored range"]) == (row["min"], row["max"])
 
 
-def test_every_channel_can_be_read_from_the_plot(report, visit):
-    page = visit(report, "#blocks.2.up.weight")
+def test_every_channel_can_be_read_from_the_plot(tower_report, visit):
+    page = visit(tower_report, "#blocks.2.up.weight")
     listed = [
-        r["scale"] for r in sheet_rows(report, "Channels") if r["name"] == "blocks.2.up.weight"
+        r["scale"]
+        for r in sheet_rows(tower_report, "Channels")
+        if r["name"] == "blocks.2.up.weight"
     ]
     shown = [np.float32(re.match(r"scale (\S+),", reading(page, i))[1]) for i in range(16)]
     assert shown == list(np.float32(listed)) == list(weight_scales(quantized_tower(), 4))
     assert reading(page, 16) == "runs from 0 to 15"
+    page.locator("figure input").fill("")
     page.locator("figure svg").hover(position={"x": 2, "y": 20})
     expect(page.locator("figure input")).to_have_value("0")
 
 
-def test_the_panel_links_inputs_and_consumers(report, visit):
-    page = visit(report, "#node=linear_5")
+def test_the_panel_links_inputs_and_consumers(tower_report, visit):
+    page = visit(tower_report, "#node=linear_5")
     panel = page.locator("#panel")
     expect(panel.locator("code")).to_contain_text("return x + self.down(widened_marker)")
     panel.get_by_label("Results").get_by_role("link", name="add").click()
@@ -141,10 +108,10 @@ def test_the_panel_links_inputs_and_consumers(report, visit):
     expect(page.locator(".card.selected")).to_be_in_viewport()
 
 
-def test_a_link_opens_on_its_node(report, visit):
-    id = report.graph.find_id("linear_9")
+def test_a_link_opens_on_its_node(tower_report, visit):
+    id = tower_report.graph.find_id("linear_9")
     for fragment in (id, id[1:], f"%25{id[1:]}", f"node={id[1:]}", "linear_9"):
-        page = visit(report, f"#{fragment}")
+        page = visit(tower_report, f"#{fragment}")
         expect(page.locator("#panel h2")).to_have_text(f"linear {id}")
         expect(page.locator(".card.selected")).to_contain_text(id)
         expect(page.locator(".card.selected")).to_be_in_viewport(ratio=1)
@@ -157,8 +124,8 @@ def test_a_link_opens_on_its_node(report, visit):
         expect(page.locator(".notice")).to_contain_text("Nothing in this model is called")
 
 
-def test_search(report, visit):
-    page, id = visit(report), report.graph.find_id("linear_7")
+def test_search(tower_report, visit):
+    page, id = visit(tower_report), tower_report.graph.find_id("linear_7")
     for query, heading in {
         id: f"linear {id}",
         "blocks.4": "Block",
@@ -181,8 +148,8 @@ def test_search(report, visit):
     expect(page.locator("#results")).to_have_text("0 results")
 
 
-def test_pan_zoom_and_fit(report, visit):
-    page = visit(report, "#in=blocks.1..5")
+def test_pan_zoom_and_fit(tower_report, visit):
+    page = visit(tower_report, "#in=blocks.1..5")
     first = page.locator(".card").nth(1)
     start = first.bounding_box()
     page.keyboard.press("ArrowDown")
@@ -209,9 +176,9 @@ def test_pan_zoom_and_fit(report, visit):
         expect(each).to_be_in_viewport(ratio=0.99)
 
 
-def test_the_table_sorts_filters_and_leads_to_the_graph(report, visit):
-    page = visit(report, "#tab=tensors")
-    rows = [*sheet_rows(report, "Activations"), *sheet_rows(report, "Weights")]
+def test_the_table_sorts_filters_and_leads_to_the_graph(tower_report, visit):
+    page = visit(tower_report, "#tab=tensors")
+    rows = [*sheet_rows(tower_report, "Activations"), *sheet_rows(tower_report, "Weights")]
     expect(page.locator("#tensor-count")).to_have_text(f"{len(rows)} rows")
     for _ in ("ascending", "descending"):
         page.get_by_role("button", name="scale_max").click()
@@ -230,8 +197,7 @@ def test_the_table_sorts_filters_and_leads_to_the_graph(report, visit):
 
 
 def test_a_long_table_grows_as_it_is_scrolled(visit):
-    chain = recipes.Fn(lambda _, x: functools.reduce(lambda y, _: y.sin(), range(250), x))
-    page = visit(tgv.draw_graph(export(chain, (torch.ones(1),)), "long.html"), "#tab=tensors")
+    page = visit(tgv.draw_graph(chain(250), "long.html"), "#tab=tensors")
     for count in (100, 200, 251):
         expect(page.locator("tbody tr")).to_have_count(count)
         page.locator("tbody tr").last.scroll_into_view_if_needed()
@@ -243,10 +209,11 @@ def test_broken_scales_survive_and_findings_lead_to_them(visit):
     scales = torch.tensor([0.5, float("nan"), float("inf"), 0.0, 1e-30])
     report = tgv.draw_graph(with_scales(scales, torch.arange(5)), "broken.html")
     page = visit(report, "#tab=findings")
+    page.get_by_label("Group by").select_option("none")
     expect(page.locator("#findings .finding p")).to_have_text([f.message for f in report.findings])
     page.locator("#findings .finding", has_text="invalid-scale").get_by_role("link").click()
     expect(page.locator(".card.selected .tag.error")).to_be_visible()
-    assert facts(page.locator(".encoding"))["scale"] == "nan"
+    assert facts(page.locator(".encoding"))["scale"] == "0 … inf and nan"
     texts = ["0.5", "nan", "inf", "0", "1e-30"]
     for index, text in enumerate(texts):
         assert reading(page, index) == f"scale {text}, zero point {index}"
@@ -261,9 +228,11 @@ def test_a_huge_array_is_reduced_and_keeps_its_extremes(visit):
     page = visit(report := tgv.draw_graph(with_scales(scales), "huge.html"), "#w")
     expect(page.locator("figcaption")).to_contain_text(re.compile("300,001 scales.*Reduced"))
     assert facts(page.locator(".encoding"))["scale"] == "3e-6 … 7.25"
-    assert reading(page, 123_456).endswith(": 0.01 … 7.25")
-    assert reading(page, 300_000).endswith("to 300000: 3e-6 … 0.01")
-    assert report.files["html"].stat().st_size < 200_000
+    assert reading(page, 123_456) == "scale 7.25, zero point 0"
+    assert reading(page, 300_000) == "scale 3e-6, zero point 0"
+    assert re.fullmatch(r"not kept; \d+ to \d+: 0.01 … 7.25", reading(page, 123_457))
+    assert reading(page, 299_999).endswith("to 300000: 3e-6 … 0.01")
+    assert report.files["html"].stat().st_size < 250_000
 
 
 def test_a_mismatch_shows_both_encodings(visit):
@@ -367,13 +336,13 @@ def test_names_stay_text(visit):
     assert page.locator("script").count() == 2
 
 
-def test_the_same_program_gives_the_same_file(report):
+def test_the_same_program_gives_the_same_file(tower_report):
     again = tgv.draw_graph(quantized_tower(), "again.html")
-    assert again.files["html"].read_bytes() == report.files["html"].read_bytes()
+    assert again.files["html"].read_bytes() == tower_report.files["html"].read_bytes()
 
 
-def test_themes(report, visit):
-    page = visit(report)
+def test_themes(tower_report, visit):
+    page = visit(tower_report)
     white = "rgb(255, 255, 255)"
     expect(page.locator("body")).to_have_css("background-color", white)
     page.emulate_media(color_scheme="dark")

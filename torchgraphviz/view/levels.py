@@ -8,7 +8,8 @@ from itertools import groupby
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.view.compose import Composer, with_references
 from torchgraphviz.view.picture import Picture
-from torchgraphviz.view.repeats import Structures, bundle_long_groups, fold_repeats, id_span
+from torchgraphviz.view.repeats import bundle_long_groups, fold_repeats, id_span
+from torchgraphviz.view.structures import Structures
 from torchgraphviz.view.tree import Group, Item, build_tree, groups_in
 from torchgraphviz.view.units import Detail, Unit, units_of
 
@@ -132,12 +133,7 @@ def _without_fans(picture: Picture, graph: Graph) -> Picture:
     edges, by_name = [], defaultdict(list)
     for edge in picture.edges:
         if fans[edge.source] > _MOST_EDGES_FROM_OUTSIDE and edge.span > 1:
-            by_name[edge.target].append((edge.source, outside_id(edge.source)))
+            by_name[edge.target].append((edge.source, cards[edge.source].about))
         else:
             edges.append(edge)
     return replace(picture, cards=with_references(cards, by_name, graph), edges=tuple(edges))
-
-
-def outside_id(key: str) -> str:
-    """The tensor that the stand-in card with this key is about."""
-    return key.rpartition(" ")[2]

@@ -22,8 +22,7 @@ def _workbook(path: Path, contents: Contents) -> None:
 def _page(path: Path, contents: Contents) -> None:
     from torchgraphviz.write.page import page_text
 
-    shown = contents.graph, contents.findings, contents.measurement, contents.headline
-    write_file(path, page_text(*shown, contents.timeout))
+    write_file(path, page_text(contents))
 
 
 def _markdown(path: Path, contents: Contents) -> None:

@@ -1,4 +1,10 @@
-"""One offline HTML file to explore a model."""
+"""One offline HTML file to explore a model.
+
+A graph, its findings and its measurement come in. The Python files turn them into one JSON record
+and have Graphviz place the cards. The scripts show that record: `route.js` reads the address,
+`main.js` shows the tab that it names, and each other script does the one job in its first line.
+They end up in one scope, so their top-level names must differ.
+"""
 
 import base64
 import hashlib
@@ -6,54 +12,35 @@ import html
 import json
 import re
 import zlib
-from collections.abc import Sequence
 from dataclasses import asdict
+from graphlib import TopologicalSorter
 from importlib.resources import files
 
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.ir.text import printable
+from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.page.drawings import drawing_records
+from torchgraphviz.write.page.measured import grid_records, measurement_record
 from torchgraphviz.write.page.nodes import node_records
 
-# In the order in which they need each other while loading.
-_SCRIPTS = (
-    "dom",
-    "model",
-    "route",
-    "colours",
-    "viewport",
-    "graph",
-    "plot",
-    "findings",
-    "panel",
-    "table",
-    "search",
-    "main",
-)
-_STYLES = ("page", "graph", "panel")
+_STYLES = ("page", "graph", "panel", "lists")
 _IMPORTS_AND_EXPORTS = re.compile(r"^import [^;]+;\n|^export ", re.MULTILINE)
+_IMPORTED = re.compile(r'"\./(\w+\.js)";$', re.MULTILINE)
 
 
-def page_text(
-    graph: Graph,
-    findings: Sequence[Finding],
-    measurement: Measurement | None,
-    headline: str,
-    timeout: float,
-) -> str:
+def page_text(contents: Contents) -> str:
     """Apart from the title, the program's text is in the page only as compressed data."""
+    graph, findings, measurement = contents.graph, contents.findings, contents.measurement
     model = {
         "name": printable(graph.name),
-        "headline": printable(headline),
+        "headline": printable(contents.headline),
         "findings": [asdict(finding) for finding in findings],
         **node_records(graph, findings, measurement),
-        **drawing_records(graph, timeout),
+        "measured": measurement and measurement_record(measurement),
+        **grid_records(graph, measurement),
+        **drawing_records(graph, contents.timeout),
     }
     packed = zlib.compress(json.dumps(model, separators=(",", ":"), allow_nan=False).encode())
-    # A page opened from disk cannot import modules, so they are joined into one.
-    script = _IMPORTS_AND_EXPORTS.sub("", "\n".join(_asset(f"{name}.js") for name in _SCRIPTS))
+    script = _script()
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
     policy = f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}"
     parts = {
@@ -64,6 +51,15 @@ def page_text(
         "script": f'<script type="module">{script}</script>',
     }
     return re.sub(r"<!-- (\w+) -->", lambda slot: parts[slot[1]], _asset("page.html"))
+
+
+def _script() -> str:
+    """A page opened from disk cannot import modules, so they are joined, each after its imports."""
+    names = sorted(each.name for each in files(__name__).iterdir() if each.name.endswith(".js"))
+    sources = {name: _asset(name) for name in names}
+    imports = {name: _IMPORTED.findall(source) for name, source in sources.items()}
+    ordered = (sources[name] for name in TopologicalSorter(imports).static_order())
+    return _IMPORTS_AND_EXPORTS.sub("", "\n".join(ordered))
 
 
 def _asset(name: str) -> str:

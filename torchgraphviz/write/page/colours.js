@@ -1,7 +1,9 @@
 // The ways to colour cards. Each gives a card's paint and a legend that holds for the whole model.
 
-import { html, numberText } from "./dom.js";
-import { idsIn, model, ops, overview, tensorsIn } from "./model.js";
+import { html } from "./dom.js";
+import { isMeasured, model, opsIn, overview, tensorsIn } from "./model.js";
+import { faultsOf, isFatal } from "./scales.js";
+import { decibelText, numberText, tally } from "./text.js";
 
 const CATEGORY_COLOURS = 8;
 const KINDS = {
@@ -9,44 +11,54 @@ const KINDS = {
   mixed: "partly",
   float: "float",
   integer: "integer",
+  unknown: "unknown",
+  mismatch: "Q and DQ disagree",
+  state: "state",
   port: "input or output",
 };
 
 const weightsIn = (part) => tensorsIn(part).filter((tensor) => tensor.is_weight);
 const activationsIn = (part) => tensorsIn(part).filter((tensor) => !tensor.is_weight);
 
-/** A dynamic encoding is applied by the reader, so the tensor itself is still float. */
+/** A tensor is still float under an encoding that its reader applies, or that is switched off. */
 function dtypeOf(tensor) {
-  return tensor.encodings.find((each) => each.scheme !== "dynamic")?.type ?? tensor.dtype ?? "?";
+  return (
+    tensor.encodings.find((each) => each.scheme !== "dynamic" && !each.is_off)?.type ??
+    tensor.dtype ??
+    "?"
+  );
 }
 
-function scalesOf(list) {
-  return list.flatMap((tensor) => tensor.encodings.flatMap((each) => each.scale_max ?? []));
-}
-
-function errorsIn(part, name) {
-  return tensorsIn(part).flatMap((tensor) => tensor.errors?.flatMap((e) => e[name] ?? []) ?? []);
-}
-
-function swatch(paint, ...words) {
+export function swatch(paint, ...words) {
   const box = html("i", {});
   box.style.background = paint;
   return html("span", {}, box, words);
 }
 
-function tally(values) {
-  const counts = new Map();
-  for (const value of values) counts.set(value, (counts.get(value) ?? 0) + 1);
-  return [...counts].sort((a, b) => b[1] - a[1]);
+/** `share` runs from 0, the coolest, to 1. */
+export function heatPaint(share) {
+  return `color-mix(in oklab, var(--hot) ${100 * Math.min(Math.max(share || 0, 0), 1)}%, var(--cool))`;
+}
+
+export function ramp(coolWords, hotWords) {
+  const [box] = swatch("linear-gradient(to right in oklab, var(--cool), var(--hot))").children;
+  return html("span", { class: "ramp" }, coolWords, " ", box, " ", hotWords);
+}
+
+/** Names beyond the palette share its last colour, and so its last entry in the legend. */
+export function palette(names) {
+  const last = CATEGORY_COLOURS - 1;
+  const paintOf = (name) => `var(--category-${Math.min(names.indexOf(name), last)})`;
+  const legend = names.slice(0, last).map((name) => swatch(paintOf(name), name));
+  if (names.length > last) legend.push(swatch(paintOf(names[last]), names.slice(last).join(", ")));
+  return { paintOf, legend };
 }
 
 /** A card that holds several values is striped in proportion. */
 function byCategory(valuesIn) {
-  const names = tally(valuesIn(overview)).map(([name]) => name);
-  const paintOf = (name) =>
-    `var(--category-${Math.min(names.indexOf(name), CATEGORY_COLOURS - 1)})`;
+  const { paintOf, legend } = palette(tally(valuesIn(overview)).map(([name]) => name));
   return {
-    legend: names.map((name) => swatch(paintOf(name), name)),
+    legend,
     of(card) {
       const values = valuesIn(card);
       const counts = tally(values);
@@ -61,58 +73,75 @@ function byCategory(valuesIn) {
   };
 }
 
-/** A card takes the hottest value that it holds. `heatOf` grows with the heat. */
-function byHeat(valuesIn, heatOf, textOf, caption) {
-  const inOrder = (values) => values.map(Number).sort((a, b) => heatOf(a) - heatOf(b) || 0);
-  const isBroken = (value) => !(heatOf(Number(value)) < Infinity);
-  const all = inOrder(valuesIn(overview).filter((value) => Number.isFinite(heatOf(Number(value)))));
-  const [coolest, hottest] = [all[0], all.at(-1)];
-  const ramp = swatch("linear-gradient(to right in oklab, var(--cool), var(--hot))");
-  ramp.className = "ramp";
+/**
+ * A card takes the hottest of its readings, each { heat, label }. A heat of Infinity is a fault and
+ * has its own colour: at the end of the ramp it would pass for the worst of the healthy values.
+ */
+function byHeat(readingsIn, [coolWord, hotWord], faultWords) {
+  const hottestOf = (readings) => readings.reduce((a, b) => (b.heat > a.heat ? b : a), readings[0]);
+  const all = readingsIn(overview);
+  const healthy = all.filter(({ heat }) => Number.isFinite(heat)).sort((a, b) => a.heat - b.heat);
+  const [coolest, hottest] = [healthy[0], healthy.at(-1)];
   return {
-    legend: all.length ? [caption, " ", textOf(coolest), ramp, textOf(hottest)] : ["none to show"],
+    legend: [
+      coolest && ramp(`${coolWord} ${coolest.label}`, `${hotWord} ${hottest.label}`),
+      all.some(({ heat }) => heat === Infinity) && swatch("var(--broken)", faultWords),
+      all.some(({ heat }) => heat === -Infinity) && swatch("var(--port)", "exact"),
+      !all.length && "none to show",
+    ],
     of(card) {
-      const values = valuesIn(card);
-      if (!values.length) return {};
-      const broken = values.find(isBroken);
-      if (broken !== undefined) return { paint: "var(--hot)", label: textOf(broken) };
-      const value = inOrder(values).at(-1);
-      const share = (heatOf(value) - heatOf(coolest)) / (heatOf(hottest) - heatOf(coolest));
-      const percent = 100 * Math.max(share || 0, 0);
-      const paint = `color-mix(in oklab, var(--hot) ${percent}%, var(--cool))`;
-      return { paint, label: textOf(value) };
+      const { heat, label } = hottestOf(readingsIn(card)) ?? {};
+      if (heat === undefined) return {};
+      if (!Number.isFinite(heat)) return { paint: `var(--${heat > 0 ? "broken" : "port"})`, label };
+      return { paint: heatPaint((heat - coolest.heat) / (hottest.heat - coolest.heat)), label };
     },
   };
 }
 
+function scaleReading(encoding) {
+  const [fault] = faultsOf(encoding);
+  if (fault && isFatal(fault)) return { heat: Infinity, label: fault };
+  if (encoding.scale_max === undefined || encoding.is_off) return [];
+  const largest =
+    -encoding.scale_min > encoding.scale_max ? encoding.scale_min : encoding.scale_max;
+  const remark = fault && largest > 0 ? `, some ${fault}` : "";
+  return { heat: Math.log(Math.abs(largest)), label: numberText(largest, 4) + remark };
+}
+
 function byScale(listIn) {
-  const heatOf = (scale) => (scale > 0 ? Math.log(scale) : NaN);
-  const textOf = (scale) => numberText(scale, 4);
-  return byHeat((part) => scalesOf(listIn(part)), heatOf, textOf, "largest scale");
+  const readingsIn = (part) => listIn(part).flatMap((each) => each.encodings.flatMap(scaleReading));
+  return byHeat(readingsIn, ["largest scale, from", "to"], "invalid scale");
 }
 
 function byError(name) {
-  const textOf = (decibels) => `${numberText(decibels, 3)} dB`;
-  const valuesIn = (part) => errorsIn(part, name);
-  return byHeat(valuesIn, (decibels) => -decibels, textOf, "worst SQNR");
+  const readingOf = (error) => {
+    const decibels = Number(error[name]);
+    const heat = Number.isNaN(decibels) ? Infinity : -decibels;
+    return name in error ? { heat, label: decibelText(decibels, 3) } : [];
+  };
+  const readingsIn = (part) => tensorsIn(part).flatMap((t) => t.errors?.flatMap(readingOf) ?? []);
+  return byHeat(readingsIn, ["best SQNR", "worst"], "-inf dB: not finite");
 }
 
-function backendsIn(part) {
-  return idsIn(part).flatMap((id) => (ops.has(id) ? (ops.get(id).backend ?? "not delegated") : []));
-}
-
-export function isMeasured(name) {
-  return model.tensors.some((tensor) => tensor.errors?.some((error) => name in error));
+function byPrecision() {
+  const seen = new Set(model.levels.flatMap((level) => level.cards.map((card) => card.kind)));
+  const kinds = Object.entries(KINDS).filter(([kind]) => seen.has(kind));
+  return {
+    legend: kinds.map(([kind, words]) => swatch(`var(--${kind})`, words)),
+    of: (card) => ({ paint: `var(--${card.kind})` }),
+  };
 }
 
 export const COLOURINGS = {
-  precision: () => ({
-    legend: Object.entries(KINDS).map(([kind, words]) => swatch(`var(--${kind})`, words)),
-    of: (card) => ({ paint: `var(--${card.kind})` }),
-  }),
+  precision: byPrecision,
   dtype: () => byCategory((part) => activationsIn(part).map(dtypeOf)),
-  "weight dtype": () => byCategory((part) => weightsIn(part).map(dtypeOf)),
-  backend: () => byCategory(backendsIn),
+  "weight dtype": () =>
+    byCategory((part) =>
+      weightsIn(part)
+        .filter((tensor) => tensor.is_layer_weight)
+        .map(dtypeOf),
+    ),
+  backend: () => byCategory((part) => opsIn(part).map((op) => op.backend ?? "not delegated")),
   scale: () => byScale(activationsIn),
   "weight scale": () => byScale(weightsIn),
   ...(isMeasured("local_sqnr_db") && { "local error": () => byError("local_sqnr_db") }),

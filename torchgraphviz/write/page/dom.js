@@ -1,4 +1,4 @@
-// Builds elements and spells numbers. Strings only ever become text nodes, never markup.
+// Builds elements. Strings only ever become text nodes, never markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -25,47 +25,52 @@ export function svg(tag, attributes, ...children) {
   return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-/** Adds items a screenful at a time, as `container` is scrolled to its end. */
-export function appendLazily(container, items, build, batch = 100) {
-  let shown = 0;
+export const muted = (...words) => html("span", { class: "muted" }, words);
+
+/** A list of the pairs that have a value. */
+export function facts(pairs) {
+  const known = pairs.filter(([, value]) => value && value.length !== 0);
+  const rows = known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
+  return known.length > 0 && html("dl", {}, rows);
+}
+
+export function section(title, ...content) {
+  const isEmpty = !content.flat(Infinity).some(Boolean);
+  return !isEmpty && html("section", { "aria-label": title }, html("h3", {}, title), content);
+}
+
+/** A click that the browser would follow in this tab. */
+export const isPlainClick = (event) => !(event.ctrlKey || event.metaKey || event.shiftKey);
+
+const BATCH = 100;
+
+/** Builds the items around `focus`, and more whenever either end is scrolled into view. */
+export function appendLazily(container, items, build, focus = 0) {
+  let start = Math.max(focus - BATCH / 2, 0);
+  let end = start;
   const watcher = new IntersectionObserver((entries) => {
-    if (entries.some((entry) => entry.isIntersecting)) more();
+    const seen = entries.find((entry) => entry.isIntersecting)?.target;
+    if (seen === container.lastElementChild) growDown();
+    else if (seen) growUp(seen);
   });
-  function more() {
+  function watchEnds() {
     watcher.disconnect();
-    container.append(...items.slice(shown, shown + batch).map(build));
-    shown += batch;
-    if (shown < items.length) watcher.observe(container.lastElementChild);
+    if (start > 0) watcher.observe(container.firstElementChild);
+    if (end < items.length) watcher.observe(container.lastElementChild);
   }
-  more();
+  function growDown() {
+    container.append(...items.slice(end, end + BATCH).map(build));
+    end += BATCH;
+    watchEnds();
+  }
+  function growUp(first) {
+    const [top, from] = [first.getBoundingClientRect().top, Math.max(start - BATCH, 0)];
+    container.prepend(...items.slice(from, start).map(build));
+    // The new items would otherwise push what the reader is looking at out of sight.
+    container.closest(".scroller").scrollTop += first.getBoundingClientRect().top - top;
+    start = from;
+    watchEnds();
+  }
+  growDown();
   return container;
 }
-
-/** The fewest digits that give the same float32 back, unless `digits` asks for fewer still. */
-export function numberText(value, digits = 9) {
-  if (value === undefined) return "";
-  const number = Number(value);
-  if (Number.isNaN(number)) return "nan";
-  if (!Number.isFinite(number)) return number > 0 ? "inf" : "-inf";
-  if (Number.isSafeInteger(number)) return String(number);
-  const single = Math.fround(number);
-  const target = single !== 0 && Number.isFinite(single) ? single : number;
-  let rounded = target;
-  for (let count = 1; count <= digits; count++) {
-    rounded = Number(target.toPrecision(count));
-    if (target === single && Math.fround(rounded) === single) break;
-  }
-  const size = Math.abs(rounded);
-  return size < 1e-4 || size >= 1e9 ? rounded.toExponential() : String(rounded);
-}
-
-export function rangeText(low, high, digits) {
-  const [first, last] = [numberText(low, digits), numberText(high, digits)];
-  return first === last ? first : `${first} … ${last}`;
-}
-
-export function counted(count, noun) {
-  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-}
-
-export const wordsOf = (text) => text.toLowerCase().split(/\s+/).filter(Boolean);

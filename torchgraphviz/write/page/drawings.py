@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.text import printable
 from torchgraphviz.view.cards import relative_path
-from torchgraphviz.view.levels import Level, levels_of, outside_id
+from torchgraphviz.view.levels import Level, levels_of
 from torchgraphviz.view.picture import Card, Frame, Picture
 from torchgraphviz.view.tree import Group
 from torchgraphviz.write.page.geometry import Plan, Shape, lay_out
-from torchgraphviz.write.page.nodes import Record
+from torchgraphviz.write.page.records import Record
 
 # In pixels, as graph.css sets a card. Its font is monospaced so that text can be measured here.
 _CHARACTER, _TITLE_CHARACTER = 6.7, 7.9
@@ -43,6 +43,7 @@ def drawing_records(graph: Graph, timeout: float) -> Record:
                 "parent": level.parent and numbers[level.parent],
                 "layout": layout_numbers[shape],
                 "cards": [_card_record(card, level, numbers) for card in level.picture.cards],
+                "labels": _edge_labels(level.picture),
                 "frames": [_frame_record(each, level, numbers) for each in _frames(level.picture)],
             }
         )
@@ -70,7 +71,7 @@ def _card_record(card: Card, level: Level, numbers: Mapping[Group, int]) -> Reco
     }
     item = level.items.get(card.key)
     if item is None:
-        return record | {"about": outside_id(card.key), "is_entry": card.key.startswith("from")}
+        return record | {"about": card.about, "is_entry": card.is_entry}
     if isinstance(item, Group):
         return record | {"opens": numbers[item]}
     return record | ({"ids": card.ids} if card.ids else {"about": next(iter(item.reads), None)})
@@ -80,6 +81,10 @@ def _frame_record(frame: Frame, level: Level, numbers: Mapping[Group, int]) -> R
     group = level.items[frame.key]
     assert isinstance(group, Group)
     return {"kind": frame.kind, "title": printable(frame.title), "opens": numbers[group]}
+
+
+def _edge_labels(picture: Picture) -> dict[int, str]:
+    return {index: printable(edge.label) for index, edge in enumerate(picture.edges) if edge.label}
 
 
 def _rows(card: Card) -> list[tuple[str, str]]:

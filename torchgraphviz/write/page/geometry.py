@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.ir.text import counted
 from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render
-from torchgraphviz.write.page.nodes import Record
+from torchgraphviz.write.page.records import Record
 
 _BOXES_IN_A_RUN = 1500
 _MOST_FAILED_RUNS = 12

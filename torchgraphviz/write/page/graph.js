@@ -1,15 +1,17 @@
 // Draws a level: its own words, in the boxes that Graphviz placed for its shape.
 
 import { COLOURINGS } from "./colours.js";
-import { byId, counted, fill, html, svg } from "./dom.js";
-import { cardIdsOf, consumersOf, findingsIn, idsIn, model } from "./model.js";
-import { address, levelLink, nodeAddress, route, select } from "./route.js";
-import { lookAt, reveal } from "./viewport.js";
+import { byId, fill, html, isPlainClick, svg } from "./dom.js";
+import { cardIdsOf, consumersOf, findingsIn, idsIn, model, opsIn } from "./model.js";
+import { address, levelLink, nodeAddress, route, select, setSetting } from "./route.js";
+import { counted } from "./text.js";
+import { keepInSight, lookAt } from "./viewport.js";
 
 const ARROW_HALF_WIDTH = 0.45;
 
 let drawn = { cards: [], edges: [] };
-let colouring;
+let isClicking = false;
+const colourings = {};
 
 function placed(element, box) {
   const [left, top, width, height] = box.map((length) => `${length}px`);
@@ -27,9 +29,11 @@ function linkOf(card) {
   const node = card.about ?? card.ids?.[0];
   if (!node) return {};
   const onclick = (event) => {
-    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    if (!isPlainClick(event)) return;
     event.preventDefault();
+    isClicking = event.detail > 0;
     select(node);
+    isClicking = false;
   };
   return { href: address({ node }), onclick };
 }
@@ -44,6 +48,15 @@ function findingTags(card) {
   });
 }
 
+function fallbackTag(card) {
+  const inside = opsIn(card);
+  const count = inside.filter((op) => op.is_fallback).length;
+  const words = count === inside.length && !card.opens ? "fallback" : counted(count, "fallback");
+  // Shapes and indices are cheap wherever they are worked out, so they raise no alarm.
+  const isCostly = inside.some((op) => op.is_fallback && op.is_compute);
+  return count > 0 && html("span", { class: isCostly ? "tag fallback" : "tag" }, words);
+}
+
 function cardElement(card) {
   const classes = `card ${card.kind}${card.opens === undefined ? "" : " folded"}`;
   const cells = card.rows.map((row) => row.map((text) => html("span", {}, text)));
@@ -52,11 +65,17 @@ function cardElement(card) {
     { class: classes, ...linkOf(card) },
     html("div", { class: "head" }, html("b", {}, card.title), html("span", {}, card.subtitle)),
     cells.length > 0 && html("div", { class: "rows" }, cells),
-    html("div", { class: "tags" }, findingTags(card), html("span", { class: "tag value" })),
+    html(
+      "div",
+      { class: "tags" },
+      findingTags(card),
+      fallbackTag(card),
+      html("span", { class: "tag value" }),
+    ),
   );
 }
 
-function edgeElement([, , curve, [tipX, tipY]]) {
+function edgeElement([, , curve, [tipX, tipY]], label) {
   const [x, y] = curve.slice(-2);
   const [dx, dy] = [(tipY - y) * ARROW_HALF_WIDTH, (x - tipX) * ARROW_HALF_WIDTH];
   return svg(
@@ -64,6 +83,7 @@ function edgeElement([, , curve, [tipX, tipY]]) {
     { class: "edge" },
     svg("path", { d: `M${curve.slice(0, 2)}C${curve.slice(2)}` }),
     svg("polygon", { points: [tipX, tipY, x + dx, y + dy, x - dx, y - dy].join(" ") }),
+    label && svg("text", { x: tipX + 6, y: tipY - 14 }, label),
   );
 }
 
@@ -80,43 +100,65 @@ function drawLevel(level) {
   const [width, height] = layout.size;
   const cards = layout.cards.map((box, index) => placed(cardElement(level.cards[index]), box));
   const frames = layout.frames.map((box, index) => placed(frameElement(level.frames[index]), box));
-  const edges = layout.edges.map(edgeElement);
+  const edges = layout.edges.map((edge, index) => edgeElement(edge, level.labels[index]));
   fill(byId("canvas"), frames, svg("svg", { width, height }, edges), cards);
   byId("unplaced").hidden = !layout.is_stacked;
   drawn = { level, layout, cards, edges };
-  paintCards();
   lookAt(level, layout.size);
 }
 
-function paintCards() {
-  colouring ??= COLOURINGS[byId("colour").value]();
-  fill(byId("legend"), colouring.legend);
+function colouringName() {
+  const name = route.settings.colour || "precision";
+  if (Object.hasOwn(COLOURINGS, name)) return name;
+  const known = Object.keys(COLOURINGS).join(", ");
+  route.notices.push({ text: `This page cannot colour by “${name}”. It has ${known}.` });
+  return "precision";
+}
+
+function paintCards(name) {
+  colourings[name] ??= COLOURINGS[name]();
+  byId("colour").value = name;
+  fill(byId("legend"), colourings[name].legend);
   drawn.cards.forEach((element, index) => {
-    const { paint, label, hint } = colouring.of(drawn.level.cards[index]);
+    const { paint, label, hint } = colourings[name].of(drawn.level.cards[index]);
     element.querySelector(".head").style.background = paint ?? "";
     element.title = hint ?? "";
     fill(element.querySelector(".value"), label);
   });
 }
 
-export function showGraph() {
-  if (drawn.level !== route.level) drawLevel(route.level);
-  const wanted = route.node ? cardIdsOf(route.node) : [];
-  const chosen = route.level.cards.map((card) => wanted.some((id) => idsIn(card).includes(id)));
-  drawn.cards.forEach((element, index) => {
-    element.classList.toggle("selected", chosen[index]);
+/** Gives the class to the cards that hold any of these ids, and says which they are. */
+function markCards(className, ids) {
+  const wanted = new Set(ids);
+  return drawn.level.cards.map((card, index) => {
+    const isWanted = idsIn(card).some((id) => wanted.has(id));
+    return drawn.cards[index].classList.toggle(className, isWanted);
   });
+}
+
+function isBelow(level, outer) {
+  const parent = model.levels[level?.parent];
+  return parent !== undefined && (parent === outer || isBelow(parent, outer));
+}
+
+export function showGraph() {
+  if (drawn.level !== route.level) {
+    const left = isBelow(drawn.level, route.level) ? idsIn(drawn.level) : [];
+    drawLevel(route.level);
+    drawn.left = drawn.cards[markCards("left", left).indexOf(true)];
+  }
+  paintCards(colouringName());
+  const chosen = markCards("selected", route.node ? cardIdsOf(route.node) : route.module?.ids);
   drawn.layout.edges.forEach(([source, target], index) => {
     drawn.edges[index].classList.toggle("selected", chosen[source] || chosen[target]);
   });
-  const isClicked = drawn.cards.some((element) => element.matches(":focus:hover"));
-  if (chosen.includes(true) && !isClicked) reveal(drawn.cards[chosen.indexOf(true)]);
+  const card = drawn.cards[chosen.indexOf(true)];
+  // A card that was just clicked must not move from under the pointer.
+  if (drawn.arrival !== route.arrival) keepInSight(card ?? drawn.left, !isClicking);
+  Object.assign(drawn, { arrival: route.arrival, left: undefined });
 }
 
 fill(
   byId("colour"),
   Object.keys(COLOURINGS).map((name) => html("option", {}, name)),
-).onchange = () => {
-  colouring = undefined;
-  paintCards();
-};
+).onchange = ({ target }) => setSetting("colour", target.value === "precision" ? "" : target.value);

@@ -19,6 +19,9 @@ export const tensors = new Map(model.tensors.map((tensor) => [tensor.id, tensor]
 export const overview = model.levels[0];
 export const opIdOf = (id) => id.split(".")[0];
 
+/** Empty unless the program has several methods. */
+export const methodOf = (id) => (tensors.get(id) ?? ops.get(id))?.method ?? "";
+
 function indexed(items, keysOf) {
   const index = new Map();
   for (const item of items) {
@@ -33,6 +36,13 @@ function indexed(items, keysOf) {
 export const consumersOf = indexed(model.ops, (op) => op.inputs.map((input) => input.id));
 export const findingsOf = indexed(model.findings, (finding) => [finding.id]);
 const levelsShowing = indexed(model.levels, (level) => level.cards.flatMap((c) => c.ids ?? []));
+
+export const levelsInside = indexed(model.levels, (level) => [model.levels[level.parent]]);
+
+/** A module has several levels if it is called several times, or if delegates cut it up. */
+export const levelsOfModule = indexed(model.levels, (level) =>
+  level.kind === "module" ? [level.place] : [],
+);
 
 /** The insides of a delegate, branch or loop, by the id of the op that runs it. */
 export const levelsRunBy = indexed(model.levels, (level) =>
@@ -73,6 +83,8 @@ export function tensorsIn(part) {
   return part.tensors;
 }
 
+export const opsIn = (part) => idsIn(part).flatMap((id) => ops.get(id) ?? []);
+
 export function findingsIn(part) {
   const ids = new Set([...idsIn(part), ...tensorsIn(part).map((tensor) => tensor.id)]);
   return model.findings.filter((finding) => ids.has(finding.id));
@@ -82,14 +94,8 @@ export function errorOf(tensor, encodingIndex) {
   return tensor.errors?.find((error) => error.encoding_index === encodingIndex);
 }
 
-/** Takes `42`, `%42` or a name. A folded node, such as a Q or DQ, leads to its stand-in. */
-export function findNode(key) {
-  const id = key.startsWith("%") ? key : `%${key}`;
-  if (ops.has(id) || tensors.has(id)) return { id };
-  const named =
-    model.ops.find((op) => op.name === key) ??
-    model.tensors.find((tensor) => tensor.name === key || tensor.node === key);
-  if (named) return { id: named.id };
-  const folded = model.folded.find(([own, name]) => own === id || name === key);
-  return folded && { id: folded[2], via: `${folded[0]} ${folded[1]}` };
+export const fallbacks = model.ops.filter((op) => op.is_fallback);
+
+export function isMeasured(name) {
+  return model.tensors.some((tensor) => tensor.errors?.some((error) => name in error));
 }

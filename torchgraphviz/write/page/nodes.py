@@ -1,27 +1,21 @@
 """Ops, tensors and their numbers, as the page's script reads them."""
 
-import base64
-import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Sequence
 
-import numpy as np
-
-from torchgraphviz.analysis.coverage import compute_ops
-from torchgraphviz.ir.dtypes import Array
+from torchgraphviz.analysis.coverage import compute_ops, fallback_ops
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.ir.op import Argument, Op, Operand, Ref
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.text import argument_text, dtype_text, encoding_text, printable, shape_text
-
-Record = dict[str, object]
-
-_MOST_SCALES_IN_FULL = 250_000
-_PLOT_BINS = 128
+from torchgraphviz.ir.text import argument_text, encoding_text, printable, shape_text
+from torchgraphviz.ir.weights import packed_bytes
+from torchgraphviz.view.grid import is_layer_weight
+from torchgraphviz.write.page.measured import error_records
+from torchgraphviz.write.page.records import Record, number, present
+from torchgraphviz.write.page.scales import encoding_record, kept_in_full
 
 
 def node_records(
@@ -32,36 +26,41 @@ def node_records(
     tensors = {t.id: t for t in graph.tensors if not t.is_folded or t.id in needed}
     makers = {tensor.op_id for tensor in tensors.values()}
     ops = {op.id: op for op in graph.ops if op.is_shown or op.role == "call" or op.id in makers}
-    computing = {op.id for op in compute_ops(graph)}
-    whole = _kept_in_full(tensors.values(), findings)
-    errors = defaultdict(list)
-    for error in measurement.tensors if measurement else ():
-        numbers = {k: _number(v) for k, v in asdict(error).items() if not isinstance(v, str)}
-        errors[error.id].append(_present(numbers))
+    whole = kept_in_full(tensors.values(), findings)
+    op_records = {id: _op_record(op, graph, tensors) for id, op in ops.items()}
+    tensor_records = {id: _tensor_record(tensor, whole) for id, tensor in tensors.items()}
+    for op in compute_ops(graph):
+        op_records[op.id]["is_compute"] = True
+    for op in fallback_ops(graph):
+        op_records[op.id]["is_fallback"] = True
+    for more, name in ((error_records(measurement), "errors"), (_leaving(graph), "leaves")):
+        for id in more.keys() & tensors.keys():
+            tensor_records[id][name] = more[id]
+    if sum(scope.kind == "method" for scope in graph.scopes) > 1:
+        for id, op in ops.items():
+            op_records[id]["method"] = printable(graph.method_of(op))
+        for id, tensor in tensors.items():
+            tensor_records[id]["method"] = printable(graph.method_of(tensor))
+    return {
+        "ops": list(op_records.values()),
+        "tensors": list(tensor_records.values()),
+        "folded": _folded_records(graph, ops.keys() | tensors.keys()),
+        "is_lowered": any(scope.kind == "delegate" for scope in graph.scopes),
+    }
+
+
+def _leaving(graph: Graph) -> dict[str, list[str]]:
+    """As what each tensor leaves the program, by its id."""
     leaving = defaultdict(list)
     for output in graph.outputs:
         if id := output.operand.tensor if output.operand else output.tensor:
             leaving[id].append("output" if output.role == "output" else "state update")
-    return {
-        "ops": [_op_record(op, graph, tensors, id in computing) for id, op in ops.items()],
-        "tensors": [
-            _tensor_record(tensor, whole)
-            | _present({"errors": errors.get(id), "leaves": leaving.get(id)})
-            for id, tensor in tensors.items()
-        ],
-        "folded": _folded_records(graph, ops.keys() | tensors.keys()),
-        "measured": measurement and _measurement_record(measurement),
-    }
+    return leaving
 
 
-def _measurement_record(measurement: Measurement) -> Record:
-    outputs = [(e.id, printable(e.name), _number(e.total_sqnr_db)) for e in measurement.outputs]
-    return {"data": measurement.data_text, "outputs": outputs, "unmatched": measurement.unmatched}
-
-
-def _op_record(op: Op, graph: Graph, tensors: Collection[str], is_compute: bool) -> Record:
+def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> Record:
     scope, read = graph.scope[op.scope], {operand.name for operand in op.operands}
-    return _present(
+    return present(
         {
             "id": op.id,
             "name": printable(op.name),
@@ -72,7 +71,8 @@ def _op_record(op: Op, graph: Graph, tensors: Collection[str], is_compute: bool)
             "backend": scope.backend,
             "caller": scope.caller,
             "precision": op.precision,
-            "is_compute": is_compute or None,
+            "role": op.role,
+            "fallback_reason": printable(op.fallback_reason) or None,
             "source": op.source and printable(str(op.source)),
             "arguments": [
                 (name, printable(argument_text(value, graph.tensor)))
@@ -99,7 +99,7 @@ def _input_record(operand: Operand, graph: Graph) -> Record:
     if tensor.encodings != ((encoding,) if encoding else ()):
         record["read_as"] = encoding_text(encoding) if encoding else tensor.dtype
     record["through"] = " → ".join(graph.op[id].title for id in operand.through) or None
-    return _present(record)
+    return present(record)
 
 
 def _tensor_record(tensor: Tensor, whole: Collection[Encoding]) -> Record:
@@ -112,56 +112,26 @@ def _tensor_record(tensor: Tensor, whole: Collection[Encoding]) -> Record:
         "dtype": tensor.dtype,
         "shape": shape_text(tensor.shape) if tensor.size is None else str(tensor.size),
         "is_weight": tensor.is_weight or None,
+        "is_layer_weight": is_layer_weight(tensor) or None,
+        "dim_order": _order_text(tensor),
         "is_folded": tensor.is_folded or None,
-        "encodings": [_encoding_record(each, each in whole) for each in tensor.encodings],
+        "encodings": [encoding_record(each, each in whole) for each in tensor.encodings],
     }
     if tensor.is_weight:
         record["bytes"] = tensor.nbytes
+        record["packed_bytes"] = packed_bytes(tensor)
         if stats := tensor.stats:
-            record |= {"min": _number(stats.low), "max": _number(stats.high)}
-            record["samples"] = [_number(sample) for sample in stats.samples]
-    return _present(record)
+            record |= {"min": number(stats.low), "max": number(stats.high)}
+            record["samples"] = [number(sample) for sample in stats.samples]
+    return present(record)
 
 
-def _encoding_record(encoding: Encoding, is_whole: bool) -> Record:
-    names = ("scheme", "dtype", "bits", "axis", "qmin", "qmax")
-    record: Record = {name: getattr(encoding, name) for name in names}
-    record["type"] = dtype_text(encoding)
-    record["block"] = shape_text(encoding.block) or None
-    record["note"] = printable(encoding.note) or None
-    if not (summary := encoding.summary):
-        return _present(record)
-    record |= {name: _number(value) for name, value in vars(summary).items() if name != "digest"}
-    scales, zero_points = encoding.scales, encoding.zero_points
-    if scales is not None and zero_points is not None and len(scales) > 1:
-        if is_whole or len(scales) <= _PLOT_BINS:
-            record["scales"] = _packed(scales, "<f4")
-            if summary.zero_point_min != summary.zero_point_max:
-                record["zero_points"] = _packed(zero_points, "<f8")
-        else:
-            step = -(-len(scales) // _PLOT_BINS)
-            starts = np.arange(0, len(scales), step)
-            with np.errstate(invalid="ignore"):
-                lows, highs = (f.reduceat(scales, starts) for f in (np.minimum, np.maximum))
-            record |= {"step": step, "lows": _packed(lows, "<f4"), "highs": _packed(highs, "<f4")}
-    return _present(record)
-
-
-def _kept_in_full(tensors: Collection[Tensor], findings: Sequence[Finding]) -> set[Encoding]:
-    """Those with findings first, and then the smallest, while there is room."""
-    flagged = {finding.id for finding in findings if finding.severity != "info"}
-    candidates = [
-        (tensor.id not in flagged, len(encoding.scales), encoding)
-        for tensor in tensors
-        for encoding in tensor.encodings
-        if encoding.scales is not None
-    ]
-    kept, room = set(), _MOST_SCALES_IN_FULL
-    for _, count, encoding in sorted(candidates, key=lambda candidate: candidate[:2]):
-        if count <= room:
-            kept.add(encoding)
-            room -= count
-    return kept
+def _order_text(tensor: Tensor) -> str | None:
+    """Nothing for the usual order, which nearly every tensor has."""
+    order = tensor.dim_order
+    if order is None or list(order) == sorted(order):
+        return None
+    return shape_text(order) + (", channels last" if order == (0, 2, 3, 1) else "")
 
 
 def _folded_records(graph: Graph, listed: Collection[str]) -> list[tuple[str, str, str]]:
@@ -177,19 +147,3 @@ def _folded_records(graph: Graph, listed: Collection[str]) -> list[tuple[str, st
             stand_ins.setdefault(id, stand_ins[op.id])
     names = {tensor.id: tensor.node for tensor in graph.tensors} | {op.id: op.name for op in hidden}
     return [(id, printable(names[id]), other) for id, other in stand_ins.items() if id != other]
-
-
-def _number(number: float | None) -> float | str | None:
-    """JSON has no NaN or infinity; these are the spellings that JavaScript's `Number` reads."""
-    if number is None or math.isfinite(number):
-        return number
-    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
-
-
-def _packed(numbers: Array, dtype: str) -> str:
-    with np.errstate(over="ignore"):
-        return base64.b64encode(numbers.astype(dtype).tobytes()).decode()
-
-
-def _present(record: Mapping[str, object]) -> Record:
-    return {name: value for name, value in record.items() if value is not None}

@@ -1,194 +1,142 @@
-// The side panel: all that is known about the selected node, or else about the level.
+// The side panel: the selected node, or else the module or level, under any notices.
 
-import { appendLazily, byId, counted, fill, html, numberText, rangeText } from "./dom.js";
-import { findingList } from "./findings.js";
+import { byId, facts, fill, html, muted, section } from "./dom.js";
+import { findingDigest, findingSection } from "./findings.js";
+import { layersDigest } from "./grid.js";
 import {
-  consumersOf,
-  errorOf,
   findingsIn,
-  findingsOf,
   idsIn,
-  levelsRunBy,
+  levelsOfModule,
+  methodOf,
   model,
-  opIdOf,
   ops,
+  opsIn,
   overview,
   tensors,
 } from "./model.js";
-import { scalePlot } from "./plot.js";
-import { levelLink, nodeLink, route } from "./route.js";
+import { moduleAt } from "./names.js";
+import { opDetails, opLinks, tensorDetails } from "./node_panel.js";
+import { levelLink, listAddress, moduleLink, nodeLink, route } from "./route.js";
+import { counted, decibelText, tally } from "./text.js";
 
+const MOST_NAMESAKES = 6;
 const HELP = [
   ["click", "select an op, or go inside a stacked card"],
   ["drag, scroll, arrows", "pan"],
   ["Ctrl+scroll, + −", "zoom"],
   ["0", "fit"],
   ["U", "go up a level"],
+  ["P", "to this panel and back"],
   ["/", "search"],
 ];
 
-/** A list of the pairs that have a value. */
-function facts(pairs) {
-  const known = pairs.filter(([, value]) => value && value.length !== 0);
-  const rows = known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
-  return known.length > 0 && html("dl", {}, rows);
-}
-
-function section(title, ...content) {
-  const isEmpty = !content.flat(Infinity).some(Boolean);
-  return !isEmpty && html("section", { "aria-label": title }, html("h3", {}, title), content);
-}
-
-function findingSection(findings) {
-  return section("Findings", findings.length > 0 && findingList(findings));
-}
-
-const opLink = (op) => html("div", {}, nodeLink(op.id, op.title), " ", muted(op.module));
-const muted = (...words) => html("span", { class: "muted" }, words);
-
-function errorFacts(error) {
-  const withUnit = (value, unit) => value !== undefined && `${numberText(value, 4)}${unit}`;
-  return [
-    ["local SQNR", withUnit(error.local_sqnr_db, " dB")],
-    ["total SQNR", withUnit(error.total_sqnr_db, " dB")],
-    ["RMSE / scale", withUnit(error.rmse_over_scale, "")],
-    ["clipped", withUnit(error.clipped_share && error.clipped_share * 100, "%")],
-    ["levels used", numberText(error.levels_used)],
-    ["observed", rangeText(error.observed_min, error.observed_max)],
-  ];
-}
-
-function encodingElement(encoding, error) {
-  const storage =
-    encoding.dtype && encoding.dtype !== encoding.type && !encoding.type.includes("?");
-  const [lowest, highest] = [encoding.zero_point_min, encoding.zero_point_max];
-  return html(
-    "div",
-    { class: "encoding" },
-    facts([
-      ["encoding", `${encoding.type} ${encoding.scheme}${storage ? `, in ${encoding.dtype}` : ""}`],
-      ["axis", numberText(encoding.axis)],
-      ["block", encoding.block],
-      ["scale", rangeText(encoding.scale_min, encoding.scale_max)],
-      ["zero point", rangeText(lowest, highest)],
-      ["q range", rangeText(encoding.qmin, encoding.qmax)],
-      ["real range", rangeText(encoding.real_min, encoding.real_max)],
-      ["note", encoding.note],
-      ...errorFacts(error ?? {}),
-    ]),
-    scalePlot(encoding),
-  );
-}
-
-/** `input` says how the selected op reads the tensor, if it does. */
-function tensorElement(tensor, input) {
-  const readers = input ? [] : consumersOf(tensor.id);
-  const name = ops.get(opIdOf(tensor.id))?.name === tensor.name && tensor.module;
-  return html(
-    "div",
-    { class: "tensor", "data-id": tensor.id },
-    html("h4", {}, input && `${input.name} `, nodeLink(tensor.id, tensor.name), " ", muted(name)),
-    facts([
-      ["type", `${tensor.dtype ?? "unknown"} ${tensor.shape}`],
-      ["read as", input?.read_as],
-      ["through", input?.through],
-      ["mismatch", input?.mismatch && nodeLink(input.mismatch, "its Q and DQ disagree")],
-      ["stored range", rangeText(tensor.min, tensor.max)],
-      ["samples", tensor.samples?.map((sample) => numberText(sample, 4)).join(", ")],
-      ["bytes", tensor.bytes?.toLocaleString("en")],
-      ["read by", readers.length > 0 && appendLazily(html("div", {}), readers, opLink)],
-      ["total SQNR", model.measured?.unmatched.includes(tensor.id) && "not in the reference"],
-      ["leaves as", tensor.leaves?.join(", ")],
-    ]),
-    tensor.encodings.map((encoding, index) => encodingElement(encoding, errorOf(tensor, index))),
-    !tensor.encodings.length && facts(errorFacts(errorOf(tensor, 0) ?? {})),
-  );
-}
-
-function moduleLink(path) {
-  const level = model.levels.find((each) => each.kind === "module" && each.place === path);
-  return level && path ? levelLink(level, path) : path;
-}
-
-function opDetails(op) {
-  const card = route.level.cards.find(
-    (each) => each.opens === undefined && each.ids?.includes(op.id),
-  );
-  const others = card?.ids.filter((id) => id !== op.id).map((id) => ops.get(id)) ?? [];
-  const last = ops.get(card?.ids.at(-1)) ?? op;
-  const resultsOf = ({ results }) => results.map((id) => tensorElement(tensors.get(id)));
-  const around = levelsRunBy(op.caller).find((level) => idsIn(level).includes(op.id));
-  const inputs = op.inputs.map((input) => tensorElement(tensors.get(input.id), input));
-  return [
-    html("h2", {}, op.title, " ", muted(op.id)),
-    facts([
-      ["name", op.name],
-      ["op", op.target],
-      ["module", moduleLink(op.module)],
-      ["precision", op.precision],
-      ["graph", around ? levelLink(around, op.graph) : op.graph],
-      ["runs", levelsRunBy(op.id).map((level) => html("div", {}, levelLink(level, level.title)))],
-      ["same card", others.map(opLink)],
-    ]),
-    op.source && html("code", {}, op.source),
-    findingSection(findingsIn({ ids: [op.id] })),
-    section("Results", resultsOf(op)),
-    last !== op && section(`After ${last.title}`, resultsOf(last)),
-    section("Inputs", inputs),
-    section("Arguments", facts(op.arguments.map(([name, text]) => [name, text || '""']))),
-  ];
-}
-
-function tensorDetails(tensor) {
-  const producer = ops.get(opIdOf(tensor.id));
-  return [
-    html("h2", {}, tensor.name, " ", muted(tensor.id)),
-    facts([
-      ["role", tensor.role],
-      ["node", tensor.node],
-      ["module", moduleLink(tensor.module)],
-      ["made by", producer && opLink(producer)],
-    ]),
-    findingSection(findingsOf(tensor.id)),
-    section("Tensor", tensorElement(tensor)),
-  ];
-}
-
-function measuredSection({ data, outputs }) {
-  const totals = outputs.map(([id, name, sqnr]) => [
-    "output",
-    [nodeLink(id, name), sqnr === null ? " not measured" : ` ${numberText(sqnr, 4)} dB total SQNR`],
+function measuredSection({ data, baseline, metrics, outputs, weights_not_measured: weights }) {
+  const isSeveral = new Set(metrics.map(([, output]) => output).filter(Boolean)).size > 1;
+  const figures = metrics.map(([label, output, value]) => [
+    label,
+    [html("b", {}, value), " ", isSeveral && muted(output)],
   ]);
-  return section("Measured error", facts([["on", data], ...totals]));
+  const totals = outputs.map(([id, name, sqnr]) => [
+    "SQNR",
+    [sqnr === null ? "not measured" : html("b", {}, decibelText(sqnr)), " ", nodeLink(id, name)],
+  ]);
+  const context = [
+    ["against", metrics.length + outputs.length > 0 && baseline],
+    ["on", data],
+    ["not measured", weights > 0 && `${counted(weights, "weight")}, for lack of float values`],
+  ];
+  return section("Measured error", facts([...figures, ...totals, ...context]));
+}
+
+/** With a `level`, each count leads to the list of those ops. */
+function opFacts(inside, level) {
+  const linked = (words, tab, filter) =>
+    level ? html("a", { href: listAddress(tab, filter, level) }, words) : words;
+  const compute = inside.filter((op) => op.is_compute);
+  const counts = new Map([["quantized", 0], ...tally(compute.map((op) => op.precision))]);
+  const precisions = [...counts].map(([precision, count]) => {
+    const words = `${count.toLocaleString("en")} of ${counted(compute.length, "compute op")}`;
+    return [precision, linked(words, "ops", `precision=${precision} role=compute`)];
+  });
+  const backends = tally(inside.flatMap((op) => op.backend ?? [])).map(([backend, count]) => [
+    "backend",
+    linked(`${backend}: ${counted(count, "op")}`, "ops", `backend="${backend}"`),
+  ]);
+  const left = inside.filter((op) => op.is_fallback).length;
+  return [
+    ["holds", linked(counted(inside.length, "op"), "ops", "")],
+    ...precisions,
+    ...backends,
+    ["fallbacks", left > 0 && linked(counted(left, "op"), "fallbacks", "")],
+  ];
+}
+
+/** A level may hold only one call of its module, or the part of it that one delegate took. */
+function restOfModule(level) {
+  if (level.kind !== "module") return false;
+  const levels = levelsOfModule(level.place);
+  const drawn = new Set(levels.flatMap(idsIn));
+  const loose = moduleAt(level.place).ids.filter((id) => !drawn.has(id));
+  const links = levels
+    .filter((other) => other !== level)
+    .map((other) => {
+      const [first] = idsIn(other);
+      const words = `${counted(idsIn(other).length, "op")} from ${first}`;
+      return html("div", {}, levelLink(other, words), " ", muted(methodOf(first)));
+    });
+  return section("More of this module is elsewhere", links, opLinks(opsIn({ ids: loose })));
 }
 
 function levelDetails(level) {
-  const inside = idsIn(level).flatMap((id) => ops.get(id) ?? []);
-  const compute = inside.filter((op) => op.is_compute);
-  const quantized = compute.filter((op) => op.precision === "quantized").length;
+  const findings = level === overview ? model.findings : findingsIn(level);
   return [
     html("h2", {}, level.title),
     facts([
       [level.place.startsWith("%") ? "id" : "module", level.place],
-      ["holds", counted(inside.length, "op")],
-      [
-        "quantized",
-        `${quantized.toLocaleString("en")} of ${counted(compute.length, "compute op")}`,
-      ],
+      ["method", level !== overview && methodOf(idsIn(level)[0])],
+      ...opFacts(opsIn(level), level),
     ]),
+    restOfModule(level),
     level === overview && model.measured && measuredSection(model.measured),
-    level === overview && section("Getting around", facts(HELP)),
-    route.tab !== "findings" &&
-      findingSection(level === overview ? model.findings : findingsIn(level)),
+    level === overview && route.tab !== "layers" && layersDigest(),
+    route.tab !== "findings" && findingDigest(findings, level),
+    level === overview && route.tab === "graph" && section("Getting around", facts(HELP)),
+  ];
+}
+
+function moduleDetails(module) {
+  return [
+    html("h2", {}, module.path),
+    facts(opFacts(opsIn(module))),
+    section("Ops", facts([["in order", opLinks(opsIn(module))]])),
+    findingSection(findingsIn(module)),
   ];
 }
 
 function details() {
   if (ops.has(route.node)) return opDetails(ops.get(route.node));
-  return route.node ? tensorDetails(tensors.get(route.node)) : levelDetails(route.level);
+  if (route.node) return tensorDetails(tensors.get(route.node));
+  return route.module ? moduleDetails(route.module) : levelDetails(route.level);
 }
 
+function noticeElement({ text, ids = [], paths = [] }) {
+  const idLink = (id) => nodeLink(id, methodOf(id));
+  const links = [...ids.map(idLink), ...paths.map(moduleLink)];
+  const left = links.length - MOST_NAMESAKES;
+  const lines = links.slice(0, MOST_NAMESAKES).map((link) => html("div", {}, link));
+  return html("div", { class: "notice" }, text, lines, left > 0 && `and ${left} more`);
+}
+
+const panel = byId("panel");
+const panelPlaces = new Map();
+let panelShows = {};
+
+/** Back returns to where the panel was scrolled to. */
 export function showPanel() {
-  const notice = route.notice && html("p", { class: "notice", role: "status" }, route.notice);
-  fill(byId("panel"), notice, details()).scrollTop = 0;
+  fill(byId("notices"), route.notices.map(noticeElement));
+  if (panelShows.arrival === route.arrival) return;
+  panelPlaces.set(panelShows.subject, panel.scrollTop);
+  panelShows = { arrival: route.arrival, subject: route.node ?? route.module?.path ?? route.level };
+  fill(byId("details"), details());
+  panel.scrollTop = route.notices.length ? 0 : (panelPlaces.get(panelShows.subject) ?? 0);
 }

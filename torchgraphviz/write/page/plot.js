@@ -1,18 +1,24 @@
 // The plot of an encoding's scales, along its channels or blocks.
 
-import { counted, html, numberText, rangeText, svg } from "./dom.js";
-import { bytesOf } from "./model.js";
+import { html, muted, svg } from "./dom.js";
+import { route, setChannel } from "./route.js";
+import { faultsOf, isFatal, keptScales } from "./scales.js";
+import { counted, numberText, rangeText } from "./text.js";
 
-const [PLOT_WIDTH, PLOT_HEIGHT, PLOT_PADDING] = [340, 90, 4];
+const [PLOT_WIDTH, PLOT_HEIGHT, PLOT_PADDING] = [300, 90, 4];
 const WIDEST_LINEAR_RATIO = 100;
+const POINTER_REACH = 4;
+const LEAST_PEAK = 6;
+const PEAK_OVER_SPREAD = 4;
 
-const floatsOf = (base64) => new Float32Array(bytesOf(base64).buffer);
-const isValidScale = (scale) => Number.isFinite(scale) && scale !== 0;
+const median = (numbers) => Float64Array.from(numbers).sort()[numbers.length >> 1];
+const isBroken = (point) => point.fault !== undefined && isFatal(point.fault);
+const bestOf = (items, costOf) => items.reduce((a, b) => (costOf(b) < costOf(a) ? b : a));
 
 /** Maps a scale to its height in the plot. */
-function axisFor(values) {
-  const valid = values.filter(isValidScale).sort((a, b) => a - b);
-  const [least, most] = [valid[0] ?? 0, valid.at(-1) ?? 0];
+function axisFor(scales) {
+  const sorted = Float64Array.from(scales).sort();
+  const [least, most] = [sorted[0] ?? 0, sorted.at(-1) ?? 0];
   const isLog = least > 0 && most / least > WIDEST_LINEAR_RATIO;
   const warp = isLog ? Math.log : Number;
   const [floor, ceiling] = isLog ? [least, most] : [Math.min(least, 0), Math.max(most, 0)];
@@ -21,85 +27,143 @@ function axisFor(values) {
   return { y, caption: `${isLog ? "log" : "linear"} axis, ${rangeText(floor, ceiling, 4)}` };
 }
 
-/** One mark for each pixel across, from the lowest scale there to the highest. */
-function marksFor(lows, highs, y) {
-  const columns = Math.min(lows.length, PLOT_WIDTH);
-  const width = PLOT_WIDTH / columns;
-  return Array.from({ length: columns }, (_, column) => {
-    const [start, end] = [column, column + 1].map((at) => Math.floor((at * lows.length) / columns));
-    const values = [...lows.subarray(start, end), ...highs.subarray(start, end)];
-    const [top, bottom] = [y(Math.max(...values)), y(Math.min(...values))];
-    const extent = values.every(isValidScale)
-      ? { y: top - 1, height: bottom - top + 2 }
-      : { y: 0, height: PLOT_HEIGHT, class: "invalid" };
-    return svg("rect", { x: column * width, width: Math.max(width - 1, 1.5), ...extent });
-  });
+function pointsOf(encoding) {
+  const { scales, indices, zeroPoints, marks } = keptScales(encoding);
+  const faults = faultsOf(encoding);
+  return Array.from(scales, (scale, at) => ({
+    scale,
+    index: indices ? indices[at] : at,
+    zeroPoint: zeroPoints ? zeroPoints[at] : encoding.zero_point_min,
+    fault: marks && faults[marks[at] - 1],
+  }));
 }
 
-function readingAt(encoding, lows, highs) {
-  const zeroPoints = encoding.zero_points && new Float64Array(bytesOf(encoding.zero_points).buffer);
-  return (index) => {
-    if (!encoding.step) {
-      const zeroPoint = zeroPoints ? zeroPoints[index] : encoding.zero_point_min;
-      return `scale ${numberText(lows[index])}, zero point ${numberText(zeroPoint) || "missing"}`;
+/** One mark for each column, from the lowest scale there to the highest. */
+function markOf(points, width) {
+  const place = { x: points[0].x - width / 2, width: Math.max(width - 1, 1.5) };
+  if (points.some(isBroken)) {
+    return svg("rect", { ...place, y: 0, height: PLOT_HEIGHT, class: "invalid" });
+  }
+  const [top, bottom] = [bestOf(points, ({ y }) => y).y, bestOf(points, ({ y }) => -y).y];
+  const isDoubtful = points.some((point) => point.fault);
+  const extent = { y: top - 1, height: bottom - top + 2 };
+  return svg("rect", { ...place, ...extent, class: isDoubtful && "doubtful" });
+}
+
+/** Several channels share a pixel, so a broken scale or a peak draws the pointer to itself. */
+function pointFinder(points, width) {
+  const heights = points.filter((point) => !isBroken(point)).map((point) => point.y);
+  const middle = median(heights);
+  const spread = median(heights.map((y) => Math.abs(y - middle)));
+  const least = Math.max(LEAST_PEAK, PEAK_OVER_SPREAD * spread);
+  const isPeak = (point) => Math.abs(point.y - middle) > least;
+  return (x, y) => {
+    const across = (point) => Math.abs(point.x - x);
+    const nearest = across(bestOf(points, across));
+    const near = points.filter((p) => across(p) <= Math.max(POINTER_REACH - width / 2, nearest));
+    const notable = near.filter((point) => isBroken(point) || isPeak(point));
+    if (notable.length) {
+      const down = (point) => (isBroken(point) ? 0 : Math.abs(point.y - y) / PLOT_HEIGHT);
+      return bestOf(notable, (point) => across(point) + down(point));
     }
-    const bin = Math.floor(index / encoding.step);
-    const last = Math.min((bin + 1) * encoding.step, encoding.count) - 1;
-    return `${bin * encoding.step} to ${last}: ${rangeText(lows[bin], highs[bin])}`;
+    const under = near.filter((point) => across(point) === nearest);
+    return bestOf(under, (point) => Math.abs(point.y - y));
   };
 }
 
-export function scalePlot(encoding) {
+function readingAt(index, points, { count, step }) {
+  if (!Number.isInteger(index) || index < 0 || index >= count) return `runs from 0 to ${count - 1}`;
+  const point = points.find((each) => each.index === index);
+  if (point) {
+    const isPlain = !point.fault || ["nan", "inf", "zero"].includes(point.fault);
+    const scale = numberText(point.scale) + (isPlain ? "" : ` (${point.fault})`);
+    return `scale ${scale}, zero point ${numberText(point.zeroPoint) || "missing"}`;
+  }
+  const first = index - (index % step);
+  const run = points.filter((each) => each.index >= first && each.index < first + step);
+  const scales = run.map((each) => each.scale).filter((scale) => !Number.isNaN(scale));
+  const range = scales.length ? rangeText(Math.min(...scales), Math.max(...scales)) : "nan";
+  const andNan = scales.length && scales.length < run.length ? " and nan" : "";
+  return `not kept; ${first} to ${Math.min(first + step, count) - 1}: ${range}${andNan}`;
+}
+
+function captionOf(encoding, axis, noun) {
+  const fatal = faultsOf(encoding).filter(isFatal);
+  const doubtful = faultsOf(encoding).filter((fault) => !isFatal(fault));
+  return html(
+    "figcaption",
+    {},
+    `${counted(encoding.count, "scale")}; ${axis.caption}.`,
+    fatal.length > 0 && ` Red marks a scale that is ${fatal.join(" or ")}.`,
+    doubtful.length > 0 && ` Amber marks a scale that is ${doubtful.join(" or ")}.`,
+    encoding.step &&
+      ` Reduced: each mark spans the true lowest and highest of ${counted(encoding.step, noun)}.` +
+        ' A workbook written with channels="all" lists every one.',
+  );
+}
+
+/** `id` is the tensor's, for the address to say in which plot a channel was chosen. */
+export function scalePlot(encoding, id) {
   if (!(encoding.count > 1)) return undefined;
-  if (!encoding.scales && !encoding.lows) {
-    return html("p", { class: "muted" }, "The snapshot kept only the range of these scales.");
-  }
-  const [lows, highs] = [encoding.lows, encoding.highs].map((e) => floatsOf(e ?? encoding.scales));
-  const values = [...lows, ...(encoding.step ? highs : [])];
-  const axis = axisFor(values);
-  const read = readingAt(encoding, lows, highs);
+  if (!encoding.scales) return html("p", {}, muted("Only the range of these scales was kept."));
+  const points = pointsOf(encoding);
+  const axis = axisFor(points.filter((point) => !isBroken(point)).map((point) => point.scale));
+  const runs = Math.ceil(encoding.count / (encoding.step ?? 1));
+  const columns = Math.min(runs, PLOT_WIDTH);
+  const width = PLOT_WIDTH / columns;
+  const xOf = (index) => {
+    const column = Math.floor((Math.floor(index / (encoding.step ?? 1)) * columns) / runs);
+    return (column + 0.5) * width;
+  };
+  for (const point of points) Object.assign(point, { x: xOf(point.index), y: axis.y(point.scale) });
+  const marks = [...Map.groupBy(points, (point) => point.x).values()].map((p) => markOf(p, width));
   const noun = encoding.scheme === "per-block" ? "block" : "channel";
-  const index = html("input", { type: "number", min: 0, max: encoding.count - 1 });
-  const reading = html("output", {});
+  const box = html("input", { type: "number", min: 0, max: encoding.count - 1 });
+  const [reading, pointed] = [html("output", {}), html("div", { class: "pointed" })];
   const cursor = svg("line", { y1: 0, y2: PLOT_HEIGHT });
-  function show() {
-    const at = index.valueAsNumber;
-    const exists = Number.isInteger(at) && at >= 0 && at < encoding.count;
-    reading.value = exists ? read(at) : `runs from 0 to ${encoding.count - 1}`;
-    const x = exists ? ((at + 0.5) / encoding.count) * PLOT_WIDTH : -1;
-    cursor.setAttribute("transform", `translate(${x})`);
-  }
-  function pointAt(position) {
-    index.value = Math.max(0, Math.min(Math.floor(position), encoding.count - 1));
-    show();
-  }
-  index.oninput = show;
   const plot = svg(
     "svg",
     { viewBox: `0 0 ${PLOT_WIDTH} ${PLOT_HEIGHT}`, role: "img", "aria-label": `Scale by ${noun}` },
     cursor,
-    marksFor(lows, highs, axis.y),
+    marks,
   );
-  plot.onpointermove = (event) => {
-    const { left, width } = plot.getBoundingClientRect();
-    pointAt(((event.clientX - left) / width) * encoding.count);
+
+  const [, chosenId, chosenIndex] = /^(.*)-(\d+)$/.exec(route.place.channel ?? "") ?? [];
+  let isChosen = `%${chosenId}` === id;
+  function show() {
+    const index = box.valueAsNumber;
+    reading.value = readingAt(index, points, encoding);
+    cursor.setAttribute("transform", `translate(${xOf(index) || -1})`);
+  }
+  function choose() {
+    isChosen = box.value !== "";
+    setChannel(isChosen && `${id.slice(1)}-${box.value}`);
+    pointed.textContent = "";
+    show();
+  }
+  let findPoint;
+  function indexUnder(event) {
+    findPoint ??= pointFinder(points, width);
+    const { left, top, width: drawnWidth } = plot.getBoundingClientRect();
+    const zoom = drawnWidth / PLOT_WIDTH;
+    return findPoint((event.clientX - left) / zoom, (event.clientY - top) / zoom).index;
+  }
+  box.oninput = choose;
+  plot.onclick = (event) => {
+    box.value = indexUnder(event);
+    choose();
   };
-  const invalid = highs.findIndex((high, at) => !isValidScale(high) || !isValidScale(lows[at]));
-  const largest = highs.reduce((best, high, at) => (high > highs[best] ? at : best), 0);
-  pointAt((invalid < 0 ? largest : invalid) * (encoding.step ?? 1));
-  return html(
-    "figure",
-    {},
-    plot,
-    html("div", { class: "reading" }, html("label", {}, `${noun} `, index), reading),
-    html(
-      "figcaption",
-      {},
-      `${counted(encoding.count, "scale")}; ${axis.caption}.`,
-      invalid >= 0 && " Red marks a scale that is 0, inf or nan.",
-      encoding.step &&
-        ` Reduced: each mark spans the true lowest and highest of ${counted(encoding.step, noun)}.` +
-          ' A workbook written with channels="all" lists every one.',
-    ),
-  );
+  plot.onpointermove = (event) => {
+    const index = indexUnder(event);
+    if (isChosen) pointed.textContent = `${noun} ${index}: ${readingAt(index, points, encoding)}`;
+    else box.value = index;
+    show();
+  };
+  plot.onpointerleave = () => pointed.replaceChildren();
+
+  const notable = points.find(isBroken) ?? points.find((point) => point.fault);
+  box.value = isChosen ? chosenIndex : (notable ?? bestOf(points, ({ scale }) => -scale)).index;
+  show();
+  const controls = html("div", { class: "reading" }, html("label", {}, `${noun} `, box), reading);
+  return html("figure", {}, plot, controls, pointed, captionOf(encoding, axis, noun));
 }

@@ -1,40 +1,138 @@
-// Where the reader is lives in the address, so that links and the back button work.
+// All that the reader has chosen lives in the address, so that links, reload and Back work.
+//
+// An address has a place (`node`, `in`, `tab`, `channel`) and settings. A link inside the page
+// names only a place, and the settings in force are carried over to it.
 
-import { html } from "./dom.js";
-import { findNode, levelFor, model, overview } from "./model.js";
+import { html, isPlainClick } from "./dom.js";
+import { levelFor, model, overview } from "./model.js";
+import { placeCalled } from "./names.js";
 
-export const TABS = ["graph", "tensors", "findings"];
-export const route = { level: overview, tab: "graph", node: undefined, notice: "" };
+const HAS_TAB = {
+  graph: true,
+  layers: model.grids.length > 0,
+  tensors: true,
+  ops: true,
+  fallbacks: model.is_lowered,
+  findings: true,
+};
+export const TABS = Object.keys(HAS_TAB).filter((tab) => HAS_TAB[tab]);
 
-function parametersOf(hash) {
-  if (hash.includes("=")) return new URLSearchParams(hash);
+const PLACE_KEYS = ["node", "in", "tab", "channel"];
+const PREFERENCES = ["colour", "theme"];
+const LIST_SETTINGS = ["filter", "sort", "group", "only"];
+
+export const route = {
+  /** As the address spells it. */
+  place: {},
+  /** A list's settings are under names such as `tensors.filter`. */
+  settings: {},
+  notices: [],
+  /** Counts the reader's moves. A change of settings is none. */
+  arrival: 0,
+  tab: "graph",
+  level: overview,
+  node: undefined,
+  module: undefined,
+};
+
+function decoded(key, text) {
   // "%42" is an id, though it looks like an escaped "B".
-  return new URLSearchParams(`node=${hash.replace(/^%(25(?=\d))?(?=[\d.]+$)/, "")}`);
+  if (["node", "in"].includes(key) && /^%[\d.%]+$/.test(text)) return text;
+  // A "+" stands for a space, except in a number such as 1e+3.
+  const escapes = text.replace(/(\de)\+(?=\d)/gi, "$1%2B");
+  return new URLSearchParams(`text=${escapes}`).get("text");
 }
 
-export function readRoute() {
-  const parameters = parametersOf(location.hash.slice(1));
-  const [key, inside, tab] = ["node", "in", "tab"].map((name) => parameters.get(name));
-  const found = key ? findNode(key) : undefined;
-  const named = inside ?? (found ? undefined : key);
-  const level = model.levels.find((each) => each.key === named);
-  route.node = found?.id;
-  route.level = level ?? (found ? levelFor(found.id) : overview);
-  route.tab = TABS.includes(tab) ? tab : "graph";
-  const unknown = (key && !found && (inside || !level) && key) || (!level && inside);
-  route.notice = unknown ? `Nothing in this model is called “${unknown}”.` : "";
-  if (found?.via) route.notice = `${found.via} has no card. It is folded into ${found.id}.`;
+function pairsOf(hash) {
+  const pairOf = (part) => {
+    const [, key = "node", text] = /^(?:([^=]*)=)?(.*)$/s.exec(part);
+    return [key, decoded(key, text)];
+  };
+  return hash.slice(1).split("&").filter(Boolean).map(pairOf);
 }
 
-export function address({ level = route.level, node, tab = "graph" }) {
-  const parameters = new URLSearchParams();
-  if (node) parameters.set("node", node.slice(1));
-  if (level !== (node ? levelFor(node) : overview)) parameters.set("in", level.key);
-  if (tab !== "graph") parameters.set("tab", tab);
-  return `#${parameters}`;
+/** A plain `filter` or `sort` is that of the list on screen, or else of the tensors. */
+const listOf = (tab) => (["ops", "fallbacks", "findings"].includes(tab) ? tab : "tensors");
+
+function read(hash, carried) {
+  const pairs = pairsOf(hash);
+  const place = Object.fromEntries(pairs.filter(([key]) => PLACE_KEYS.includes(key)));
+  const [settings, notices] = [{ ...carried }, []];
+  const tab = TABS.includes(place.tab) ? place.tab : "graph";
+  if (place.tab && place.tab !== tab) {
+    notices.push({ text: `This page has no tab “${place.tab}”. It has ${TABS.join(", ")}.` });
+  }
+  for (const [key, value] of pairs.filter(([each]) => !PLACE_KEYS.includes(each))) {
+    const name = LIST_SETTINGS.includes(key) ? `${listOf(tab)}.${key}` : key;
+    const [list, setting] = name.split(".");
+    const isKnown = list === listOf(list) && LIST_SETTINGS.includes(setting);
+    if (isKnown || PREFERENCES.includes(name)) settings[name] = value;
+    else notices.push({ text: `The page does not know “${key}” in its address.` });
+  }
+  const { level, node, module } = placeCalled(place.node, place.in, notices);
+  Object.assign(route, { place, settings, notices, tab, level, node, module });
+}
+
+function hashOf(parameters) {
+  const given = Object.entries(parameters).filter(([, value]) => value);
+  // An id is written as it was typed: escaping its "%" would make it another id.
+  return `#${new URLSearchParams(given)}`.replace(/(?<=[#&](?:node|in)=)%25(?=\d)/g, "%");
+}
+
+function wholeHash() {
+  const short = (name) => name.replace(`${listOf(route.tab)}.`, "");
+  const settings = Object.entries(route.settings).map(([name, value]) => [short(name), value]);
+  return hashOf({ ...route.place, ...Object.fromEntries(settings) });
+}
+
+function announce({ isMove = true } = {}) {
+  if (isMove) route.arrival += 1;
+  history.replaceState({ isVisited: true }, "", wholeHash());
+  dispatchEvent(new Event("route"));
+}
+
+/** Back brings an address's own filters back, but the reader's colours stay as they are now. */
+export function followAddress() {
+  const isReturn = history.state?.isVisited;
+  const before = route.settings;
+  read(location.hash, isReturn ? {} : before);
+  for (const name of PREFERENCES)
+    if (isReturn && name in before) route.settings[name] = before[name];
+  announce();
+}
+
+export function go(hash) {
+  const before = wholeHash();
+  read(hash, route.settings);
+  if (wholeHash() !== before) history.pushState(null, "", wholeHash());
+  announce();
+}
+
+export function setSetting(name, value) {
+  route.settings[name] = value;
+  read(wholeHash(), route.settings);
+  announce({ isMove: false });
+}
+
+/** Keeps the channel that the reader chose in a plot, which shows it already. */
+export function setChannel(channel) {
+  route.place.channel = channel;
+  history.replaceState(history.state, "", wholeHash());
+}
+
+/** `settings` are those of the list in `tab`, such as `filter`; an empty one is cleared. */
+export function address({ level = route.level, module, node, tab = "graph", ...settings }) {
+  const isImplied = level === (node ? levelFor(node) : overview);
+  const inside = module ?? (isImplied ? "" : level.key);
+  const place = hashOf({ node: node?.slice(1), in: inside, tab: tab !== "graph" && tab });
+  return [place, `${new URLSearchParams(settings)}`].filter(Boolean).join("&");
 }
 
 export const nodeAddress = (id) => address({ level: levelFor(id, route.level), node: id });
+
+/** A whole list, with this filter alone. */
+export const listAddress = (tab, filter, level = overview) =>
+  address({ level, tab, filter, only: level === overview ? "" : "1" });
 
 export function nodeLink(id, ...words) {
   return html("a", { href: nodeAddress(id) }, html("span", { class: "id" }, id), " ", words);
@@ -44,7 +142,20 @@ export function levelLink(level, ...words) {
   return html("a", { href: address({ level }), title: level.place || undefined }, words);
 }
 
+export const moduleLink = (path) => path && html("a", { href: address({ module: path }) }, path);
+
 /** Selects without adding to the history, so that Back leaves the level. */
 export function select(node) {
-  location.replace(address({ node, tab: route.tab }));
+  const module = route.tab === "graph" ? undefined : route.module?.path;
+  read(address({ node, module, tab: route.tab }), route.settings);
+  announce();
 }
+
+// The browser would ignore a link to where the reader is, though they may have panned away.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href]");
+  if (!link || event.defaultPrevented || !isPlainClick(event)) return;
+  event.preventDefault();
+  go(link.getAttribute("href"));
+});
+addEventListener("hashchange", followAddress);

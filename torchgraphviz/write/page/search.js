@@ -1,63 +1,86 @@
-// Finds nodes and levels by id, name, module, op or source text.
+// Finds nodes, modules and levels by id, name, op, backend or source text.
 
-import { byId, counted, fill, html, wordsOf } from "./dom.js";
-import { findNode, model, ops, tensors } from "./model.js";
+import { byId, fill, html, muted } from "./dom.js";
+import { focusView } from "./keys.js";
+import { idsIn, methodOf, model, ops, tensors } from "./model.js";
+import { findNodes, isUnused } from "./names.js";
+import { backendOf } from "./ops.js";
 import { address, nodeAddress } from "./route.js";
+import { counted, wordPattern } from "./text.js";
 
 const MOST_RESULTS = 50;
+const RANKS = { named: 0, wholeName: 1, endOfName: 2, inName: 3, elsewhere: 4 };
 
 const searchBox = byId("search");
 const resultList = byId("results");
 let searchable;
 let activeResult = 0;
 
-function entry(target, title, detail, names, more) {
-  const own = names.map((name) => name.toLowerCase());
-  return { ...target, title, detail, own, text: [...own, ...more].join("\n").toLowerCase() };
+/** `names` rank above `more`, the other text that it can be found by. */
+function entry(shown, names, more) {
+  const method = methodOf(shown.id ?? idsIn(shown.level)[0]);
+  const text = [...names, ...more, method].join("\n");
+  return { ...shown, method, names: names.map((name) => name.toLowerCase()), text };
+}
+
+function opEntry(op) {
+  const { id, name, module, source, fallback_reason: reason } = op;
+  const names = [name, module, op.title, ...op.results.map((each) => tensors.get(each).name)];
+  const shown = { id, title: name, detail: module, isFallback: op.is_fallback, reason, source };
+  return entry(shown, names, [id, op.target, source, backendOf(op), reason]);
+}
+
+function tensorEntry({ id, name, role, node, module, encodings, dtype }) {
+  const detail = `${role}, ${encodings[0]?.type ?? dtype ?? "unknown type"}`;
+  return entry({ id, title: name, detail }, [name, node], [id, module]);
 }
 
 function allEntries() {
+  const levelEntry = (level) =>
+    entry({ level, title: level.title, detail: level.place }, [level.place, level.title], []);
   return [
-    ...model.levels
-      .filter((level) => level.parent !== null && level.kind !== "run")
-      .map((level) => entry({ level }, level.title, level.place, [level.place, level.title], [])),
-    ...model.ops.map((op) => {
-      const names = [op.name, op.module, op.title, ...op.results.map((id) => tensors.get(id).name)];
-      const target = { id: op.id, source: op.source };
-      return entry(target, op.name, op.module, names, [op.id, op.target, op.source]);
-    }),
-    ...model.tensors
-      .filter(({ id }) => !ops.has(id))
-      .map(({ id, name, role, node, module }) =>
-        entry({ id }, name, role, [name, node], [id, module]),
-      ),
+    ...model.levels.filter(({ parent, kind }) => parent !== null && kind !== "run").map(levelEntry),
+    ...model.ops.map(opEntry),
+    ...model.tensors.filter(({ id }) => !ops.has(id)).map(tensorEntry),
   ];
 }
 
-/** The node that the query names comes first, then whole names, then parts of names. */
+/** The node that the query names comes first, then whole names, and unused tensors last. */
 function matches(query) {
   searchable ??= allEntries();
-  const [words, named] = [wordsOf(query), findNode(query)?.id];
-  const whole = query.toLowerCase();
-  const rank = ({ id, own }) => {
-    if (named && id === named) return 0;
-    if (own.includes(whole)) return 1;
-    return words.every((word) => own.some((name) => name.includes(word))) ? 2 : 3;
+  const named = new Set(findNodes(query).map(({ id }) => id));
+  const [patterns, whole] = [query.split(/\s+/).map(wordPattern), query.toLowerCase()];
+  const rankOf = ({ id, names }) => {
+    if (named.has(id)) return RANKS.named;
+    if (names.includes(whole)) return RANKS.wholeName;
+    if (names.some((name) => name.endsWith(`.${whole}`))) return RANKS.endOfName;
+    const isInNames = patterns.every((pattern) => names.some((name) => pattern.test(name)));
+    return isInNames ? RANKS.inName : RANKS.elsewhere;
   };
+  const isById = /^%?[\d.]+$/.test(query);
+  const isLast = ({ id }) => isUnused(id) && !(isById && named.has(id));
   return searchable
-    .filter(({ id, text }) => (named && id === named) || words.every((word) => text.includes(word)))
-    .map((each) => ({ ...each, rank: rank(each) }))
-    .sort((a, b) => a.rank - b.rank);
+    .filter(({ id, text }) => named.has(id) || patterns.every((pattern) => pattern.test(text)))
+    .map((each) => ({ ...each, rank: rankOf(each) }))
+    .sort((a, b) => isLast(a) - isLast(b) || a.rank - b.rank);
 }
 
-function resultElement({ id, level, title, detail, source, rank }, index) {
+function resultElement({ id, level, title, detail, method, isFallback, ...more }, index) {
+  const why = more.rank === RANKS.elsewhere && (more.reason ?? more.source);
   return html(
     "a",
-    { id: `result-${index}`, role: "option", href: id ? nodeAddress(id) : address({ level }) },
+    {
+      id: `result-${index}`,
+      role: "option",
+      tabindex: -1,
+      href: id ? nodeAddress(id) : address({ level }),
+    },
     html("span", { class: "id" }, id ?? level.kind),
     html("b", {}, title),
-    html("span", { class: "muted" }, detail),
-    rank === 3 && source && html("code", {}, source),
+    muted(detail),
+    method && html("span", { class: "tag" }, method),
+    isFallback && html("span", { class: "tag fallback" }, "fallback"),
+    why && html("code", {}, why),
   );
 }
 
@@ -91,7 +114,7 @@ const SEARCH_KEYS = {
   ArrowDown: () => activate(activeResult + 1),
   ArrowUp: () => activate(activeResult - 1),
   Enter: () => resultList.querySelectorAll("a")[activeResult]?.click(),
-  Escape: () => searchBox.blur(),
+  Escape: focusView,
 };
 
 searchBox.oninput = search;
@@ -104,4 +127,5 @@ searchBox.onkeydown = (event) => {
 };
 // Losing the focus would close the list before a click on it lands.
 resultList.onmousedown = (event) => event.preventDefault();
-resultList.onclick = () => searchBox.blur();
+// What was found is in the panel, so that is where the keyboard goes on from.
+resultList.onclick = ({ target }) => target.closest("a") && byId("panel").focus();

@@ -1,149 +1,109 @@
-// The table of tensors: a row for each tensor and encoding, as in the workbook.
+// A list as a table that sorts. Columns have fixed widths, so that nothing moves under the pointer.
 
-import { isMeasured } from "./colours.js";
-import { appendLazily, byId, counted, fill, html, numberText, wordsOf } from "./dom.js";
-import {
-  consumersOf,
-  errorOf,
-  findingsOf,
-  model,
-  opIdOf,
-  ops,
-  overview,
-  tensorsIn,
-} from "./model.js";
+import { appendLazily, fill, html } from "./dom.js";
+import { listSetting, listView, setListSetting } from "./list.js";
+import { opIdOf } from "./model.js";
 import { nodeLink, route, select } from "./route.js";
-
-const COMPARISON = /^(\w+)(<=|>=|<|>|=)(.+)$/;
-const COMPARE = {
-  "<": (a, b) => a < b,
-  "<=": (a, b) => a <= b,
-  ">": (a, b) => a > b,
-  ">=": (a, b) => a >= b,
-  "=": (a, b) => a === b || (Number.isNaN(a) && Number.isNaN(b)),
-};
-
-const ERROR_COLUMNS = ["local_sqnr_db", "total_sqnr_db"].filter(isMeasured);
-const NUMBER_COLUMNS = [
-  ...["scale_min", "scale_max", "zero_point"],
-  ...ERROR_COLUMNS,
-  ...["count", "bits", "real_min", "real_max"],
-];
-const COLUMNS = [
-  ...["id", "name", "shape", "dtype", "scheme"],
-  ...NUMBER_COLUMNS,
-  ...["findings", "module", "op", "role"],
-];
-const TEXT_COLUMNS = COLUMNS.filter((column) => !NUMBER_COLUMNS.includes(column));
-
-let allRows;
-let order = { column: "place", sign: 1 };
-let listedFor;
-
-/** Until the reader sorts them, weights are next to the op that first reads them. */
-function placeOf(tensor) {
-  if (tensor.role === "unused") return Number.MAX_VALUE;
-  const reader = tensor.is_weight && consumersOf(tensor.id)[0];
-  return Number(opIdOf((reader || tensor).id).slice(1));
-}
-
-function rowsOf(tensor) {
-  const rules = findingsOf(tensor.id).map((finding) => finding.rule);
-  return (tensor.encodings.length ? tensor.encodings : [{}]).map((encoding, index) => ({
-    ...tensor,
-    ...encoding,
-    ...errorOf(tensor, index),
-    place: placeOf(tensor),
-    scheme: encoding.scheme ?? "none",
-    zero_point:
-      encoding.zero_point_min === encoding.zero_point_max ? encoding.zero_point_min : undefined,
-    findings: rules.join(", "),
-    op: ops.get(opIdOf(tensor.id))?.title,
-    role: [tensor.role, ...(tensor.leaves ?? [])].join(", "),
-  }));
-}
-
-function cellText(row, column) {
-  if (column === "zero_point" && row.zero_point_min !== row.zero_point_max) return "varies";
-  const digits = ERROR_COLUMNS.includes(column) ? 4 : undefined;
-  return NUMBER_COLUMNS.includes(column) ? numberText(row[column], digits) : (row[column] ?? "");
-}
-
-const parsed = (text) => Number(text.replace(/^(-?)inf$/, "$1Infinity"));
-
-/** A word is looked for in every text column, unless it is a comparison such as `bits<8`. */
-function testFor(word) {
-  const [, column, sign, limit] = COMPARISON.exec(word) ?? [];
-  if (NUMBER_COLUMNS.includes(column)) {
-    return (row) =>
-      row[column] !== undefined && COMPARE[sign](parsed(cellText(row, column)), parsed(limit));
-  }
-  return (row) => {
-    row.text ??= [row.type, ...TEXT_COLUMNS.map((name) => row[name])].join("\n").toLowerCase();
-    return row.text.includes(word);
-  };
-}
+import { pathElement, widthOf } from "./widths.js";
 
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
 
 /** Empty cells go last either way, and NaN counts as the largest number. */
-function compareRows(first, second) {
-  const [a, b] = [first[order.column] ?? "", second[order.column] ?? ""];
-  if (a === "" || b === "") return (a === "") - (b === "");
-  if (TEXT_COLUMNS.includes(order.column)) return order.sign * naturally(a, b);
-  return order.sign * ((a === "NaN") - (b === "NaN") || a - b || 0);
+function sortedRows(rows, column, sign) {
+  const keyOf = (row) => (column.isNumber ? column.values(row).at(-1) : column.values(row)[0]);
+  const byNumber = (a, b) => Number.isNaN(a) - Number.isNaN(b) || a - b || 0;
+  const compare = column.isNumber ? byNumber : naturally;
+  const keyed = rows.map((row) => [keyOf(row), row]);
+  keyed.sort(([a], [b]) => {
+    if (a === undefined || b === undefined) return (a === undefined) - (b === undefined);
+    return sign * compare(a, b);
+  });
+  return keyed.map(([, row]) => row);
 }
-
-const alignment = (column) => NUMBER_COLUMNS.includes(column) && "number";
 
 function headerCell(column) {
-  const isSorted = column === order.column;
-  const onclick = () => {
-    order = { column, sign: isSorted ? -order.sign : 1 };
-    listTensors();
-    byId("tensor-rows").querySelector("[aria-sort] button").focus();
+  const { name } = column;
+  const direction = new Map([
+    [name, "ascending"],
+    [`-${name}`, "descending"],
+  ]).get(listSetting("sort"));
+  const onclick = ({ target }) => {
+    const scroller = target.closest(".scroller");
+    setListSetting("sort", direction === "ascending" ? `-${name}` : name);
+    scroller.querySelector("[aria-sort] button").focus({ preventScroll: true });
   };
-  const direction = isSorted && (order.sign > 0 ? "ascending" : "descending");
-  const button = html("button", { type: "button", onclick }, column);
-  return html("th", { class: alignment(column), "aria-sort": direction }, button);
+  const button = html("button", { type: "button", onclick }, name);
+  const cell = html("th", { class: column.isNumber && "number", "aria-sort": direction }, button);
+  cell.style.width = `${column.width}px`;
+  return cell;
 }
 
-function rowElement(row) {
+function rowElement(row, columns) {
   const onclick = (event) => {
     if (!event.target.closest("a")) select(row.id);
   };
-  const cells = COLUMNS.slice(1).map((column) => {
-    const text = cellText(row, column);
-    return html("td", { class: alignment(column), title: text }, text);
+  const cells = columns.slice(1).map((column) => {
+    const text = column.text(row);
+    const classes =
+      [column.isNumber && "number", column.tone?.(row)].filter(Boolean).join(" ") || undefined;
+    const title = column.title?.(row) ?? text;
+    return html("td", { class: classes, title }, column.isPath ? pathElement(text) : text);
   });
-  const attributes = { "data-id": row.id, class: row.id === route.node && "selected", onclick };
+  const attributes = { "data-id": row.id, class: isSelected(row.id) && "selected", onclick };
   return html("tr", attributes, html("td", {}, nodeLink(row.id)), cells);
 }
 
-function listTensors() {
-  allRows ??= model.tensors.filter((tensor) => !tensor.is_folded).flatMap(rowsOf);
-  const tests = wordsOf(byId("filter").value).map(testFor);
-  if (byId("only-inside").checked && route.level !== overview) {
-    const inside = new Set(tensorsIn(route.level).map((tensor) => tensor.id));
-    tests.push((row) => inside.has(row.id));
-  }
-  const rows = allRows.filter((row) => tests.every((test) => test(row))).sort(compareRows);
-  const head = html("thead", {}, html("tr", {}, COLUMNS.map(headerCell)));
-  const body = appendLazily(html("tbody", {}), rows, rowElement);
-  fill(byId("tensor-rows"), html("table", {}, head, body)).scrollTop = 0;
-  const total = counted(allRows.length, "row");
-  byId("tensor-count").value = tests.length
-    ? `${rows.length.toLocaleString("en")} of ${total}`
-    : total;
-  listedFor = route.level;
-}
+/** An op with several results stands for all of them, and each of them for the op. */
+const isSelected = (id) => route.node && (opIdOf(id) === route.node || isSelectedResult(id));
+const isSelectedResult = (id) => id === route.node || id === opIdOf(route.node);
 
-export function showTensors() {
-  if (listedFor !== route.level) listTensors();
-  for (const row of byId("tensor-rows").querySelectorAll("tbody tr")) {
-    row.classList.toggle("selected", row.dataset.id === route.node);
-  }
-}
+/** `above(rows)` gives what goes before the table. The rest is as for `listView`. */
+export function tableView({ above, ...list }) {
+  let shown;
+  let listed = [];
+  let revealedFor;
 
-byId("filter").oninput = listTensors;
-byId("only-inside").onchange = listTensors;
+  function drawRows(scroller, focus) {
+    const body = appendLazily(html("tbody", {}), listed, (row) => rowElement(row, shown), focus);
+    const head = html("thead", {}, html("tr", {}, shown.map(headerCell)));
+    const table = html("table", { class: "list" }, head, body);
+    table.style.width = `${shown.reduce((sum, column) => sum + column.width, 0)}px`;
+    fill(scroller, above?.(listed), table);
+  }
+
+  function prepare(scroller, allRows) {
+    shown = list.columns
+      .filter((column) => !column.isHidden && !column.absent)
+      .map((column) => ({ ...column, width: widthOf(column, allRows) }))
+      .filter((column) => column.width);
+    scroller.style.setProperty("--id-width", `${shown[0].width}px`);
+  }
+
+  function draw(scroller, rows, notes) {
+    const [, minus, name] = /^(-?)(.*)$/s.exec(listSetting("sort"));
+    const column = list.columns.find((each) => each.name === name && !each.absent);
+    if (name && !column) notes.push(`There is no column “${name}” to sort by.`);
+    listed = column ? sortedRows(rows, column, minus ? -1 : 1) : rows;
+    drawRows(scroller, 0);
+  }
+
+  function reveal(scroller) {
+    for (const row of scroller.querySelectorAll("tbody tr")) {
+      row.classList.toggle("selected", Boolean(isSelected(row.dataset.id)));
+    }
+    const index = listed.findIndex((row) => isSelected(row.id));
+    // A new sort or filter starts from the top; a new selection or tab goes to the selected row.
+    if (index >= 0 && revealedFor !== route.arrival) {
+      if (!scroller.querySelector("tr.selected")) drawRows(scroller, index);
+      const [box, view] = [scroller.querySelector("tr.selected"), scroller].map((element) =>
+        element.getBoundingClientRect(),
+      );
+      const isInView = box.top >= view.top + box.height && box.bottom <= view.bottom;
+      if (!isInView) scroller.scrollTop += box.top - view.top - view.height / 3;
+    }
+    revealedFor = route.arrival;
+    return route.node && index < 0 && `The selected ${route.node} is not among them.`;
+  }
+
+  return listView({ ...list, prepare, draw, reveal });
+}

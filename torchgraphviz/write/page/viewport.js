@@ -1,4 +1,4 @@
-// Pan and zoom, by mouse, touch and keyboard.
+// Which part of the level is in view: pan, zoom and fit, and their keys and buttons.
 
 import { byId } from "./dom.js";
 
@@ -6,15 +6,14 @@ const MARGIN = 24;
 const READABLE_ZOOM = 0.8;
 const [LEAST_ZOOM, MOST_ZOOM, ZOOM_STEP] = [0.02, 4, 1.25];
 const KEY_STEP = 80;
-const DRAG_SLACK = 4;
 const KEPT_IN_SIGHT = 60;
-const PIXELS_PER_LINE = 16;
 
-const viewport = byId("viewport");
+export const viewport = byId("viewport");
 const cameras = new Map();
 let camera = { x: 0, y: 0, zoom: 1, size: [0, 0] };
+let followed;
 
-const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 function moveTo(x, y, zoom = camera.zoom) {
   const [width, height] = camera.size;
@@ -25,9 +24,9 @@ function moveTo(x, y, zoom = camera.zoom) {
   byId("canvas").style.transform = `${shift} scale(${zoom})`;
 }
 
-const pan = (right, down) => moveTo(camera.x + right, camera.y + down);
+export const pan = (right, down) => moveTo(camera.x + right, camera.y + down);
 
-function zoomBy(factor, x = viewport.clientWidth / 2, y = viewport.clientHeight / 2) {
+export function zoomBy(factor, x = viewport.clientWidth / 2, y = viewport.clientHeight / 2) {
   const zoom = clamp(camera.zoom * factor, Math.min(LEAST_ZOOM, camera.zoom), MOST_ZOOM);
   const change = zoom / camera.zoom;
   moveTo(x - (x - camera.x) * change, y - (y - camera.y) * change, zoom);
@@ -52,14 +51,22 @@ export function lookAt(level, size) {
   else fit(READABLE_ZOOM);
 }
 
-/** Brings an element to the middle, unless it is in full view. */
+/** Brings an element to the middle, unless it is in full view. One too wide for that shrinks. */
 export function reveal(element) {
+  const room = (viewport.clientWidth - MARGIN) / element.getBoundingClientRect().width;
+  if (room < 1) zoomBy(room);
   const [box, view] = [element.getBoundingClientRect(), viewport.getBoundingClientRect()];
   const shift = (start, end) =>
     box[start] >= view[start] && box[end] <= view[end]
       ? 0
       : (view[start] + view[end] - box[start] - box[end]) / 2;
   pan(shift("left", "right"), shift("top", "bottom"));
+}
+
+/** The element stays in view when the window changes its size. */
+export function keepInSight(element, shouldReveal) {
+  followed = element;
+  if (element && shouldReveal) reveal(element);
 }
 
 export const VIEW_KEYS = {
@@ -78,34 +85,13 @@ byId("zoom-in").onclick = VIEW_KEYS["+"];
 byId("zoom-out").onclick = VIEW_KEYS["-"];
 byId("fit").onclick = VIEW_KEYS[0];
 
-viewport.onwheel = (event) => {
-  event.preventDefault();
-  const unit = event.deltaMode ? PIXELS_PER_LINE : 1;
-  const [right, down] = [event.deltaX * unit, event.deltaY * unit];
-  const { left, top } = viewport.getBoundingClientRect();
-  // A pinch on a trackpad arrives as small steps with Ctrl held.
-  if (event.ctrlKey || event.metaKey) {
-    zoomBy(Math.exp(-clamp(down, -25, 25) / 100), event.clientX - left, event.clientY - top);
-  } else if (event.shiftKey) pan(-(right || down), 0);
-  else pan(-right, -down);
-};
-
-let grip;
-viewport.onpointerdown = (event) => {
-  if (event.isPrimary) grip = event.button ? undefined : event;
-};
-viewport.onpointermove = (event) => {
-  if (!event.buttons) grip = undefined;
-  if (!grip || !event.isPrimary) return;
-  const [right, down] = [event.clientX - grip.clientX, event.clientY - grip.clientY];
-  if (viewport.hasPointerCapture(event.pointerId) || Math.hypot(right, down) > DRAG_SLACK) {
-    // Capturing also keeps the end of a drag from clicking the card under it.
-    viewport.setPointerCapture(event.pointerId);
-    pan(right, down);
-    grip = event;
+// A narrower window keeps its middle, and then the selection. A hidden one has no size.
+let lastWidth;
+new ResizeObserver(() => {
+  if (!viewport.clientWidth) return;
+  if (lastWidth) {
+    pan((viewport.clientWidth - lastWidth) / 2, 0);
+    if (followed?.isConnected) reveal(followed);
   }
-};
-viewport.ondragstart = () => false;
-viewport.addEventListener("focusin", ({ target }) => {
-  if (target.matches(":focus-visible")) reveal(target);
-});
+  lastWidth = viewport.clientWidth;
+}).observe(viewport);

@@ -1,0 +1,63 @@
+// The tables of all ops, and of those that no delegate took.
+
+import { ID_COLUMN, METHOD_COLUMN, pathColumn, textColumn } from "./columns.js";
+import { html, muted } from "./dom.js";
+import { listSetting } from "./list.js";
+import { fallbacks, idsIn, model, opsIn, overview } from "./model.js";
+import { address } from "./route.js";
+import { tableView } from "./table.js";
+import { tally } from "./text.js";
+
+const MOST_COUNTED_OPS = 24;
+
+export const backendOf = (op) => op.backend ?? (op.is_fallback ? "fallback" : undefined);
+
+const ifLowered = { absent: model.is_lowered ? undefined : "the program has no delegate" };
+const OP_COLUMNS = {
+  op: textColumn("op", { widest: 240, get: (op) => [op.title, op.target], text: (op) => op.title }),
+  name: pathColumn("name", 170),
+  module: pathColumn("module", 230),
+  precision: textColumn("precision"),
+  backend: textColumn("backend", { get: backendOf, ...ifLowered }),
+  reason: textColumn("reason", { widest: 700, get: (op) => op.fallback_reason, ...ifLowered }),
+  role: textColumn("role"),
+  method: METHOD_COLUMN,
+  source: textColumn("source", { widest: 900 }),
+};
+const opColumns = (names) => [ID_COLUMN, ...names.split(" ").map((name) => OP_COLUMNS[name])];
+
+/** How often each op is listed. A click adds it to the filter. */
+function opCounts(rows) {
+  const counts = tally(rows.map((op) => op.title));
+  const links = counts.slice(0, MOST_COUNTED_OPS).map(([title, count]) => {
+    const before = listSetting("filter").trim();
+    const filter = `${/\bor\b|\|/i.test(before) ? `(${before})` : before} op=${title}`.trim();
+    const href = address({ tab: "fallbacks", filter });
+    return html("a", { class: "tag", href }, `${count.toLocaleString("en")} ${title}`);
+  });
+  const left = counts.length - links.length;
+  return (
+    links.length > 1 && html("p", { class: "counts" }, links, left > 0 && muted(`${left} more`))
+  );
+}
+
+// The filter keeps each row's words on the row, and the two tables have their own.
+const copies = (list) => list.map((op) => ({ ...op }));
+
+export const showOps = tableView({
+  noun: "op",
+  example: "precision=float role=compute",
+  columns: opColumns("op name module precision backend role method reason source"),
+  allRows: () => copies(opsIn(overview)).sort((a, b) => a.id.slice(1) - b.id.slice(1)),
+  idsIn,
+});
+
+export const showFallbacks = tableView({
+  noun: "fallback",
+  example: "role=compute not embedding",
+  columns: opColumns("op module precision reason name role method source"),
+  // Shapes and indices are cheap wherever they are worked out, so they come last.
+  allRows: () => copies(fallbacks).sort((a, b) => !a.is_compute - !b.is_compute),
+  above: opCounts,
+  idsIn,
+});

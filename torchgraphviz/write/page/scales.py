@@ -1,0 +1,120 @@
+"""An encoding for the page: its range, its faults, and as many scales as there is room for."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from torchgraphviz.ir.dtypes import Array, normal_range
+from torchgraphviz.ir.encoding import Encoding, ScaleSummary
+from torchgraphviz.ir.finding import Finding
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.text import dtype_text, printable, shape_text
+from torchgraphviz.write.page.records import Record, number, packed, present
+
+_MOST_SCALES_IN_FULL = 250_000
+_MOST_RUNS = 128
+
+
+def kept_in_full(tensors: Collection[Tensor], findings: Sequence[Finding]) -> set[Encoding]:
+    """Those with findings first, and then the smallest, while there is room."""
+    flagged = {finding.id for finding in findings if finding.severity != "info"}
+    candidates = [
+        (tensor.id not in flagged, len(encoding.scales), encoding)
+        for tensor in tensors
+        for encoding in tensor.encodings
+        if encoding.scales is not None
+    ]
+    kept, room = set(), _MOST_SCALES_IN_FULL
+    for _, count, encoding in sorted(candidates, key=lambda candidate: candidate[:2]):
+        if count <= room and encoding not in kept:
+            kept.add(encoding)
+            room -= count
+    return kept
+
+
+def encoding_record(encoding: Encoding, is_whole: bool) -> Record:
+    names = ("scheme", "dtype", "bits", "axis", "qmin", "qmax")
+    record: Record = {name: getattr(encoding, name) for name in names}
+    record["type"] = dtype_text(encoding)
+    record["block"] = shape_text(encoding.block) or None
+    record["note"] = printable(encoding.note) or None
+    record["is_off"] = encoding.is_off or None
+    summary, others = encoding.summary, encoding.without_nan.summary
+    if not summary or not others:
+        return present(record)
+    record |= {name: number(value) for name, value in vars(summary).items() if name != "digest"}
+    for name in ("scale_min", "scale_max", "real_min", "real_max"):
+        record[name] = number(getattr(others, name))
+    faults = _faults(encoding, summary)
+    is_counted = encoding.scales is not None
+    counts = [(name, int(mask.sum()) if is_counted else None) for name, mask in faults.items()]
+    record["faults"] = counts or None
+    scales, zero_points = encoding.scales, encoding.zero_points
+    if scales is not None and zero_points is not None and len(scales) > 1:
+        has_own = summary.zero_point_min != summary.zero_point_max
+        record |= _plot_record(scales, zero_points if has_own else None, faults, is_whole)
+    return present(record)
+
+
+def _faults(encoding: Encoding, summary: ScaleSummary) -> dict[str, Array]:
+    """Which scales the rule `invalid-scale` objects to, by what is wrong with them, worst first."""
+    tiny, huge = normal_range(encoding.scale_dtype)
+    if tiny <= summary.scale_min and summary.scale_max <= huge:
+        return {}
+    ends = np.array([summary.scale_min, summary.scale_max])
+    scales = ends if encoding.scales is None else encoding.scales.astype(np.float64)
+    sizes = abs(scales)
+    is_subnormal = (sizes > 0) & (sizes < tiny)
+    is_half = encoding.scale_dtype == "float16"
+    masks = {
+        "nan": np.isnan(scales),
+        "inf": np.isinf(scales),
+        "zero": scales == 0,
+        "subnormal": is_subnormal & (not is_half),
+        "too large": (sizes > huge) & np.isfinite(scales),
+        "negative": (scales <= -tiny) & (scales >= -huge),
+        "subnormal in float16": is_subnormal & is_half,
+    }
+    return {name: mask for name, mask in masks.items() if mask.any()}
+
+
+def _plot_record(
+    scales: Array, zero_points: Array | None, faults: dict[str, Array], is_whole: bool
+) -> Record:
+    """`marks` number each scale's fault from 1. With `step`, only `indices` are kept."""
+    record: Record = {}
+    if is_whole or len(scales) <= _MOST_RUNS:
+        kept = np.arange(len(scales))
+    else:
+        step = -(-len(scales) // _MOST_RUNS)
+        kept = _extremes(scales, faults, step)
+        record |= {"step": step, "indices": packed(kept, "u4")}
+    # In float32, a scale that is too small or too large for it would read 0 or inf.
+    record["scales"] = packed(scales[kept], "f8" if faults or _is_wide(scales[kept]) else "f4")
+    if zero_points is not None:
+        record["zero_points"] = packed(zero_points[kept[kept < len(zero_points)]], "f8")
+    if faults:
+        marks = np.select([mask[kept] for mask in faults.values()], range(1, len(faults) + 1))
+        record["marks"] = packed(marks, "u1")
+    return record
+
+
+def _is_wide(scales: Array) -> bool:
+    tiny, huge = normal_range("float32")
+    return float(scales.min()) < tiny or float(scales.max()) > huge
+
+
+def _extremes(scales: Array, faults: dict[str, Array], step: int) -> Array:
+    """The indices of each run's lowest and highest scale, and of its first with each fault."""
+    nan = faults.get("nan")
+    for_lowest = scales if nan is None else np.where(nan, np.inf, scales)
+    for_highest = scales if nan is None else np.where(nan, -np.inf, scales)
+    whole = len(scales) // step * step
+    searches = [(for_lowest, np.argmin), (for_highest, np.argmax)]
+    searches += [(mask, np.argmax) for mask in faults.values()]
+    found = []
+    for values, search in searches:
+        found.append(search(values[:whole].reshape(-1, step), axis=1) + np.arange(0, whole, step))
+        if whole < len(scales):
+            found.append([whole + search(values[whole:])])
+    return np.unique(np.concatenate(found))
