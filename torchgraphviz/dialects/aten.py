@@ -26,7 +26,7 @@ _PRODUCTS: Rows = {
     "einsum": OpSpec("einsum"),
     "embedding embedding_bag embeddingbag": layer("embedding", "OI", 1, 0),
     "scaled_dot_product_attention scaled_dot_product_flash_attention_for_cpu "
-    "scaled_dot_product_attention_math": OpSpec("attention"),
+    "scaled_dot_product_attention_math flex_attention": OpSpec("attention"),
     "lstm gru rnn_tanh rnn_relu": OpSpec("recurrent"),
 }
 _LAYOUT: Rows = {

@@ -39,10 +39,10 @@ def _packed_embedding(dtype: str, *shifts: int) -> OpSpec:
 
 _DECOMPOSED: Rows = {
     **{
-        f"{family}_{name}": conversion(family, *arguments)
+        f"{family}_{name}": conversion(family, scale, zero_point, per)
         for family in ("quantize", "dequantize")
-        for name, arguments in {
-            "per_tensor": (),
+        for name, (scale, zero_point, per) in {
+            "per_tensor": ("scale", "zero_point", "tensor"),
             "per_channel": ("scales", "zero_points", "channel"),
             "per_channel_group": ("scales", "zero_points", "block"),
             "per_token": ("scales", "zero_points", "token"),

@@ -142,6 +142,9 @@ class Op:
         position, names = self.spec.operands.get(role), list(self.arguments)
         return names[position] if position is not None and position < len(names) else None
 
+    def argument(self, role: OperandRole) -> Argument:
+        return self.arguments.get(self.argument_name(role) or "")
+
     def operand(self, role: OperandRole) -> Operand | None:
         name = self.argument_name(role)
         return next((operand for operand in self.operands if operand.name == name), None)

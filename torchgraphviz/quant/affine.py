@@ -76,7 +76,9 @@ class Affine:
             zero_points = zero_points.round().astype(np.int64)
         dtype, extent = self.source.dtype, self.bounds
         if written:
-            dtype, extent = written.dtype, (written.qmin, written.qmax)
+            dtype = written.dtype
+        if written and written.qmin is not None and written.qmax is not None:
+            extent = written.qmin, written.qmax
         extent = extent or stated_range(whole_of(self.source, evidence))
         extent = extent or (full_range(dtype) if is_float(dtype) else None)
         # Where one number spans an axis, the block has that axis's own, maybe symbolic, size.

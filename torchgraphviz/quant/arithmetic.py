@@ -200,7 +200,7 @@ def _dequantize(
         return
     if is_weight and not _is_proved(chain, result, evidence):
         return
-    encoding = chain.encoding(evidence, written and written.encoding)
+    encoding = chain.encoding(evidence, written.encoding if written else None)
     unread = () if encoding.is_static else ids_in(*map(evidence.origin, chain.parameters))
     if written and not encoding.is_static and set(unread) == set(written.unread):
         encoding, unread = written.encoding or encoding, written.unread
@@ -225,7 +225,7 @@ def _scaled_product(
     op: Op, chains: dict[str, Affine], evidence: Evidence, written: dict[str, Conversion]
 ) -> Iterator[Fact]:
     """A product with an integer weight, whose output channels are scaled afterwards."""
-    input, weight, bias = (op.arguments.get(op.argument_name(role) or "") for role in _ROLES)
+    input, weight, bias = op.argument("input"), op.argument("weight"), op.argument("bias")
     chain = chains.get(weight.id) if isinstance(weight, Ref) else None
     if not chain or chain.scale or chain.start not in evidence.static or bias or op.spec.scales:
         return
@@ -239,7 +239,7 @@ def _scaled_product(
         return
     stored = evidence.tensor(evidence.origin(factor))
     parameters = (*chain.parameters, factor)
-    chain = replace(chain, scale=scale, scale_dtype=stored and stored.dtype, parameters=parameters)
+    chain = replace(chain, scale=scale, scale_dtype=stored.dtype if stored else None, parameters=parameters)
     encoding = chain.encoding(evidence)
     if chain.zero_point:
         through = tuple(view.id for view in chain.views)
@@ -247,9 +247,6 @@ def _scaled_product(
     else:
         yield Stated(whole_of(chain.source, evidence).id, encoding)
     yield Conversion("same", before, step.results[0])
-
-
-_ROLES = ("input", "weight", "bias")
 
 
 def _scale_after(

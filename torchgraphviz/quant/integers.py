@@ -124,6 +124,8 @@ class _Marker:
             source = unreadable(None, _NO_SCALE) if is_kernel else next(iter(carried), None)
             if exact := _worked_out(op, read, result):
                 self._found[result.id] = exact
+            elif source and (shifted := _shifted(source, op, result)):
+                (self._found if is_narrow(result.dtype) else self._carried)[result.id] = shifted
             elif source and (is_narrow(result.dtype) or source.dtype == result.dtype):
                 self._found[result.id] = _moved(
                     source, op, tensors[op.operands[0].tensor] if op.operands else result, result
@@ -200,6 +202,20 @@ def _moved(
         if axis is not None:
             return replace(known, axis=axis)
     return unreadable(end.dtype, _NO_SCALE)
+
+
+def _shifted(known: Encoding, op: Op, result: Tensor) -> Encoding | None:
+    """A kernel that wants uint8 adds 128 to int8 values, which only moves their zero point."""
+    shift = op.arguments.get("other") if op.family == "add" else 0 if op.family == "cast" else None
+    limits = full_range(result.dtype)
+    if not (isinstance(shift, int) and limits and known.scheme == "per-tensor"):
+        return None
+    if known.qmin is None or known.qmax is None or known.zero_points is None:
+        return None
+    qmin, qmax, zero_points = known.qmin + shift, known.qmax + shift, known.zero_points.astype(int) + shift
+    if qmin < limits[0] or qmax > limits[1] or op.arguments.get("alpha", 1) != 1:
+        return None
+    return replace(known, dtype=result.dtype, qmin=qmin, qmax=qmax, zero_points=zero_points)
 
 
 def _worked_out(op: Op, read: list[Encoding | None], result: Tensor) -> Encoding | None:

@@ -10,7 +10,7 @@ from torchgraphviz.ir.op import Op, Operand
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.weights import FloatOriginals, is_quantized_from
 
-_GENERATED = re.compile(r"_frozen_param\d+|_prop_tensor_constant\d+")
+_GENERATED = re.compile(r"_frozen_param\d+|_prop_tensor_constant\d+|aten_\w+_weight_[a-z]+")
 _UNWRAPPED = re.compile(r"(^|\.)parametrizations\.(\w+)\.original\d*$")
 _STANDARD_LAYER = re.compile(r"Linear|Conv(Transpose)?\dd|Embedding|(Layer|Group|RMS)Norm|PReLU")
 

@@ -34,7 +34,7 @@ def _conversion(op: Op, place: ScaleArguments, evidence: Evidence) -> Iterator[F
     arguments: Any = op.arguments
     stored = {"dequantize": source, "quantize": evidence.graph.tensor[op.results[0]]}.get(op.family)
     named = "input_dtype" if op.family == "dequantize" else "output_dtype"
-    dtype = arguments.get("dtype") or arguments.get(named) or (stored and stored.dtype)
+    dtype = arguments.get("dtype") or arguments.get(named) or (stored.dtype if stored else None)
     given = replace(_parameters(op, place, source, evidence), dtype=dtype)
     if "running_min" in arguments:
         given = _while_training(given, op, evidence)
@@ -142,7 +142,7 @@ def _unpacked(packed: Tensor, packing: Packing, op: Op, evidence: Evidence) -> T
     if not packed.shape or storage_bits(packed.dtype) != 8:
         return packed
     columns = substitute(f"{8 // bits}*({packed.shape[-1]})", {})
-    input = evidence.tensor(op.arguments.get(op.argument_name("input") or ""))
+    input = evidence.tensor(op.argument("input"))
     if op.family == "linear" and input and input.shape and isinstance(input.shape[-1], int):
         columns = input.shape[-1]  # The rest is padding.
 

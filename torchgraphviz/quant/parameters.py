@@ -58,7 +58,7 @@ def why_unread(parameter: object, evidence: Evidence) -> str:
     op = evidence.producer(evidence.origin(parameter)) if isinstance(parameter, Ref) else None
     if op and op.family != "unpack":
         return f"its parameters are computed by {op.title}"
-    return "its parameters have no data, as with meta or fake weights"
+    return "its parameters have no data, as with meta or fake weights, or a bare graph_module"
 
 
 def as_stored(encoding: Encoding, id: str, evidence: Evidence) -> Encoding:

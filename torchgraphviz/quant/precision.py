@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from torchgraphviz.dialects import identified, runs_quantized
-from torchgraphviz.dialects.rows import TORCH_NAMESPACES
 from torchgraphviz.ir.dtypes import is_float, is_real
 from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, LAYOUT, PRODUCTS
 from torchgraphviz.ir.flow import fused_next, written_as
@@ -109,8 +108,7 @@ class _Judge:
     def _is_plainly_torch(self, op: Op) -> bool:
         """An op of torch's own that touches nothing quantized has no room to hide a scale."""
         tensors = [self._graph.tensor[id] for id in (*(o.tensor for o in op.operands), *op.results)]
-        is_torch = op.target.partition(".")[0] in TORCH_NAMESPACES.split()
-        return is_torch and not any(tensor.encodings for tensor in tensors)
+        return "." not in op.kind and not any(tensor.encodings for tensor in tensors)
 
     def _is_fused(self, op: Op) -> bool:
         return bool(fused_next(op, self._graph) and written_as(op, self._graph))

@@ -137,6 +137,7 @@ class _Assembler:
             node = replace(node, modules=tuple(call for call in node.modules if call.path))
         inner_results = None
         place = len(self._ops)
+        arguments = _with_subgraphs_apart(arguments)
         if any(isinstance(value, RawGraph) for value in arguments.values()):
             arguments, inner_results = self._add_subgraphs(id, node, arguments, scope, depth)
         if inner_results is not None:
@@ -230,6 +231,16 @@ class _Assembler:
             dim_order=value.dim_order,
             starts_unset=node.starts_unset,
         )
+
+
+def _with_subgraphs_apart(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A subgraph inside a tuple, such as the mask of `flex_attention`, becomes an argument."""
+    for name, value in list(arguments.items()):
+        if type(value) is tuple and RawGraph in map(type, value):
+            inner = {f"{name}.{i}": item for i, item in enumerate(value) if type(item) is RawGraph}
+            arguments[name] = tuple(None if type(item) is RawGraph else item for item in value)
+            arguments.update(inner)
+    return arguments
 
 
 def _resolved(value: Any, known: Mapping[str, Argument]) -> Any:

@@ -30,13 +30,13 @@ def left_in_float(context: Context) -> Iterator[Answer]:
             seen = f"0 of {counted(len(ops), 'op')} quantized"
             yield Answer("", Fault("info", seen, f"There are no scales to check; {cure}"))
         return
-    derived, reported = _quantized_constants(context), set()
+    derived, reported = _quantized_constants(context), set[str]()
     for op in context.ops:
-        if seen := _float_layer(op, derived, context):
+        if reason := _float_layer(op, derived, context):
             reported.update(operand.tensor for operand in op.operands)
             cure = _subgraph_advice([op], graph)
             advice = f"The rest of the program is quantized, but {cure}" if cure else _COVER_IT
-            yield Answer(op.results[0], Fault("warning", seen, advice))
+            yield Answer(op.results[0], Fault("warning", reason, advice))
     yield from _large_weights(graph, reported)
     if context.has_static_activations:
         yield from _islands(context)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from torchgraphviz.analysis.checks.context import Answer, Context, Fault
+from torchgraphviz.ir.families import CONVERSIONS
 from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.text import counted
 
@@ -43,15 +44,16 @@ def stranded_quantize(context: Context) -> Iterator[Answer]:
     """A backend takes a dynamic quantize only together with the layer that it feeds."""
     graph = context.graph
     lowered = {scope.method for scope in graph.scopes if scope.kind == "delegate"}
-    for op in graph.ops:
+    for op in graph.ops if lowered else ():
         scope = graph.scope[op.scope]
-        if op.family != "choose_scales" or scope.backend or scope.method not in lowered:
+        if op.family not in CONVERSIONS or scope.backend or scope.method not in lowered:
             continue
-        for _, id in op.references()[:1]:
+        makers = [graph.producer(id) for _, id in op.references()]
+        if any(maker and maker.family == "choose_scales" for maker in makers):
             fault = Fault(
                 "warning",
-                f"Its dynamic quantize, {op.id} {op.title}, is outside every delegate",
+                f"Its dynamic {op.title} is outside every delegate",
                 'to_executorch fails with "Missing out variants" unless the quantized kernels are '
                 "loaded, and the layer runs in float; leave this layer unquantized.",
             )
-            yield Answer(context.shown_source(id), fault)
+            yield Answer(context.shown_source(op.results[0]), fault)

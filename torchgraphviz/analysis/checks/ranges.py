@@ -89,7 +89,7 @@ def concat_drowned(op: Op, context: Context) -> Fault | None:
     spans = {operand.tensor: _own_span(operand, output, context) for operand in inputs}
     span, id = min(((s, id) for id, s in spans.items() if s), default=(float("inf"), ""))
     if (levels := span / scale) >= DROWNED_WARNING_LEVELS:
-        if len(spans) > 1 and None in spans.values():
+        if None in spans.values() and sum(span != 0 for span in spans.values()) > 1:
             raise CannotCheck
         return None
     return Fault(
@@ -171,7 +171,10 @@ def _changed_by_move(item: tuple[Op, Encoding], context: Context) -> Fault | Non
         return None
     for operand in op.operands if op.family == "concat" else op.operands[:1]:
         before = read_as(operand, context.graph)
-        if before and single_scale(before) and not have_same_numbers(before, after):
+        # An observer that saw only zeros gives its floor, and zero is exact at any scale.
+        if not (before and single_scale(before)) or on_floor(numbers_of(before)[0]).all():
+            continue
+        if not have_same_numbers(before, after):
             return Fault(
                 "warning",
                 f"{op.title} changes {encoding_text(before)} to {encoding_text(after)}",
