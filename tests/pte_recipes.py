@@ -386,10 +386,20 @@ def bias_overflow(is_broken=True):
     return shipped(quantized(model, inputs, xnnpack(is_per_channel=True)), inputs)
 
 
-COMMITTED = (
-    "xnnpack_cnn xnnpack_blocks xnnpack_external portable_cnn portable_external portable_embedding "
-    "portable_control_flow dynamic_batch vulkan_cnn vulkan_blocks tosa_cnn cortex_m_cnn"
-).split()
+COMMITTED = [
+    "xnnpack_cnn",
+    "xnnpack_blocks",
+    "xnnpack_external",
+    "portable_cnn",
+    "portable_external",
+    "portable_embedding",
+    "portable_control_flow",
+    "dynamic_batch",
+    "vulkan_cnn",
+    "vulkan_blocks",
+    "tosa_cnn",
+    "cortex_m_cnn",
+]
 
 if __name__ == "__main__":
     folder = Path(__file__).parent / "files" / "pte"

@@ -15,7 +15,6 @@ from torchgraphviz.readers.files import ONLY_FOR_PTE, read_file
 from torchgraphviz.readers.live import read_live
 from torchgraphviz.snapshot.reading import read_snapshot
 
-
 DataFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 

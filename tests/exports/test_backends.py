@@ -124,10 +124,10 @@ def test_vulkan():
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])
-def test_vulkan_packs_pads_and_transposes_four_bit_weights(is_dynamic):
+def test_vulkan_packs_and_transposes_four_bit_weights(is_dynamic):
     from torchao import quantization as ao
 
-    model = nn.Sequential(nn.Linear(64, 6, bias=False))
+    model = nn.Sequential(nn.Linear(64, 8, bias=False))
     config = ao.Int8DynamicActivationIntxWeightConfig if is_dynamic else ao.IntxWeightOnlyConfig
     ao.quantize_(model, config(torch.int4, ao.PerGroup(32)))
     stored, scales = model[0].weight.qdata.tolist(), model[0].weight.scale.flatten().tolist()

@@ -68,7 +68,9 @@ def test_what_a_backend_leaves_between_two_scales_is_float():
 
 
 def test_portable_kernels_compute_in_float():
-    assert {each for _, each in precisions(tgv.read(recipes.built("executorch_manager")))} == {FLOAT}
+    assert {each for _, each in precisions(tgv.read(recipes.built("executorch_manager")))} == {
+        FLOAT
+    }
 
 
 def trained(*layers):

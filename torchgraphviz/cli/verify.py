@@ -77,7 +77,9 @@ def command(
     as_data = json.dumps({"passed": found.passed, **json_fields(found)}, indent=1)
     click.echo(as_data if as_json else found.text(_FINDINGS_PRINTED))
     if output:
-        write_file(output, (as_data if as_json or output.suffix == ".json" else found.text()) + "\n")
+        write_file(
+            output, (as_data if as_json or output.suffix == ".json" else found.text()) + "\n"
+        )
     if not found.passed:
         if not found.failed:
             complain("error", "Nothing could be checked, for the reasons given.")

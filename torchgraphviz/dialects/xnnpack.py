@@ -15,8 +15,20 @@ from torchgraphviz.ir.families import OpSpec
 BACKEND = "XnnpackBackend"
 QUANTIZED_FAMILIES = {
     BACKEND: frozenset(
-        "convolution transposed_convolution linear matmul add sub mul relu clamp average max_pool "
-        "concat".split()
+        [
+            "convolution",
+            "transposed_convolution",
+            "linear",
+            "matmul",
+            "add",
+            "sub",
+            "mul",
+            "relu",
+            "clamp",
+            "average",
+            "max_pool",
+            "concat",
+        ]
     )
 }
 """It takes other ops too, but dequantizes before them."""
@@ -56,7 +68,9 @@ _OPS: Rows = {
     "Softmax": SOFTMAX,
     "Tanh": TANH,
     **{names: OpSpec(family) for family, names in _FAMILIES.items()},
-    **own_families("Add Div Minimum Maximum Floor Abs Hardswish ELU PReLU Log Gelu Exp Sin Cos Copy"),
+    **own_families(
+        "Add Div Minimum Maximum Floor Abs Hardswish ELU PReLU Log Gelu Exp Sin Cos Copy"
+    ),
 }
 TABLES = {
     "xnnpack": kernels(_OPS),

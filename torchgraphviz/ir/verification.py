@@ -76,7 +76,12 @@ class Verification:
         if most is not None and len(self.findings) > most:
             lines.append(f"… and {len(self.findings) - most:,} more findings.")
         rows = [
-            (o.name, decibels_text(o.sqnr_db), decibels_text(o.needed_db), number_text(o.max_abs_error))
+            (
+                o.name,
+                decibels_text(o.sqnr_db),
+                decibels_text(o.needed_db),
+                number_text(o.max_abs_error),
+            )
             for o in self.outputs
         ]
         table = [("on the runtime", "SQNR", "needed", "largest error"), *rows] if rows else []

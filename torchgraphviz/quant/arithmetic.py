@@ -8,7 +8,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from torchgraphviz.ir.dtypes import is_narrow, is_real
-from torchgraphviz.ir.families import CONVOLUTIONS, LAYERS, PRODUCTS, REARRANGING, axes_of
+from torchgraphviz.ir.families import (
+    CONVERSIONS,
+    CONVOLUTIONS,
+    KEEPS_VALUES,
+    LAYERS,
+    PRODUCTS,
+    REARRANGING,
+    axes_of,
+)
 from torchgraphviz.ir.op import Argument, Op, Ref
 from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.tensor import Tensor
@@ -22,6 +30,7 @@ from torchgraphviz.quant.tiles import Tiles
 
 _IN_PLACE = frozenset({"cast", "copy"})
 _SAME_ORDER = _IN_PLACE | {"reshape"}
+_LEAVES_WHOLE = KEEPS_VALUES | LAYERS | CONVERSIONS | {"concat"}
 _WEIGHT_DTYPES = ("int16", "uint16", "int32")
 
 
@@ -213,7 +222,7 @@ def _dequantize(
 def _is_proved(chain: Affine, result: Tensor, evidence: Evidence) -> bool:
     """Whether the chain is all that happens to a weight, and is not that of a mask or an index."""
     readers = evidence.final_readers(result.id)
-    if any(op.family in ARITHMETIC and op.id in evidence.static for op in readers):
+    if any(op.id in evidence.static and op.family not in _LEAVES_WHOLE for op in readers):
         return False
     if any(op.family in LAYERS for op in readers):
         return True
@@ -239,7 +248,9 @@ def _scaled_product(
         return
     stored = evidence.tensor(evidence.origin(factor))
     parameters = (*chain.parameters, factor)
-    chain = replace(chain, scale=scale, scale_dtype=stored.dtype if stored else None, parameters=parameters)
+    chain = replace(
+        chain, scale=scale, scale_dtype=stored.dtype if stored else None, parameters=parameters
+    )
     encoding = chain.encoding(evidence)
     if chain.zero_point:
         through = tuple(view.id for view in chain.views)

@@ -202,7 +202,9 @@ class _Folder:
         """A number that follows from shapes, as opposed to one taken out of a tensor."""
         op = self._graph.producer(id)
         is_scalar = self._tensors[id].dtype in SCALAR_TYPES
-        is_python = op is not None and op.target.startswith(("operator.", "torch.sym", "math."))
+        is_python = op is not None and op.target.startswith(
+            ("operator.", "torch.sym", "math.", "executorch_prim.")
+        )
         return op is not None and (op.family == "size" or (is_scalar and is_python))
 
     def _finished(self, tensor: Tensor, ops: dict[str, Op], needed: set[str]) -> Tensor:

@@ -82,7 +82,7 @@ class _Marker:
         if op.family == "unknown":
             return is_narrow(stored.dtype) or (is_matrix and stored.dtype != "int64")
         if op.family in PRODUCTS:
-            return not is_static
+            return not is_static and operand in (*op.factors, op.operand("bias"))
         is_table = op.family in ("embedding", "gather") and operand == (
             op.operand("weight") or op.operands[0]
         )
@@ -212,7 +212,11 @@ def _shifted(known: Encoding, op: Op, result: Tensor) -> Encoding | None:
         return None
     if known.qmin is None or known.qmax is None or known.zero_points is None:
         return None
-    qmin, qmax, zero_points = known.qmin + shift, known.qmax + shift, known.zero_points.astype(int) + shift
+    qmin, qmax, zero_points = (
+        known.qmin + shift,
+        known.qmax + shift,
+        known.zero_points.astype(int) + shift,
+    )
     if qmin < limits[0] or qmax > limits[1] or op.arguments.get("alpha", 1) != 1:
         return None
     return replace(known, dtype=result.dtype, qmin=qmin, qmax=qmax, zero_points=zero_points)

@@ -123,7 +123,9 @@ def _run_child(folder: Path, timeout: float) -> _Child:
     for line in progress.read_text().splitlines() if progress.exists() else ():
         vars(child).update(json.loads(line))
     # The exception gives only a number. The runtime's first complaint gives the cause.
-    logged = [found[1] for line in lines if "cpuinfo" not in line and (found := _LOG_LINE.search(line))]
+    logged = [
+        found[1] for line in lines if "cpuinfo" not in line and (found := _LOG_LINE.search(line))
+    ]
     child.failure = next(iter(logged or lines[-1:]), "").strip().rstrip(".")[:300]
     if status < 0:
         child.failure = "; ".join([f"it crashed ({signal.strsignal(-status)})", *logged[:1]])
@@ -135,7 +137,9 @@ def _why_not_here(child: _Child, shipped: Graph, method: str) -> str:
     if child.stage == "start":
         cause = "it took too long" if child.timed_out else child.failure
         return f"ExecuTorch's runtime did not start ({cause}). Install executorch to run it"
-    backends = {scope.backend for scope in shipped.scopes if scope.backend and scope.method == method}
+    backends = {
+        scope.backend for scope in shipped.scopes if scope.backend and scope.method == method
+    }
     if others := sorted(backends - _RUNS_ON_ANY_COMPUTER.intersection(child.backends)):
         return f"{', '.join(others)} cannot run on this computer"
     known = {name.replace("::", ".").removesuffix(".default") for name in child.kernels}
@@ -176,10 +180,15 @@ def _compare_outputs(folder: Path, count: int, model: Model, tally: Tally) -> No
         for name, wanted, got in zip(ratios, expected, found, strict=True):
             if wanted is None or isinstance(wanted, str):
                 continue
-            wanted, got = torch.as_tensor(wanted), torch.as_tensor(torch.nan if got is None else got)
+            wanted, got = (
+                torch.as_tensor(wanted),
+                torch.as_tensor(torch.nan if got is None else got),
+            )
             if wanted.shape != got.shape:
                 shapes = shape_text(got.shape), shape_text(wanted.shape)
-                return _wrong(tally, name, "The runtime gives {}, and the program {}.".format(*shapes))
+                return _wrong(
+                    tally, name, "The runtime gives {}, and the program {}.".format(*shapes)
+                )
             # Where the program itself gives NaN, the file is right to do so.
             kept = ~(wanted.isnan() & got.isnan())
             wanted, got = wanted[kept].double(), got[kept].double()

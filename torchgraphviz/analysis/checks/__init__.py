@@ -6,7 +6,16 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from torchgraphviz.analysis.checks import accumulators, floats, ops, parameters, ranges, weights
+from torchgraphviz.analysis.checks import (
+    accumulators,
+    backends,
+    floats,
+    ops,
+    parameters,
+    ranges,
+    storage,
+    weights,
+)
 from torchgraphviz.analysis.checks.context import Context, Fault, Rule, opaque_results
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import SEVERITIES, CheckRecord, Finding
@@ -18,6 +27,9 @@ from torchgraphviz.ir.text import counted
 RULES: Mapping[str, Rule] = {
     "invalid-scale": parameters.invalid_scale,
     "inconsistent-encoding": parameters.inconsistent_encoding,
+    "backend-refuses": backends.backend_refuses,
+    "backend-misreads": backends.backend_misreads,
+    "unset-state": storage.unset_state,
     "uncalibrated": parameters.uncalibrated,
     "training-mode": ops.training_mode,
     "stranded-quantize": ops.stranded_quantize,
@@ -33,6 +45,8 @@ RULES: Mapping[str, Rule] = {
     "multiplier": accumulators.multiplier,
     "starved-channels": weights.starved_channels,
     "duplicate-weight": weights.duplicate_weight,
+    "stored-twice": storage.stored_twice,
+    "stored-wide": storage.stored_wide,
     "unreadable": parameters.unreadable,
     "unknown-op": ops.unknown_op,
     "clipping": ranges.clipping,
@@ -66,7 +80,7 @@ def record_checks(graph: Graph, measurement: Measurement | None = None) -> Check
                 elif not known or SEVERITIES.index(fault.severity) < SEVERITIES.index(
                     known.severity
                 ):
-                    found[rule, id] = _finding(rule, id, fault, graph)
+                    found[rule, id] = finding_for(rule, id, fault, graph)
     revisions = tuple((rule, _REVISIONS.get(rule, 1)) for rule in RULES)
     unchecked = [key for key in skipped if key not in found]
     if graph.record:
@@ -102,7 +116,7 @@ def findings_of(
     )
 
 
-def _finding(rule: str, id: str, fault: Fault, graph: Graph) -> Finding:
+def finding_for(rule: str, id: str, fault: Fault, graph: Graph) -> Finding:
     name = module = source = ""
     if id:
         name, module = graph.tensor[id].name, graph.tensor[id].module
@@ -124,7 +138,7 @@ def _not_checked(rules: list[str], ids: Sequence[str], graph: Graph) -> Finding:
             "The scales, weights or ranges needed are not at hand; check the program with its "
             "weights, or measure it on real data."
         )
-    return _finding(NOT_CHECKED, "", Fault("info", seen, advice), graph)
+    return finding_for(NOT_CHECKED, "", Fault("info", seen, advice), graph)
 
 
 def _ignoring(ignore: Sequence[str], graph: Graph) -> Callable[[str, str], bool]:

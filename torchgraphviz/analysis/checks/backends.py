@@ -34,9 +34,7 @@ from torchgraphviz.ir.values import sample_positions
 _INT8 = (-128, 127)
 _PROBES = 256
 _DOES_NOT_LOAD = "XNNPACK does not load that"
-_ALL_OR_NONE = (
-    "The results are garbage. Quantize the tensor to int8 for all the ops that read it, or for none."
-)
+_ALL_OR_NONE = "The results are garbage. Quantize the tensor to int8 for all the ops that read it, or for none."
 
 
 def backend_refuses(context: Context) -> Iterator[Answer]:

@@ -26,7 +26,11 @@ def compare_shipped(shipped: Graph, program: Graph) -> Tally:
     tally = notes.tally()
     errors = (finding for finding in run_checks(named) if finding.severity == "error")
     tally.findings[:0] = [finding for finding in errors if finding.rule in _ABOUT_THE_RUNTIME]
-    opaque = [s.backend for s in shipped.scopes if s.kind == "delegate" and shipped.op[s.caller or ""].results]
+    opaque = [
+        s.backend
+        for s in shipped.scopes
+        if s.kind == "delegate" and shipped.op[s.caller or ""].results
+    ]
     for backend in dict.fromkeys(opaque):
         what = counted(opaque.count(backend), "delegate")
         tally.not_checked.insert(0, f"What is inside {what} of {backend} is compiled.")

@@ -17,7 +17,6 @@ _Pair = tuple[str, Encoding | None, Encoding | None]
 """The id of a tensor in the file, and its encoding in the program and in the file."""
 
 
-
 def compare_encodings(found: Correspondence, notes: Notes) -> None:
     shipped, seen = found.new.graph, set()
     for id, old, new in dict.fromkeys(_pairs(found)):
@@ -32,7 +31,9 @@ def compare_encodings(found: Correspondence, notes: Notes) -> None:
                 notes.skip(tensor.id, "The file does not hold the scales of {}.")
             elif encoding.summary and encoding not in seen and encoding.dtype != "int32":
                 if encoding.summary.digest in known:
-                    notes.skip(tensor.id, "The scales of {} are the program's, but were not paired.")
+                    notes.skip(
+                        tensor.id, "The scales of {} are the program's, but were not paired."
+                    )
                 else:
                     seen_text = f"No tensor of the program has {encoding_text(encoding)}"
                     notes.error("scale-differs", tensor.id, seen_text)
@@ -58,7 +59,9 @@ def _compare(id: str, old: Encoding, new: Encoding, notes: Notes) -> None:
     if old.scheme == new.scheme == "dynamic":
         notes.encodings.add((id, new))
         if old.block is None and old.axis is None and new.block is not None:
-            notes.rounding(id, "The dynamic scales of {} are one for each token, not for the tensor")
+            notes.rounding(
+                id, "The dynamic scales of {} are one for each token, not for the tensor"
+            )
     elif "dynamic" in (old.scheme, new.scheme):
         _differs(id, old, new, "", notes)
     elif old.summary is None or new.summary is None:
@@ -82,13 +85,17 @@ def _compare_numbers(
     if wanted.shape != found.shape:
         return _differs(id, old, new, "", notes)
     if (zero_points := old.zero_points != new.zero_points).any():
-        return _differs(id, old, new, f"; zero points differ{channels_text(zero_points, new)}", notes)
+        return _differs(
+            id, old, new, f"; zero points differ{channels_text(zero_points, new)}", notes
+        )
     wanted = wanted.astype(np.float32)
     rounded = wanted.astype(numpy_dtype(new.scale_dtype) or np.float32).astype(np.float32)
     if (changed := rounded != found.astype(np.float32)).any():
         first = np.flatnonzero(changed)[0]
         numbers = f"{float(found[first]):.9g} for {float(wanted[first]):.9g}"
-        return _differs(id, old, new, f"; scales differ{channels_text(changed, new)}: {numbers}", notes)
+        return _differs(
+            id, old, new, f"; scales differ{channels_text(changed, new)}: {numbers}", notes
+        )
     moved = float(np.nan_to_num(abs(rounded / wanted - 1)).max())
     return notes.rounding(id, f"The scales of {{}} are rounded to {new.scale_dtype}", moved)
 

@@ -30,7 +30,9 @@ def named_after(found: Correspondence) -> Graph:
     for op in reversed(graph.ops):
         if op.is_shown and op.id not in links and not op.modules:
             readers = [ops[each.id] for id in op.results for each in graph.consumers(id)]
-            makers = [ops[o.tensor.partition(".")[0]] for o in op.operands if graph.producer(o.tensor)]
+            makers = [
+                ops[o.tensor.partition(".")[0]] for o in op.operands if graph.producer(o.tensor)
+            ]
             ops[op.id] = replace(op, modules=_common(readers) or _common(makers))
     tensors = tuple(_named_tensor(tensor, found, ops) for tensor in graph.tensors)
     return replace(graph, ops=tuple(ops.values()), tensors=tensors, record=None)

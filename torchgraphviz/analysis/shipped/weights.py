@@ -51,8 +51,12 @@ class _Comparison:
         program, shipped = self._program, self._shipped
         norm = folded_norm(link, self._found)
         for old, new in paired_operands(link):
-            if _is_constant(program.tensor[old.tensor]) and _is_constant(shipped.tensor[new.tensor]):
-                if new.tensor not in self._done and not (norm and new == link.new.op.operand("bias")):
+            if _is_constant(program.tensor[old.tensor]) and _is_constant(
+                shipped.tensor[new.tensor]
+            ):
+                if new.tensor not in self._done and not (
+                    norm and new == link.new.op.operand("bias")
+                ):
                     self._compare(link, old, new, norm and norm.factors)
         if norm and (bias := link.new.op.operand("bias")):
             self._used.update(norm.ids)
@@ -121,7 +125,9 @@ class _Comparison:
         if count := int(differs.sum()):
             first = np.unravel_index(differs.argmax(), differs.shape)
             numbers = f"{values[first].item():.9g} for {wanted[first].item():.9g}"
-            seen = f"{count:,} of its {values.size:,} values differ from the program's, as {numbers}"
+            seen = (
+                f"{count:,} of its {values.size:,} values differ from the program's, as {numbers}"
+            )
             self._notes.error("weight-differs", id, seen)
         return None
 
@@ -139,10 +145,14 @@ class _Comparison:
                 self._used.add(nearest[0].id)
                 self._judge(stored.id, nearest[1], values, 0)
             else:
-                self._notes.skip(stored.id, "Lowering computed {}, which the program does not hold.")
+                self._notes.skip(
+                    stored.id, "Lowering computed {}, which the program does not hold."
+                )
         for tensor in filter(is_used_weight, self._program.tensors):
             if _is_constant(tensor) and tensor.id not in self._used and tensor.shape:
-                self._notes.skip(tensor.id, "The program's {} were not found in the file.", self._program)
+                self._notes.skip(
+                    tensor.id, "The program's {} were not found in the file.", self._program
+                )
 
     def compare_states(self) -> None:
         """A file numbers its state in the program's order."""
@@ -158,7 +168,9 @@ class _Comparison:
             elif stats is None or values is not None:
                 self._notes.skip(stored.id, "The program's first values of {} are not at hand.")
             elif stats.low or stats.high:
-                seen = f"It starts from {range_text(stats.low, stats.high)}, which the file leaves out"
+                seen = (
+                    f"It starts from {range_text(stats.low, stats.high)}, which the file leaves out"
+                )
                 self._notes.error("unset-state", stored.id, seen, INITIALIZE_IT)
             else:
                 self._notes.weights.add(stored.id)
@@ -200,7 +212,11 @@ def _nearest(values: Array, candidates: list[Tensor]) -> tuple[Tensor, Array] | 
     """The one that is equal, or so nearly equal that it must be the same tensor, changed."""
     best, fewest = None, values.size * (1 - _LEAST_SHARE_EQUAL)
     # Mostly zeros or ones would be nearly equal to many.
-    fewest = min(fewest, _unequal(values, np.asarray(np.median(widened(values)))) / 2) if values.size else 0
+    fewest = (
+        min(fewest, _unequal(values, np.asarray(np.median(widened(values)))) / 2)
+        if values.size
+        else 0
+    )
     for tensor in candidates:
         if (theirs := loaded(tensor)) is not None:
             for each in _arrangements(theirs, values.shape):

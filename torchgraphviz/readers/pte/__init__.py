@@ -33,8 +33,12 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
     working = {n: raw for n, raw in graphs.items() if any(_is_computed(x) for x in raw.nodes)}
     assembly, ids = _assembled(path, working or graphs)
     for method in methods:
-        ids |= {key: ids[inner] for key, inner in method.delegates.inner_keys.items() if inner in ids}
-    claims = container.claims + [Claim(file.index, "graph", "index") for file in container.data_files]
+        ids |= {
+            key: ids[inner] for key, inner in method.delegates.inner_keys.items() if inner in ids
+        }
+    claims = container.claims + [
+        Claim(file.index, "graph", "index") for file in container.data_files
+    ]
     claimed = {(claim.span.path, claim.span.start) for claim in claims}
     for holder in (container, *container.data_files):
         rest = {k: s for k, s in holder.named.items() if (s.path, s.start) not in claimed}

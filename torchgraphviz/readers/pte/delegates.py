@@ -37,7 +37,9 @@ class Delegates:
         if not all(wiring.values.members(each) == (each,) for each in arguments):
             raise DamageError("a delegate is passed a list")
         reader = READERS.get(backend)
-        opened = reader(Blob(span, len(arguments), self._container, wiring.name)) if reader else None
+        opened = (
+            reader(Blob(span, len(arguments), self._container, wiring.name)) if reader else None
+        )
         self._container.claims.append(Claim(span, "graph" if opened else "delegate", backend))
         count = len(arguments) - len(opened.outputs) if opened else self._input_count(arguments)
         operands = [wiring.read(each, "delegate") for each in arguments[:count]]

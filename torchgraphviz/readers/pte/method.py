@@ -52,7 +52,10 @@ class Method:
         wiring.position = last
         results = [index for out in self._plan["outputs"] for index in self._values.members(out)]
         outputs = [RawOutput(wiring.read(index)) for index in results]
-        outputs = [out._replace(value=str(out.value)) if type(out.value) is tuple else out for out in outputs]
+        outputs = [
+            out._replace(value=str(out.value)) if type(out.value) is tuple else out
+            for out in outputs
+        ]
         outputs = named_outputs(outputs, _keys(meta["encoded_out_str"]) if meta else None)
         return RawGraph(wiring.top.nodes, wiring.state_outputs() + outputs)
 
@@ -141,7 +144,9 @@ class Method:
         self._wiring.add_op("executorch_prim.loop", arguments, carried)
         return end + 1
 
-    def _body(self, start: int, stop: int, depth: int, carried: frozenset[int] = frozenset()) -> Body:
+    def _body(
+        self, start: int, stop: int, depth: int, carried: frozenset[int] = frozenset()
+    ) -> Body:
         outer = self._wiring.body
         inner = self._wiring.body = Body(outer, carried)
         self._walk(start, stop, depth + 1)

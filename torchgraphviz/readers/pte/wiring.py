@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchgraphviz.ir.op import Ref
-from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.pte.container import Container
 from torchgraphviz.readers.pte.lifetimes import Lifetimes
 from torchgraphviz.readers.pte.plan_values import Indices, PlanTensor, PlanValues
@@ -104,7 +103,9 @@ class Wiring:
     def read(self, index: int, use: str = "") -> Any:
         """The argument for a value: a `Ref`, a literal or a tuple. `use` is the argument's name."""
         if isinstance(self.values[index], Indices):
-            return tuple([self.read(i, use) if i >= 0 else None for i in self.values.members(index)])
+            return tuple(
+                [self.read(i, use) if i >= 0 else None for i in self.values.members(index)]
+            )
         found = self._read_in(self.body, index, use)
         self.lifetimes.read(index, self.position)
         return found
@@ -140,7 +141,9 @@ class Wiring:
         base = None if use.endswith("scratch") else self.lifetimes.base_of(tensor)
         if base is None or base == index:
             # A delegate has no scratch argument: this is an output that its blob has forgotten.
-            return self.name.op("memory.undefined" if use == "delegate" else "memory.alloc", {}, [value])
+            return self.name.op(
+                "memory.undefined" if use == "delegate" else "memory.alloc", {}, [value]
+            )
         self.lifetimes.add_view(index, base)
         arguments = {"self": self._read_in(body, base, use), "size": tensor.shape}
         return self.name.op("memory.view", arguments, [value])
