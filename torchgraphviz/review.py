@@ -1,26 +1,46 @@
-"""`check` and `diff`: what a reviewer asks of a program. Writers are imported when used."""
+"""`check` and `diff`: what a reviewer asks of a program. torch is imported only given inputs."""
 
 import math
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.analysis.checks import run_checks
-from torchgraphviz.analysis.diff import compare
-from torchgraphviz.errors import OptionError
+from torchgraphviz.analysis.diff import compare, focused
+from torchgraphviz.analysis.diff.quality import verdict_of
+from torchgraphviz.errors import OptionError, UnsupportedProgramError
 from torchgraphviz.ir.difference import DEFAULT_TOLERANCE, Difference
 from torchgraphviz.ir.finding import Finding
-from torchgraphviz.loading import read
-from torchgraphviz.write.files import output_paths, write_file
+from torchgraphviz.ir.measurement import Metric
+from torchgraphviz.loading import DataFiles, read
+from torchgraphviz.run import measure, measure_each, require_torch
+from torchgraphviz.view.diff_marks import diff_marks
+from torchgraphviz.view.focus import select
+from torchgraphviz.write.contents import Contents
+from torchgraphviz.write.files import output_paths
+from torchgraphviz.write.formats import write_formats
+
+if TYPE_CHECKING:
+    from torchgraphviz.run.model import Model
 
 DIFF_FORMATS = ("md", "svg", "xlsx", "png", "pdf", "dot")
 DEFAULT_DIFF_FORMATS = DIFF_FORMATS[:3]
 
 
 def check(
-    program: object, *, ignore: Sequence[str] = (), sizes: Sizes | None = None
+    program: object,
+    *,
+    ignore: Sequence[str] = (),
+    sizes: Sizes | None = None,
+    inputs: object = None,
+    reference: object = None,
+    method: str | None = None,
+    names: object = None,
+    weights: DataFiles = (),
 ) -> tuple[Finding, ...]:
     """Look for faults in a program's quantization. Errors come first.
 
@@ -29,24 +49,103 @@ def check(
         ignore: Rules to skip, each as `rule` or `rule:glob`. A glob matches a tensor's name, its
             id, or a module that it is in.
         sizes: Values for symbolic sizes by name, or shapes by input name.
+        inputs: Batches to run the program on, as for `measure`. They add the rules that need data.
+        reference: The float program or `nn.Module` to compare the outputs with. Needs `inputs`.
+        method: Which of several methods to run `inputs` through.
+        names: For a `.pte`, where to take module paths and source lines from, as for `read`.
+        weights: For a `.pte`, the `.ptd` files that do not lie beside it.
     """
-    return run_checks(read(program, sizes=sizes), ignore)
+    _require_inputs(inputs, reference=reference, method=method)
+    graph, measurement = read(program, sizes=sizes, names=names, weights=weights), None
+    if inputs is not None:
+        measurement = measure(program, inputs, reference=reference, method=method)
+    return run_checks(graph, ignore, measurement)
 
 
 def diff(
-    old: object, new: object, *, tolerance: float = DEFAULT_TOLERANCE, sizes: Sizes | None = None
+    old: object,
+    new: object,
+    *,
+    tolerance: float = DEFAULT_TOLERANCE,
+    sizes: Sizes | None = None,
+    inputs: object = None,
+    reference: object = None,
+    metric: Metric | None = None,
+    method: str | None = None,
 ) -> Difference:
-    """Compare the structure, encodings and findings of two programs. Weights are not compared.
+    """Compare two programs' structure, encodings and findings and, given inputs, their quality.
 
     Args:
         old: Anything that `read` takes.
         new: Likewise; it need not be of the same kind.
         tolerance: The relative change of a scale that still counts as none: 0.05 is 5%.
         sizes: Values for symbolic sizes by name, or shapes by input name, for both programs.
+        inputs: Batches to run both on, as for `measure`, to say which is better.
+        reference: The float program or `nn.Module` that both should be close to. Needs `inputs`.
+        metric: The one that decides: `sqnr`, `kl`, `top1` or a function, as for `measure`.
+        method: Which of several methods to run `inputs` through.
     """
-    if not isinstance(tolerance, Real) or not 0 <= tolerance < math.inf:
-        raise OptionError(f"tolerance must be 0 or more, such as 0.05 for 5%, not {tolerance!r}.")
-    return compare(read(old, sizes=sizes), read(new, sizes=sizes), float(tolerance))
+    _require_inputs(inputs, reference=reference, metric=metric, method=method)
+    require_tolerance(tolerance)
+    if inputs is None:
+        return titled(
+            compare(read(old, sizes=sizes), read(new, sizes=sizes), float(tolerance)), old, new
+        )
+    models = opened_pair(old, new, method)
+    return judged(
+        old,
+        new,
+        models,
+        inputs,
+        tolerance=tolerance,
+        sizes=sizes,
+        reference=reference,
+        metric=metric,
+    )
+
+
+def opened_pair(old: object, new: object, method: str | None) -> list["Model | None"]:
+    """None for a side that cannot be run, such as a committed snapshot. The other still can."""
+    require_torch()
+    from torchgraphviz.run.model import opened_model
+
+    try:
+        first = opened_model(old, method)
+    except UnsupportedProgramError:
+        return [None, opened_model(new, method)]
+    try:
+        return [first, opened_model(new, method)]
+    except UnsupportedProgramError:
+        return [first, None]
+
+
+def judged(
+    old: object,
+    new: object,
+    models: Sequence["Model | None"],
+    inputs: object,
+    *,
+    tolerance: float,
+    sizes: Sizes | None,
+    reference: object,
+    metric: Metric | None,
+) -> Difference:
+    """The difference with its verdict. `models` is what `opened_pair` gave."""
+    pairs = zip((old, new), models, strict=True)
+    before, after = (read(model.graph if model else given, sizes=sizes) for given, model in pairs)
+    if reference is None and models[0] and not any(tensor.encodings for tensor in before.tensors):
+        reference = old
+    found = measure_each(list(filter(None, models)), inputs, reference=reference, metric=metric)
+    first, second = found[0] if models[0] else None, found[-1] if models[1] else None
+    difference = compare(before, after, float(tolerance), (first, second))
+    verdict = verdict_of(difference, first, second, is_chosen=metric is not None)
+    return titled(replace(difference, verdict=verdict), old, new)
+
+
+def titled(difference: Difference, old: object, new: object) -> Difference:
+    """Two files' names say more than a model's class does. Folders are left out, as private."""
+    names = [Path(each).name for each in (old, new) if isinstance(each, str | os.PathLike)]
+    return replace(difference, title=" → ".join(names)) if len(set(names)) == 2 else difference
 
 
 def write_diff(
@@ -54,6 +153,8 @@ def write_diff(
     path: str | os.PathLike[str] = "diff",
     *,
     formats: str | Iterable[str] | None = None,
+    focus: str | int | None = None,
+    title: str | None = None,
 ) -> dict[str, Path]:
     """Write the result of `diff`, and return the files by format.
 
@@ -61,27 +162,40 @@ def write_diff(
         difference: What `diff` returned.
         path: The stem of the files. With an extension, such as `out/diff.md`, that format alone.
         formats: Any of md, svg, xlsx, png, pdf and dot. By default the first three.
+        focus: Show only the changes in this part of the new program, as for `draw_graph`.
+        title: The heading of each file.
     """
     if not isinstance(difference, Difference):
         given = type(difference).__name__
         raise OptionError(f"write_diff takes the result of diff(old, new), not a {given}.")
+    if not isinstance(title, str | None):
+        raise OptionError(f"title must be text, not {title!r}.")
     paths = output_paths(path, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)
-    images = {name: file for name, file in paths.items() if name not in ("md", "xlsx")}
-    if "md" in paths:
-        from torchgraphviz.write.diff_markdown import diff_markdown
-
-        write_file(paths["md"], diff_markdown(difference))
-    if "xlsx" in paths:
-        from torchgraphviz.write.diff_workbook import write_diff_workbook
-
-        write_diff_workbook(paths["xlsx"], difference)
-    if images:
-        from torchgraphviz.view.diff_marks import diff_marks
-        from torchgraphviz.write.diagram import write_diagram
-
-        headline, marks = f"Diff: {difference.headline}", diff_marks(difference)
-        drawn, _ = write_diagram(
-            difference.new, images, headline=headline, marks=marks, fold_unmarked=True
+    difference = replace(difference, title=title or difference.title)
+    headline, selected = difference.headline, None
+    if focus is not None:
+        selected = select(difference.new, focus)
+        difference, headline = (
+            focused(difference, selected),
+            f"focus: {focus} · whole model: {headline}",
         )
-        paths = {name: file for name, file in paths.items() if name not in images} | drawn
-    return paths
+    contents = Contents(
+        graph=replace(difference.new, name=difference.title),
+        headline=headline,
+        marks=diff_marks(difference),
+        difference=difference,
+        focus=focus,
+        selected=selected,
+    )
+    return write_formats(contents, paths)[0]
+
+
+def require_tolerance(tolerance: object) -> None:
+    if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
+        raise OptionError(f"tolerance must be 0 or more, such as 0.05 for 5%, not {tolerance!r}.")
+
+
+def _require_inputs(inputs: object, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None and inputs is None:
+            raise OptionError(f"{name}= is for running the program. Pass inputs= as well.")

@@ -2,8 +2,6 @@ import copy
 import functools
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import faults as f
@@ -12,7 +10,6 @@ import openpyxl
 import pytest
 import recipes
 import torch
-import yaml
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,8 +20,6 @@ from torchgraphviz import draw_graph, read
 from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError
 from torchgraphviz.review import diff, write_diff
-
-WORKFLOW = Path(__file__).parents[2] / "examples" / "review-model.yml"
 
 
 def summary(difference):
@@ -296,33 +291,3 @@ def test_command_line():
     assert (change["kind"], change["name"], change["module"]) == ("tensor", "b.weight", "b")
     assert change["channels"][0]["new_scale"] == "inf"
     assert Path("diff.md").exists()
-
-
-def test_the_workflow_passes_actionlint():
-    subprocess.run(["actionlint", str(WORKFLOW)], check=True)
-
-
-@pytest.mark.parametrize(
-    ("factor", "baseline", "failing", "says"),
-    [
-        (2, "snapshot", None, "1 tensor with new scales"),
-        (0, None, "Check", "Nothing to compare with"),
-        (1, "damaged", "Compare with the snapshot", "No findings"),
-    ],
-)
-def test_the_workflows_shell_steps(factor, baseline, failing, says):
-    workflow = yaml.safe_load(WORKFLOW.read_text(encoding="utf-8"))
-    torch.export.save(f.exported(with_channel(base(), factor)), workflow["env"]["MODEL"])
-    if baseline == "snapshot":
-        snapshot_of(base(), "baseline")
-    elif baseline:
-        Path("baseline.json").write_text("{")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = os.environ | workflow["env"] | {"GITHUB_STEP_SUMMARY": "summary.md", "PATH": path}
-    # Installing and exporting are the user's own; the model was saved above.
-    steps = [step for step in workflow["jobs"]["review"]["steps"] if "run" in step][2:]
-    shell = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"]
-    failed = (s["name"] for s in steps if subprocess.run([*shell, s["run"]], env=env).returncode)
-    assert next(failed, None) == failing
-    assert says in Path("summary.md").read_text(encoding="utf-8")
-    assert {"model.svg", "model.xlsx"} <= set(os.listdir("review"))

@@ -4,22 +4,32 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.analysis.coverage import headline
-from torchgraphviz.cli.options import progress, size_options
+from torchgraphviz.cli.diff import TRUST_WITH_INPUTS
+from torchgraphviz.cli.options import names_option, progress, weights_option
+from torchgraphviz.cli.running import (
+    Ranges,
+    batches_for,
+    input_options,
+    load_model,
+    require_one_source,
+)
 from torchgraphviz.cli.streams import coloured, show_finding
 from torchgraphviz.ir.finding import SEVERITIES, Finding
 from torchgraphviz.ir.text import printable
 from torchgraphviz.loading import read
+from torchgraphviz.run import measure
 
 _MOST_OF_A_RULE = 20
 
 
-@click.command("check", short_help="Name the bad scales.")
+@click.command("check", short_help="Name the bad scales.", epilog=TRUST_WITH_INPUTS)
 @click.argument("model")
 @click.option("--json", "as_json", is_flag=True, help="Print every finding as JSON.")
 @click.option(
@@ -35,18 +45,43 @@ _MOST_OF_A_RULE = 20
     metavar="RULE[:GLOB]",
     help="Skip a rule, everywhere or for matching tensors and modules. Repeatable.",
 )
-@size_options
-def command(model: str, as_json: bool, fail_on: str, ignore: Sequence[str], sizes: Sizes) -> None:
-    """Look for faults in the quantization of MODEL.
+@click.option("--reference", metavar="FLOAT", help="The float model, to judge the output by.")
+@names_option
+@weights_option
+@input_options
+def command(
+    model: str,
+    as_json: bool,
+    fail_on: str,
+    ignore: Sequence[str],
+    reference: str | None,
+    names: str | None,
+    weights: Sequence[str],
+    files: list[Path],
+    is_random: bool,
+    seed: int,
+    ranges: Ranges,
+    method: str | None,
+    sizes: Sizes,
+) -> None:
+    """Look for faults in the quantization of MODEL. Inputs add the rules that need data.
 
     \b
     Examples:
       torchgraphviz check model.pt2
       torchgraphviz check model.pt2 --fail-on warning --ignore left-in-float:lm_head
+      torchgraphviz check model.pt2 --inputs x.npz --reference float.pt2
     """
+    source: object = model
+    measurement = None
+    if files or is_random or reference or method or ranges:
+        require_one_source(files, is_random, ranges)
+        opened = load_model(model, method, sizes)
+        batches = batches_for(opened, files, None, seed, ranges)
+        source, measurement = opened.graph, measure(opened, batches, reference=reference)
     with progress(f"Checking {model}"):
-        graph = read(model, sizes=sizes)
-        findings = run_checks(graph, ignore)
+        graph = read(source, sizes=sizes, names=names, weights=weights)
+        findings = run_checks(graph, ignore, measurement)
     if as_json:
         click.echo(json.dumps({"findings": list(map(asdict, findings))}, indent=2))
     else:

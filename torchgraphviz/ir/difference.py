@@ -1,105 +1,29 @@
 """What changed between two programs."""
 
-import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import numpy as np
-
-from torchgraphviz.ir.dtypes import Array
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.finding import Finding, place_text
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.text import counted, number_text, printable
+from torchgraphviz.ir.measurement import notebook_html
+from torchgraphviz.ir.scale_shift import ScaleShift, distance, ratio_text
+from torchgraphviz.ir.text import bytes_text, counted, printable
+from torchgraphviz.ir.verdict import Verdict
 
 Aspect = Literal[
-    "added", "removed", "op", "arguments", "inputs", "shape", "dtype",
+    "added", "removed", "op", "arguments", "inputs", "shape", "dtype", "layout",
     "precision", "backend", "encoding", "scale",
 ]  # fmt: skip
 DEFAULT_TOLERANCE = 1e-6
 NO_DELEGATE = "no delegate"
 _GAINS = "Newly quantized or delegated"
-_MOST_STEPS = 65_535
-
-
-class ChannelChange(NamedTuple):
-    channel: int
-    old_scale: float
-    new_scale: float
-    old_zero_point: float
-    new_zero_point: float
-    ratio: float
-
-
-@dataclass(frozen=True)
-class ScaleShift:
-    """Two static encodings of one form. Arrays are made when asked for, as they can be huge."""
-
-    old: Encoding
-    new: Encoding
-    tolerance: float
-
-    @cached_property
-    def _overall(self) -> tuple[int | None, float | None]:
-        if found := self._moved():
-            indices, ratios = found[:2]
-            return len(indices), float(ratios[np.argmax(distance(ratios))]) if len(indices) else 1.0
-        old, new = self.old.summary, self.new.summary
-        if old is None or new is None:
-            return None, None
-        ends = _ratios(*(np.array([s.scale_min, s.scale_max]) for s in (old, new)))
-        return None, None if (ends == 1).all() else float(ends[np.argmax(distance(ends))])
-
-    @property
-    def count(self) -> int | None:
-        """How many scales or zero points moved. None where a snapshot kept only a summary."""
-        return self._overall[0]
-
-    @property
-    def ratio(self) -> float | None:
-        """New over old, for the scale that moved most; of a summary, for its extremes."""
-        return self._overall[1]
-
-    def channels(self, limit: int) -> list[ChannelChange]:
-        """Those that moved most."""
-        if not (found := self._moved()):
-            return []
-        indices, ratios, *numbers = found
-        order = np.argsort(-distance(ratios), kind="stable")[:limit]
-        columns = [array[indices[order]].astype(float).tolist() for array in numbers]
-        rows = zip(indices[order].tolist(), *columns, ratios[order].tolist(), strict=True)
-        return list(map(ChannelChange._make, rows))
-
-    def _moved(self) -> tuple[Array, ...] | None:
-        """Indices and ratios of what moved, then all old and new scales and zero points."""
-        old, new = self.old, self.new
-        given = old.scales, new.scales, old.zero_points, new.zero_points
-        numbers = [array for array in given if array is not None]
-        if len(numbers) < len(given) or len({len(array) for array in numbers}) > 1:
-            return None
-        ratios = _ratios(numbers[0], numbers[1])
-        steps = min((old.qmax or 0) - (old.qmin or 0), _MOST_STEPS)
-        zero_shifts = abs(numbers[2].astype(float) - numbers[3])
-        moved = (distance(ratios) > 1 + self.tolerance) | (zero_shifts > self.tolerance * steps)
-        moved |= np.isnan(numbers[2]) != np.isnan(numbers[3])
-        return np.flatnonzero(moved), ratios[moved], *numbers
-
-
-def _ratios(old: Array, new: Array) -> Array:
-    """Taken at float32, which is all that a program keeps of a literal scale when it runs."""
-    with np.errstate(all="ignore"):
-        is_same = (old.astype(np.float32) == new.astype(np.float32)) | (
-            np.isnan(old) & np.isnan(new)
-        )
-        return np.where(is_same, 1.0, new.astype(float) / old)
-
-
-def distance(ratios: Array | float) -> Array:
-    """1 for no change, 2 for doubled or halved, and infinite to or from an invalid scale."""
-    with np.errstate(all="ignore"):
-        return np.where(np.greater(ratios, 0), np.maximum(ratios, np.divide(1, ratios)), np.inf)
+SECTIONS = ("Fallbacks", "Encodings", "Scales", "Structure", _GAINS)
+_PRINTED = 10
+_EXCEPTIONS_PRINTED = 5
+_FINDINGS_OF_A_RULE = 3
 
 
 @dataclass(frozen=True)
@@ -118,6 +42,8 @@ class Change:
     shift: ScaleShift | None = field(default=None, compare=False, repr=False)
     near_id: str = field(default="", repr=False)
     """For what was removed, a tensor of the new program that was next to it."""
+    gist: str = field(default="", repr=False)
+    """What it has in common with others of its kind, such as `groups of 32 → 64`."""
 
     @property
     def ratio(self) -> float | None:
@@ -125,10 +51,36 @@ class Change:
         return self.shift.ratio if self.shift else None
 
     @property
+    def real_ranges(self) -> tuple[tuple[float, float], tuple[float, float]] | None:
+        """The lowest and highest real value that the old and the new encoding can hold."""
+        ranges = []
+        for encoding in self.encodings:
+            summary = encoding.summary if encoding else None
+            if summary is None or summary.real_min is None or summary.real_max is None:
+                return None
+            ranges.append((summary.real_min, summary.real_max))
+        return ranges[0], ranges[1]
+
+    @property
+    def range_ratio(self) -> float | None:
+        """The new real range's width over the old one's."""
+        if self.real_ranges is None:
+            return None
+        old, new = (high - low for low, high in self.real_ranges)
+        return new / old if old else None
+
+    @property
+    def section(self) -> str:
+        if self.aspect in ("precision", "backend"):
+            return "Fallbacks" if self.new in ("float", NO_DELEGATE) else _GAINS
+        return {"encoding": "Encodings", "scale": "Scales"}.get(self.aspect, "Structure")
+
+    @property
     def size_text(self) -> str:
-        """Such as `×1.5 in 1 of 64 channels (3)`; empty unless scales moved."""
+        """Such as `×1.5 in 1 of 64 channels (channel 3)`; empty unless scales or range moved."""
         if self.shift is None or (summary := self.shift.new.summary) is None:
-            return ""
+            has_moved = self.range_ratio is not None and distance(self.range_ratio) > 1.01
+            return f"range {ratio_text(self.range_ratio)}" if has_moved else ""
         count, factor = self.shift.count, ratio_text(self.ratio)
         if count is None:
             return f"{factor} in its extremes" if factor else "differs within the same extremes"
@@ -141,17 +93,19 @@ class Change:
 
     def __str__(self) -> str:
         place = place_text(self.new_id or self.old_id, self.name, self.module)
-        size = f"{self.size_text}: " if self.shift else ""
-        return f"{self.aspect}: {place}: {size}" + " → ".join(filter(None, (self.old, self.new)))
+        sides = " → ".join(filter(None, (self.old, self.new)))
+        return ": ".join(filter(None, (self.aspect, place, self.size_text, sides)))
 
 
-def ratio_text(ratio: float | None) -> str:
-    """With enough digits that a small change does not read as 1."""
-    if ratio is None or ratio == 1:
-        return "" if ratio is None else "zero point"
-    if 0 < (gap := abs(ratio - 1)) < 0.01:
-        return f"×{ratio:.{1 - math.floor(math.log10(gap))}f}"
-    return f"×{number_text(ratio)}"
+@dataclass(frozen=True)
+class ChangeGroup:
+    """The changes of one kind."""
+
+    text: str
+    """Such as `211 weights: groups of 32 → 64`."""
+    changes: tuple[Change, ...]
+    notable: tuple[Change, ...]
+    """Those that `text` does not cover, or all of a few. Tensors that share a scale come once."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -167,63 +121,162 @@ class Difference:
     """Sentences on what was out of reach."""
     old: Graph
     new: Graph
+    title: str = "Changes"
+    groups: tuple[ChangeGroup, ...] = ()
+    packed_bytes: tuple[int | None, int | None] = (None, None)
+    """Of all weights, old and new. None where a width is unknown."""
+    verdict: Verdict | None = None
+    """Given inputs, how the quality of the outputs moved."""
 
     def __bool__(self) -> bool:
         lists = self.added, self.removed, self.changed, self.new_findings, self.fixed_findings
-        return any(lists)
+        return any(lists) or bool(self.verdict and self.verdict.outcome not in ("same", "unknown"))
 
     def sections(self) -> dict[str, list[Change]]:
         """The changes under headings, the most telling first. Empty ones are left out."""
-        titles = ("Fallbacks", "Encodings", "Scales", "Structure", _GAINS)
-        found: dict[str, list[Change]] = {title: [] for title in titles}
+        found: dict[str, list[Change]] = {title: [] for title in SECTIONS}
         for change in (*self.added, *self.removed, *self.changed):
-            if change.aspect in ("precision", "backend"):
-                title = "Fallbacks" if change.new in ("float", NO_DELEGATE) else _GAINS
-            else:
-                title = {"encoding": "Encodings", "scale": "Scales"}.get(change.aspect, "Structure")
-            found[title].append(change)
+            found[change.section].append(change)
         return {title: changes for title, changes in found.items() if changes}
 
     @property
     def headline(self) -> str:
-        aspects: list[tuple[str, str]] = [(change.aspect, change.new) for change in self.changed]
-        scales = sum(aspect == "scale" for aspect, _ in aspects)
-        encodings = sum(aspect == "encoding" for aspect, _ in aspects)
-        floats, quantized = (aspects.count(("precision", to)) for to in ("float", "quantized"))
-        left = aspects.count(("backend", NO_DELEGATE))
-        entered = sum(aspect == "backend" for aspect, _ in aspects) - left
-        others = len(aspects) - scales - encodings - floats - quantized - left - entered
-        counts = [
-            (sum(f.severity == level for f in self.new_findings), f"new {level}", "")
-            for level in ("error", "warning")
-        ]
-        counts += [(floats, "op", " fell back to float"), (left, "op", " left a delegate")]
-        for verb, changes in ((" added", self.added), (" removed", self.removed)):
-            counts += [(sum(c.kind == k for c in changes), k, verb) for k in ("op", "tensor")]
-        counts += [(encodings, "encoding", " changed"), (scales, "tensor", " with new scales")]
-        counts += [(quantized, "op", " newly quantized"), (entered, "op", " newly delegated")]
-        counts += [(others, "other change" if any(n for n, *_ in counts) else "change", "")]
-        counts += [(sum(f.severity == "info" for f in self.new_findings), "new info finding", "")]
-        counts += [(len(self.fixed_findings), "finding", " fixed")]
-        parts = [counted(count, noun) + verb for count, noun, verb in counts if count]
-        return " · ".join(parts) or "No differences in structure or encodings"
+        parts = " · ".join(self.headline_parts)
+        return f"{self.verdict.word}: {parts}" if self.verdict else parts
+
+    @property
+    def headline_parts(self) -> list[str]:
+        """Quality and size, then the errors that came and went, then what else changed."""
+        new, fixed = (
+            Counter(f.severity for f in each) for each in (self.new_findings, self.fixed_findings)
+        )
+        serious = _counts(
+            (new["error"], "new error", ""),
+            (fixed["error"], "error", " fixed"),
+            (new["warning"], "new warning", ""),
+            (fixed["warning"], "warning", " fixed"),
+        )
+        if self.verdict:
+            return [*self.verdict.figures, *filter(None, [self.size_text]), *serious]
+        is_resized = None not in self.packed_bytes and self.packed_bytes[0] != self.packed_bytes[1]
+        minor = _counts(
+            (new["info"], "new info finding", ""), (fixed["info"], "info finding", " fixed")
+        )
+        if not self:
+            scope = "what could be compared" if self.not_compared else "structure or encodings"
+            return [f"No differences in {scope}"]
+        return [*serious, *[self.size_text] * is_resized, *self._change_counts(), *minor]
+
+    @property
+    def size_text(self) -> str:
+        """Such as `packed size 11.7 MB → 6.2 MB (-47%)`; empty if neither size is known."""
+        old, new = self.packed_bytes
+        before, after = ("?" if size is None else bytes_text(size) for size in (old, new))
+        if old == new:
+            return f"packed size {before}, unchanged" if old else ""
+        share = ""
+        if old and new:
+            share = (
+                f" (×{new / old:.1f})" if new > 1.9 * old else f" ({100 * (new / old - 1):+.2g}%)"
+            )
+        return f"packed size {before} → {after}{share}"
+
+    def _change_counts(self) -> list[str]:
+        found = Counter((change.section, change.aspect) for change in self.changed)
+        whole = Counter((change.aspect, change.kind) for change in (*self.added, *self.removed))
+        counts = _counts(
+            (found["Fallbacks", "precision"], "op", " fell back to float"),
+            (found["Fallbacks", "backend"], "op", " left a delegate"),
+            *((count, kind, f" {aspect}") for (aspect, kind), count in whole.items()),
+            (found["Encodings", "encoding"], "encoding", " changed"),
+            (found["Scales", "scale"], "tensor", " with new scales"),
+            (found[_GAINS, "precision"], "op", " newly quantized"),
+            (found[_GAINS, "backend"], "op", " newly delegated"),
+        )
+        others = sum(count for (section, _), count in found.items() if section == "Structure")
+        return counts + _counts((others, "other change" if counts else "change", ""))
 
     def text(self, limit: int | None = None) -> str:
-        """With at most `limit` entries under each heading."""
-        lines = [self.headline]
-        sections: dict[str, Sequence[object]] = {"New findings": self.new_findings}
-        sections |= {**self.sections(), "Fixed findings": self.fixed_findings}
-        for title, entries in {**sections, "Not compared": self.not_compared}.items():
-            lines += ["", f"{title} ({len(entries):,})"] if entries else []
-            for entry in entries[:limit]:
-                own = str(entry).split("\n") if isinstance(entry, Finding) else [str(entry)]
-                lines += [f"  {printable(line)}" for line in own]
+        """With at most `limit` entries under each heading, or else with every change."""
+        lines = [self.headline, *(self.verdict.notes if self.verdict else ())]
+        sections = {
+            "New findings": _finding_entries(self.new_findings, limit, is_brief=False),
+            "Fixed findings": _finding_entries(self.fixed_findings, limit, is_brief=True),
+            "Changes": [list(_group_lines(group, limit)) for group in self.groups],
+            "Not compared": [[sentence] for sentence in self.not_compared],
+        }
+        for title, entries in sections.items():
+            lines += ["", title] if entries else []
+            lines += [f"  {line}" for entry in entries[:limit] for line in entry]
             if limit is not None and len(entries) > limit:
-                lines.append(f"  … and {len(entries) - limit:,} more; --json lists them all")
-        return "\n".join(lines)
+                lines.append(f"  {_more(len(entries) - limit)}")
+        return "\n".join(map(printable, lines))
 
     def __str__(self) -> str:
-        return self.text()
+        return self.text(_PRINTED)
 
     def __repr__(self) -> str:
         return f"<Difference: {self.headline}>"
+
+    def _repr_html_(self) -> str:
+        opening = [self.headline, *(self.verdict.notes if self.verdict else ())]
+        rows = [("New", text) for text in findings_by_rule(self.new_findings)]
+        rows += [("Fixed", text) for text in findings_by_rule(self.fixed_findings)]
+        for group in self.groups[:_PRINTED]:
+            rows += [("Changed", group.text)]
+            rows += [("", str(change)) for change in group.notable[:_EXCEPTIONS_PRINTED]]
+        closing = [_more(len(self.groups) - _PRINTED)] * (len(self.groups) > _PRINTED)
+        closing += [f"Not compared: {sentence}" for sentence in self.not_compared]
+        return notebook_html(opening, [("", "What"), *rows] if rows else [], closing)
+
+
+def findings_by_rule(findings: Sequence[Finding]) -> list[str]:
+    """A line for each rule, such as `error: range-blown: 6 tensors (%12 add, %40 add_1, …)`."""
+    lines = []
+    for (severity, rule), found in _by_rule(findings).items():
+        places = [place_text(f.id, f.name, f.module) for f in found if f.id]
+        where = ", ".join(places[:2] + ["…"] * (len(places) > 2))
+        where = f"{counted(len(places), 'tensor')} ({where})" if len(places) > 1 else where
+        lines.append(f"{severity}: {rule}: {where or found[0].summary}".rstrip(": "))
+    return lines
+
+
+def _by_rule(findings: Sequence[Finding]) -> dict[tuple[str, str], list[Finding]]:
+    found: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        found.setdefault((finding.severity, finding.rule), []).append(finding)
+    return found
+
+
+def _finding_entries(
+    findings: Sequence[Finding], limit: int | None, is_brief: bool
+) -> list[list[str]]:
+    if limit is None:
+        return [str(finding).split("\n") for finding in findings]
+    if is_brief:
+        return [[line] for line in findings_by_rule(findings)]
+    entries = []
+    for (severity, _), found in _by_rule(findings).items():
+        most = _FINDINGS_OF_A_RULE if severity == "error" else 1
+        lines = [line for finding in found[:most] for line in str(finding).split("\n")]
+        entries.append(lines + [f"… and {line}" for line in findings_by_rule(found[most:])])
+    return entries
+
+
+def _group_lines(group: ChangeGroup, limit: int | None) -> Iterator[str]:
+    if len(group.changes) == 1 and not group.changes[0].encodings[1]:
+        yield str(group.changes[0])
+        return
+    yield group.text
+    listed = group.changes if limit is None else group.notable[:_EXCEPTIONS_PRINTED]
+    yield from (f"  {change}" for change in listed)
+    if len(group.notable) > len(listed):
+        yield f"  {_more(len(group.notable) - len(listed))}"
+
+
+def _more(count: int) -> str:
+    return f"… and {count:,} more; --json and the workbook list them all"
+
+
+def _counts(*counts: tuple[int, str, str]) -> list[str]:
+    return [counted(count, noun) + verb for count, noun, verb in counts if count]

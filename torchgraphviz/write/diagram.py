@@ -63,10 +63,6 @@ def write_pictures(
     return dict(paths), drawing.images["svg"].decode() if drawing.images else None
 
 
-def write_diagram(graph, paths, *, headline, marks, fold_unmarked):  # type: ignore[no-untyped-def]
-    return write_pictures(Contents(graph, headline, marks, difference=fold_unmarked), paths)
-
-
 class _Drafter:
     def __init__(self, contents: Contents, bitmaps: Sequence[str]) -> None:
         self._contents, self._formats = contents, ["svg", *bitmaps]

@@ -5,12 +5,25 @@ from dataclasses import asdict
 
 from torchgraphviz.ir.difference import Change, Difference
 from torchgraphviz.ir.text import json_number
+from torchgraphviz.ir.verdict import Verdict
 
 _MOST_CHANNELS = 32
 
 
 def diff_json(difference: Difference) -> str:
+    old_size, new_size = difference.packed_bytes
     content = {
+        "headline": difference.headline,
+        "verdict": _verdict(difference.verdict) if difference.verdict else None,
+        "packed_bytes": {"old": old_size, "new": new_size},
+        "summary": [
+            {
+                "text": group.text,
+                "count": len(group.changes),
+                "notable": [change.new_id or change.old_id for change in group.notable],
+            }
+            for group in difference.groups
+        ],
         "added": list(map(_entry, difference.added)),
         "removed": list(map(_entry, difference.removed)),
         "changed": list(map(_entry, difference.changed)),
@@ -19,6 +32,24 @@ def diff_json(difference: Difference) -> str:
         "not_compared": difference.not_compared,
     }
     return json.dumps(content, indent=2, allow_nan=False)
+
+
+def _verdict(verdict: Verdict) -> dict[str, object]:
+    return {
+        "outcome": verdict.outcome,
+        "measures_disagree": verdict.measures_disagree,
+        "metrics": [
+            {
+                "name": each.known.name,
+                "output": each.known.output,
+                "old": json_number(each.old.value) if each.old else None,
+                "new": json_number(each.new.value) if each.new else None,
+                "outcome": each.outcome,
+            }
+            for each in verdict.metrics
+        ],
+        "notes": verdict.notes,
+    }
 
 
 def _entry(change: Change) -> dict[str, object]:
@@ -31,4 +62,7 @@ def _entry(change: Change) -> dict[str, object]:
             {name: json_number(value) for name, value in channel._asdict().items()}
             for channel in change.shift.channels(_MOST_CHANNELS)
         ]
+    elif change.real_ranges:
+        for side, ends in zip(("old", "new"), change.real_ranges, strict=True):
+            entry[f"{side}_range"] = list(map(json_number, ends))
     return entry

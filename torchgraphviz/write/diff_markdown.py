@@ -1,9 +1,11 @@
 """A difference as Markdown for a pull request. The budgets of its parts add up to under 60,000."""
 
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import accumulate, chain, zip_longest
 
-from torchgraphviz.ir.difference import Change, Difference
+from torchgraphviz.ir.difference import Change, Difference, findings_by_rule
+from torchgraphviz.ir.text import bytes_text
+from torchgraphviz.ir.verdict import Verdict
 from torchgraphviz.view.diff_marks import diff_marks
 from torchgraphviz.write.markdown_parts import (
     code,
@@ -17,31 +19,76 @@ from torchgraphviz.write.markdown_parts import (
     text,
 )
 
-_LARGEST = 10
-_DETAIL_BYTES = 18_000
+_DETAIL_BYTES = 15_000
+_MOST_GROUPS = 15
+_MOST_METRICS = 12
+_MOST_NOTABLE = 10
+_OUTCOMES = {"better": "better", "worse": "**worse**", "same": "about the same", "unknown": ""}
 
 
-def diff_markdown(difference: Difference) -> str:
-    sections, fixed = difference.sections(), difference.fixed_findings
-    blocks = [f"## Changes to {text(difference.new.name, 100)}", f"**{difference.headline}**"]
-    blocks += [f"Not compared: {text(sentence)}" for sentence in difference.not_compared]
+def diff_markdown(difference: Difference, headline: str = "") -> str:
+    """`headline` replaces its own, where it was cut down to a focus."""
+    fixed, verdict = difference.fixed_findings, difference.verdict
+    blocks = [
+        f"## {text(difference.title, 200)}",
+        f"**{text(headline or difference.headline, 700)}**",
+    ]
+    if verdict:
+        blocks += [_quality(verdict, difference), text(" ".join(verdict.notes))]
     blocks += findings_blocks("New findings", difference.new_findings)
-    if sections:
-        # Each section gets its turn, so that a hundred of one kind do not hide one of another.
-        in_turn = filter(None, chain(*zip_longest(*(s[:_LARGEST] for s in sections.values()))))
-        chosen = list(in_turn)[:_LARGEST]
-        largest = [c for changes in sections.values() for c in changes[:_LARGEST] if c in chosen]
-        is_all = len(largest) == sum(map(len, sections.values()))
-        blocks += ["### Changes" if is_all else "### Largest changes", _changes(largest, 6_000)]
+    if fixed:
+        blocks += ["### Fixed findings", _bullets(findings_by_rule(fixed), _MOST_GROUPS)]
+    if groups := difference.groups:
+        blocks += ["### Changes", _bullets([group.text for group in groups], _MOST_GROUPS)]
+        # Each kind gets its turn, so that a hundred of one do not hide one of another.
+        in_turn = list(filter(None, chain(*zip_longest(*(group.notable for group in groups)))))
+        chosen = set(in_turn[:_MOST_NOTABLE])
+        notable = [change for group in groups for change in group.notable if change in chosen]
+        is_all = len(notable) == sum(len(group.changes) for group in groups)
+        if notable:
+            blocks += ["" if is_all else "These stand out:", _changes(notable, len(in_turn), 5_000)]
+    if difference.not_compared:
+        blocks += ["### Not compared", _bullets(difference.not_compared, _MOST_GROUPS)]
+    if groups:
         blocks += overview_blocks(difference.new, diff_marks(difference), fold_unmarked=True)
-        for title, changes in () if is_all else sections.items():
-            blocks.append(
-                folded(title, len(changes), _changes(changes, _DETAIL_BYTES // len(sections)))
-            )
+        sections = {} if is_all else difference.sections()
+        for title, changes in sections.items():
+            listed = _changes(changes, len(changes), _DETAIL_BYTES // len(sections))
+            blocks.append(folded(title, len(changes), listed))
     return document([*blocks, folded("Fixed findings", len(fixed), findings_table(fixed, 2_000))])
 
 
-def _changes(changes: Sequence[Change], most_bytes: int) -> str:
+def _quality(verdict: Verdict, difference: Difference) -> str:
+    rows = [
+        [text(verdict.label(each), 80), *each.texts, _OUTCOMES[each.outcome]]
+        for each in verdict.metrics[:_MOST_METRICS]
+    ]
+    old, new = difference.packed_bytes
+    outcome = (
+        ""
+        if old is None or new is None
+        else "same"
+        if old == new
+        else "larger"
+        if new > old
+        else "smaller"
+    )
+    rows.append(
+        ["Packed size", *("?" if n is None else bytes_text(n) for n in (old, new)), outcome]
+    )
+    return table(("", "Old", "New", ""), rows, len(verdict.metrics) + 1, 2_000)
+
+
+def _bullets(lines: Sequence[str], most: int) -> str:
+    """Under 2,500 bytes, whatever the lines hold."""
+    bullets = [f"- {text(line, 300)}" for line in lines[:most]]
+    ends = accumulate(len(bullet.encode()) + 1 for bullet in bullets)
+    bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < 2_400]
+    left_out = len(lines) - len(bullets)
+    return "\n".join(bullets + [f"- … and {left_out:,} more, in the workbook"] * bool(left_out))
+
+
+def _changes(changes: Sequence[Change], total: int, most_bytes: int) -> str:
     rows = (
         [
             place(change.new_id or change.old_id, change.name, change.module),
@@ -51,4 +98,4 @@ def _changes(changes: Sequence[Change], most_bytes: int) -> str:
         ]
         for change in changes
     )
-    return table(("Where", "Change", "Old", "New"), rows, len(changes), most_bytes)
+    return table(("Where", "Change", "Old", "New"), rows, total, most_bytes)

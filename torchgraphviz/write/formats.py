@@ -16,7 +16,7 @@ def _workbook(path: Path, contents: Contents) -> None:
     else:
         from torchgraphviz.write.diff_workbook import write_diff_workbook
 
-        write_diff_workbook(path, contents.difference)
+        write_diff_workbook(path, contents.difference, contents.headline)
 
 
 def _page(path: Path, contents: Contents) -> None:
@@ -33,7 +33,7 @@ def _markdown(path: Path, contents: Contents) -> None:
     else:
         from torchgraphviz.write.diff_markdown import diff_markdown
 
-        write_file(path, diff_markdown(contents.difference))
+        write_file(path, diff_markdown(contents.difference, contents.headline))
 
 
 def _snapshot(path: Path, contents: Contents) -> None:

@@ -1,41 +1,79 @@
-"""What changed between two graphs."""
+"""What changed between two graphs.
 
-from collections.abc import Iterator, Mapping
+In: two graphs and, if they were run, their measurements. Out: a `Difference`. `match/` says which
+op is which. `ops.py`, `structure.py`, `encodings.py` and `findings.py` compare the pairs, and
+count in `Gaps` what they cannot. `groups.py` sums the changes up, and `quality.py` gives a verdict.
+"""
 
-from torchgraphviz.analysis.checks import findings_of, record_checks
-from torchgraphviz.analysis.checks.subject import opaque_results
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.analysis.diff.encodings import encoding_changes
-from torchgraphviz.analysis.diff.matching import Matching
-from torchgraphviz.analysis.diff.structure import op_changes, tensor_changes, unpaired
-from torchgraphviz.ir.difference import Change, Difference, distance
-from torchgraphviz.ir.finding import CheckRecord, Finding
+from torchgraphviz.analysis.diff.findings import finding_changes
+from torchgraphviz.analysis.diff.gaps import Gaps
+from torchgraphviz.analysis.diff.groups import change_groups
+from torchgraphviz.analysis.diff.ops import op_changes
+from torchgraphviz.analysis.diff.structure import tensor_changes, unpaired
+from torchgraphviz.ir.difference import Change, Difference
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.ir.op import id_order
-from torchgraphviz.ir.text import counted
+from torchgraphviz.ir.scale_shift import distance
+from torchgraphviz.match import match_changes
 
 
-def compare(old: Graph, new: Graph, tolerance: float) -> Difference:
-    matching = Matching(old, new)
-    structure = [*op_changes(matching), *tensor_changes(matching)]
-    encodings = encoding_changes(matching, tolerance)
+def compare(
+    old: Graph,
+    new: Graph,
+    tolerance: float,
+    measurements: tuple[Measurement | None, Measurement | None] = (None, None),
+) -> Difference:
+    """With measurements, the rules that need data are compared too."""
+    found, gaps = match_changes(old, new), Gaps(old, new)
+    encodings = list(encoding_changes(found, tolerance, gaps))
+    structure = [*op_changes(found, gaps), *tensor_changes(found, gaps)]
     changed = sorted(dict.fromkeys([*structure, *encodings]), key=_rank)
-    before, after = record_checks(old), record_checks(new)
-    appeared = _only_in(after, before, matching.new.partner)
-    gone = _only_in(before, after, matching.old.partner)
-    # A finding that can no longer be looked for is not fixed.
-    unknown = set(after.not_checked)
-    keys = [(f.rule, matching.old.partner.get(f.id, "")) for f in gone]
-    fixed = [f for f, key in zip(gone, keys, strict=True) if key not in unknown]
-    hidden = tuple(key for key in keys if key in unknown)
+    added, removed = tuple(unpaired(found, "added")), tuple(unpaired(found, "removed"))
+    appeared, fixed = finding_changes(found, encodings, measurements, gaps)
     return Difference(
-        tuple(unpaired(matching.new, matching.old, "added")),
-        tuple(unpaired(matching.old, matching.new, "removed")),
-        tuple(changed),
-        (*appeared, *findings_of(CheckRecord((), hidden), new)),
-        tuple(fixed),
-        tuple(_out_of_reach(old, new, changed)),
-        old,
-        new,
+        added=added,
+        removed=removed,
+        changed=tuple(changed),
+        new_findings=appeared,
+        fixed_findings=fixed,
+        not_compared=gaps.sentences(),
+        old=old,
+        new=new,
+        title=f"Changes to {new.name}",
+        groups=change_groups([*added, *removed, *changed], new),
+        packed_bytes=(packed_size(old), packed_size(new)),
+    )
+
+
+def focused(difference: Difference, ids: Collection[str]) -> Difference:
+    """Only what concerns these ids of the new graph. A fixed finding is placed by its module."""
+
+    def within(changes: Iterable[Change]) -> tuple[Change, ...]:
+        return tuple(change for change in changes if (change.new_id or change.near_id) in ids)
+
+    added, removed, changed = map(
+        within, (difference.added, difference.removed, difference.changed)
+    )
+    places = {(t.name, t.module) for t in difference.new.tensors if t.id in ids}
+    modules = {module for _, module in places if module}
+    return replace(
+        difference,
+        added=added,
+        removed=removed,
+        changed=changed,
+        new_findings=tuple(f for f in difference.new_findings if f.id in ids),
+        fixed_findings=tuple(
+            f
+            for f in difference.fixed_findings
+            if f.module in modules or (f.name, f.module) in places
+        ),
+        groups=change_groups([*added, *removed, *changed], difference.new),
     )
 
 
@@ -43,24 +81,3 @@ def _rank(change: Change) -> tuple[int, float, tuple[int, ...]]:
     group = {"encoding": 1, "scale": 2}.get(change.aspect, 0)
     size = 1.0 if change.ratio is None else float(distance(change.ratio))
     return group, -size, id_order(change.new_id)
-
-
-def _only_in(record: CheckRecord, other: CheckRecord, partner: Mapping[str, str]) -> list[Finding]:
-    known = {(f.rule, f.severity, f.id) for f in other.findings}
-    return [
-        f for f in record.findings if (f.rule, f.severity, f.id and partner.get(f.id)) not in known
-    ]
-
-
-def _out_of_reach(old: Graph, new: Graph, changed: list[Change]) -> Iterator[str]:
-    for side, graph in (("old", old), ("new", new)):
-        schemes = ([e.scheme for e in tensor.encodings] for tensor in graph.tensors)
-        if count := sum("unreadable" in each for each in schemes):
-            yield f"The scales of {counted(count, 'tensor')} of the {side} program cannot be read."
-        if count := len(opaque_results(graph)):
-            yield f"The {side} program has {counted(count, 'delegate')} that cannot be opened."
-    if count := sum(bool(change.shift and change.shift.count is None) for change in changed):
-        yield (
-            f"A snapshot has only a summary of the scales of {counted(count, 'changed tensor')}, "
-            "so channels are not listed for them and the tolerance does not apply."
-        )

@@ -2,122 +2,145 @@
 
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import NamedTuple
 
-from torchgraphviz.analysis.diff.labels import slots
-from torchgraphviz.analysis.diff.matching import Matching, Side
-from torchgraphviz.ir import kinds
-from torchgraphviz.ir.difference import Aspect, Change, ScaleShift
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.op import Op, Operand
+from torchgraphviz.analysis.diff.forms import Encoded, form_changes
+from torchgraphviz.analysis.diff.gaps import Gaps
+from torchgraphviz.ir.difference import Change
+from torchgraphviz.ir.flow import fused_next
+from torchgraphviz.ir.scale_shift import ScaleShift
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.text import encoding_text
-
-_LONGEST_DETOUR = 4
-_FUSED = kinds.ACTIVATIONS | kinds.BATCH_NORMS
+from torchgraphviz.ir.text import encoding_text, number_text
+from torchgraphviz.match import Correspondence, Side, Step
 
 
-class _Held(NamedTuple):
-    tensor: Tensor
-    encoding: Encoding
-
-
-def encoding_changes(matching: Matching, tolerance: float) -> Iterator[Change]:
-    """Also pairs the encoded results of ops that lowering replaced."""
-    _pair_by_reader(matching)
-    for old_id, new_id in matching.tensors:
-        old, new = matching.old.graph.tensor[old_id], matching.new.graph.tensor[new_id]
+def encoding_changes(found: Correspondence, tolerance: float, gaps: Gaps) -> Iterator[Change]:
+    for old_id, new_id in found.tensors:
+        old, new = found.old.graph.tensor[old_id], found.new.graph.tensor[new_id]
         if old.encodings == new.encodings:
             continue
-        lost, gained = _own(old, new, matching.new), _own(new, old, matching.old)
+        old_later, new_later = _downstream(old, found.old), _downstream(new, found.new)
+        lost = _own(old, found.old, new, new_later)
+        gained = _own(new, found.new, old, old_later)
         if lost and not new.encodings:
-            gained = _downstream(new, matching.new)[:1]
+            gained = new_later[:1]
         elif gained and not old.encodings:
-            lost = _downstream(old, matching.old)[:1]
+            lost = old_later[:1]
         for before, after in zip_longest(lost, gained):
-            if change := _compared(old, new, before, after, tolerance):
-                yield change
+            if before and after:
+                yield from _compared(before, after, found.crosses_backend, tolerance, gaps)
+            else:
+                yield from _one_sided(old, new, before, after)
+    for link in found.links:
+        if link.is_split:
+            old, new = (
+                s.graph.tensor[step.results[0]]
+                for s, step in ((found.old, link.old), (found.new, link.new))
+            )
+            for before in _between_pieces(link.old, found.old):
+                yield from _one_sided(before.tensor, new, before, None)
+            for after in _between_pieces(link.new, found.new):
+                yield from _one_sided(old, after.tensor, None, after)
 
 
-def _pair_by_reader(matching: Matching) -> None:
-    """Where an op became several, its encoding is on the last, which the same op still reads."""
-    if not matching.old.unpaired or not matching.new.unpaired:
-        return
-    readings = [(slots(old), slots(new)) for old, new in matching.ops]
-    outputs = matching.new.outputs()
-    for key, output in matching.old.outputs().items():
-        if output.operand and key in outputs and (other := outputs[key].operand):
-            readings.append(((output.operand,), (other,)))
-    for old_operands, new_operands in readings:
-        for first, second in zip(old_operands, new_operands, strict=False):
-            old, new = _unpaired_source(first, matching.old), _unpaired_source(second, matching.new)
-            if old and new and (old.encodings or new.encodings):
-                matching.pair_tensors(old.id, new.id)
-
-
-def _unpaired_source(operand: Operand, side: Side) -> Tensor | None:
-    tensor = side.graph.tensor[operand.tensor]
-    while (op := side.unpaired.get(tensor.op_id)) and tensor.id not in side.partner:
-        if tensor.encodings or op.role != "layout" or not op.operands:
-            return tensor
-        if op.operands[0].tensor in side.partner:
-            return None
-        tensor = side.graph.tensor[op.operands[0].tensor]
-    return None
-
-
-def _own(tensor: Tensor, partner: Tensor, other_side: Side) -> list[_Held]:
+def _own(
+    tensor: Tensor, side: Side, partner: Tensor, after_partner: list[Encoded]
+) -> list[Encoded]:
     """The encodings that are neither on the partner nor on a view that lowering put after it."""
-    known = {*partner.encodings, *(held.encoding for held in _downstream(partner, other_side))}
-    return [_Held(tensor, encoding) for encoding in tensor.encodings if encoding not in known]
+    known = {*partner.encodings, *(each.encoding for each in after_partner)}
+    return [Encoded(tensor, each, side.graph) for each in tensor.encodings if each not in known]
 
 
-def _downstream(tensor: Tensor, side: Side) -> list[_Held]:
-    """Encodings behind unpaired ops that only pass the tensor on, or are fused with its op."""
-    found, ring = [], [tensor]
-    for _ in range(_LONGEST_DETOUR):
-        if not (ops := side.after(each.id for each in ring)):
-            break
-        ops = [op for op in ops if op.role == "layout" or op.kind in _FUSED or _adds_bias(op, side)]
-        ring = [side.graph.tensor[id] for op in ops for id in op.results]
-        found += [_Held(each, encoding) for each in ring for encoding in each.encodings]
+def _downstream(tensor: Tensor, side: Side) -> list[Encoded]:
+    """Encodings behind ops of this side alone that only pass the tensor on, or are fused."""
+    graph, found, pending = side.graph, [], [tensor]
+    for each in pending:
+        maker = graph.producer(each.id)
+        fused = fused_next(maker, graph) if maker else None
+        for op in graph.consumers(each.id):
+            if op.role == "layout" or op is fused:
+                pending += [graph.tensor[id] for id in op.results if id not in side.partner]
+        if each is not tensor:
+            found += [Encoded(each, encoding, graph) for encoding in each.encodings]
     return found
 
 
-def _adds_bias(op: Op, side: Side) -> bool:
-    return op.kind == "add" and any(side.graph.tensor[o.tensor].is_stored for o in op.operands)
+def _between_pieces(step: Step, side: Side) -> Iterator[Encoded]:
+    """Where the pieces of an op round more often than the whole op does."""
+    edges = (*step.results, *(operand.tensor for operand in step.operands))
+    known = {encoding for id in edges for encoding in side.graph.tensor[id].encodings}
+    inner = (side.graph.tensor[id] for op in step.ops if op.role == "compute" for id in op.results)
+    for tensor in inner:
+        if tensor.id not in side.partner:
+            yield from (Encoded(tensor, e, side.graph) for e in tensor.encodings if e not in known)
+
+
+def _one_sided(
+    old: Tensor, new: Tensor, before: Encoded | None, after: Encoded | None
+) -> Iterator[Change]:
+    """A tensor that gained or lost an encoding."""
+
+    def texts(tensor: Tensor, side: Encoded | None) -> tuple[str, str]:
+        plain = "no such encoding" if tensor.encodings else tensor.dtype or "not quantized"
+        return (encoding_text(side.encoding), side.text) if side else (plain, plain)
+
+    known = before or after
+    if known and known.encoding.scheme == "unreadable" and old.dtype == new.dtype:
+        return  # Whether it is quantized at all is not known, and `Gaps` counts it.
+    (first, old_form), (second, new_form) = texts(old, before), texts(new, after)
+    pair = before.encoding if before else None, after.encoding if after else None
+    place = new.name, new.module, old.id, new.id
+    yield Change("tensor", "encoding", *place, first, second, pair, gist=f"{old_form} → {new_form}")
 
 
 def _compared(
-    old: Tensor, new: Tensor, before: _Held | None, after: _Held | None, tolerance: float
-) -> Change | None:
-    shift = None
-    if before and after and _form(before.encoding) == _form(after.encoding):
-        shift = ScaleShift(before.encoding, after.encoding, tolerance)
-        if shift.count == 0 or not before.encoding.is_static:
-            return None
-    old, new = before.tensor if before else old, after.tensor if after else new
-    texts = [encoding_text(held.encoding) if held else "" for held in (before, after)]
-    if before and after and not shift and _range(before.encoding) != _range(after.encoding):
-        texts = [
-            f"{t}  q {_range(h.encoding)}" for t, h in zip(texts, (before, after), strict=True)
-        ]
-    first, second = (
-        text or ("no such encoding" if tensor.encodings else f"{tensor.dtype or 'not quantized'}")
-        for text, tensor in zip(texts, (old, new), strict=True)
-    )
-    aspect: Aspect = "scale" if shift else "encoding"
-    pair = before.encoding if before else None, after.encoding if after else None
-    place = new.name, new.module, old.id, new.id
-    return Change("tensor", aspect, *place, first, second, pair, shift)
+    before: Encoded, after: Encoded, crosses_backend: bool, tolerance: float, gaps: Gaps
+) -> Iterator[Change]:
+    old, new = pair = before.encoding, after.encoding
+    place = after.tensor.name, after.tensor.module, before.tensor.id, after.tensor.id
+    found = form_changes(before, after, crosses_backend)
+    if unstated := [change.trait for change in found if change.old is None]:
+        gaps.add("encoding", after.tensor.id, *unstated)
+    if changes := [change for change in found if change.old is not None]:
+        first = _described(before, {change.trait: change.old or "" for change in changes})
+        second = _described(after, {change.trait: change.new or "" for change in changes})
+        gist = ", ".join(map(str, changes))
+        yield Change("tensor", "encoding", *place, first, second, pair, gist=gist)
+    elif old.summary and new.summary and old.summary.digest != new.summary.digest:
+        shift = ScaleShift(old, new, tolerance)
+        if shift.count is None:
+            gaps.add("summary", after.tensor.id)
+        if shift.count != 0:
+            gist = (
+                ""
+                if old.scale_dtype == new.scale_dtype
+                else f"{old.scale_dtype} → {new.scale_dtype}"
+            )
+            yield Change(
+                "tensor",
+                "scale",
+                *place,
+                encoding_text(old),
+                encoding_text(new),
+                pair,
+                shift,
+                gist=gist,
+            )
 
 
-def _form(encoding: Encoding) -> tuple[object, ...]:
-    """All but the numbers. A symbolic block size is named anew by each export."""
-    block = [n if isinstance(n, int) else None for n in encoding.block or ()]
-    count = encoding.summary and encoding.summary.count
-    return encoding.scheme, encoding.dtype, _range(encoding), encoding.axis, block, count
-
-
-def _range(encoding: Encoding) -> str:
-    return "?" if encoding.qmin is None else f"{encoding.qmin}…{encoding.qmax}"
+def _described(side: Encoded, changed: dict[str, str]) -> str:
+    """The usual text, and those of the changed traits that it leaves out."""
+    summary, hidden = side.encoding.summary, ["storage", "range", "count"]
+    hidden += ["granularity", "axis"] * (side.encoding.scheme == "dynamic")
+    parts = [
+        encoding_text(side.encoding),
+        *(changed[trait] for trait in hidden if trait in changed),
+    ]
+    # Scales of two widths cannot be compared, but the real values that they reach can.
+    if (
+        "dtype" in changed
+        and summary
+        and summary.real_min is not None
+        and summary.real_max is not None
+    ):
+        parts.append(f"range {number_text(summary.real_min)}…{number_text(summary.real_max)}")
+    return "  ".join(parts)

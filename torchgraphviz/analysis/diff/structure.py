@@ -1,46 +1,54 @@
-"""Compares the ops, connections and types of two matched graphs."""
+"""What only one of two matched graphs has, and how their tensors' types differ."""
 
 from collections.abc import Iterator
 from typing import Literal
 
-from torchgraphviz.analysis.diff.labels import slots
-from torchgraphviz.analysis.diff.matching import Matching, Side, is_used_weight
-from torchgraphviz.ir.difference import NO_DELEGATE, Aspect, Change
+from torchgraphviz.analysis.diff.gaps import Gaps
+from torchgraphviz.analysis.diff.ops import Facts, rewiring
+from torchgraphviz.ir.difference import Change
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op, Operand
-from torchgraphviz.ir.sizes import SYMBOL
+from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.sizes import SYMBOL, element_count
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.text import argument_text, encoding_text, shape_text, type_text
+from torchgraphviz.ir.text import encoding_text, shape_text, type_text
+from torchgraphviz.match import Correspondence, Side
+from torchgraphviz.match.pairing import is_used_weight, paired_outputs
+from torchgraphviz.match.steps import is_conversion
 
-_Facts = Iterator[tuple[Aspect, str, str]]
 
-
-def unpaired(side: Side, other: Side, aspect: Literal["added", "removed"]) -> Iterator[Change]:
+def unpaired(found: Correspondence, aspect: Literal["added", "removed"]) -> Iterator[Change]:
     """An op's own weights and results come and go with it, and are not listed again."""
 
-    def change(kind: Literal["op", "tensor"], item: Op | Tensor, name: str, text: str) -> Change:
+    def change(item: Op | Tensor, name: str, text: str, gist: str) -> Change:
+        kind: Literal["op", "tensor"] = "op" if isinstance(item, Op) else "tensor"
         if aspect == "added":
-            return Change(kind, aspect, name, item.module, "", item.id, "", text)
+            return Change(kind, aspect, name, item.module, "", item.id, "", text, gist=gist)
         near_id = near.get(item.id, "")
-        return Change(kind, aspect, name, item.module, item.id, "", text, "", near_id=near_id)
+        return Change(
+            kind, aspect, name, item.module, item.id, "", text, "", near_id=near_id, gist=gist
+        )
 
-    graph, near = side.graph, _neighbours(side)
+    side = found.new if aspect == "added" else found.old
+    graph, near = side.graph, _neighbours(side) if aspect == "removed" else {}
     for op in side.unpaired.values():
+        if found.crosses_backend and is_conversion(op):
+            continue  # Its encoding is compared with that of the program's Q or DQ.
         weights = [graph.tensor[o.tensor] for o in op.operands if graph.tensor[o.tensor].is_stored]
         parts = [" ".join([op.title, *(_described(graph.tensor[id]) for id in op.results[:1])])]
         parts += [f"{t.name} {_described(t)}" for t in weights if t.id not in side.partner]
-        yield change("op", op, op.name, "; ".join(parts))
+        yield change(op, op.name, "; ".join(parts), op.title)
     for tensor in graph.tensors:
         if tensor.id not in side.partner and (tensor.role == "input" or is_used_weight(tensor)):
             readers = graph.consumers(tensor.id)
-            if tensor.role == "input" or not readers or len(side.after([tensor.id])) < len(readers):
-                yield change("tensor", tensor, tensor.name, f"{tensor.role} {_described(tensor)}")
-    known = other.outputs()
-    for (method, index), output in side.outputs().items():
-        if (method, index) not in known and output.operand:
+            if tensor.role == "input" or not readers or any(op.id in side.link for op in readers):
+                yield change(
+                    tensor, tensor.name, f"{tensor.role} {_described(tensor)}", tensor.role
+                )
+    for name, (old, new) in paired_outputs(found.old.graph, found.new.graph).items():
+        output, other = (new, old) if aspect == "added" else (old, new)
+        if output and output.operand and not (other and other.operand):
             tensor = graph.tensor[output.operand.tensor]
-            name = f"{method} output {index}".strip()
-            yield change("tensor", tensor, name, f"{tensor.name} {_described(tensor)}")
+            yield change(tensor, name, f"{tensor.name} {_described(tensor)}", "output")
 
 
 def _neighbours(side: Side) -> dict[str, str]:
@@ -64,103 +72,51 @@ def _described(tensor: Tensor) -> str:
     return f"{shape_text(tensor.shape)} {', '.join(map(encoding_text, tensor.encodings))}".strip()
 
 
-def op_changes(matching: Matching) -> Iterator[Change]:
-    for old, new in matching.ops:
-        for aspect, before, after in _op_facts(old, new, matching):
-            if before != after:
-                yield Change("op", aspect, new.name, new.module, old.id, new.id, before, after)
-
-
-def _op_facts(old: Op, new: Op, matching: Matching) -> _Facts:
-    graphs = matching.old.graph, matching.new.graph
-    literals = matching.old.traits[old.id].literals, matching.new.traits[new.id].literals
-    if old.kind != new.kind:
-        yield "op", old.title, new.title
-    elif old.target == new.target and literals[0] != literals[1]:
-        first, second = map(dict, literals)
-        passed = {name for op in (old, new) for name, _ in op.references()}
-        names = [n for n in first | second if first.get(n) != second.get(n) and n not in passed]
-        yield "arguments", _arguments(old, names), _arguments(new, names)
-    if len(old.operands) == len(new.operands):
-        for pair in zip(slots(old), slots(new), strict=True):
-            yield from _rewiring(*pair, matching, old.module == new.module)
-    elif old.target == new.target:
-        yield from _operand_count(old, new, matching)
-    if "compute" in (old.role, new.role) and {old.precision, new.precision} == {
-        "float",
-        "quantized",
-    }:
-        yield "precision", old.precision or "", new.precision or ""
-    backends = [graph.scope[op.scope].backend for graph, op in zip(graphs, (old, new), strict=True)]
-    yield "backend", backends[0] or NO_DELEGATE, backends[1] or NO_DELEGATE
-
-
-def _arguments(op: Op, names: list[str]) -> str:
-    values = {name: argument_text(op.arguments[name], {}) for name in names if name in op.arguments}
-    return ", ".join(f"{name}={values.get(name, 'default')}" for name in names)
-
-
-def _operand_count(old: Op, new: Op, matching: Matching) -> _Facts:
-    """An operand that is itself new or gone has been reported already."""
-    sides = (old, matching.old), (new, matching.new)
-    if all(operand.tensor in side.partner for op, side in sides for operand in op.operands):
-        before, after = (
-            ", ".join(side.graph.tensor[o.tensor].name for o in op.operands) for op, side in sides
-        )
-        yield "inputs", before, after
-
-
-def _rewiring(old: Operand, new: Operand, matching: Matching, same_module: bool = True) -> _Facts:
-    """Reading the result of an added op, or no longer that of a removed one, is no rewiring."""
-    before, after = matching.old.graph.tensor[old.tensor], matching.new.graph.tensor[new.tensor]
-    if (old.tensor, new.tensor) in matching.tensors:
-        if old.encoding != new.encoding and set(before.encodings) == set(after.encodings):
-            first, second = (
-                encoding_text(o.encoding) if o.encoding else "float" for o in (old, new)
-            )
-            yield "encoding", f"reads {first}", f"reads {second}"
-        elif same_module and before.name != after.name and _is_swap(before, after, matching):
-            yield "inputs", before.name, after.name
-    elif old.tensor in matching.old.partner and new.tensor in matching.new.partner:
-        yield "inputs", f"old {before.id} {before.name}", f"{after.id} {after.name}"
-
-
-def _is_swap(before: Tensor, after: Tensor, matching: Matching) -> bool:
-    """Whether an op took up another of the model's parameters, as opposed to a renamed one."""
-    is_named = before.role == after.role == "parameter"
-    return is_named and after.name in matching.old.parameter_names
-
-
-def tensor_changes(matching: Matching) -> Iterator[Change]:
-    old_graph, new_graph = matching.old.graph, matching.new.graph
-    for old_id, new_id in matching.tensors:
+def tensor_changes(found: Correspondence, gaps: Gaps) -> Iterator[Change]:
+    old_graph, new_graph = found.old.graph, found.new.graph
+    for old_id, new_id in found.tensors:
         old, new = old_graph.tensor[old_id], new_graph.tensor[new_id]
-        for aspect, before, after in _tensor_facts(old, new, old_graph, new_graph):
+        for aspect, before, after in _tensor_facts(old, new, found, gaps):
             if before != after:
                 yield Change("tensor", aspect, new.name, new.module, old_id, new_id, before, after)
-    outputs = matching.new.outputs()
-    for (method, index), output in matching.old.outputs().items():
-        if output.operand and (method, index) in outputs:
-            if (other := outputs[method, index].operand) is None:
-                continue
-            name, ids = f"{method} output {index}".strip(), (output.operand.tensor, other.tensor)
-            for aspect, before, after in _rewiring(output.operand, other, matching):
+    for name, (first, second) in paired_outputs(old_graph, new_graph).items():
+        if first and second and first.operand and second.operand:
+            ids = first.operand.tensor, second.operand.tensor
+            for aspect, before, after in rewiring(first.operand, second.operand, found):
                 yield Change("tensor", aspect, name, "", *ids, before, after)
 
 
-def _tensor_facts(old: Tensor, new: Tensor, old_graph: Graph, new_graph: Graph) -> _Facts:
+def _tensor_facts(old: Tensor, new: Tensor, found: Correspondence, gaps: Gaps) -> Facts:
+    old_graph, new_graph = found.old.graph, found.new.graph
     if old.dtype and new.dtype and not old.encodings and not new.encodings:
         yield "dtype", old.dtype, new.dtype
-    first, second = old_graph.producer(old.id), new_graph.producer(new.id)
-    is_same_op = first is None or second is None or first.kind == second.kind
-    if old.shape is None or new.shape is None or not is_same_op:
+    if old.shape is None or new.shape is None:
         return
-    if old.role == "input":
-        yield "shape", _with_ranges(old, old_graph), _with_ranges(new, new_graph)
-    elif old.shape != new.shape:
-        before, after = shape_text(old.shape), shape_text(new.shape)
-        if SYMBOL.sub("n", before) != SYMBOL.sub("n", after):
+    if old.dim_order and new.dim_order and len(old.shape) == len(new.shape):
+        yield "layout", _layout_text(old.dim_order), _layout_text(new.dim_order)
+    elif (
+        (old.dim_order is None) != (new.dim_order is None)
+        and old.role == "input"
+        and len(old.shape) > 1
+    ):
+        gaps.add("layout", new.id)
+    first, second = old_graph.producer(old.id), new_graph.producer(new.id)
+    before, after = shape_text(old.shape), shape_text(new.shape)
+    if found.crosses_backend or (first and second and first.kind != second.kind):
+        # Another form of the op may order or merge the axes in its own way.
+        counts = element_count(old.shape), element_count(new.shape)
+        if None not in counts and counts[0] != counts[1]:
             yield "shape", before, after
+    elif old.role == "input":
+        yield "shape", _with_ranges(old, old_graph), _with_ranges(new, new_graph)
+    elif SYMBOL.sub("n", before) != SYMBOL.sub("n", after):
+        yield "shape", before, after
+
+
+def _layout_text(order: tuple[int, ...]) -> str:
+    if list(order) == sorted(order):
+        return "contiguous"
+    return "channels-last" if order == (0, *range(2, len(order)), 1) else f"dim order {list(order)}"
 
 
 def _with_ranges(tensor: Tensor, graph: Graph) -> str:

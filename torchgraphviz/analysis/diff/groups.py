@@ -1,0 +1,195 @@
+"""One line for each kind of change, and the changes that do not fit their line."""
+
+import math
+import re
+import statistics
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+
+from torchgraphviz.ir.difference import NO_DELEGATE, SECTIONS, Change, ChangeGroup
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.scale_shift import distance, ratio_text
+from torchgraphviz.ir.text import counted
+from torchgraphviz.match.steps import grouped
+
+_FEW = 3
+_MOST_NAMED = 4
+_LEAST_OUTLIER = math.log(1.1)
+"""An exception lies this far from the typical change, and five times as far as most do."""
+_VERBS = {
+    "op": "{count} in another form",
+    "inputs": "{count} with other inputs",
+    "shape": "{count} with another shape",
+    "added": "{count} added",
+    "removed": "{count} removed",
+}
+
+
+def change_groups(changes: Iterable[Change], graph: Graph) -> tuple[ChangeGroup, ...]:
+    """`graph` is the new one. The most telling kinds come first, and biases after the rest."""
+    found = grouped(((_noun(change, graph), _kind(change)), change) for change in changes)
+    groups = [_group(members, graph) for members in found.values()]
+
+    def place(group: ChangeGroup) -> tuple[int, bool, int]:
+        first = group.changes[0]
+        return SECTIONS.index(first.section), _noun(first, graph) == "bias", -len(group.changes)
+
+    return tuple(sorted(groups, key=place))
+
+
+def _kind(change: Change) -> Hashable:
+    if change.aspect in _VERBS:
+        return change.aspect
+    if any(change.encodings):
+        return change.aspect, change.gist
+    return change.aspect, change.old, change.new
+
+
+def _noun(change: Change, graph: Graph) -> str:
+    if not any(change.encodings):
+        return change.kind
+    tensor = graph.tensor[change.new_id]
+    biases = (op.operand("bias") for op in graph.consumers(tensor.id))
+    if any(bias and bias.tensor == tensor.id for bias in biases):
+        return "bias"
+    return "weight" if tensor.is_weight and tensor.role != "state" else "activation"
+
+
+def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
+    first, noun = changes[0], _noun(changes[0], graph)
+    count = counted(len(changes), noun).replace("biass", "biases")
+    if any(first.encodings):
+        return _encoding_group(changes, count, noun)
+    if first.aspect in _VERBS:
+        text = _VERBS[first.aspect].format(count=count)
+    elif first.aspect == "precision":
+        text = f"{count} {'fell back to float' if first.new == 'float' else 'newly quantized'}"
+    elif first.aspect == "backend":
+        text = (
+            f"{count} left {first.old}"
+            if first.new == NO_DELEGATE
+            else f"{count} entered {first.new}"
+        )
+    else:
+        text = f"{count}: {first.old} → {first.new}"
+    gists = Counter(change.gist for change in changes if change.gist).most_common()
+    if gists:
+        named = [gist if n == len(changes) or n == 1 else f"{gist} ×{n}" for gist, n in gists]
+        text += f" ({_listed(named)})"
+    # A line about rewiring or shapes says too little by itself.
+    is_listed = len(changes) <= _FEW or first.aspect in ("inputs", "shape")
+    return ChangeGroup(text + _where(changes), tuple(changes), tuple(changes) if is_listed else ())
+
+
+def _encoding_group(changes: Sequence[Change], count: str, noun: str) -> ChangeGroup:
+    first = changes[0]
+    # A view repeats the scale of what it reads. Each scale is counted and listed once.
+    distinct = list(
+        {c.encodings if noun == "activation" else c: c for c in reversed(changes)}.values()
+    )[::-1]
+    usual, exceptions = _split(distinct)
+    if first.aspect == "scale":
+        text = f"{count}: scales moved"
+        if len(distinct) < len(changes):
+            text = f"{count}: {counted(len(distinct), 'scale')} moved"
+        text += f" (stored as {first.gist})" if first.gist else ""
+    else:
+        text = f"{count}: {first.gist}"
+    if usual and (first.aspect == "scale" or noun == "activation"):
+        subject = ", " if first.aspect == "scale" else "; real ranges "
+        text += subject + _spread(usual, len(exceptions), is_scale=first.aspect == "scale")
+    if first.aspect == "encoding":
+        text += _where(changes)
+    if (
+        len(distinct) <= _FEW
+        and len({c.encodings for c in changes}) == len(distinct)
+        and len(changes) <= 2 * _FEW
+    ):
+        exceptions = distinct
+    elif noun == "bias":
+        # A bias's scale is its input's times its weight's, so it only repeats their changes.
+        exceptions = [change for change in exceptions if math.isinf(_log_ratio(change) or 0)]
+    return ChangeGroup(text, tuple(changes), tuple(exceptions))
+
+
+def _log_ratio(change: Change) -> float | None:
+    """Of the scale, or else of the real range. Infinite to or from an invalid one."""
+    ratio = change.ratio if change.shift else change.range_ratio
+    if ratio is None:
+        return None
+    return math.log(ratio) if math.isfinite(distance(ratio)) else math.inf
+
+
+def _offset(change: Change) -> float:
+    """How far the zero point moved, as a share of the range."""
+    if change.shift:
+        return change.shift.zero_point_steps / max(change.shift.steps, 1)
+    if change.real_ranges is None or any(low == high for low, high in change.real_ranges):
+        return 0.0
+    old, new = (low / (high - low) for low, high in change.real_ranges)
+    return abs(new - old)
+
+
+def _split(changes: Sequence[Change]) -> tuple[list[Change], list[Change]]:
+    """The usual changes of known size, and the exceptions with the largest first."""
+    sizes = {change: size for change in changes if (size := _log_ratio(change)) is not None}
+    if not (finite := [size for size in sizes.values() if math.isfinite(size)]):
+        return [], list(sizes)
+    middle = statistics.median_low(sorted(finite, key=abs)[: len(finite) // 2 + 1])
+    gaps = {change: max(abs(size - middle), _offset(change)) for change, size in sizes.items()}
+    limit = max(_LEAST_OUTLIER, 5 * statistics.median_low(gaps.values()))
+    usual = [change for change, gap in gaps.items() if gap <= limit and math.isfinite(gap)]
+    exceptions = sorted(gaps.keys() - set(usual), key=lambda c: (-gaps[c], c.new_id))
+    return usual, exceptions
+
+
+def _spread(usual: Sequence[Change], exceptions: int, is_scale: bool) -> str:
+    """Such as `all within 1.3%`, or `all but 2 by ×250…×257`."""
+    sizes = [_log_ratio(change) or 0 for change in usual]
+    low, high, furthest = min(sizes), max(sizes), math.expm1(max(map(abs, sizes)))
+    which = f"all but {exceptions:,}" if exceptions else "all"
+    if furthest < 1e-4 and not is_scale:
+        text = f"{which} unchanged"
+    elif furthest < 0.25:
+        text = f"{which} within {_percent(furthest)}"
+    else:
+        ends = dict.fromkeys(ratio_text(math.exp(end)) if end else "×1" for end in (low, high))
+        text = f"{which} {'…'.join(ends)}"
+    if steps := max(change.shift.zero_point_steps if change.shift else 0 for change in usual):
+        text += f"; zero points by up to {steps:.5g}"
+    elif not is_scale and (offset := max(map(_offset, usual))) > 0.01:
+        text += f", shifted by up to {_percent(offset)}"
+    return text
+
+
+def _percent(share: float) -> str:
+    """Rounded up to two digits, since it is given as a bound."""
+    if not share:
+        return "0%"
+    unit = 10 ** (math.floor(math.log10(100 * share)) - 1)
+    return f"{math.ceil(100 * share / unit - 1e-6) * unit:.2g}%"
+
+
+def _where(changes: Sequence[Change]) -> str:
+    """Such as `, in layers.{0-2,29}, lm_head`. Empty if that would not be short."""
+    blocks: dict[str, set[int]] = {}
+    for change in changes:
+        numbered = re.fullmatch(r"(?:.*?\.)??([^.]+\.)?(\d{1,9})(?:\..*)?", change.module)
+        if numbered:
+            blocks.setdefault(numbered[1] or "", set()).add(int(numbered[2]))
+        else:
+            blocks.setdefault(change.module.rpartition(".")[2], set())
+    if len(blocks) > _MOST_NAMED or blocks.get("") == set() or len(changes) <= _FEW:
+        return ""
+    text = ", ".join(name + _numbers(sorted(numbers)) for name, numbers in blocks.items())
+    return f", in {text}" if len(text) <= 80 else ""
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    runs = grouped((number - index, number) for index, number in enumerate(numbers)).values()
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{{{text}}}" if len(numbers) > 1 else text
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join([*names[:_MOST_NAMED], *["…"] * (len(names) > _MOST_NAMED)])
