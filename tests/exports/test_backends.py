@@ -1,5 +1,6 @@
 """Each backend's program is read after its own passes, with the scales that its quantizer chose."""
 
+import copy
 import functools
 import typing
 from unittest.mock import patch
@@ -34,7 +35,7 @@ def for_xnnpack():
 
 
 def chosen(program):
-    """For each convolution, the scales of its input, weight and result, from the graph's own DQs."""
+    """For each convolution, the scales of its input, weight and result, from its own DQs."""
 
     def scales(node):
         given = node.args[1]
@@ -105,7 +106,8 @@ def test_samsung():
     program = edge(for_xnnpack()).exported_program()
     AnnotateQparamsPass(program)(program.graph_module)
     FoldQDQPass()(program.graph_module)
-    assert read(graph := tgv.read(program)) == chosen(for_xnnpack())
+    graph = tgv.read(program)
+    assert read(graph) == chosen(for_xnnpack())
     assert_all_quantized(graph)
 
 
@@ -118,8 +120,8 @@ def after_vulkan(exported, **config):
 
 
 def test_vulkan():
-    expected = chosen(program := quantized(block(), IMAGE, is_per_channel=True))
-    assert read(graph := after_vulkan(program)) == expected
+    graph = after_vulkan(copy.deepcopy(for_xnnpack()))
+    assert read(graph) == chosen(for_xnnpack())
     assert_all_quantized(graph)
 
 

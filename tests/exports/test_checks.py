@@ -44,8 +44,9 @@ CASES = {
         "nan": fault("error", lambda: f.stored(f.scales_with(NAN)), "nan in 1 of 8 channels (3)"),
         "zero": fault("error", lambda: f.stored(f.scales_with(0)), "is 0 in 1 of 8"),
         "subnormal half": fault(
-            "error", lambda: f.stored(f.scales_with(1e-5, dtype=torch.half)), "subnormal in float16"
+            "info", lambda: f.stored(f.scales_with(1e-5, dtype=torch.half)), "subnormal in float16"
         ),
+        "subnormal": fault("error", lambda: f.stored(f.scales_with(1e-40)), "subnormal in float32"),
         "zero on zeros": fault(
             "warning", lambda: f.without_eps(f.dense(weight=0, rows=[2])), "(2)", "fc.weight"
         ),
@@ -114,6 +115,9 @@ CASES = {
         "positive, relu": fault("error", lambda: f.qnn(f.dead_channel(50, True)), "overflows"),
         "negative, relu": fault("warning", lambda: f.qnn(f.dead_channel(-50, True)), "ReLU"),
         "still float": fault("warning", lambda: f.xnnpack(f.dead_channel(1e5)), "overflows"),
+        "delegated": fault(
+            "error", lambda: recipes.lower_xnnpack(f.exported(f.xnnpack(f.dead_channel(1e5))))
+        ),
         "half": fault("warning", lambda: f.xnnpack(f.dead_channel(1e4)), "over half"),
         "fits": quiet(lambda: f.qnn(f.dead_channel(1e-3))),
         "dynamic": quiet(lambda: f.xnnpack(f.dead_channel(1e5), is_dynamic=True)),
@@ -220,7 +224,10 @@ def test_rule_on_a_model_and_on_its_snapshot(rule, case):
 
 
 def test_every_rule_is_tested_and_documented():
-    assert {*CASES, "clipping"} == set(RULES)
+    tests = "".join(
+        path.read_text("utf-8") for path in Path(__file__).parents[1].glob("*/test_*.py")
+    )
+    assert not [rule for rule in RULES if f'"{rule}"' not in tests]
     page = (Path(__file__).parents[2] / "docs" / "checks.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == {*RULES, "not-checked"}
 

@@ -84,7 +84,7 @@ def test_a_batch_norm_that_survives_conversion():
     prepared = trained(nn.Linear(64, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 4))
     graph = tgv.read(export(move_exported_model_to_eval(convert_pt2e(prepared)), ROW))
     assert ("batch_norm", FLOAT) in precisions(graph)
-    assert [(f.rule, f.name) for f in tgv.check(graph)][0] == ("left-in-float", "batch_norm")
+    assert [(f.rule, f.name) for f in tgv.check(graph)] == [("left-in-float", "batch_norm")]
 
 
 def test_dropout_that_was_left_on():

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from tiny import QD, ROW, Net, alarms, decoded, named, program, shown
+from tiny import QD, ROW, Net, alarms, decoded, named, program, quantized, shown
 from torch import nn
 from torch.export import export
 from torch.nn import functional as F
@@ -232,14 +232,16 @@ def test_blocks_that_do_not_divide_the_width_are_checked():
     assert "(5), where every value is 0" in finding.message
 
 
-def test_attentions_joined_weight_keeps_its_name():
-    from tiny import qnn_quantizer, quantized
-
-    attention, x = nn.MultiheadAttention(8, 2, batch_first=True), torch.randn(1, 4, 8)
-    nn.init.normal_(attention.in_proj_bias)
-    model = Net(lambda m, x, y: m.attention(x, y, y)[0], attention=attention)
-    graph = tgv.read(quantized(model, (x, x + 1), qnn_quantizer()))
-    for start, end in ((0, 8), (8, 24)):
-        weight = named(graph, f"attention.in_proj_weight[{start}:{end}]")
+def test_a_transformer_keeps_the_names_of_its_weights():
+    transformer = nn.Transformer(8, 2, 1, 1, 16, dropout=0, batch_first=True)
+    inputs = torch.randn(1, 4, 8), torch.randn(1, 3, 8)
+    model = Net(lambda m, x, y: m.t(x, y), t=transformer)
+    graph = tgv.read(quantized(model, inputs, is_per_channel=True))
+    expected = {name: each for name, each in model.named_parameters() if each.ndim == 2}
+    joined = expected.pop(name := "t.decoder.layers.0.multihead_attn.in_proj_weight")
+    expected |= {f"{name}[0:8]": joined[:8], f"{name}[8:24]": joined[8:]}
+    weights = {t.name: t for t in graph.tensors if t.is_weight and t.encodings}
+    assert sorted(weights) == sorted(expected)
+    for name, weight in weights.items():
         found = decoded(weight.encodings[0], weight.values.load().copy())
-        torch.testing.assert_close(found, attention.in_proj_weight[start:end], rtol=0, atol=0.01)
+        torch.testing.assert_close(found, expected[name], rtol=0, atol=0.01)

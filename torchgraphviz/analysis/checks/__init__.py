@@ -52,7 +52,7 @@ RULES: Mapping[str, Rule] = {
     "clipping": ranges.clipping,
 }
 """The most damaging first, which is the order of findings of one severity."""
-_REVISIONS: dict[str, int] = {}
+_REVISIONS = {"invalid-scale": 2, "bias-overflow": 2, "scale-floor": 2, "starved-channels": 2}
 """Raise a rule's number when its answer changes on weights, which a snapshot cannot ask again."""
 NOT_CHECKED = "not-checked"
 _EVERY_RULE = "*"
