@@ -67,7 +67,7 @@ def _card_record(card: Card, level: Level, numbers: Mapping[Group, int]) -> Reco
         "kind": card.kind,
         "title": printable(card.title),
         "subtitle": printable(card.subtitle),
-        "rows": _rows(card),
+        "rows": [(printable(label), printable(text)) for label, text in _rows(card)],
     }
     item = level.items.get(card.key)
     if item is None:
@@ -87,9 +87,8 @@ def _edge_labels(picture: Picture) -> dict[int, str]:
     return {index: printable(edge.label) for index, edge in enumerate(picture.edges) if edge.label}
 
 
-def _rows(card: Card) -> list[tuple[str, str]]:
-    rows = (*card.rows, ("on", card.backend)) if card.backend else card.rows
-    return [(printable(label), printable(text)) for label, text in rows]
+def _rows(card: Card) -> tuple[tuple[str, str], ...]:
+    return (*card.rows, ("on", card.backend)) if card.backend else card.rows
 
 
 def _frames(picture: Picture) -> list[Frame]:
@@ -126,7 +125,6 @@ def _width(card: Card) -> float:
 
 
 def _columns(text: str) -> int:
-    text = printable(text)
-    if text.isascii():
+    if text.isascii() and text.isprintable():
         return len(text)
-    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in printable(text))
