@@ -11,7 +11,7 @@ from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement, Metric
-from torchgraphviz.loading import DataFiles, data_paths, read
+from torchgraphviz.loading import DataFiles, collector_paused, data_paths, read
 from torchgraphviz.report import Report
 from torchgraphviz.view.focus import select
 from torchgraphviz.view.marks import finding_marks
@@ -105,6 +105,7 @@ def draw_graph(
     )
 
 
+@collector_paused()
 def write_report(
     graph: Graph,
     path: str | os.PathLike[str],
@@ -163,11 +164,8 @@ def _require_measurement_of(graph: Graph, measurement: object) -> None:
 
 
 def _led_by(metric: Metric, measurement: Measurement) -> Measurement:
-    name = (
-        metric
-        if isinstance(metric, str)
-        else f"{getattr(metric, '__name__', type(metric).__name__)}()"
-    )
+    called = getattr(metric, "__name__", type(metric).__name__)
+    name = metric if isinstance(metric, str) else f"{called}()"
     chosen = [each for each in measurement.metrics if each.name == name]
     if not chosen:
         raise OptionError(f"The measurement has no {name}. Pass metric= to measure() as well.")

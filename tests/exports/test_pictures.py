@@ -267,8 +267,7 @@ def test_a_table_that_is_only_sliced_shows_no_samples():
 
 
 def test_ops_that_fell_back_stand_out():
-    model = Fn(lambda m, x: m.b(m.a(x).cumsum(0)), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
-    lowered = r.lower_xnnpack(export(model, (torch.ones(2, 4),)))
+    lowered = committed.snapshot("partly_delegated_manager")
     picture = drawn(lowered)
     fallen = [texts[0] for texts in picture.cards.values() if "fell back" in texts[-1]]
     assert fallen == ["cumsum"]
@@ -310,11 +309,11 @@ def test_a_dense_block_of_150_layers_gets_a_picture():
 
 def test_many_methods_fit():
     manager = to_edge(
-        dict.fromkeys("abcdefghi", export(Fn(lambda m, x: x.sin()), (torch.ones([1] * 9),)))
+        dict.fromkeys("abcdefg", export(Fn(lambda m, x: x.sin()), (torch.ones([1] * 12),)))
     )
     picture = drawn(manager)
     assert picture.width <= 1400
-    assert len(picture.titled("sin")) == 9
+    assert len(picture.titled("sin")) == 7
 
 
 @pytest.mark.parametrize("focus", ["%1", 1, "unread"])

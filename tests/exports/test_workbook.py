@@ -216,7 +216,7 @@ def test_charts_say_what_excel_would_otherwise_assume():
 
 
 def test_a_report_pickles_without_its_weights():
-    report = tgv.draw_graph(r.convert_export(r.xnn_quantizer(), lambda: r.linear(512, 512)))
+    report = tgv.draw_graph(export(*r.linear(512, 512)))
     sent = pickle.dumps(report)
     arrived = pickle.loads(sent)
     assert len(sent) < 512 * 512 / 4

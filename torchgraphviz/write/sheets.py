@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lxml.etree import SerialisationError
 from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.formatting.rule import ColorScaleRule
@@ -112,8 +111,11 @@ def new_workbook(path: Path) -> Iterator[Book]:
         try:
             yield book
             book.write(draft)
-        except SerialisationError as error:  # how lxml reports a full disk
-            raise OSError(str(error)) from error
+        except Exception as error:
+            # openpyxl writes through lxml if that is installed, which reports a full disk so.
+            if type(error).__name__ == "SerialisationError":
+                raise OSError(str(error)) from error
+            raise
         finally:
             for sheet in book.worksheets:
                 # Each streams to a temporary file, and complains if it is just dropped.
