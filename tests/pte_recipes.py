@@ -194,8 +194,6 @@ def portable_external():
 
 @recipe
 def portable_embedding():
-    from executorch.exir.passes.quant_fusion_pass import QuantFusionPass  # noqa: F401
-
     model = Net(lambda m, x: m.table(x), table=nn.Embedding(10, 64))
     config = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))
     ao.quantize_(model, config, lambda module, name: name == "table")
@@ -206,10 +204,6 @@ def portable_embedding():
 
 @recipe
 def portable_control_flow():
-    def run(m, x):
-        y = torch.cond(x.sum() > 0, lambda x: m.fc(x).sin(), lambda x: x.cos(), (x,))
-        return torch.ops.higher_order.map_impl(lambda row: [row.tanh()], [y], ())[0]
-
     from functorch.experimental import control_flow
 
     def run(m, x):
@@ -288,8 +282,9 @@ def cadence_mlp():
 
 @recipe
 def weight_only(is_broken=True):
-    """With a bias, XNNPACK leaves the dequantize outside, and the file is right."""
-    model, inputs = nn.Sequential(nn.Linear(64, 32, bias=not is_broken)), (torch.randn(1, 64),)
+    model, inputs = nn.Sequential(nn.Linear(64, 32, bias=False)), (torch.randn(1, 64),)
+    if not is_broken:
+        return shipped(int4(model, inputs), inputs)
     ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))
     return shipped(export(model, inputs), inputs)
 
@@ -305,16 +300,35 @@ def uint8_activations(is_broken=True):
     return shipped(quantized(nn.Sequential(nn.Linear(64, 8)), inputs, quantizer), inputs)
 
 
+def _left_in_float(position, *between):
+    """Two layers, with the Q and DQ at this position taken out again."""
+    model = nn.Sequential(nn.Linear(64, 16), *between, nn.Linear(16, 8))
+    inputs = (torch.randn(2, 64),)
+    module = quantized(model, inputs, xnnpack(is_per_channel=True)).module()
+    found = module.graph.find_nodes(op="call_function", target=qd.quantize_per_tensor.default)
+    for quantize in found[position:][:1] if position is not None else ():
+        for dequantize in list(quantize.users):
+            dequantize.replace_all_uses_with(quantize.args[0])
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return shipped(export(module, inputs), inputs)
+
+
 @recipe
 def unquantized_edge(is_broken=True):
-    """The sum reads one operand that was never quantized."""
+    """The first layer stays outside the delegate, which takes its float result for int8."""
+    return _left_in_float(0 if is_broken else None)
 
-    def run(m, x):
-        y = x.cumsum(1)
-        return rounded(rounded(x, 0.03) + (y if is_broken else rounded(y, 0.1)), 0.12)
 
-    inputs = (torch.randn(2, 8),)
-    return shipped(export(Net(run), inputs), inputs)
+@recipe
+def unquantized_before_relu(is_broken=True):
+    return _left_in_float(0 if is_broken else None, nn.ReLU())
+
+
+@recipe
+def forgotten_output(is_broken=True):
+    """The last layer stays outside the delegate, which never writes what that layer reads."""
+    return _left_in_float(-1 if is_broken else None)
 
 
 @recipe
@@ -336,14 +350,17 @@ def asymmetric_blocks(is_broken=True):
 
 @recipe
 def asymmetric_channels(is_broken=True):
-    quantizer = xnnpack(is_per_channel=True)
-    config = quantizer.global_config
-    if is_broken:
-        weight = replace(config.weight, qscheme=torch.per_channel_affine, quant_min=-128)
-        quantizer.set_global(replace(config, weight=weight))
-    model, inputs = nn.Sequential(nn.Linear(64, 8)), (torch.randn(2, 64) + 1,)
-    model[0].weight.data += 0.06
-    return shipped(quantized(model, inputs, quantizer), inputs)
+    def run(m, x):
+        weight = qd.dequantize_per_channel(m.w, m.scales, m.zero_points, 0, -127, 127, torch.int8)
+        return rounded(nn.functional.linear(rounded(x, 0.03), weight), 0.1)
+
+    parts = {
+        "w": torch.randint(-100, 100, (8, 64), dtype=torch.int8),
+        "scales": torch.rand(8) / 500 + 0.001,
+        "zero_points": torch.full((8,), 40 if is_broken else 0),
+    }
+    inputs = (torch.randn(2, 64),)
+    return shipped(export(Net(run, **parts), inputs), inputs)
 
 
 def _with_block_scale(factor):
@@ -386,23 +403,17 @@ def bias_overflow(is_broken=True):
     return shipped(quantized(model, inputs, xnnpack(is_per_channel=True)), inputs)
 
 
-COMMITTED = [
-    "xnnpack_cnn",
-    "xnnpack_blocks",
-    "xnnpack_external",
-    "portable_cnn",
-    "portable_external",
-    "portable_embedding",
-    "portable_control_flow",
-    "dynamic_batch",
-    "vulkan_cnn",
-    "vulkan_blocks",
-    "tosa_cnn",
-    "cortex_m_cnn",
-]
+COMMITTED = (
+    "xnnpack_cnn xnnpack_blocks xnnpack_external portable_cnn portable_external portable_embedding "
+    "portable_control_flow dynamic_batch vulkan_cnn vulkan_blocks tosa_cnn cortex_m_cnn "
+    "initial_state"
+)
 
 if __name__ == "__main__":
+    import torchgraphviz as tgv
+
     folder = Path(__file__).parent / "files" / "pte"
     folder.mkdir(exist_ok=True)
-    for name in COMMITTED:
+    for name in COMMITTED.split():
         RECIPES[name]().save(folder / f"{name}.pte")
+    tgv.draw_graph(xnnpack_cnn().program, folder / "xnnpack_cnn.json")

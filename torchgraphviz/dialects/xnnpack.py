@@ -32,6 +32,8 @@ QUANTIZED_FAMILIES = {
     )
 }
 """It takes other ops too, but dequantizes before them."""
+IMPLICIT_KEY, IMPLICIT = "IS_IMPLICIT_Q_DQ_TAG", "implicit"
+"""The key in the `meta` of a Q or DQ that will get no node, and the argument that we make of it."""
 KEEPS_ENCODING = frozenset({"max_pool", "concat", "transpose", "reshape"})
 """It runs these on the stored integers, and refuses one whose input and result differ in scale."""
 

@@ -5,12 +5,10 @@ import re
 from collections.abc import Sequence
 
 from torchgraphviz.errors import OptionError, ReadError
-from torchgraphviz.ir.graph import Graph
 from torchgraphviz.readers.archive import EXPORT_IT, read_archive
 from torchgraphviz.readers.archive_zip import CURE
 from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.limits import MAX_JSON_BYTES, blaming, check_json_size
-from torchgraphviz.readers.snapshot import read_snapshot
 
 ONLY_FOR_PTE = "Only a .pte keeps its weights in other files. Leave out weights, or pass the .pte."
 _ACCEPTED = "Pass a .pt2 archive from torch.export.save, a .pte, an ETRecord or a .json snapshot."
@@ -32,8 +30,8 @@ _FOREIGN = {
 }
 
 
-def read_file(location: str | os.PathLike[str], weights: Sequence[str] = ()) -> Assembly | Graph:
-    """The graph of an archive or a .pte, whose quantization is yet to be recognised, or a snapshot's."""
+def read_file(location: str | os.PathLike[str], weights: Sequence[str] = ()) -> Assembly | bytes:
+    """A graph whose quantization is yet to be recognised, or the text of a snapshot."""
     path = os.fsdecode(location)
     if os.path.isdir(path):
         raise ReadError(f"{path} is a folder. {_ACCEPTED}")
@@ -64,4 +62,4 @@ def read_file(location: str | os.PathLike[str], weights: Sequence[str] = ()) -> 
     except OSError as error:
         raise ReadError(f"Cannot read {path}: {error.strerror}. {_ACCEPTED}") from error
     check_json_size(len(data), path)  # a pipe has no size until it is read
-    return read_snapshot(path, data)
+    return data

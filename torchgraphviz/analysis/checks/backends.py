@@ -17,9 +17,9 @@ from torchgraphviz.analysis.checks.context import (
     for_each,
     have_same_numbers,
     numbers_of,
-    ops_of,
     summary_of,
 )
+from torchgraphviz.analysis.checks.delegate_edges import miswired
 from torchgraphviz.analysis.checks.layers import Layer, layers
 from torchgraphviz.analysis.checks.usage import values_of
 from torchgraphviz.dialects.xnnpack import BACKEND, KEEPS_ENCODING
@@ -34,7 +34,6 @@ from torchgraphviz.ir.values import sample_positions
 _INT8 = (-128, 127)
 _PROBES = 256
 _DOES_NOT_LOAD = "XNNPACK does not load that"
-_ALL_OR_NONE = "The results are garbage. Quantize the tensor to int8 for all the ops that read it, or for none."
 
 
 def backend_refuses(context: Context) -> Iterator[Answer]:
@@ -43,8 +42,9 @@ def backend_refuses(context: Context) -> Iterator[Answer]:
 
 
 def backend_misreads(context: Context) -> Iterator[Answer]:
-    for rule in (_asymmetric_weight, _weight_only, _raw_integers, _range_not_int8, _miswired):
+    for rule in (_asymmetric_weight, _weight_only, _raw_integers, _range_not_int8):
         yield from rule(context)
+    yield from miswired(context)
 
 
 def _ops(context: Context) -> Iterator[tuple[str, Op]]:
@@ -200,16 +200,3 @@ def _raw_integers(weight: Tensor, context: Context) -> Fault | None:
         "Lowering does that to a weight-only layer; quantize the activations too, as "
         "Int8DynamicActivationIntxWeightConfig does.",
     )
-
-
-@for_each(ops_of("undefined", "reinterpret"))
-def _miswired(op: Op, context: Context) -> Fault | None:
-    graph, result = context.graph, context.graph.tensor[op.results[0]]
-    if op.family == "reinterpret":
-        before = graph.tensor[op.references()[0][1]]
-        seen = f"At the delegate's edge, the bytes of {before.dtype} are read as {result.dtype}"
-    elif graph.consumers(result.id) or result.id in graph.returned:
-        seen = "It is read, but the delegate that should write it does not"
-    else:
-        return None
-    return Fault("error", seen, _ALL_OR_NONE)

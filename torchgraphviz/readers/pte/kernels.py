@@ -34,7 +34,8 @@ def argument_names(target: str, count: int) -> Sequence[str]:
     `add.Scalar`, and `mean.out` those of whichever `mean` has as many.
     """
     op, _, overload = target.rpartition(".")
-    fitting = {name: names for name, names in _overloads()[op].items() if len(names) == count}
+    plain = {name: [n for n in names if n != "out"] for name, names in _overloads()[op].items()}
+    fitting = {name: names for name, names in plain.items() if len(names) == count}
     for name in (overload, overload.removesuffix("_out"), "default", "Tensor", *fitting):
         if name in fitting:
             return fitting[name]
