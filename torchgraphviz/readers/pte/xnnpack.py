@@ -108,7 +108,9 @@ class _Reader:
             settings["dims"] = settings.pop("perm")
         results = [self._described(id) for id in written]
         target = f"xnnpack.{step.kind.removeprefix('XNN')}"
-        if step.kind == "XNNFullyConnected" and settings["flags"] & _TRANSPOSES_WEIGHTS:
+        if not (flags := settings["flags"]):
+            del settings["flags"]
+        if step.kind == "XNNFullyConnected" and flags & _TRANSPOSES_WEIGHTS:
             target += "Transposed"
         raw = self._blob.name.op(target, operands | settings, results)
         for index, (id, result) in enumerate(zip(written, results, strict=True)):
