@@ -20,6 +20,7 @@ from torch.export import export
 from torchao.quantization.pt2e import disable_fake_quant
 
 import torchgraphviz as tgv
+from torchgraphviz.view.choose import coarsest_picture
 
 qd = torch.ops.quantized_decomposed
 
@@ -92,6 +93,18 @@ def test_edges_name_their_tensors_where_a_folded_card_has_several_results():
     labels = {picture.cards[to][0]: label for source, to, label in picture.edges if source == tap}
     assert labels == {"sigmoid": graph.find_id("exp"), "linear": graph.find_id("neg")}
     assert {f"out {id}" for id in labels.values()} <= set(picture.cards[tap])
+
+
+def test_a_title_has_arrows_only_between_ops_that_feed_each_other():
+    def run(m, x):
+        x = m.a(x.sin() + x.cos())
+        return m.layers(m.b(x.exp().neg())).relu().abs()
+
+    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(30)))
+    model = Fn(run, a=nn.Linear(2, 2), b=nn.Linear(2, 2), layers=layers)
+    graph = tgv.read(export(model, (torch.ones(2),)))
+    titles = {card.title for card in coarsest_picture(graph).cards}
+    assert {"sin, cos, add", "exp → neg", "linear → relu"} <= titles
 
 
 @pytest.mark.parametrize("view", ["auto", "full"])
@@ -269,7 +282,7 @@ def test_a_table_that_is_only_sliced_shows_no_samples():
 def test_ops_that_fell_back_stand_out():
     lowered = committed.snapshot("partly_delegated_manager")
     picture = drawn(lowered)
-    fallen = [texts[0] for texts in picture.cards.values() if "fell back" in texts[-1]]
+    fallen = [texts[0] for texts in picture.cards.values() if "fell back" in texts]
     assert fallen == ["cumsum"]
     report = tgv.draw_graph(lowered, formats=["xlsx", "md"])
     ops = [row for row in sheets(report.files["xlsx"])["Ops"] if row["role"] == "compute"]

@@ -122,6 +122,22 @@ def test_a_very_wide_model_is_cut_and_says_so():
     assert re.search("left out|folded", document)
 
 
+def test_mermaid_accepts_an_edge_that_names_its_tensor():
+    class Tap(nn.Module):
+        def forward(self, x):
+            return x.exp(), x.sin().cos().tanh()
+
+    def run(m, x):
+        early, late = m.tap(x)
+        return early.abs(), m.layers(late)
+
+    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(30)))
+    graph = read(torch.export.export(Fn(run, tap=Tap(), layers=layers), (torch.ones(2),)))
+    document = markdown_of(graph)
+    assert f'-->|"#37;{graph.find_id("exp")[1:]}"|' in document
+    assert_mermaid_accepts(document)
+
+
 def test_findings_come_first():
     files = draw_graph(f.masked_softmax(torch.finfo(torch.float32).min), "model.md").files
     page = rendered(files["md"].read_text(encoding="utf-8"))

@@ -13,7 +13,7 @@ from torchgraphviz.view.grid import is_layer_weight
 from torchgraphviz.view.picture import Card, CardKind
 from torchgraphviz.view.rows import Row
 from torchgraphviz.view.tree import Group
-from torchgraphviz.view.units import Unit
+from torchgraphviz.view.units import Unit, joined_titles
 
 _MOST_ROWS = 14
 _LONGEST_TITLE = 34
@@ -142,7 +142,7 @@ def _kind(ops: Sequence[Op]) -> CardKind:
 
 
 def _title(ops: Sequence[Op]) -> str:
-    whole = " → ".join(op.title for op in ops)
+    whole = joined_titles(ops)
     if len(ops) == 1 or len(whole) <= _LONGEST_TITLE:
         return shortened(whole, 2 * _LONGEST_TITLE)
     main = [op for op in ops if op.role == "compute"] or ops

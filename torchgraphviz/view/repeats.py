@@ -10,6 +10,7 @@ from itertools import groupby, takewhile
 from torchgraphviz.view.structures import Structure
 from torchgraphviz.view.structures import Structures as Structures
 from torchgraphviz.view.tree import Group, Item, units_in
+from torchgraphviz.view.units import joined_titles
 
 _FEWEST_FOLDED_UNITS = 6
 _PERIODS_TRIED = 48
@@ -156,8 +157,8 @@ def _repeat(items: list[Item], period: int) -> Group:
         title += f" × {count}" if count > 1 else ""
         return Group("repeat", title, place, items, count, focus=first.place)
     units = [unit for item in items[:period] for unit in units_in(item)]
-    titles = [op.title for unit in units for op in unit.ops]
-    title = " → ".join(titles) if len(titles) <= 3 else f"block of {len(titles)} ops"
+    ops = [op for unit in units for op in unit.ops]
+    title = joined_titles(ops) if len(ops) <= 3 else f"block of {len(ops)} ops"
     port = units[0].tensor or units[0].output
     return Group(
         "repeat", f"{title or (port and port.role)} × {count}", id_span(items), items, count

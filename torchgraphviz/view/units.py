@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from torchgraphviz.ir.families import ACTIVATIONS, PRODUCTS
 from torchgraphviz.ir.flow import fused_next
@@ -44,6 +44,15 @@ class Unit:
 
 def common_calls(first: Stack, second: Stack) -> Stack:
     return tuple(a for a, _ in takewhile(lambda p: p[0] == p[1], zip(first, second, strict=False)))
+
+
+def joined_titles(ops: Sequence[Op]) -> str:
+    """With arrows if each op reads the one before it, and otherwise with commas."""
+    is_chain = all(
+        any(operand.tensor in first.results for operand in second.operands)
+        for first, second in pairwise(ops)
+    )
+    return (" → " if is_chain else ", ").join(op.title for op in ops)
 
 
 def units_of(
@@ -213,6 +222,10 @@ def _can_merge(op: Op, home: Unit, graph: Graph, detail: Detail) -> bool:
         return True
     if detail < Detail.MERGE_UNSCALED or _is_heavy(op) or _is_heavy(last):
         return False
+    if op.family in ACTIVATIONS and op.operands:
+        maker = graph.producer(op.operands[0].tensor)
+        if maker and _is_heavy(maker) and fused_next(maker, graph) is op:
+            return False
     has_scaled_weight = any(o.encoding and graph.tensor[o.tensor].is_weight for o in op.operands)
     return not has_scaled_weight and (op.role == "layout" or last.precision != "quantized")
 

@@ -119,6 +119,8 @@ def _legend(picture: Picture) -> Iterator[str]:
     yield from _LEGEND
     if any(card.fallback for card in picture.cards):
         yield "orange: computes outside every delegate"
+    if picture.has_named_edges:
+        yield "uses ↑, shared ↓: a tensor that is named in place of its edges"
     if any(map(_heats, picture.cards)):
         yield "shading: local SQNR, from pale at 40 dB to red at 10 dB"
 
