@@ -13,6 +13,7 @@ _CONVOLUTION_DEFAULTS: dict[str, Argument] = {
     "output_padding": 0,
     "transposed": False,
 }
+_SHOWN_BY_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "half_to_float", "cudnn_enable")
 
 
 def literals(op: Op) -> dict[str, Argument]:
@@ -31,6 +32,7 @@ def settings(op: Op, graph: Graph) -> dict[str, Argument]:
     if op.family in ("reshape", "expand", "copy", "cast", "dropout"):
         return {}  # The result's shape and dtype say it all.
     found = {name: value for name, value in literals(op).items() if value not in (None, ())}
+    found = {name: value for name, value in found.items() if name not in _SHOWN_BY_THE_RESULT}
     for name, value in found.items():
         items = value if isinstance(value, tuple) else (value,)
         if name == "dim" and rank:

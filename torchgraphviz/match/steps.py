@@ -96,17 +96,19 @@ def _split_ops(graph: Graph, other: Graph) -> Iterator[tuple[list[Op], Op | None
         return
     wholes = {(unnumbered(op.module) if has_modules else "", op.kind): op for op in _ops(other)}
     for pieces in grouped((_origin(op, graph), op) for op in _ops(graph)).values():
-        if len(pieces) > 1 and any(sort(op) in surplus for op in pieces):
+        if any(sort(op) in surplus for op in pieces):
             name = re.sub(r"_\d+$", "", pieces[0].lineage[-1]) if pieces[0].lineage else None
             module = unnumbered(pieces[0].module) if has_modules else ""
             whole = wholes.get((module, kind_of(f"aten.{name}")))
-            if name is None or (whole and all(op.kind != whole.kind for op in pieces)):
+            is_known_split = whole is not None and all(op.kind != whole.kind for op in pieces)
+            if is_known_split or (name is None and len(pieces) > 1):
                 yield pieces, whole
     parents = {call.path for op in other.ops for call in op.modules[:-1]}
-    theirs = grouped(((other.method_of(op), op.modules[-1:]), op) for op in _ops(other))
-    for key, pieces in grouped(
-        ((graph.method_of(op), op.modules[-1:]), op) for op in _ops(graph)
-    ).items():
+    ours, theirs = (
+        grouped(((each.method_of(op), op.modules[-1:]), op) for op in _ops(each))
+        for each in (graph, other)
+    )
+    for key, pieces in ours.items():
         is_leaf = pieces[0].modules and pieces[0].module not in parents
         is_split = is_leaf and len(pieces) > 1 and len(theirs.get(key, ())) == 1
         if is_split and all(op.kind != theirs[key][0].kind for op in pieces):
@@ -127,6 +129,9 @@ def _gathered(pieces: Sequence[Op], whole: Op | None, graph: Graph) -> Step:
     made_by = {id: op for op in pieces for id in op.results}
     inside = {op.id for op in pieces}
     working = [op for op in pieces if op.role == "compute"]
+    biases: list[Operand] = []
+    if [op.family for op in working] == ["matmul", "add"]:
+        biases = [operand for operand in working.pop().operands if operand.tensor not in made_by]
     main = (working or pieces)[-1]
 
     def from_outside(operand: Operand) -> Operand:
@@ -135,7 +140,7 @@ def _gathered(pieces: Sequence[Op], whole: Op | None, graph: Graph) -> Step:
         return operand
 
     if len(working) == 1:
-        operands = tuple(map(from_outside, _by_role(main)))
+        operands = tuple(map(from_outside, (*_by_role(main), *biases)))
     else:
         read = (operand for op in pieces for operand in op.operands)
         operands = tuple({o.tensor: o for o in read if o.tensor not in made_by}.values())

@@ -87,9 +87,12 @@ def _one_sided(
     if known and known.encoding.scheme == "unreadable" and old.dtype == new.dtype:
         return  # Whether it is quantized at all is not known, and `Gaps` counts it.
     (first, old_form), (second, new_form) = texts(old, before), texts(new, after)
+    gist = f"{old_form} → {new_form}"
+    if old.encodings and new.encodings:
+        gist = f"no longer also as {old_form}" if before else f"now also as {new_form}"
     pair = before.encoding if before else None, after.encoding if after else None
     place = new.name, new.module, old.id, new.id
-    yield Change("tensor", "encoding", *place, first, second, pair, gist=f"{old_form} → {new_form}")
+    yield Change("tensor", "encoding", *place, first, second, pair, gist=gist)
 
 
 def _compared(

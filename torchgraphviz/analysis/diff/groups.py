@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from torchgraphviz.ir.difference import NO_DELEGATE, SECTIONS, Change, ChangeGroup
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.scale_shift import distance, ratio_text
-from torchgraphviz.ir.text import counted
+from torchgraphviz.ir.text import counted, dtype_text
 from torchgraphviz.match.steps import grouped
 
 _FEW = 3
@@ -57,19 +57,17 @@ def _noun(change: Change, graph: Graph) -> str:
 
 def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
     first, noun = changes[0], _noun(changes[0], graph)
-    count = counted(len(changes), noun).replace("biass", "biases")
     if any(first.encodings):
-        return _encoding_group(changes, count, noun)
+        return _encoding_group(changes, noun, graph)
+    count = counted(len(changes), noun)
     if first.aspect in _VERBS:
         text = _VERBS[first.aspect].format(count=count)
     elif first.aspect == "precision":
         text = f"{count} {'fell back to float' if first.new == 'float' else 'newly quantized'}"
+    elif first.new == NO_DELEGATE:
+        text = f"{count} left {first.old}"
     elif first.aspect == "backend":
-        text = (
-            f"{count} left {first.old}"
-            if first.new == NO_DELEGATE
-            else f"{count} entered {first.new}"
-        )
+        text = f"{count} entered {first.new}"
     else:
         text = f"{count}: {first.old} → {first.new}"
     gists = Counter(change.gist for change in changes if change.gist).most_common()
@@ -78,38 +76,33 @@ def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
         text += f" ({_listed(named)})"
     # A line about rewiring or shapes says too little by itself.
     is_listed = len(changes) <= _FEW or first.aspect in ("inputs", "shape")
-    return ChangeGroup(text + _where(changes), tuple(changes), tuple(changes) if is_listed else ())
+    return ChangeGroup(
+        text + _where(changes, graph), tuple(changes), tuple(changes) if is_listed else ()
+    )
 
 
-def _encoding_group(changes: Sequence[Change], count: str, noun: str) -> ChangeGroup:
-    first = changes[0]
-    # A view repeats the scale of what it reads. Each scale is counted and listed once.
-    distinct = list(
-        {c.encodings if noun == "activation" else c: c for c in reversed(changes)}.values()
-    )[::-1]
-    usual, exceptions = _split(distinct)
+def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> ChangeGroup:
+    first, distinct = changes[0], list(changes)
+    if noun == "activation" and all(first.encodings):
+        # A view repeats the scale of what it reads. Each scale is counted and listed once.
+        distinct = [same[0] for same in grouped((c.encodings, c) for c in changes).values()]
+    usual, exceptions = _split(distinct, is_derived=noun == "bias")
+    text = f"{_counted(len(changes), noun)}: "
     if first.aspect == "scale":
-        text = f"{count}: scales moved"
-        if len(distinct) < len(changes):
-            text = f"{count}: {counted(len(distinct), 'scale')} moved"
-        text += f" (stored as {first.gist})" if first.gist else ""
+        text += counted(len(distinct), "scale") if len(distinct) < len(changes) else "scales"
+        text += " moved" + f" (stored as {first.gist})" * bool(first.gist)
+        text += f", {_spread(usual, len(exceptions))}" if usual and len(changes) > 1 else ""
     else:
-        text = f"{count}: {first.gist}"
-    if usual and (first.aspect == "scale" or noun == "activation"):
-        subject = ", " if first.aspect == "scale" else "; real ranges "
-        text += subject + _spread(usual, len(exceptions), is_scale=first.aspect == "scale")
-    if first.aspect == "encoding":
-        text += _where(changes)
-    if (
-        len(distinct) <= _FEW
-        and len({c.encodings for c in changes}) == len(distinct)
-        and len(changes) <= 2 * _FEW
-    ):
-        exceptions = distinct
-    elif noun == "bias":
-        # A bias's scale is its input's times its weight's, so it only repeats their changes.
-        exceptions = [change for change in exceptions if math.isinf(_log_ratio(change) or 0)]
-    return ChangeGroup(text, tuple(changes), tuple(exceptions))
+        text += first.gist + _where(changes, graph)
+        dtypes = {dtype_text(encoding) for encoding in first.encodings if encoding}
+        if usual and (exceptions or len(dtypes) > 1) and len(changes) > 1:
+            text += f"; real ranges {_spread(usual, len(exceptions))}"
+    notable = distinct if len(distinct) <= _FEW else exceptions
+    return ChangeGroup(text, tuple(changes), tuple(notable))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} biases" if noun == "bias" and count > 1 else counted(count, noun)
 
 
 def _log_ratio(change: Change) -> float | None:
@@ -130,21 +123,27 @@ def _offset(change: Change) -> float:
     return abs(new - old)
 
 
-def _split(changes: Sequence[Change]) -> tuple[list[Change], list[Change]]:
-    """The usual changes of known size, and the exceptions with the largest first."""
+def _split(changes: Sequence[Change], is_derived: bool) -> tuple[list[Change], list[Change]]:
+    """The usual changes of known size, and the exceptions with the largest first.
+
+    A bias's scale is derived from others, and only repeats their exceptions.
+    """
     sizes = {change: size for change in changes if (size := _log_ratio(change)) is not None}
     if not (finite := [size for size in sizes.values() if math.isfinite(size)]):
         return [], list(sizes)
+    # The smaller half decides what is typical, so that of two changes the larger stands out.
     middle = statistics.median_low(sorted(finite, key=abs)[: len(finite) // 2 + 1])
     gaps = {change: max(abs(size - middle), _offset(change)) for change, size in sizes.items()}
     limit = max(_LEAST_OUTLIER, 5 * statistics.median_low(gaps.values()))
+    limit = math.inf if is_derived else limit
     usual = [change for change, gap in gaps.items() if gap <= limit and math.isfinite(gap)]
     exceptions = sorted(gaps.keys() - set(usual), key=lambda c: (-gaps[c], c.new_id))
     return usual, exceptions
 
 
-def _spread(usual: Sequence[Change], exceptions: int, is_scale: bool) -> str:
+def _spread(usual: Sequence[Change], exceptions: int) -> str:
     """Such as `all within 1.3%`, or `all but 2 by ×250…×257`."""
+    is_scale = usual[0].aspect == "scale"
     sizes = [_log_ratio(change) or 0 for change in usual]
     low, high, furthest = min(sizes), max(sizes), math.expm1(max(map(abs, sizes)))
     which = f"all but {exceptions:,}" if exceptions else "all"
@@ -170,19 +169,26 @@ def _percent(share: float) -> str:
     return f"{math.ceil(100 * share / unit - 1e-6) * unit:.2g}%"
 
 
-def _where(changes: Sequence[Change]) -> str:
-    """Such as `, in layers.{0-2,29}, lm_head`. Empty if that would not be short."""
-    blocks: dict[str, set[int]] = {}
-    for change in changes:
-        numbered = re.fullmatch(r"(?:.*?\.)??([^.]+\.)?(\d{1,9})(?:\..*)?", change.module)
-        if numbered:
-            blocks.setdefault(numbered[1] or "", set()).add(int(numbered[2]))
-        else:
-            blocks.setdefault(change.module.rpartition(".")[2], set())
-    if len(blocks) > _MOST_NAMED or blocks.get("") == set() or len(changes) <= _FEW:
+def _where(changes: Sequence[Change], graph: Graph) -> str:
+    """Such as `, in layers.{0-2,29}, lm_head`. Empty if that is long, or is in every block."""
+    blocks = _blocks(change.module for change in changes)
+    if len(changes) <= _FEW or len(blocks) > _MOST_NAMED or blocks.get("") == set():
         return ""
+    every = _blocks({op.module for op in graph.ops})
+    numbered = [numbers == every.get(name) for name, numbers in blocks.items() if numbers]
     text = ", ".join(name + _numbers(sorted(numbers)) for name, numbers in blocks.items())
-    return f", in {text}" if len(text) <= 80 else ""
+    return "" if len(text) > 80 or (numbered and all(numbered)) else f", in {text}"
+
+
+def _blocks(modules: Iterable[str]) -> dict[str, set[int]]:
+    """The first index in each path, by what precedes it. A path without one has no numbers."""
+    blocks: dict[str, set[int]] = {}
+    for module in modules:
+        if numbered := re.match(r"((?:[^.]+\.)*?)(\d{1,9})(?:\.|$)", module):
+            blocks.setdefault(numbered[1], set()).add(int(numbered[2]))
+        else:
+            blocks.setdefault(module, set())
+    return blocks
 
 
 def _numbers(numbers: Sequence[int]) -> str:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from torchgraphviz.analysis.diff.arguments import argument_changes
 from torchgraphviz.analysis.diff.gaps import Gaps
-from torchgraphviz.analysis.diff.weights import turned
+from torchgraphviz.analysis.diff.weights import Reading, is_turned
 from torchgraphviz.ir.difference import NO_DELEGATE, Aspect, Change
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import UNREAD, Argument, Operand
-from torchgraphviz.ir.text import argument_text, encoding_text
+from torchgraphviz.ir.op import Operand
+from torchgraphviz.ir.text import encoding_text
 from torchgraphviz.match import Correspondence, Link, Step
-from torchgraphviz.match.arguments import literals, settings, unequal_settings
 from torchgraphviz.match.pairing import paired_operands
 
 Facts = Iterator[tuple[Aspect, str, str]]
@@ -28,16 +28,19 @@ def op_changes(found: Correspondence, gaps: Gaps) -> Iterator[Change]:
         old, new = link.old.op, link.new.op
         for aspect, before, after in (
             *_form(link),
-            *_arguments(link, found, is_lowering, gaps),
+            ("arguments", *argument_changes(link, found, is_lowering, gaps)),
             *_operands(link, found, parameters),
             *_precision(link, found, gaps),
             ("backend", _backend(link.old, found.old.graph), _backend(link.new, found.new.graph)),
         ):
             if before != after:
-                gist = f"{old.title} → {new.title}" if aspect == "op" else new.title
-                yield Change(
-                    "op", aspect, new.name, new.module, old.id, new.id, before, after, gist=gist
-                )
+                gist = f"{_title(link.old)} → {_title(link.new)}" if aspect == "op" else new.title
+                place = new.name, new.module, old.id, new.id
+                yield Change("op", aspect, *place, before, after, gist=gist)
+
+
+def _title(step: Step) -> str:
+    return step.op.title if sum(op.role == "compute" for op in step.ops) < 2 else "pieces"
 
 
 def _form(link: Link) -> Facts:
@@ -52,48 +55,6 @@ def _form(link: Link) -> Facts:
         yield "op", text(link.old), text(link.new)
 
 
-def _arguments(link: Link, found: Correspondence, is_lowering: bool, gaps: Gaps) -> Facts:
-    old, new = link.old.op, link.new.op
-    first, second = literals(old), literals(new)
-    if unread := [name for each in (first, second) for name in each if each[name] == UNREAD]:
-        gaps.add("unread", new.id, *unread)
-        return
-    if old.target == new.target and repr(first) == repr(second):
-        return
-    is_same_call = old.kind == new.kind
-    if is_lowering:
-        first, second = settings(old, found.old.graph), settings(new, found.new.graph)
-    is_whole = link.old.is_ordered and link.new.is_ordered and old.family == new.family
-    if old.spec.is_kernel != new.spec.is_kernel or (link.is_split and not is_whole):
-        # A backend may number the axes anew, and pieces have arguments of their own.
-        if first or second:
-            gaps.add("arguments", new.id, old.title)
-        return
-    passed = {name for op in (old, new) for name, _ in op.references()}
-    unequal, changed = unequal_settings(first, second), []
-    for name, value in (first | second).items():
-        if name in unequal:
-            changed.append(name)
-        elif name not in passed and repr(first.get(name)) != repr(second.get(name)):
-            if first.get(name) == second.get(name):
-                continue
-            if is_same_call and not (is_lowering and _may_be_default(name, value)):
-                changed.append(name)
-            else:
-                gaps.add("arguments", new.id, old.title)
-    yield "arguments", _listed(first, changed), _listed(second, changed)
-
-
-def _may_be_default(name: str, value: Argument) -> bool:
-    """Lowering spells out some arguments and leaves out others, and a graph has no schemas."""
-    return value == 0 or (value == 1 and name != "dim")
-
-
-def _listed(values: dict[str, Argument], names: list[str]) -> str:
-    texts = {name: argument_text(value, {}) for name, value in values.items()}
-    return ", ".join(f"{name}={texts.get(name, 'default')}" for name in names)
-
-
 def _operands(link: Link, found: Correspondence, parameters: set[str]) -> Facts:
     """`parameters` names those of the old program, to tell another weight from a renamed one."""
     old, new = link
@@ -104,8 +65,9 @@ def _operands(link: Link, found: Correspondence, parameters: set[str]) -> Facts:
             yield from rewiring(first, second, found)
         if (before.id, after.id) not in found.pairs or found.crosses_backend:
             continue
-        if texts := turned((first, old.op, found.old.graph), (second, new.op, found.new.graph)):
-            yield "inputs", *texts
+        readings = Reading(first, old, found.old.graph), Reading(second, new, found.new.graph)
+        if is_turned(*readings):
+            yield "inputs", str(readings[0]), str(readings[1])
         is_named = before.role == after.role == "parameter" and old.op.module == new.op.module
         if is_named and after.name in parameters:
             yield "inputs", before.name, after.name
@@ -120,10 +82,9 @@ def _operand_lists(link: Link, found: Correspondence) -> Facts:
     if any(id not in side.partner for ids, side in sides for id in ids):
         return
     pairs = [(old, new) for old in old_ids for new in new_ids if (old, new) in found.pairs]
-    reads_the_same = [{pair[index] for pair in pairs} for index in (0, 1)] == [
-        {*old_ids},
-        {*new_ids},
-    ]
+    reads_the_same = {old for old, _ in pairs} == {*old_ids} and {new for _, new in pairs} == {
+        *new_ids
+    }
     if not reads_the_same or (link.old.op.target == link.new.op.target and not link.is_split):
         before, after = (", ".join(side.graph.tensor[id].name for id in ids) for ids, side in sides)
         yield "inputs", before, after

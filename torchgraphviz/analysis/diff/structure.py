@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from torchgraphviz.analysis.diff.arguments import is_number
 from torchgraphviz.analysis.diff.gaps import Gaps
 from torchgraphviz.analysis.diff.ops import Facts, rewiring
 from torchgraphviz.ir.difference import Change
@@ -40,7 +41,8 @@ def unpaired(found: Correspondence, aspect: Literal["added", "removed"]) -> Iter
     for tensor in graph.tensors:
         if tensor.id not in side.partner and (tensor.role == "input" or is_used_weight(tensor)):
             readers = graph.consumers(tensor.id)
-            if tensor.role == "input" or not readers or any(op.id in side.link for op in readers):
+            is_read_anew = any(op.id in side.link for op in readers) and not is_number(tensor)
+            if tensor.role == "input" or not readers or is_read_anew:
                 yield change(
                     tensor, tensor.name, f"{tensor.role} {_described(tensor)}", tensor.role
                 )
