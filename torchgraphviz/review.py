@@ -1,4 +1,4 @@
-"""`check` and `diff`: what a reviewer asks of a program. torch is imported only given inputs."""
+"""`check` and `diff`: what a reviewer asks of a program. The diff is imported when used."""
 
 import math
 import os
@@ -10,15 +10,12 @@ from typing import TYPE_CHECKING
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.analysis.checks import run_checks
-from torchgraphviz.analysis.diff import compare, focused
-from torchgraphviz.analysis.diff.quality import verdict_of
 from torchgraphviz.errors import OptionError, UnsupportedProgramError
 from torchgraphviz.ir.difference import DEFAULT_TOLERANCE, Difference
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.measurement import Metric
 from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.run import measure, measure_each, require_torch
-from torchgraphviz.view.diff_marks import diff_marks
 from torchgraphviz.view.focus import select
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.files import output_paths
@@ -87,21 +84,8 @@ def diff(
     """
     _require_inputs(inputs, reference=reference, metric=metric, method=method)
     require_tolerance(tolerance)
-    if inputs is None:
-        return titled(
-            compare(read(old, sizes=sizes), read(new, sizes=sizes), float(tolerance)), old, new
-        )
-    models = opened_pair(old, new, method)
-    return judged(
-        old,
-        new,
-        models,
-        inputs,
-        tolerance=tolerance,
-        sizes=sizes,
-        reference=reference,
-        metric=metric,
-    )
+    models = [None, None] if inputs is None else opened_pair(old, new, method)
+    return compared(old, new, tolerance, sizes, models, inputs, reference=reference, metric=metric)
 
 
 def opened_pair(old: object, new: object, method: str | None) -> list["Model | None"]:
@@ -119,31 +103,34 @@ def opened_pair(old: object, new: object, method: str | None) -> list["Model | N
         return [first, None]
 
 
-def judged(
+def compared(
     old: object,
     new: object,
-    models: Sequence["Model | None"],
-    inputs: object,
-    *,
     tolerance: float,
     sizes: Sizes | None,
-    reference: object,
-    metric: Metric | None,
+    models: Sequence["Model | None"] = (None, None),
+    inputs: object = None,
+    *,
+    reference: object = None,
+    metric: Metric | None = None,
 ) -> Difference:
-    """The difference with its verdict. `models` is what `opened_pair` gave."""
+    """`models` is what `opened_pair` gave. The command opens them first, to read their inputs."""
+    from torchgraphviz.analysis.diff import compare
+    from torchgraphviz.analysis.diff.quality import verdict_of
+
     pairs = zip((old, new), models, strict=True)
     before, after = (read(model.graph if model else given, sizes=sizes) for given, model in pairs)
-    if reference is None and models[0] and not any(tensor.encodings for tensor in before.tensors):
-        reference = old
-    found = measure_each(list(filter(None, models)), inputs, reference=reference, metric=metric)
-    first, second = found[0] if models[0] else None, found[-1] if models[1] else None
+    first = second = None
+    if runnable := [model for model in models if model]:
+        if reference is None and models[0] and not any(each.encodings for each in before.tensors):
+            reference = old
+        found = measure_each(runnable, inputs, reference=reference, metric=metric)
+        first, second = found[0] if models[0] else None, found[-1] if models[1] else None
     difference = compare(before, after, float(tolerance), (first, second))
-    verdict = verdict_of(difference, first, second, is_chosen=metric is not None)
-    return titled(replace(difference, verdict=verdict), old, new)
-
-
-def titled(difference: Difference, old: object, new: object) -> Difference:
-    """Two files' names say more than a model's class does. Folders are left out, as private."""
+    if runnable:
+        verdict = verdict_of(difference, first, second, is_chosen=metric is not None)
+        difference = replace(difference, verdict=verdict)
+    # Two files' names say more than a model's class does. Their folders may be private.
     names = [Path(each).name for each in (old, new) if isinstance(each, str | os.PathLike)]
     return replace(difference, title=" → ".join(names)) if len(set(names)) == 2 else difference
 
@@ -165,6 +152,9 @@ def write_diff(
         focus: Show only the changes in this part of the new program, as for `draw_graph`.
         title: The heading of each file.
     """
+    from torchgraphviz.analysis.diff import focused
+    from torchgraphviz.view.diff_marks import diff_marks
+
     if not isinstance(difference, Difference):
         given = type(difference).__name__
         raise OptionError(f"write_diff takes the result of diff(old, new), not a {given}.")
@@ -175,10 +165,8 @@ def write_diff(
     headline, selected = difference.headline, None
     if focus is not None:
         selected = select(difference.new, focus)
-        difference, headline = (
-            focused(difference, selected),
-            f"focus: {focus} · whole model: {headline}",
-        )
+        difference = focused(difference, selected)
+        headline = f"focus: {focus} · whole model: {headline}"
     contents = Contents(
         graph=replace(difference.new, name=difference.title),
         headline=headline,

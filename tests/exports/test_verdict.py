@@ -92,7 +92,7 @@ def test_measures_that_disagree_are_said_to():
     assert tgv.diff(old, new, metric="sqnr", **options).headline.startswith("Worse by SQNR, better")
 
     def closeness(outputs, expected):
-        return -(outputs - expected).abs().max()
+        return -(outputs - expected).abs().mean()
 
     assert tgv.diff(old, new, metric=closeness, **options).verdict.outcome == "worse"
 
@@ -132,7 +132,7 @@ def test_16_to_8_bits_is_one_line_about_real_ranges():
     assert len(str(difference).splitlines()) < 10
     (change,) = [each for each in activations.changes if each.name == "input"]
     for ends in change.real_ranges:
-        assert ends == pytest.approx((X.min(), X.max()), abs=0.02)
+        assert ends == pytest.approx((X.min().item(), X.max().item()), abs=0.02)
 
 
 def recalibrated(factors):
@@ -158,7 +158,7 @@ def test_a_recalibration_is_one_line_and_its_exceptions():
     (group,) = difference.groups
     assert group.text == "11 activations: scales moved, all but 1 within 1.2%"
     assert [(each.module, round(each.ratio)) for each in group.notable] == [("3", 3)]
-    assert svg_text(tgv.write_diff(difference, "diff.svg")["svg"]).count(" was ") == 1
+    assert " ".join(svg_text(tgv.write_diff(difference, "diff.svg")["svg"])).count(" was ") == 1
 
 
 def test_a_scale_that_views_share_is_listed_once():
@@ -181,7 +181,7 @@ def test_every_format_leads_with_the_verdict():
     files = tgv.write_diff(fewer_bits(), title="Try *four* bits")
     lines = files["md"].read_text(encoding="utf-8").splitlines()
     assert lines[0] == r"## Try \*four\* bits" and lines[2].startswith("**Worse: SQNR")
-    assert "Try *four* bits" in svg_text(files["svg"]) and "Worse: SQNR" in svg_text(files["svg"])
+    assert " ".join(svg_text(files["svg"])).startswith("Try *four* bits Worse: SQNR")
     rows = list(openpyxl.load_workbook(files["xlsx"])["Summary"].values)
     assert [row[0] for row in rows[:2]] == ["Try *four* bits", fewer_bits().headline]
     figures = {row[0]: row[1:3] for row in rows if row}

@@ -19,8 +19,7 @@ from torchgraphviz.ir.text import printable
 from torchgraphviz.review import (
     DEFAULT_DIFF_FORMATS,
     DIFF_FORMATS,
-    diff,
-    judged,
+    compared,
     opened_pair,
     require_tolerance,
     write_diff,
@@ -97,19 +96,12 @@ def command(
         first = next(filter(None, models))
         first.signature.sizes = sizes
         batches = batches_for(first, files, None, seed, ranges)
-        difference = judged(
-            old,
-            new,
-            models,
-            batches,
-            tolerance=tolerance,
-            sizes=sizes,
-            reference=reference,
-            metric=metric,
+        difference = compared(
+            old, new, tolerance, sizes, models, batches, reference=reference, metric=metric
         )
     else:
         with progress(f"Comparing {new}"):
-            difference = diff(old, new, tolerance=tolerance, sizes=sizes)
+            difference = compared(old, new, tolerance, sizes)
     click.echo(diff_json(difference) if as_json else difference.text(_MOST_UNDER_A_HEADING))
     if output or formats:
         with progress("Writing"):

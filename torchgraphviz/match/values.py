@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torchgraphviz.ir.dtypes import is_float
 from torchgraphviz.ir.families import PRODUCTS
@@ -41,9 +42,8 @@ def match_values(
         if not _is_equal(link, theirs, ours, same):
             continue
         if norm := _absorbed_norm(link, reference, paired):
-            ops = (*link.old.ops, norm)
             link = Link(
-                Step(ops, link.old.op, link.old.family, link.old.operands, norm.results), link.new
+                replace(link.old, ops=(*link.old.ops, norm), results=norm.results), link.new
             )
         links.append(link)
         for old, new in paired_results(link, reference, graph):
@@ -87,13 +87,10 @@ def _is_equal(link: Link, theirs: _Values, ours: _Values, same: Mapping[str, str
     old, new = link
     if not old.results or not new.results or (new.results[0] in ours.origins and len(new.ops) == 1):
         return False
-    if any(
-        not _is_same_size(theirs, a, ours, b)
-        for a, b in paired_results(link, theirs.graph, ours.graph)
-    ):
-        return False
-    if not link.is_split and unequal_settings(
-        settings(old.op, theirs.graph), settings(new.op, ours.graph)
+    results = paired_results(link, theirs.graph, ours.graph)
+    unequal = unequal_settings(settings(old.op, theirs.graph), settings(new.op, ours.graph))
+    if (unequal and not link.is_split) or not all(
+        _is_same_size(theirs, a, ours, b) for a, b in results
     ):
         return False
     expected, found = theirs.sources(old), [same.get(id) for id in ours.sources(new)]

@@ -35,7 +35,7 @@ def compare(
     structure = [*op_changes(found, gaps), *tensor_changes(found, gaps)]
     changed = sorted(dict.fromkeys([*structure, *encodings]), key=_rank)
     added, removed = tuple(unpaired(found, "added")), tuple(unpaired(found, "removed"))
-    appeared, fixed = finding_changes(found, encodings, measurements, gaps)
+    appeared, fixed = finding_changes(found, changed, measurements, gaps)
     return Difference(
         added=added,
         removed=removed,

@@ -1,5 +1,6 @@
 """Compares the encodings of two matched graphs."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
 
@@ -9,14 +10,17 @@ from torchgraphviz.ir.difference import Change
 from torchgraphviz.ir.flow import fused_next
 from torchgraphviz.ir.scale_shift import ScaleShift
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.text import encoding_text, number_text
+from torchgraphviz.ir.text import encoding_text, range_text
 from torchgraphviz.match import Correspondence, Side, Step
+from torchgraphviz.match.pairing import paired_operands
+from torchgraphviz.match.steps import grouped
 
 
 def encoding_changes(found: Correspondence, tolerance: float, gaps: Gaps) -> Iterator[Change]:
+    alike = _copies_read_alike(found)
     for old_id, new_id in found.tensors:
         old, new = found.old.graph.tensor[old_id], found.new.graph.tensor[new_id]
-        if old.encodings == new.encodings:
+        if old.encodings == new.encodings or (old_id, new_id) in alike:
             continue
         old_later, new_later = _downstream(old, found.old), _downstream(new, found.new)
         lost = _own(old, found.old, new, new_later)
@@ -31,15 +35,25 @@ def encoding_changes(found: Correspondence, tolerance: float, gaps: Gaps) -> Ite
             else:
                 yield from _one_sided(old, new, before, after)
     for link in found.links:
-        if link.is_split:
-            old, new = (
-                s.graph.tensor[step.results[0]]
-                for s, step in ((found.old, link.old), (found.new, link.new))
-            )
+        if link.is_split and link.old.results and link.new.results:
+            old = found.old.graph.tensor[link.old.results[0]]
+            new = found.new.graph.tensor[link.new.results[0]]
             for before in _between_pieces(link.old, found.old):
                 yield from _one_sided(before.tensor, new, before, None)
             for after in _between_pieces(link.new, found.new):
                 yield from _one_sided(old, after.tensor, None, after)
+
+
+def _copies_read_alike(found: Correspondence) -> set[tuple[str, str]]:
+    """A delegate's copy of a shared weight keeps only the encoding that its own op reads."""
+    uses = Counter((side, pair[side]) for pair in found.tensors for side in (0, 1))
+    readings = grouped(
+        ((old.tensor, new.tensor), old.encoding == new.encoding)
+        for link in found.links
+        for old, new in paired_operands(link)
+    )
+    shared = (pair for pair in found.tensors if uses[0, pair[0]] + uses[1, pair[1]] > 2)
+    return {pair for pair in shared if all(readings.get(pair, [False]))}
 
 
 def _own(
@@ -113,37 +127,19 @@ def _compared(
         if shift.count is None:
             gaps.add("summary", after.tensor.id)
         if shift.count != 0:
-            gist = (
-                ""
-                if old.scale_dtype == new.scale_dtype
-                else f"{old.scale_dtype} → {new.scale_dtype}"
-            )
-            yield Change(
-                "tensor",
-                "scale",
-                *place,
-                encoding_text(old),
-                encoding_text(new),
-                pair,
-                shift,
-                gist=gist,
-            )
+            dtypes = dict.fromkeys((old.scale_dtype, new.scale_dtype))
+            gist = " → ".join(dtypes) if len(dtypes) > 1 else ""
+            texts = encoding_text(old), encoding_text(new)
+            yield Change("tensor", "scale", *place, *texts, pair, shift, gist=gist)
 
 
 def _described(side: Encoded, changed: dict[str, str]) -> str:
     """The usual text, and those of the changed traits that it leaves out."""
     summary, hidden = side.encoding.summary, ["storage", "range", "count"]
     hidden += ["granularity", "axis"] * (side.encoding.scheme == "dynamic")
-    parts = [
-        encoding_text(side.encoding),
-        *(changed[trait] for trait in hidden if trait in changed),
-    ]
+    parts = [changed[trait] for trait in hidden if trait in changed]
+    low, high = (summary.real_min, summary.real_max) if summary else (None, None)
     # Scales of two widths cannot be compared, but the real values that they reach can.
-    if (
-        "dtype" in changed
-        and summary
-        and summary.real_min is not None
-        and summary.real_max is not None
-    ):
-        parts.append(f"range {number_text(summary.real_min)}…{number_text(summary.real_max)}")
-    return "  ".join(parts)
+    if "dtype" in changed and low is not None and high is not None:
+        parts.append(f"range {range_text(low, high)}")
+    return "  ".join([encoding_text(side.encoding), *parts])

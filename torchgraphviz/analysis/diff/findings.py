@@ -3,46 +3,47 @@
 from collections.abc import Iterator, Sequence
 
 from torchgraphviz.analysis.checks import record_checks
+from torchgraphviz.analysis.checks.context import opaque_results
 from torchgraphviz.analysis.diff.gaps import Gaps
 from torchgraphviz.ir.difference import Change
-from torchgraphviz.ir.finding import CheckRecord, Finding
+from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.match import Correspondence, Link, Side
 
 
 def finding_changes(
     found: Correspondence,
-    encodings: Sequence[Change],
+    changes: Sequence[Change],
     measurements: tuple[Measurement | None, Measurement | None],
     gaps: Gaps,
 ) -> tuple[tuple[Finding, ...], tuple[Finding, ...]]:
     """The new findings and the fixed ones."""
-    first, second = measurements
-    old = _Findings(found.old, record_checks(found.old.graph, first), {c.old_id for c in encodings})
-    new = _Findings(
-        found.new, record_checks(found.new.graph, second), {c.new_id for c in encodings}
-    )
-    if (first is None) != (second is None):
-        # What only data shows cannot have been looked for on the side that was not run.
-        measured, other = (old, new) if first else (new, old)
-        other.rules_not_run = measured.rules - {
-            f.rule for f in record_checks(measured.graph).findings
-        }
-    return tuple(new.missing_from(old, "not new", gaps)), tuple(
-        old.missing_from(new, "not fixed", gaps)
-    )
+    changes = [change for change in changes if change.aspect in ("encoding", "scale", "precision")]
+    old = _Findings(found.old, measurements[0], {change.old_id for change in changes}, is_new=False)
+    new = _Findings(found.new, measurements[1], {change.new_id for change in changes}, is_new=True)
+    return tuple(new.missing_from(old, gaps)), tuple(old.missing_from(new, gaps))
 
 
 class _Findings:
-    def __init__(self, side: Side, record: CheckRecord, changed: set[str]) -> None:
-        self._side, self._findings, self._changed = side, record.findings, changed
-        self.graph, self.rules = side.graph, {finding.rule for finding in record.findings}
-        self.rules_not_run: set[str] = set()
-        self._not_checked = set(record.not_checked)
+    """Those of one side. `changed` holds the ids of its tensors whose quantization changed."""
+
+    def __init__(
+        self, side: Side, measurement: Measurement | None, changed: set[str], is_new: bool
+    ) -> None:
+        self._side, self._changed, self._is_new = side, changed, is_new
+        record = record_checks(side.graph, measurement)
+        self._was_run, self._has_closed_delegates = (
+            bool(measurement),
+            any(opaque_results(side.graph)),
+        )
+        self._findings, self._not_checked = record.findings, set(record.not_checked)
         self._on_tensors = {(f.rule, f.severity, f.id) for f in record.findings}
         self._on_links = {(f.rule, f.severity, self._split_link(f.id)) for f in record.findings}
 
-    def missing_from(self, other: "_Findings", gap: str, gaps: Gaps) -> Iterator[Finding]:
+    def missing_from(self, other: "_Findings", gaps: Gaps) -> Iterator[Finding]:
+        shown_by_data = set()
+        if self._was_run and not other._was_run:
+            shown_by_data = set(self._findings) - set(record_checks(self._side.graph).findings)
         for finding in self._findings:
             rule, severity, id = finding.rule, finding.severity, finding.id
             partner, link = id and self._side.partner.get(id), self._split_link(id)
@@ -50,25 +51,25 @@ class _Findings:
                 continue
             if link and (rule, severity, link) in other._on_links:
                 continue
-            # A fault that comes with a changed encoding is new, whatever was known before.
-            is_suspect = gap == "not new" and id in self._changed
             # A snapshot repeats what an earlier revision of a rule found, which proves nothing.
-            is_outdated = (rule, id) in self._not_checked
-            if (is_outdated or other._could_not_check(rule, partner)) and not is_suspect:
-                gaps.add(gap, (rule, id), f"{severity}: {rule}")
+            is_doubtful = (rule, id) in self._not_checked or other._could_not_check(rule, partner)
+            # A fault that comes with a changed encoding is new, whatever was known before.
+            is_doubtful &= not (self._is_new and id in self._changed)
+            if is_doubtful or finding in shown_by_data:
+                gaps.add("not new" if self._is_new else "not fixed", finding, f"{severity}: {rule}")
             elif rule == "unreadable" and partner and self._side.graph.record:
                 continue  # An earlier release wrote the snapshot; `Gaps` counts these tensors.
             elif link and severity != "error" and not self._touches_a_change(link):
-                gaps.add("pieces", (gap, rule, id), f"{severity}: {rule}")
+                gaps.add("pieces", finding, f"{severity}: {rule}")
             else:
                 yield finding
 
     def _could_not_check(self, rule: str, id: str | None) -> bool:
-        tensor = self._side.graph.tensor.get(id or "")
-        is_unreadable = tensor is not None and any(
-            e.scheme == "unreadable" for e in tensor.encodings
-        )
-        return is_unreadable or rule in self.rules_not_run or (rule, id) in self._not_checked
+        """`id` is None for a tensor that has no partner here, and empty for the whole graph."""
+        if id is None:
+            return self._has_closed_delegates
+        encodings = self._side.graph.tensor[id].encodings if id else ()
+        return (rule, id) in self._not_checked or any(e.scheme == "unreadable" for e in encodings)
 
     def _split_link(self, tensor_id: str) -> Link | None:
         """The link that makes the tensor, if one of its sides is in pieces."""
@@ -76,6 +77,6 @@ class _Findings:
         return link if link and link.is_split else None
 
     def _touches_a_change(self, link: Link) -> bool:
-        step = link.old if self._side.graph.op.get(link.old.op.id) is link.old.op else link.new
-        ids = (id for op in step.ops for id in (*op.results, *(o.tensor for o in op.operands)))
+        ops = (link.new if self._is_new else link.old).ops
+        ids = (id for op in ops for id in (*op.results, *(o.tensor for o in op.operands)))
         return not self._changed.isdisjoint(ids)

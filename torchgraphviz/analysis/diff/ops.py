@@ -79,7 +79,7 @@ def _operand_lists(link: Link, found: Correspondence) -> Facts:
     """An operand that is itself new or gone has been reported already."""
     old_ids, new_ids = ([operand.tensor for operand in step.operands] for step in link)
     sides = (old_ids, found.old), (new_ids, found.new)
-    if any(id not in side.partner for ids, side in sides for id in ids):
+    if not (old_ids and new_ids) or any(id not in s.partner for ids, s in sides for id in ids):
         return
     pairs = [(old, new) for old in old_ids for new in new_ids if (old, new) in found.pairs]
     reads_the_same = {old for old, _ in pairs} == {*old_ids} and {new for _, new in pairs} == {
