@@ -31,9 +31,10 @@ def settings(op: Op, graph: Graph) -> dict[str, Argument]:
         return {"bounds": result_bounds(op)}
     if op.family in ("reshape", "expand", "copy", "cast", "dropout"):
         return {}  # The result's shape and dtype say it all.
-    found = {name: value for name, value in literals(op).items() if value not in (None, ())}
-    found = {name: value for name, value in found.items() if name not in _SHOWN_BY_THE_RESULT}
-    for name, value in found.items():
+    found: dict[str, Argument] = {}
+    for name, value in literals(op).items():
+        if value in (None, ()) or name in _SHOWN_BY_THE_RESULT:
+            continue
         items = value if isinstance(value, tuple) else (value,)
         if name == "dim" and rank:
             items = tuple(sorted(axis % rank for axis in items if isinstance(axis, int))) or items

@@ -67,7 +67,8 @@ def match_changes(old: Graph, new: Graph) -> Correspondence:
 def paired_outputs(old: Graph, new: Graph) -> dict[str, tuple[Output | None, Output | None]]:
     """By method and position, under names such as `output 0`."""
     names_methods = _has_several_methods(old) or _has_several_methods(new)
-    first, second = {}, {}
+    first: dict[str, Output] = {}
+    second: dict[str, Output] = {}
     for found, graph in ((first, old), (second, new)):
         returned = (
             (out.scope * names_methods, out) for out in graph.outputs if out.role == "output"

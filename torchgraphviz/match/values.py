@@ -79,7 +79,7 @@ class _Values:
         if op.family == "cast":
             return is_float(result.dtype)
         if op.family in ("expand", "slice"):
-            return source.shape == result.shape and self.count(source.id) is not None
+            return source.shape is not None and source.shape == result.shape
         return op.role == "mismatch" or op.family in ("reshape", "copy", "dropout")
 
 

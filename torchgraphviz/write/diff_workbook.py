@@ -87,8 +87,9 @@ def _fill_summary(sheet: Any, difference: Difference, heading: str, remarks: Ite
                 ]
             )
         for first, *rest in rows:
-            style = {"alignment": Alignment("right"), "number_format": number_format}
-            sheet.append([cell(sheet, first), *(cell(sheet, value, **style) for value in rest)])
+            right = Alignment("right")
+            numbers = (cell(sheet, n, alignment=right, number_format=number_format) for n in rest)
+            sheet.append([cell(sheet, first), *numbers])
 
     if verdict:
         rows = [

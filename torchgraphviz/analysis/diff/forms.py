@@ -34,7 +34,7 @@ class Encoded(NamedTuple):
         return f"groups of {last}"
 
     @property
-    def count(self) -> int | None:
+    def scale_count(self) -> int | None:
         return self.encoding.summary.count if self.encoding.summary else None
 
     @property
@@ -93,7 +93,7 @@ def _sharing(old: Encoded, new: Encoded, crosses_backend: bool) -> Iterator[Form
         if old.granularity != new.granularity:
             yield FormChange("blocks")
         return
-    if crosses_backend and old.count is not None and old.count == new.count:
+    if crosses_backend and old.scale_count is not None and old.scale_count == new.scale_count:
         # The backend may have reordered the axes, but not what they are for.
         uses = [axis_use(side.tensor.id, side.encoding.axis, side.graph) for side in sides]
         if None not in uses:
@@ -106,5 +106,5 @@ def _sharing(old: Encoded, new: Encoded, crosses_backend: bool) -> Iterator[Form
         and old.encoding.axis != new.encoding.axis
     ):
         yield FormChange("axis", f"axis {old.encoding.axis}", f"axis {new.encoding.axis}")
-    elif old.count is not None and new.count is not None:
-        yield FormChange("count", f"scales {old.count:,}", f"scales {new.count:,}")
+    elif old.scale_count is not None and new.scale_count is not None:
+        yield FormChange("count", f"scales {old.scale_count:,}", f"scales {new.scale_count:,}")
