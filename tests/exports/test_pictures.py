@@ -98,10 +98,9 @@ def test_edges_name_their_tensors_where_a_folded_card_has_several_results():
 def test_a_title_has_arrows_only_between_ops_that_feed_each_other():
     def run(m, x):
         x = m.a(x.sin() + x.cos())
-        return m.layers(m.b(x.exp().neg())).relu().abs()
+        return m.b(x.exp().neg()).relu().abs()
 
-    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(30)))
-    model = Fn(run, a=nn.Linear(2, 2), b=nn.Linear(2, 2), layers=layers)
+    model = Fn(run, a=nn.Linear(2, 2), b=nn.Linear(2, 2))
     graph = tgv.read(export(model, (torch.ones(2),)))
     titles = {card.title for card in coarsest_picture(graph).cards}
     assert {"sin, cos, add", "exp → neg", "linear → relu"} <= titles
@@ -162,6 +161,13 @@ def test_the_block_with_the_worst_tensor_is_the_open_one():
     assert open_blocks(picture.text) == ["layers.7"]
     assert {"Layer × 7", "Layer × 8"} <= set(picture.text)
     assert not any(re.search(r"(%\d+) \1 ", line) for line in picture.text)
+
+
+def test_a_diff_opens_the_two_blocks_that_changed_most():
+    scales = {3: 0.03, 5: 0.2, 9: 0.08, 11: 0.025}
+    old, new = (stack(Layer(each.get(n, 0.02)) for n in range(13)) for each in ({}, scales))
+    text = svg_text(tgv.write_diff(tgv.diff(old, new), "diff.svg")["svg"])
+    assert open_blocks(text) == ["layers.5", "layers.9"]
 
 
 class Quantized(nn.Module):

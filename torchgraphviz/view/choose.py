@@ -87,7 +87,9 @@ def _within_card_budget(
     units_at = cache(lambda detail: units_of(graph, detail, selected, frame_delegates))
     for detail, with_shapes in steps:
         root = build_tree(graph, units_at(detail), frame_delegates)
-        fold_repeats(root, Structures(graph, wanted if fold_unmarked else (), with_shapes), ranks)
+        # In a diff the block with the main change stands apart, so that a second one can open.
+        apart = ranked[:1] if fold_unmarked else ()
+        fold_repeats(root, Structures(graph, apart, with_shapes), ranks)
         _bundle_side_work(root, graph)
         bundle_long_groups(root)
         is_last, budget = (detail, with_shapes) == steps[-1], most_cards
