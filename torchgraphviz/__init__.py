@@ -6,11 +6,13 @@ from torchgraphviz.ir.difference import Difference
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement
+from torchgraphviz.ir.verification import Verification
 from torchgraphviz.loading import read
 from torchgraphviz.passes import DrawGraphPass
 from torchgraphviz.report import Report
 from torchgraphviz.review import check, diff, write_diff
 from torchgraphviz.run import extract, measure
+from torchgraphviz.verifying import verify
 
 __all__ = [
     "Difference",
@@ -21,11 +23,13 @@ __all__ = [
     "Report",
     "TorchGraphvizError",
     "TorchGraphvizWarning",
+    "Verification",
     "check",
     "diff",
     "draw_graph",
     "extract",
     "measure",
     "read",
+    "verify",
     "write_diff",
 ]

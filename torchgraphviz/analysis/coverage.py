@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torchgraphviz.analysis.cost import macs_of, may_multiply
 from torchgraphviz.ir.finding import SEVERITIES, Finding
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.listing import backend_of
 from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import counted
@@ -29,6 +30,7 @@ class Coverage:
     ops: Share
     unknown_ops: int
     weight_bytes: Share
+    """Its total is 0 where a delegate that cannot be opened holds some of them."""
     macs: Share | None
     """None if sizes are symbolic, or the work of some op is unknown."""
 
@@ -36,7 +38,8 @@ class Coverage:
 def coverage_of(graph: Graph) -> Coverage:
     ops = compute_ops(graph)
     quantized = [op for op in ops if op.precision == "quantized"]
-    sizes = [(weight_size(t), is_quantized(t)) for t in used_weights(graph)]
+    weights = [] if _hides_weights(graph) else used_weights(graph)
+    sizes = [(weight_size(weight), is_quantized(weight)) for weight in weights]
     macs = {op.id: macs_of(op, graph) for op in ops if may_multiply(op)}
     known = {id: count for id, count in macs.items() if isinstance(count, int)}
     by_macs = Share(sum(known.get(op.id, 0) for op in quantized), sum(known.values()))
@@ -69,9 +72,13 @@ def used_weights(graph: Graph) -> list[Tensor]:
 
 
 def packed_size(graph: Graph) -> int | None:
-    """The packed bytes of all weights, each copy counted. None if the width of any is unknown."""
+    """The packed bytes of all weights, each copy counted. None if any is unknown or hidden."""
     sizes = [packed_bytes(weight) for weight in used_weights(graph)]
-    return None if None in sizes else sum(filter(None, sizes))
+    return None if None in sizes or _hides_weights(graph) else sum(filter(None, sizes))
+
+
+def _hides_weights(graph: Graph) -> bool:
+    return any(op.family == "delegate" and op.is_shown for op in graph.ops)
 
 
 def weight_size(weight: Tensor) -> int:
@@ -87,8 +94,7 @@ def fallback_ops(graph: Graph) -> list[Op]:
     """The ops outside every delegate, in a program that has one."""
     if not any(scope.kind == "delegate" for scope in graph.scopes):
         return []
-    outside = (op for op in graph.ops if op.is_shown and not graph.scope[op.scope].backend)
-    return [op for op in outside if op.family != "delegate"]
+    return [op for op in graph.ops if op.is_shown and not backend_of(op, graph)]
 
 
 def ops_by_backend(graph: Graph) -> dict[str | None, Counter[str]]:
@@ -96,7 +102,7 @@ def ops_by_backend(graph: Graph) -> dict[str | None, Counter[str]]:
     found: dict[str | None, Counter[str]] = defaultdict(Counter)
     for op in graph.ops:
         if op.is_shown:
-            found[graph.scope[op.scope].backend][op.title] += 1
+            found[backend_of(op, graph)][op.title] += 1
     return found
 
 
@@ -110,7 +116,7 @@ def headline(graph: Graph, findings: Sequence[Finding] = ()) -> str:
     if coverage.unknown_ops:
         parts.append(f"{coverage.unknown_ops:,} unknown")
     if delegates := sum(scope.kind == "delegate" for scope in graph.scopes):
-        taken = sum(graph.scope[op.scope].backend is not None for op in compute_ops(graph))
+        taken = sum(backend_of(op, graph) is not None for op in compute_ops(graph))
         parts.append(f"{taken:,} in {counted(delegates, 'delegate')}")
     counts = Counter(finding.severity for finding in findings)
     parts += [counted(counts[level], level) for level in SEVERITIES[:2] if counts[level]]

@@ -12,7 +12,7 @@ from torchgraphviz.cli.streams import complain, prepare_streams
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
 from torchgraphviz.loading import collector_paused
 
-COMMANDS = ("draw", "dump", "check", "diff", "extract", "run", "measure")
+COMMANDS = ("draw", "dump", "check", "diff", "verify", "extract", "run", "measure")
 _BRIEF_COMMANDS = ("dump", "check", "diff")
 """They hold one or two large graphs and make no garbage worth collecting."""
 _COULD_NOT, _INTERRUPTED = 2, 130
@@ -83,7 +83,7 @@ def _show_our_warnings_plainly() -> None:
 def main() -> None:
     """Draw a quantized PyTorch program, and list every scale in it.
 
-    MODEL is a .pt2 archive from torch.export.save, or a .json snapshot.
+    MODEL is a .pt2 archive from torch.export.save, a .pte, or a .json snapshot.
 
     \b
     Examples:

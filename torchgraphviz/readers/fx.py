@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from torchgraphviz.dialects import metadata_fields
+from torchgraphviz.dialects.xnnpack import IMPLICIT, IMPLICIT_KEY
 from torchgraphviz.ir.op import Annotation, ModuleCall, Parameters, Ref
 from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.fx_annotations import (
@@ -173,6 +174,8 @@ class _FxReader:
         order = [name for name in names if name in given] + [n for n in given if n not in names]
         raw = RawNode(node.name, target, [], handle=node, modules=self._module_calls(node))
         raw.arguments = {name: self._argument(given[name]) for name in order}
+        if node.meta.get(IMPLICIT_KEY):
+            raw.arguments[IMPLICIT] = True
         raw.source = source_line(node.meta.get("stack_trace"))
         raw.lineage, raw.debug_handle = _lineage(node), node.meta.get("debug_handle")
         raw.annotations = backend_annotations(node, positions)
