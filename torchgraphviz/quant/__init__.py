@@ -12,7 +12,8 @@ from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Annotation, id_order
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.quant.annotations import annotations
-from torchgraphviz.quant.arithmetic import dequantizes, quantizes
+from torchgraphviz.quant.arithmetic.dequantize import dequantizes
+from torchgraphviz.quant.arithmetic.quantize import quantizes
 from torchgraphviz.quant.evidence import Evidence
 from torchgraphviz.quant.facts import Conversion, Fact
 from torchgraphviz.quant.fold import fold

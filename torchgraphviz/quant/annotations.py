@@ -16,7 +16,7 @@ def annotations(evidence: Evidence) -> Iterator[Fact]:
     graph = evidence.graph
     for id, found in evidence.annotations.items():
         for annotation in found if id not in graph.op else ():
-            encoding = encoding_from(_typed(annotation), graph.tensor[id].shape, evidence)
+            encoding = encoding_from(annotation.parameters, graph.tensor[id].shape, evidence)
             yield Stated(id, encoding, annotation.consumer)
     for op in graph.ops:
         if op.target.startswith("observer."):
@@ -27,11 +27,6 @@ def annotations(evidence: Evidence) -> Iterator[Fact]:
                 yield from _on_result(op, annotation, evidence)
             else:
                 yield from _on_argument(op, annotation, evidence)
-
-
-def _typed(annotation: Annotation) -> Parameters:
-    given = annotation.parameters
-    return Parameters(**given) if isinstance(given, dict) else given
 
 
 def _observed(op: Op, evidence: Evidence) -> Iterator[Fact]:
@@ -45,7 +40,7 @@ def _observed(op: Op, evidence: Evidence) -> Iterator[Fact]:
 
 
 def _on_result(op: Op, annotation: Annotation, evidence: Evidence) -> Iterator[Fact]:
-    given = _typed(annotation)
+    given = annotation.parameters
     for id in op.results[annotation.index : annotation.index + 1]:
         tensor, reader = evidence.graph.tensor[id], evidence.only_reader(id)
         # Arm leaves a layer's note on the op that now gives its accumulator.
@@ -59,7 +54,7 @@ def _on_result(op: Op, annotation: Annotation, evidence: Evidence) -> Iterator[F
 
 def _on_argument(op: Op, annotation: Annotation, evidence: Evidence) -> Iterator[Fact]:
     for id in ids_in(op.arguments.get(annotation.argument or "")):
-        given, tensor = _typed(annotation), evidence.graph.tensor[id]
+        given, tensor = annotation.parameters, evidence.graph.tensor[id]
         shape, is_weight = tensor.shape or (), annotation.argument == op.argument_name("weight")
         outputs = axes_of("O", op.spec.weight_layout or "", len(shape))
         if op.spec.is_kernel and is_weight and outputs and given.axis is not None:

@@ -56,9 +56,7 @@ class _Judge:
         tensors = self._graph.tensor
         real = [operand for operand in op.operands if self._holds_reals(operand.tensor)]
         gives_reals = any(map(self._holds_reals, op.results))
-        if op.family == "unknown" and not self._is_plainly_torch(op):
-            return "unknown"
-        if op.family == "delegate":
+        if op.family == "delegate" or (op.family == "unknown" and not self._is_plainly_torch(op)):
             return "unknown"
         if not real and not gives_reals:
             from_quantized = op.family in PRODUCTS or any(map(self._is_quantized, op.operands))

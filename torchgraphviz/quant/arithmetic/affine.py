@@ -47,7 +47,7 @@ class Affine:
         if self.scale or power < 0:
             so_far = self.scale or uniform(1, tiles.shape)
             tiles = so_far.combined(tiles, np.multiply if power > 0 else np.divide)
-        stored = evidence.tensor(factor) and evidence.tensor(evidence.origin(factor))
+        stored = evidence.tensor(evidence.origin(factor))
         dtype = stored.dtype if stored and not self.scale and is_real(stored.dtype) else None
         return replace(self, scale=tiles, scale_dtype=dtype)._checked(factor)
 
@@ -98,14 +98,19 @@ class Affine:
         )
         return encoding_from(given, self.source.shape, evidence)
 
+    def as_stored(self, tiles: Tiles | None, evidence: Evidence) -> Tiles | None:
+        """Tiles of the present view, in the shape of the source."""
+        for view in reversed(self.views):
+            tiles = tiles and viewed(tiles, view, evidence, backwards=True)
+        return tiles
+
     def _placed(self, argument: Argument, evidence: Evidence) -> Tiles | None:
         """An operand that broadcasts against the present view, in the shape of the source."""
         seen = evidence.graph.tensor[self.views[-1].results[0]] if self.views else self.source
         tiles, shape = tiles_of(argument, evidence), sizes_of(seen)
-        tiles = tiles.broadcast(shape) if tiles and shape is not None else None
-        for view in reversed(self.views):
-            tiles = tiles and viewed(tiles, view, evidence, backwards=True)
-        return tiles
+        return self.as_stored(
+            tiles.broadcast(shape) if tiles and shape is not None else None, evidence
+        )
 
     def _checked(self, parameter: Argument) -> "Affine | None":
         """A number for every element of a matrix is another matrix, and no scale."""
