@@ -33,6 +33,10 @@ _SQNR_STOPS = {
     "start_type": "num",
     "start_value": BAD_DB,
     "start_color": "F8696B",
+    # Healthy 4-bit weights have about 20 dB, which must not look like a fault.
+    "mid_type": "num",
+    "mid_value": 18,
+    "mid_color": "FFF7D6",
     "end_type": "num",
     "end_value": GOOD_DB,
     "end_color": "FFFFFF",
@@ -47,7 +51,7 @@ class Column:
     colour_scale: bool = False
     """White for the lowest values and blue for the highest. Red is kept for faults."""
     is_sqnr: bool = False
-    """Red where the error is large, on the scale that shades a picture's cards."""
+    """White where the error is small, and red where it swamps the values."""
     shows_ends: bool = False
     """Aligned right, so that a text too long for it loses its start."""
 

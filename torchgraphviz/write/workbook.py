@@ -1,5 +1,6 @@
 """The workbook of every tensor's scales and offsets."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -65,7 +66,11 @@ def _grid_rows(grid: Grid, links: Mapping[str, Link]) -> Iterator[list[object]]:
             replace(link, value=cell.text) if link else cell.text, width_colour(cell.bits)
         )
 
+    def error(cell: Cell) -> object:
+        """Minus infinity is written as text, which a colour scale passes over."""
+        return Shaded(cell.sqnr_db, "F8696B") if cell.sqnr_db == -math.inf else cell.sqnr_db
+
     is_measured = grid.is_measured
     for row in grid.rows:
-        errors = [cell and cell.sqnr_db for cell in row.cells if is_measured]
+        errors = [cell and error(cell) for cell in row.cells if is_measured]
         yield [row.block, *(cell and width(cell) for cell in row.cells), *errors]
