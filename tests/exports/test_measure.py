@@ -1,3 +1,4 @@
+import collections
 import copy
 import gc
 import math
@@ -23,6 +24,16 @@ from torchgraphviz.view.error_marks import error_marks
 
 def by_name(measurement):
     return {each.name: each for each in measurement.tensors}
+
+
+def by_place(measurement):
+    """Total SQNR by a weight's name or an activation's module and turn, which lowering keeps."""
+    turns, found = collections.Counter(), {}
+    for each in sorted(measurement.tensors, key=lambda each: int(each.id[1:].partition(".")[0])):
+        place = each.name if each.name.endswith(".weight") else each.module
+        turns[place] += 1
+        found[place, turns[place]] = each.total_sqnr_db
+    return found
 
 
 def measure_function(function, x, reference=None, **parts):
@@ -102,8 +113,8 @@ def test_matching_survives_other_forms(form):
     found = tgv.measure(other[0], IMAGES, reference=other[1])
     expected = tgv.measure(program, IMAGES, reference=reference)
     assert found.unmatched == expected.unmatched == ()
-    totals = [sorted(each.total_sqnr_db for each in m.tensors) for m in (found, expected)]
-    assert totals[0] == pytest.approx(totals[1], abs=0.05) and totals[0][0] > 30
+    totals = [by_place(each) for each in (found, expected)]
+    assert totals[0] == pytest.approx(totals[1], abs=0.05) and min(totals[0].values()) > 30
     outputs = [torch.cat([p.module()(*x) for x in IMAGES]) for p in (reference, program)]
     assert found.outputs[0].total_sqnr_db == pytest.approx(sqnr(*outputs), abs=0.05)
 
@@ -425,7 +436,7 @@ def test_the_picture_workbook_and_markdown_show_the_error():
     assert f"SQNR {worst.local_sqnr_db:.1f} dB" in report.files["svg"].read_text("utf-8")
     markdown = report.files["md"].read_text("utf-8")
     assert worst.id in markdown
-    assert f"`output`: {measurement.outputs[0].total_sqnr_db:.1f} dB" in markdown
+    assert f"Output: SQNR {measurement.outputs[0].total_sqnr_db:.1f} dB" in markdown
     assert "image" in [each.name for each in report.findings if each.rule == "clipping"]
     heats = [mark.heat for mark in error_marks(measurement)]
     assert heats == sorted(heats, reverse=True) and 1 >= heats[0] > 0.8 and heats[-1] == 0

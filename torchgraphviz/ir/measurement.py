@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from torchgraphviz.ir.listing import aligned
 from torchgraphviz.ir.text import counted, printable, range_text
@@ -12,6 +12,7 @@ from torchgraphviz.ir.text import counted, printable, range_text
 METRICS = ("sqnr", "kl", "top1")
 Metric: TypeAlias = str | Callable[[Any, Any], Any]
 """One of `METRICS`, or `metric(outputs, reference_outputs)`, which is higher when better."""
+Observer = Literal["moving average", "histogram"]
 _ROWS_PRINTED = 10
 _OUTPUTS_PRINTED = 6
 
@@ -72,6 +73,10 @@ class TensorError:
     observed_max: float | None = None
     encoding_index: int = 0
     """Into `Tensor.encodings`."""
+    clipping_sqnr_db: float | None = None
+    """The local SQNR, were the clipped values the only ones with an error."""
+    range_cut_by: Observer | None = None
+    """The observer that gives this very range from these batches, although they reach beyond it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,6 +98,7 @@ class Measurement:
     """Without one, `metrics` compare the program with itself, its quantization switched off."""
     weights_not_measured: int = 0
     """How many quantized weights had no float values to be compared with."""
+    method: str = "forward"
 
     @property
     def score(self) -> OutputMetric | None:
@@ -182,6 +188,15 @@ def data_text(batches: int, is_random: bool) -> str:
 
 def decibels_text(sqnr: float) -> str:
     return "exact" if sqnr == math.inf else f"{sqnr:.1f} dB"
+
+
+def clipping_advice(cut_by: Observer | None) -> str:
+    if cut_by:
+        return f"The quantizer's {cut_by} observer cut the range; use MinMaxObserver for it."
+    return (
+        "If calibration saw these inputs, its observer cut the range, as moving averages and "
+        "histograms do; use MinMaxObserver. If not, calibrate on them too."
+    )
 
 
 def share_text(share: float) -> str:

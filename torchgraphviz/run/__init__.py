@@ -1,4 +1,9 @@
-"""Runs a model. Importing this package does not import torch; calling into it does."""
+"""Runs a model: a live program or a `.pt2` file and batches come in, and plain results go out.
+
+`model.py` opens a method, `execution.py` runs it op by op, and `editing.py` switches its
+quantization decisions off or changes them. Measuring and blaming are built on those three.
+Importing this package does not import torch; calling into it does.
+"""
 
 import importlib.util
 from collections.abc import Iterable, Sequence
@@ -23,10 +28,12 @@ def extract(
     """
     require_torch()
     from torchgraphviz.run.extraction import extracted
+    from torchgraphviz.run.isolation import plain_torch
     from torchgraphviz.run.sources import opened
 
     cuts = [inputs] if isinstance(inputs, str | int) else list(inputs)
-    return extracted(opened(program), ids, cuts)
+    with plain_torch():
+        return extracted(opened(program), ids, cuts)
 
 
 def measure(
@@ -67,11 +74,14 @@ def measure_each(
 ) -> list[Measurement]:
     """As `measure`, for programs that take the same inputs, in one pass over the batches."""
     require_torch()
+    from torchgraphviz.run.isolation import plain_torch
     from torchgraphviz.run.measuring import measured
     from torchgraphviz.run.model import opened_model
+    from torchgraphviz.run.reference import opened_reference
 
-    models = [opened_model(program, method) for program in programs]
-    return measured(models, batches, reference, metric, progress)
+    with plain_torch():
+        models = [opened_model(program, method) for program in programs]
+        return measured(models, batches, opened_reference(reference, models[0]), metric, progress)
 
 
 def require_torch() -> None:

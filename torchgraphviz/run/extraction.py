@@ -1,7 +1,6 @@
 """Cuts the part that computes some tensors out of a program, and exports it anew."""
 
 import contextlib
-import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,8 @@ from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir.sizes import Size
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.run.flattening import ID
-from torchgraphviz.run.model import Model, snapshot
+from torchgraphviz.run.isolation import first_line, quietly_exported, snapshot
+from torchgraphviz.run.model import Model
 from torchgraphviz.run.random_inputs import example_inputs
 from torchgraphviz.run.signature import Inputs
 from torchgraphviz.run.slicing import Memory, needed_nodes
@@ -32,7 +32,7 @@ def extracted(
     if not keys:
         raise OptionError("Give the id of at least one tensor to extract, such as '%42'.")
     first = source.graph.find_id(keys[0])
-    method = (source.graph.tensor.get(first) or source.graph.op[first]).scope.partition("/")[0]
+    method = source.graph.method_of(source.graph.tensor.get(first) or source.graph.op[first])
     model = Model(source, method)
     model.signature.sizes = sizes or {}
     targets, cuts = _nodes(model, keys), list(dict.fromkeys(_nodes(model, cut_keys)))
@@ -57,9 +57,9 @@ def extracted(
     try:
         return _exported(model, graph, tensors, [examples[n] for n in inputs], is_cut=bool(cuts))
     except Exception as error:  # tracing runs every op's own code
-        cause = str(error).strip().partition("\n")[0][:300]
+        cause = first_line(error)
         raise TorchGraphvizError(
-            f"torch cannot export the part that computes {', '.join(map(str, keys))}: {cause} "
+            f"torch cannot export the part that computes {', '.join(map(str, keys))}: {cause}. "
             "Try other tensors, or get the values with `torchgraphviz run --node`."
         ) from error
 
@@ -131,15 +131,14 @@ def _values(model: Model, examples: Inputs, nodes: list[Node]) -> dict[Node, Any
     found = {}
     ids = [node.meta[ID] for node in nodes]
 
-    def keep(id: str, value: Any) -> Any:
+    def keep(id: str, value: Any) -> None:
         if id in ids:
             found[id] = snapshot(value)
         if len(found) == len(ids):
             raise _Complete
-        return value
 
     with contextlib.suppress(_Complete):
-        model.run(examples, keep)
+        model.run(examples, visit=keep)
     return {node: found[node.meta[ID]] for node in nodes}
 
 
@@ -167,9 +166,7 @@ def _exported(
         args, kwargs = (tuple(leaves), {}) if tree is None else tree_unflatten(leaves, tree)
         dynamic = shapes.dynamic_shapes(module, args, kwargs) if len(shapes) else None
         plain: Any = (tuple(examples), {}) if tree is None else tree_unflatten(examples, tree)
-        # On failing, export prints the whole graph so far.
-        with torch.random.fork_rng(devices=[]), contextlib.redirect_stderr(io.StringIO()):
-            return torch.export.export(module, *plain, dynamic_shapes=dynamic)
+        return quietly_exported(module, plain[0], plain[1], dynamic)
 
     if model.graph.symbols:
         # Named sizes admit no further conditions, which the ops may impose.

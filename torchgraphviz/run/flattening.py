@@ -37,6 +37,8 @@ class Flattened:
         """For the id of an inlined call, the ids of its results."""
         self.updates: dict[Node, Node] = {}
         """For state in a functional program, the node of its next value."""
+        self.observers: set[str] = set()
+        """Ids of the observers, which pass their input on as it is."""
         self.examples: dict[str, Any] = {}
         """What export recorded about each input, by name."""
         self._ops = assembly.graph.op
@@ -77,14 +79,17 @@ class Flattened:
         if signature is None:
             return results
         holders = {spec.target or node.name: known[node] for node, spec in stored.items()}
-        outputs = []
-        for index, result in enumerate(results):
-            spec = signature.output_specs[index] if index < len(signature.output_specs) else None
-            if spec and "MUTATION" in spec.kind.name:
-                self.updates[holders[spec.target]] = result
+        outputs, returned = [], iter(results)
+        missing = len(signature.output_specs) - len(results)
+        for spec in signature.output_specs:
+            if "MUTATION" not in spec.kind.name:
+                result = next(returned)
+                outputs += [] if spec.kind.name == "TOKEN" else [result]
+            elif missing > 0 and _is_updated_in_place(holders[spec.target]):
+                missing -= 1  # The signature still lists an update that is no longer returned.
             else:
-                outputs.append(result)
-        return outputs
+                self.updates[holders[spec.target]] = next(returned)
+        return [*outputs, *returned]
 
     def _call(self, node: Node, module: GraphModule, into: Graph, known: dict[Node, Any]) -> Any:
         id = self._id(node)
@@ -108,6 +113,7 @@ class Flattened:
             if is_observer(called) and not hasattr(called, "fake_quant_enabled"):
                 # It changes no value, and export cannot trace it.
                 kind, target = "call_function", torch.ops.aten.alias.default
+                self.observers.add(id)
             else:
                 target = self._store(target, called)
         target, kwargs = _torch_operator(node, target, kwargs)
@@ -167,6 +173,11 @@ class Flattened:
             node.meta.setdefault(ID, id)
             self.nodes[id] = node
         return node
+
+
+def _is_updated_in_place(holder: Node) -> bool:
+    writers = (user for user in holder.users if isinstance(user.target, torch._ops.OpOverload))
+    return any(user.target._schema.is_mutable and user.args[0] is holder for user in writers)  # type: ignore[union-attr]
 
 
 def _torch_operator(node: Node, target: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

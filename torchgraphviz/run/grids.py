@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from torchgraphviz.ir.dtypes import Array, is_float, widened
 from torchgraphviz.ir.encoding import Encoding
+
+_ROUNDING = 0.501
+"""Steps beyond the range that cost no more than rounding. Symmetric schemes put values there."""
 
 
 @dataclass(frozen=True)
@@ -28,68 +31,123 @@ class Grid:
     def split(self, values: Tensor) -> Tensor:
         return values.reshape(self.blocks)
 
-    def rounded(self, values: Tensor) -> Tensor:
-        """The stored numbers, were there no limits; computed as torch's quantize ops do."""
-        steps = values * (1.0 / self.scale)
-        return steps if is_float(self.encoding.dtype) else steps.round_().add_(self.zero_point)
+    def steps(self, values: Tensor) -> Tensor:
+        """The stored numbers, were there neither rounding nor limits."""
+        return (values / self.scale).add_(self.zero_point)
 
-    def stored(self, rounded: Tensor) -> Tensor:
-        stored = rounded.clamp(self.qmin, self.qmax)
+    def stored(self, values: Tensor) -> Tensor:
+        """Computed as torch's quantize ops do, which add a whole zero point after rounding."""
+        steps = values * (1.0 / self.scale)
         if is_float(self.encoding.dtype):
-            return stored.to(getattr(torch, str(self.encoding.dtype))).to(stored.dtype)
-        return stored
+            narrow = getattr(torch, str(self.encoding.dtype))
+            return steps.clamp_(self.qmin, self.qmax).to(narrow).to(values.dtype)
+        if bool((self.zero_point % 1).any()):
+            return steps.add_(self.zero_point).round_().clamp_(self.qmin, self.qmax)
+        return steps.round_().add_(self.zero_point).clamp_(self.qmin, self.qmax)
 
     def real(self, stored: Tensor) -> Tensor:
         return (stored - self.zero_point).mul_(self.scale)
 
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The real range, for each scale."""
+        return (self.qmin - self.zero_point) * self.scale, (
+            self.qmax - self.zero_point
+        ) * self.scale
+
+    def is_outside(self, values: Tensor) -> Tensor:
+        steps = self.steps(values)
+        return (steps < self.qmin - _ROUNDING) | (steps > self.qmax + _ROUNDING)
+
+    def within(self, values: Tensor, bounds: tuple[float, float]) -> Tensor:
+        """Without what an activation with these bounds removes, which may be clipped freely."""
+        low, high = self.ends()
+        return values.clamp(low.clamp(max=bounds[0]), high.clamp(min=bounds[1]))
+
     def nearest(self, values: Tensor) -> Tensor:
         """Quantizes and dequantizes a tensor of the original shape."""
-        return self.real(self.stored(self.rounded(self.split(values)))).reshape(self.shape)
+        return self.real(self.stored(self.split(values))).reshape(self.shape)
+
+    def fitted(self, low: Tensor, high: Tensor, is_symmetric: bool) -> "Grid":
+        """The same grid with the scales that a min-max observer gives for these ranges."""
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        least = torch.finfo(low.dtype).tiny
+        if is_symmetric:
+            scale = torch.maximum(-low, high) / ((self.qmax - self.qmin) / 2)
+            middle = math.ceil((self.qmin + self.qmax) / 2)
+            return replace(self, scale=scale.clamp(min=least), zero_point=low.new_tensor(middle))
+        scale = ((high - low) / (self.qmax - self.qmin)).clamp(min=least)
+        return replace(self, scale=scale, zero_point=self.qmin - (low / scale).round())
+
+    def fitted_to(self, values: Tensor, is_symmetric: bool) -> "Grid":
+        """Fits each scale to those of the split values that share it."""
+        spread = self.scale.shape or (1,) * values.ndim
+        axes = [axis for axis, count in enumerate(spread) if count == 1]
+        if not axes:
+            return self.fitted(values, values, is_symmetric)
+        return self.fitted(values.amin(axes, True), values.amax(axes, True), is_symmetric)
+
+    @property
+    def is_symmetric(self) -> bool:
+        return bool((self.zero_point == math.ceil((self.qmin + self.qmax) / 2)).all())
 
 
 def grid_of(encoding: Encoding, values: Tensor, computed: Sequence[Tensor] = ()) -> Grid | None:
-    """`computed` is the scale and zero point of a dynamic encoding. None if they do not fit."""
+    """`computed` is the scale, and any zero point, of a dynamic encoding. None for a misfit."""
     shape = tuple(values.shape)
+    block, counts = encoding.block_shape(shape), encoding.block_counts(shape)
     if encoding.scales is not None and encoding.zero_points is not None:
-        computed = as_tensor(encoding.scales), as_tensor(encoding.zero_points)
-    block = _block(encoding, shape)
-    if not computed or block is None:
+        zero_points = encoding.zero_points
+        # One zero point for all is a view with no stride, which copying would spell out.
+        computed = (
+            as_tensor(encoding.scales),
+            as_tensor(zero_points if any(zero_points.strides) else zero_points[:1]),
+        )
+    if not computed or block is None or counts is None:
         return None
-    # Stored values can be dequantized without their range.
-    qmin = -math.inf if encoding.qmin is None else encoding.qmin
-    qmax = math.inf if encoding.qmax is None else encoding.qmax
-    counts = [size // step for size, step in zip(shape, block, strict=True)]
-    scale, zero_point = (*map(torch.as_tensor, computed), torch.zeros(()))[:2]
+    dtype = (
+        torch.promote_types(values.dtype, torch.float32) if values.itemsize > 1 else torch.float32
+    )
+    scale = torch.as_tensor(computed[0]).detach().to(values.device, dtype)
+    zero_point = torch.as_tensor(computed[1] if len(computed) > 1 else 0).detach().to(scale)
     if scale.numel() != math.prod(counts) or zero_point.numel() not in (1, scale.numel()):
         return None
     if bool((zero_point == zero_point.flatten()[0]).all()):
         zero_point = zero_point.flatten()[0]
-    # Axes without blocks are left whole, since torch is slower the more axes there are.
-    axes = [
-        (size, size if is_count else 1)
-        for pair in zip(counts, block, strict=True)
-        for size, is_count in zip(pair, (True, False), strict=True)
-        if size != 1
-    ]
-    blocks, spread = (tuple(axis[side] for axis in axes) for side in (0, 1))
-    dtype = torch.promote_types(values.dtype, torch.float32)
     scale, zero_point = (
-        each.to(values.device, dtype).reshape(spread if each.numel() > 1 else ())
-        for each in (scale, zero_point)
+        each.reshape(counts if each.numel() > 1 else ()) for each in (scale, zero_point)
     )
-    return Grid(encoding, shape, blocks, scale, zero_point, qmin, qmax)
+    blocks, spread = [], []
+    for axis, (size, count, step) in enumerate(zip(shape, counts, block, strict=True)):
+        if count == 1:
+            step = size
+        elif size % step:
+            # The last block is cut short, so each index gets its own copy of its block's scale.
+            owners = torch.arange(size, device=values.device) // step
+            scale, zero_point = (
+                e.index_select(axis, owners) if e.ndim else e for e in (scale, zero_point)
+            )
+            count, step = size, 1
+        # Axes of size 1 are left out, since torch is slower the more axes there are.
+        blocks += [each for each in (count, step) if each != 1]
+        spread += [count] * (count != 1) + [1] * (step != 1)
+    scale, zero_point = (
+        each.reshape(spread) if each.ndim else each for each in (scale, zero_point)
+    )
+    # Stored values can be dequantized without their range.
+    qmin = -math.inf if encoding.qmin is None else encoding.qmin
+    qmax = math.inf if encoding.qmax is None else encoding.qmax
+    return Grid(encoding, shape, tuple(blocks), scale, zero_point, qmin, qmax)
+
+
+def fitted_grid(encoding: Encoding, values: Tensor, is_symmetric: bool) -> Grid | None:
+    """The encoding's layout, with scales chosen from the values as a dynamic quantize does."""
+    counts = encoding.block_counts(values.shape)
+    blank = replace(encoding, scales=None, zero_points=None)
+    grid = None if counts is None else grid_of(blank, values, [torch.ones(counts)])
+    return (
+        grid.fitted_to(grid.split(values), is_symmetric) if grid and grid.qmax < math.inf else None
+    )
 
 
 def as_tensor(array: Array) -> Tensor:
     return torch.from_numpy(np.array(widened(array)))
-
-
-def _block(encoding: Encoding, shape: tuple[int, ...]) -> list[int] | None:
-    block = list(shape)
-    if encoding.block is not None and len(encoding.block) == len(shape):
-        # A block has a symbolic size only where it spans the axis.
-        block = [b if isinstance(b, int) else n for b, n in zip(encoding.block, shape, strict=True)]
-    elif encoding.axis is not None and 0 <= encoding.axis < len(shape):
-        block[encoding.axis] = 1
-    fits = all(step > 0 and size % step == 0 for size, step in zip(shape, block, strict=True))
-    return block if fits else None

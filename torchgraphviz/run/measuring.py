@@ -1,55 +1,50 @@
 """Streams batches through a program and its reference, and sums up each tensor's error."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.dtypes import is_float
 from torchgraphviz.ir.measurement import Measurement, Metric, TensorError
 from torchgraphviz.ir.op import id_order
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.run.matching import Matches
+from torchgraphviz.run.editing import EditableModel, Rounded
+from torchgraphviz.run.grids import Grid, as_tensor, grid_of
 from torchgraphviz.run.metrics import OutputComparison
-from torchgraphviz.run.model import Model, snapshot
-from torchgraphviz.run.probes import Probe
+from torchgraphviz.run.model import Model
 from torchgraphviz.run.progress import progress_bar
 from torchgraphviz.run.random_inputs import RandomBatches
-from torchgraphviz.run.reference import matches_with, opened_reference, paired_inputs
+from torchgraphviz.run.recording import keeping
+from torchgraphviz.run.reference import compared, paired_inputs
+from torchgraphviz.run.roundings import UNBOUNDED, activation_bounds, maskable
 from torchgraphviz.run.signature import Inputs, batch_count
-from torchgraphviz.run.sites import activation_bounds, maskable, sites
-from torchgraphviz.run.tallies import Tally
-from torchgraphviz.run.weights import FloatWeights, weight_tally
+from torchgraphviz.run.tallies import MASKED, Tally, decibels, widen
 
 
 def measured(
     models: Sequence[Model],
     batches: object,
-    reference: object,
+    reference: Model | None,
     metric: Metric | None,
     progress: bool | None,
 ) -> list[Measurement]:
     """The batches are read once, and the reference runs once on each."""
-    original = None if reference is None else opened_reference(reference, models[0])
-    meters = [_Meter(model, original, metric) for model in models]
-    wanted = {id for meter in meters for id in meter.wanted}
-    names = [paired_inputs(models[0], model, "another model") for model in models]
-    truths: dict[str, list[Any]] = defaultdict(list)
-
-    def keep(id: str, value: Any) -> Any:
-        if id in wanted:
-            truths[id].append(snapshot(value))
-        return value
-
-    to_reference = paired_inputs(models[0], original, "the reference") if original else None
+    meters = [_Meter(model, reference, metric) for model in models]
+    wanted = {id for meter in meters for id in meter.counterparts.values()}
+    renamers = [paired_inputs(models[0], model, "another model") for model in models]
+    to_reference = paired_inputs(models[0], reference or models[0], "the reference")
+    state = reference.fresh_state() if reference else None
     with progress_bar("Measuring", batch_count(batches), "batch", progress) as bar:
         for inputs in models[0].signature.batches(batches):
-            truths.clear()
-            expected = original.run(to_reference(inputs), keep) if original and to_reference else []
-            for meter, renamed in zip(meters, names, strict=True):
+            truths: dict[str, list[Any]] = defaultdict(list)
+            expected = None
+            if reference:
+                visit = keeping(wanted, truths)
+                expected = reference.run(to_reference(inputs), state=state, visit=visit)
+            for meter, renamed in zip(meters, renamers, strict=True):
                 meter.add(renamed(inputs), expected, truths)
             bar.update()
     return [meter.result(is_random=isinstance(batches, RandomBatches)) for meter in meters]
@@ -57,70 +52,45 @@ def measured(
 
 class _Meter:
     def __init__(self, model: Model, reference: Model | None, metric: Metric | None) -> None:
-        self._model, self._reference, graph = model, reference, model.graph
-        self.batches = 0
-        self._matches = matches_with(model, reference) if reference else Matches()
-        self._floats = FloatWeights(model, reference, self._matches)
+        self._model, self._has_reference, graph = model, reference is not None, model.graph
+        partners, self._floats = compared(model, reference)
+        editable = EditableModel(model, self._floats)
         self._tensors = [
-            t for t in graph.tensors if t.encodings and t.scope.partition("/")[0] == model.method
+            t for t in graph.tensors if t.encodings and graph.method_of(t) == model.method
         ]
-        weights = (self._floats.in_reference(t) for t in self._tensors if t.is_stored)
-        if reference and not self._matches.ops and all(each is None for each in weights):
-            raise OptionError(
-                "No op or weight of the program has a counterpart in the reference. Pass the "
-                "float program that this one was quantized from, exported with the same inputs."
-            )
-        self._tallies: dict[tuple[str, int], Tally] = {}
-        self._probes: list[Probe] = []
-        self._listeners: dict[str, list[Probe]] = defaultdict(list)
-        masked = maskable(graph)
-        for site in sites(model.assembly, graph):
-            key = site.tensor, graph.tensor[site.tensor].encodings.index(site.read)
-            tally = None if key in self._tallies else self._tallies.setdefault(key, Tally())
-            probe = Probe(site, tally, activation_bounds(graph, site.tensor), site.tensor in masked)
-            self._probes.append(probe)
-            for id in probe.needs:
-                self._listeners[id].append(probe)
-        self.wanted = {self._matches.tensors.get(probe.site.tensor) for probe in self._probes}
-        self._truths: dict[str | None, list[Any]] = {}
-        self._turns: dict[int, int] = {}
+        self.counterparts = {
+            t.id: partners[t.id] for t in self._tensors if t.id in partners and not t.is_stored
+        }
+        self._maskable = maskable(graph)
+        self._tallies: dict[tuple[str, int], Tally] = defaultdict(Tally)
+        # A tensor may be quantized for each of its readers in the same way; the first counts.
+        firsts = {
+            (r.tensor, r.read): r for r in reversed(editable.roundings) if r.source or r.restored
+        }
+        self._changes = editable.watching(dict.fromkeys(firsts.values(), self._count))
+        self._state = editable.fresh_state()
+        self._unquantized = None
+        if editable.decisions and reference is None:
+            self._unquantized = {
+                "changes": editable.changes({}, "off"),
+                "state": editable.fresh_state(),
+            }
         self._outputs = OutputComparison(model, metric)
+        self._batches = 0
+        self._truths: Mapping[str, list[Any]] = {}
+        self._turns: Counter[tuple[str, int]] = Counter()
 
-    def add(self, inputs: Inputs, expected: list[Any], truths: dict[Any, list[Any]]) -> None:
-        self._truths, self._turns = truths, defaultdict(int)
-        outputs = self._model.run(inputs, self._visit)
-        if self._reference:
+    def add(
+        self, inputs: Inputs, expected: list[Any] | None, truths: Mapping[str, list[Any]]
+    ) -> None:
+        self._truths, self._turns = truths, Counter()
+        outputs = self._model.run(inputs, state=self._state, changes=self._changes)
+        if self._unquantized:
+            expected = self._model.run(inputs, **self._unquantized)
+        if expected is not None:
             self._outputs.add(outputs, expected)
-        for probe in self._probes:
-            probe.seen.clear()
-            if self._model.graph.tensor[probe.site.tensor].is_static and probe.tally:
-                probe.tally = None if probe.tally.low is not None else probe.tally
-        self.batches += 1
-
-    def _visit(self, id: str, value: Any) -> Any:
-        for probe in self._listeners.get(id, ()):
-            probe.seen[id] = value
-            if id == probe.site.trigger:
-                value = probe.fire(value, self._truth(probe))
-                if not self._model.enclosing(id, ("loop",)):
-                    probe.seen.clear()
-        return value
-
-    def _truth(self, probe: Probe) -> torch.Tensor | None:
-        tensor, source = (
-            self._model.graph.tensor[probe.site.tensor],
-            probe.seen.get(probe.site.source),
-        )
-        if tensor.is_stored and tensor.role != "state":
-            truths = [self._floats.in_reference(tensor) if probe.tally else None]
-        else:
-            # In a loop, each turn has its own.
-            turn = self._turns[id(probe)] = self._turns[id(probe)] + 1
-            truths = self._truths.get(self._matches.tensors.get(tensor.id), [])[turn - 1 :]
-        truth = truths[0] if truths else None
-        if isinstance(truth, torch.Tensor) and isinstance(source, torch.Tensor):
-            return truth.to(source.device) if truth.numel() == source.numel() else None
-        return None
+        self._truths = {}
+        self._batches += 1
 
     def result(self, is_random: bool) -> Measurement:
         rows = [
@@ -129,47 +99,147 @@ class _Meter:
             for index in range(len(tensor.encodings))
         ]
         rows.sort(key=_worst_first)
-        compared = {row.id for row in rows if row.total_sqnr_db is not None}
-        unmatched = [t.id for t in self._tensors if t.id not in compared and self._reference]
+        with_total = {row.id for row in rows if row.total_sqnr_db is not None}
+        blank = {row.id for row in rows if row.local_sqnr_db is None}
         outputs = [
             TensorError(out.operand.tensor, out.name, "", None, ratio.decibels)
             for out, ratio in zip(self._model.outputs, self._outputs.ratios, strict=True)
-            if out.operand and ratio.count
+            if out.operand and ratio.count and self._has_reference
         ]
-        blank = {row.id for row in rows if row.local_sqnr_db is None}
         return Measurement(
             tensors=tuple(rows),
-            batches=self.batches,
-            unmatched=tuple(unmatched),
+            batches=self._batches,
+            unmatched=tuple(
+                t.id for t in self._tensors if self._has_reference and t.id not in with_total
+            ),
             is_random=is_random,
             outputs=tuple(outputs),
-            metrics=self._outputs.metrics() if self._reference else (),
-            has_reference=self._reference is not None,
+            metrics=self._outputs.metrics() if self._has_reference or self._unquantized else (),
+            has_reference=self._has_reference,
+            method=self._model.method,
             weights_not_measured=sum(t.id in blank for t in self._tensors if t.is_weight),
         )
 
-    def _tally(self, tensor: Tensor, index: int) -> Tally:
-        if (tensor.id, index) in self._tallies or not tensor.is_stored or tensor.role == "state":
-            return self._tallies.get((tensor.id, index), Tally())
-        return weight_tally(tensor, tensor.encodings[index], self._floats)
+    def _count(self, rounded: Rounded) -> None:
+        tensor = self._model.graph.tensor[rounded.rounding.tensor]
+        key = tensor.id, tensor.encodings.index(rounded.rounding.read)
+        if not rounded.is_first or (tensor.is_static and key in self._tallies):
+            return
+        if tensor.is_stored and tensor.role != "state":
+            truth = self._floats.in_reference(tensor)
+        else:
+            # In a loop, each turn has its own.
+            turns = self._truths.get(self.counterparts.get(tensor.id, ""), [])
+            truth = turns[self._turns[key]] if self._turns[key] < len(turns) else None
+            self._turns[key] += 1
+        if not (isinstance(truth, torch.Tensor) and truth.numel() == rounded.values.numel()):
+            truth = None
+        written, read = rounded.written, rounded.read
+        has_grids = written and read and written.blocks == read.blocks
+        if not has_grids or rounded.rounding.written.is_off:
+            written = read = None
+        is_known = has_grids or (rounded.rounding.restored and not rounded.rounding.is_simulated)
+        if is_known:
+            self._add(
+                self._tallies[key],
+                tensor.id,
+                rounded.values,
+                rounded.restored,
+                truth,
+                written,
+                read,
+            )
+        else:
+            self._tallies[key].extremes.add(rounded.values)
+
+    def _add(
+        self,
+        tally: Tally,
+        id: str,
+        values: torch.Tensor,
+        restored: torch.Tensor,
+        truth: torch.Tensor | None,
+        written: Grid | None,
+        read: Grid | None,
+    ) -> None:
+        shape = written.blocks if written else values.shape
+        values, restored = values.reshape(shape), restored.reshape(shape)
+        truth = None if truth is None else widen(truth).to(values.device).reshape(shape)
+        if id in self._maskable and not (kept := ~(values < MASKED)).all():
+            if not kept.any():
+                return
+            values, restored, truth = (
+                values[kept],
+                restored[kept],
+                None if truth is None else truth[kept],
+            )
+            written, read = (grid and _only(grid, kept) for grid in (written, read))
+        if id in self._maskable and truth is not None:
+            # An earlier tensor may have clipped the mask, and has been counted without it too.
+            truth = torch.where(truth < MASKED, values, truth)
+        tally.extremes.add(values)
+        if written and (bounds := activation_bounds(self._model.graph, id)) != UNBOUNDED:
+            values, truth = (
+                written.within(values, bounds),
+                None if truth is None else written.within(truth, bounds),
+            )
+        if written and read:
+            tally.add(values, restored, written, read)
+        else:
+            tally.local.compare(values, restored)
+        if truth is not None:
+            tally.total.compare(truth, restored)
+
+    def _tally(self, weight: Tensor, index: int) -> Tally:
+        """A weight that no op was seen to dequantize is dequantized as its encoding says."""
+        tally = self._tallies.get((weight.id, index))
+        if tally or not weight.is_stored or weight.role == "state":
+            return tally or Tally()
+        tally, array = Tally(), weight.values.load() if weight.values else None
+        stored = None if array is None else as_tensor(array)
+        grid = (
+            None
+            if stored is None or not stored.numel()
+            else grid_of(weight.encodings[index], stored)
+        )
+        if stored is None or grid is None:
+            return tally
+        restored = grid.real(grid.split(stored).to(grid.scale.dtype))
+        if (values := self._floats.of(weight)) is None:
+            tally.extremes.add(restored)
+            tally.add_levels(grid, restored)
+        else:
+            truth = self._floats.in_reference(weight)
+            self._add(tally, weight.id, widen(values), restored, truth, grid, grid)
+        return tally
+
+
+def _only(grid: Grid, kept: torch.Tensor) -> Grid:
+    scale, zero_point = (
+        each.expand(kept.shape)[kept] if each.ndim else each
+        for each in (grid.scale, grid.zero_point)
+    )
+    return replace(grid, blocks=(int(kept.sum()),), scale=scale, zero_point=zero_point)
 
 
 def _row(tensor: Tensor, index: int, tally: Tally) -> TensorError:
-    count = tally.local.count
-    # A float's step grows with its value, so the scale says little about the error.
-    has_step = count and not is_float(tensor.encodings[index].dtype)
+    count, steps = tally.local.count, tally.squared_steps
     return TensorError(
-        tensor.id,
-        tensor.name,
-        tensor.module,
-        tally.local.decibels,
-        tally.total.decibels,
-        math.sqrt(tally.squared_steps / count) if has_step else None,
-        tally.clipped / count if count and tensor.encodings[index].qmax is not None else None,
-        None if tally.levels is None else int(tally.levels.count_nonzero()),
-        tally.low,
-        tally.high,
-        index,
+        id=tensor.id,
+        name=tensor.name,
+        module=tensor.module,
+        local_sqnr_db=tally.local.decibels,
+        total_sqnr_db=tally.total.decibels,
+        rmse_over_scale=None if steps is None else math.sqrt(steps / count),
+        clipped_share=None if tally.clipped is None else tally.clipped / count,
+        levels_used=None if tally.levels is None else int(tally.levels.count_nonzero()),
+        observed_min=tally.extremes.low,
+        observed_max=tally.extremes.high,
+        encoding_index=index,
+        clipping_sqnr_db=None
+        if tally.clipped is None
+        else decibels(tally.local.signal, tally.clipping_noise),
+        range_cut_by=tally.extremes.cut_by(tally.grid) if tally.clipped and tally.grid else None,
     )
 
 

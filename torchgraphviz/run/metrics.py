@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir import kinds
+from torchgraphviz.ir.families import LAYOUT
 from torchgraphviz.ir.graph import Graph, Output, near_matches
 from torchgraphviz.ir.measurement import METRICS, Metric, OutputMetric
 from torchgraphviz.run.grids import grid_of
-from torchgraphviz.run.model import Model, snapshot
+from torchgraphviz.run.isolation import snapshot
+from torchgraphviz.run.model import Model
 from torchgraphviz.run.tallies import Ratio, widen
 
 _LEAST_PROBABILITY = 1e-8
@@ -154,7 +155,9 @@ def _score_outputs(model: Model, is_asked: bool) -> list[int]:
 
 def _is_score(output: Output, graph: Graph) -> bool:
     op = graph.producer(output.operand.tensor) if output.operand else None
-    while op and op.operands and op.kind in kinds.LAYOUT - kinds.TRANSPOSES:
+    while op and op.operands and op.family in LAYOUT - {"transpose"}:
         op = graph.producer(op.operands[0].tensor)
-    heads = kinds.LINEARS | kinds.SOFTMAXES | {"addmm", "mm", "log_softmax", "argmax"}
-    return op is not None and op.kind in heads
+    if op and op.family == "matmul":
+        weight = op.operand("weight")
+        return weight is not None and graph.tensor[weight.tensor].is_static
+    return op is not None and op.family in ("linear", "softmax", "log_softmax", "argmax")

@@ -17,9 +17,9 @@ def profile_text(model: Model, inputs: Inputs) -> str:
     """Medians over several runs, each from the program's own state."""
     runs = []
     for _ in range(RUNS):
-        model.state = model.fresh_state()
-        model.run(inputs)
-        runs.append(model.seconds)
+        run = model.start(inputs)
+        run.finish()
+        runs.append(run.seconds)
     # The time of a branch or loop is that of the ops inside it.
     ops = [op for op in model.graph.ops if op.id in runs[0] and op.kind not in CONTROL_FLOW]
     seconds = {op.id: statistics.median(run[op.id] for run in runs) for op in ops}

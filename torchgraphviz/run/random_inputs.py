@@ -9,18 +9,19 @@ from typing import Any
 import torch
 
 from torchgraphviz.errors import OptionError, UnsupportedProgramError
-from torchgraphviz.ir import kinds
 from torchgraphviz.ir.dtypes import full_range, is_narrow
+from torchgraphviz.ir.families import LAYOUT
 from torchgraphviz.ir.graph import Graph, near_matches
 from torchgraphviz.ir.op import Op, Ref
 from torchgraphviz.ir.sizes import Size, substitute, symbols_in
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.quant.program import first_argument
-from torchgraphviz.run.model import Model, snapshot
+from torchgraphviz.quant.evidence import first_argument
+from torchgraphviz.run.isolation import snapshot
+from torchgraphviz.run.model import Model
 from torchgraphviz.run.signature import Inputs
 
 Range = tuple[float, float]
-_KEEP_INDICES = kinds.LAYOUT | kinds.CONCATS | {"repeat", "flip", "roll"}
+_KEEP_INDICES = LAYOUT | {"concat", "repeat", "flip", "roll"}
 
 
 @dataclass(frozen=True)
@@ -134,8 +135,8 @@ def _index_limits(graph: Graph, values: Mapping[str, int]) -> dict[str, int]:
                 for id, added in origins.get(index.id, {}).items():
                     limits[id] = min(limits.get(id, count - added), count - added)
         other = op.arguments.get("other")
-        shift = other if op.kind == "add" and isinstance(other, int) else None
-        if op.kind in _KEEP_INDICES or shift is not None:
+        shift = other if op.family == "add" and isinstance(other, int) else None
+        if op.family in _KEEP_INDICES or shift is not None:
             read = [id for name, id in op.references() if name not in ("other", "size")]
             found = {
                 id: n + (shift or 0) for each in read for id, n in origins.get(each, {}).items()

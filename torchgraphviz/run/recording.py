@@ -5,7 +5,9 @@ from typing import Any
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.op import id_order
-from torchgraphviz.run.model import Model, snapshot
+from torchgraphviz.run.execution import Visitor
+from torchgraphviz.run.isolation import snapshot
+from torchgraphviz.run.model import Model
 from torchgraphviz.run.signature import Inputs
 
 
@@ -38,11 +40,17 @@ def named_ids(model: Model, keys: Sequence[str]) -> dict[str, str]:
 
 def recorded(model: Model, inputs: Inputs, ids: Collection[str]) -> tuple[Inputs, dict[str, Any]]:
     """The outputs by name, and the values by id. A branch that does not run gives none."""
-    values = {}
+    values: dict[str, list[Any]] = {}
+    outputs = model.run(inputs, visit=keeping(ids, values))
+    named = dict(zip(output_names(model), outputs, strict=True))
+    return named, {id: turns[-1] for id, turns in values.items()}
 
-    def keep(id: str, value: Any) -> Any:
+
+def keeping(ids: Collection[str], into: dict[str, list[Any]]) -> Visitor:
+    """Notes each value that these tensors take, which in a loop is one for each turn."""
+
+    def keep(id: str, value: Any) -> None:
         if id in ids:
-            values[id] = snapshot(value)
-        return value
+            into.setdefault(id, []).append(snapshot(value))
 
-    return dict(zip(output_names(model), model.run(inputs, keep), strict=True)), values
+    return keep

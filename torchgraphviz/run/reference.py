@@ -1,26 +1,26 @@
 """The float model that a quantized one is compared with."""
 
-import contextlib
-import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from torchgraphviz.errors import OptionError, TorchGraphvizWarning
-from torchgraphviz.run.matching import Matches, matched
+from torchgraphviz.match import match_values
+from torchgraphviz.run.isolation import first_line, quietly_exported
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.random_inputs import example_inputs
 from torchgraphviz.run.signature import Inputs
 from torchgraphviz.run.sources import opened
+from torchgraphviz.run.weights import FloatWeights
 
 _DIFFER_IN_TRAINING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 
 
-def opened_reference(reference: object, model: Model) -> Model:
+def opened_reference(reference: object, model: Model) -> Model | None:
     """An `nn.Module` is exported first, with the inputs and dynamic sizes of `model`."""
-    if isinstance(reference, Model):
+    if reference is None or isinstance(reference, Model):
         return reference
     if isinstance(reference, torch.nn.Module) and not isinstance(reference, torch.fx.GraphModule):
         reference = _exported(reference, model)
@@ -41,11 +41,23 @@ def paired_inputs(model: Model, other: Model, role: str) -> Callable[[Inputs], I
     return renamed
 
 
-def matches_with(model: Model, reference: Model) -> Matches:
+def compared(model: Model, reference: Model | None) -> tuple[Mapping[str, str], FloatWeights]:
+    """For each id, that of the same values in the reference; and the weights' float values."""
+    if reference is None:
+        return {}, FloatWeights(model, None, None)
     ours, theirs = model.signature.inputs, reference.signature.inputs
     names = _input_names(model, reference, "the reference")
-    inputs = {ours[name].id: theirs[other].id for name, other in names.items()}
-    return matched(model.graph, model.method, reference.graph, reference.method, inputs)
+    inputs = {theirs[other].id: ours[name].id for name, other in names.items()}
+    methods = reference.method, model.method
+    matches = match_values(reference.graph, model.graph, methods=methods, inputs=inputs)
+    floats = FloatWeights(model, reference, matches)
+    weights = (floats.in_reference(t) for t in model.graph.tensors if t.is_stored and t.encodings)
+    if not matches.links and all(each is None for each in weights):
+        raise OptionError(
+            "No op or weight of the program has a counterpart in the reference. Pass the "
+            "float program that this one was quantized from, exported with the same inputs."
+        )
+    return matches.new.partner, floats
 
 
 def _input_names(model: Model, other: Model, role: str) -> dict[str, str]:
@@ -76,13 +88,9 @@ def _exported(module: torch.nn.Module, model: Model) -> ExportedProgram:
             shapes[value] = axes
     args, kwargs = model.signature.as_arguments(inputs.values())
     try:
-        # On failing, export prints the whole graph so far.
-        with contextlib.redirect_stderr(io.StringIO()):
-            dynamic = shapes if len(shapes) else None
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
+        return quietly_exported(module, args, kwargs, shapes if len(shapes) else None)
     except Exception as error:  # tracing runs the module's own code
-        cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
         raise OptionError(
             f"The reference cannot be exported with the program's inputs ({model.signature}): "
-            f"{cause}. Export it yourself, and pass the ExportedProgram."
+            f"{first_line(error)}. Export it yourself, and pass the ExportedProgram."
         ) from error

@@ -90,22 +90,23 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def _schema_arguments(node: Node) -> Iterator[tuple[Any, Any]]:
+def schema_arguments(node: Node) -> Iterator[tuple[Any, Any]]:
+    """Each argument of the op's schema, and what the node gives for it."""
     if isinstance(node.target, torch._ops.OpOverload):
         for index, argument in enumerate(node.target._schema.arguments):
-            given = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
-            yield argument, given
+            named = node.kwargs.get(argument.name, argument.default_value)
+            yield argument, node.args[index] if index < len(node.args) else named
 
 
 def _viewed(node: Node) -> Node | None:
     if node.target is operator.getitem or _name(node) in _UNDECLARED_VIEWS:
         return next(iter(node.all_input_nodes), None)
-    aliased = (given for argument, given in _schema_arguments(node) if argument.alias_info)
+    aliased = (given for argument, given in schema_arguments(node) if argument.alias_info)
     return next((given for given in aliased if isinstance(given, Node)), None)
 
 
 def _written(node: Node) -> Iterator[Node]:
-    for argument, given in _schema_arguments(node):
+    for argument, given in schema_arguments(node):
         if argument.alias_info and argument.alias_info.is_write:
             group = given if isinstance(given, list | tuple) else [given]
             yield from (each for each in group if isinstance(each, Node))

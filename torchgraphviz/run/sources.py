@@ -12,10 +12,14 @@ import torch
 
 from torchgraphviz.errors import ReadError, UnsupportedProgramError
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.loading import read, recognised
+from torchgraphviz.loading import read
+from torchgraphviz.quant import recognition
+from torchgraphviz.quant.facts import Fact
+from torchgraphviz.readers.archive import weights_without_data
 from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.fx import read_exported
-from torchgraphviz.readers.live import exported_methods, read_live
+from torchgraphviz.readers.live import methods_of, read_live
+from torchgraphviz.run.isolation import first_line
 
 _CURE = "Pass the ExportedProgram, GraphModule, program manager or .pt2 file that it came from."
 _LIBRARIES = {
@@ -40,6 +44,7 @@ class Opened:
     methods: dict[str, Any]
     assembly: Assembly
     graph: Graph
+    facts: tuple[Fact, ...]
 
 
 def opened(program: object) -> Opened:
@@ -47,11 +52,24 @@ def opened(program: object) -> Opened:
         raise UnsupportedProgramError(f"A Graph describes a program and cannot run. {_CURE}")
     if isinstance(program, str | os.PathLike):
         return _loaded(Path(program))
-    assembly = read_live(program)
+    methods = methods_of(program)
+    # Unwrapping copies a bare graph, and the ids belong to the nodes of one copy.
+    assembly = read_live(methods["forward"] if isinstance(program, torch.fx.Graph) else program)
     if isinstance(program, list | tuple):
         raise UnsupportedProgramError(f"QNN op wrappers run only in Qualcomm's SDK. {_CURE}")
-    methods = exported_methods(program) or {"forward": program}
-    return Opened(methods, assembly, recognised(assembly))
+    return _recognised(methods, assembly)
+
+
+def _recognised(methods: dict[str, Any], assembly: Assembly) -> Opened:
+    graph, facts = recognition(assembly.graph, assembly.annotations, assembly.spare_weights)
+    return Opened(methods, assembly, graph, facts)
+
+
+def without_data(name: str) -> UnsupportedProgramError:
+    return UnsupportedProgramError(
+        f"The program cannot run, because {name} has no data. Pass an ExportedProgram whose "
+        "weights are neither meta nor fake tensors."
+    )
 
 
 def _loaded(path: Path) -> Opened:
@@ -60,15 +78,21 @@ def _loaded(path: Path) -> Opened:
     # Reading it without torch first turns away a damaged file before any of its code can run.
     stored = read(path)
     with path.open("rb") as file:
-        if file.read(2) != b"PK":
-            raise UnsupportedProgramError(f"{path} is a snapshot, which has no weights. {_CURE}")
+        if (start := file.read(8))[:2] != b"PK":
+            what = "a snapshot, which has no weights"
+            if start[4:6] == b"ET":
+                what = "compiled for ExecuTorch's runtime, which only `verify` runs"
+            raise UnsupportedProgramError(f"{path} is {what}. {_CURE}")
+        # torch would load fake weights as zeros.
+        if empty := weights_without_data(path):
+            raise without_data(next(iter(empty)))
         _import_libraries(path, {op.target for op in stored.ops})
         file.seek(0)
         try:
             # `torch.export.load` would hide the cause of a failure, and all models but one.
             programs = load_pt2(file).exported_programs
         except Exception as error:  # unpickling can raise anything
-            cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+            cause = first_line(error.__cause__ or error)
             raise ReadError(
                 f"torch {torch.__version__} cannot load {path}: {cause}. Use the torch that saved "
                 "it, or import the libraries that it needs and pass the file from Python."
@@ -82,7 +106,7 @@ def _loaded(path: Path) -> Opened:
             f"torch changed the graph of {path} on loading it, so its ids would mislead. "
             "Load it with torch.export.load and save it again."
         )
-    return Opened(methods, assembly, recognised(assembly))
+    return _recognised(methods, assembly)
 
 
 def _import_libraries(path: Path, targets: set[str]) -> None:

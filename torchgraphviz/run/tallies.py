@@ -1,17 +1,25 @@
 """Running sums over batches, whose size does not depend on how many there are."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchgraphviz.ir.dtypes import is_float
+from torchgraphviz.ir.measurement import Observer
 from torchgraphviz.run.grids import Grid
 
+MASKED = -9000.0
+"""Masks are -1e4, -1e9, the lowest float or -inf, with a score added."""
 _MOST_LEVELS = 1 << 16
-_ROUNDING = 0.501
-"""Steps beyond the range that cost no more than rounding. Symmetric schemes put values there."""
+_CHUNK_ELEMENTS = 1 << 17
+_AVERAGING = 0.01
+"""The weight that torch's moving-average observers give to each new batch."""
+_HISTOGRAM_BINS = 2048
+"""Those of torch's HistogramObserver."""
 
 
 def widen(values: Tensor) -> Tensor:
@@ -49,12 +57,56 @@ class Ratio:
     @property
     def decibels(self) -> float | None:
         """Infinite without noise; minus infinity where NaN or infinite values came up."""
-        if not self.count:
+        return decibels(self.signal, self.noise) if self.count else None
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf
+
+
+@dataclass
+class Extremes:
+    """A tensor's range over all batches, and as observers that cut ranges would have seen it."""
+
+    low: float | None = None
+    high: float | None = None
+    _first: tuple[float, float] = (0, 0)
+    _moving: tuple[float, float] = (0, 0)
+
+    def add(self, values: Tensor) -> None:
+        low, high = map(float, values.aminmax())
+        if self.low is None or self.high is None:
+            self.low, self.high = self._first = self._moving = low, high
+            return
+        # NaN must stay, whichever batch it came in.
+        self.low = low if low < self.low or math.isnan(low) else self.low
+        self.high = high if high > self.high or math.isnan(high) else self.high
+        old_low, old_high = self._moving
+        self._moving = (
+            old_low + _AVERAGING * (low - old_low),
+            old_high + _AVERAGING * (high - old_high),
+        )
+
+    def cut_by(self, grid: Grid) -> Observer | None:
+        """The observer that, given these very batches, arrives at the grid's narrower range."""
+        if self.low is None or self.high is None or grid.scale.ndim or not grid.encoding.is_static:
             return None
-        if self.noise == 0:
-            return math.inf
-        ratio = self.signal / self.noise
-        return 10 * math.log10(ratio) if 0 < ratio < math.inf else -math.inf
+        width = float(grid.scale) * (grid.qmax - grid.qmin)
+
+        def width_of(low: float, high: float) -> float:
+            return 2 * max(-low, high) if grid.is_symmetric else max(high, 0) - min(low, 0)
+
+        if not 0 < width < 0.99 * width_of(self.low, self.high) < math.inf:
+            return None
+        # Calibrating on the first batch alone gives nearly the same range as averaging does.
+        miss, first_miss = (abs(width_of(*ends) - width) for ends in (self._moving, self._first))
+        if miss < 0.002 * width and miss < first_miss / 10:
+            return "moving average"
+        # This observer only ever takes whole bins off the ends.
+        bins = width / (self.high - self.low or math.inf) * _HISTOGRAM_BINS
+        return "histogram" if bins > 1 and abs(bins - round(bins)) < 0.002 else None
 
 
 @dataclass
@@ -63,42 +115,55 @@ class Tally:
 
     local: Ratio = field(default_factory=Ratio)
     total: Ratio = field(default_factory=Ratio)
-    squared_steps: float = 0.0
-    clipped: int = 0
-    low: float | None = None
-    high: float | None = None
+    extremes: Extremes = field(default_factory=Extremes)
+    squared_steps: float | None = None
+    clipped: int | None = None
+    clipping_noise: float = 0.0
     levels: Tensor | None = None
     """How often each stored number came up."""
+    grid: Grid | None = None
+    """Kept only if it has a single scale."""
 
-    def add_range(self, values: Tensor) -> None:
-        low, high = map(float, values.aminmax())
-        # NaN must stay, whichever batch it came in.
-        self.low = low if self.low is None or low < self.low or math.isnan(low) else self.low
-        self.high = high if self.high is None or high > self.high or math.isnan(high) else self.high
+    def add(self, values: Tensor, restored: Tensor, written: Grid, read: Grid) -> None:
+        """Both tensors are split. They differ by what the program's own ops did."""
+        self.grid = None if written.scale.ndim else written
+        for (part, rows), (read_part, _) in zip(_chunks(written), _chunks(read), strict=True):
+            error = restored[rows] - values[rows]
+            self.local.add(values[rows], error)
+            if part.qmax < math.inf:
+                outside = part.is_outside(values[rows])
+                count = int(outside.count_nonzero())
+                self.clipped = (self.clipped or 0) + count
+                self.clipping_noise += energy(error[outside]) if count else 0
+            # A float's step grows with its value, so the scale says little about the error.
+            if not is_float(part.encoding.dtype):
+                self.squared_steps = (self.squared_steps or 0) + energy(error.div_(read_part.scale))
+            self.add_levels(read_part, restored[rows])
 
-    def add_error(self, truth: Tensor, restored: Tensor, scale: Tensor) -> None:
-        error = restored - truth
-        self.local.add(truth, error)
-        self.squared_steps += energy(error.div_(scale))
-
-    def add_clipped(self, grid: Grid, values: Tensor, rounded: Tensor) -> None:
-        low, high = map(float, rounded.aminmax())
-        if not grid.qmin <= low <= high <= grid.qmax:
-            steps = (values / grid.scale).add_(grid.zero_point)
-            is_outside = (steps < grid.qmin - _ROUNDING) | (steps > grid.qmax + _ROUNDING)
-            self.clipped += int(is_outside.count_nonzero())
-
-    def add_levels(self, grid: Grid, stored: Tensor) -> None:
+    def add_levels(self, grid: Grid, restored: Tensor) -> None:
         if is_float(grid.encoding.dtype):
-            count, codes = (
-                256,
-                stored.to(getattr(torch, str(grid.encoding.dtype))).view(torch.uint8),
-            )
+            narrow = grid.stored(restored).to(getattr(torch, str(grid.encoding.dtype)))
+            count, codes = 256, narrow.view(torch.uint8)
         elif grid.qmax - grid.qmin < _MOST_LEVELS:
             count = int(grid.qmax - grid.qmin) + 1
-            shifted = (stored - grid.qmin).nan_to_num_(0).clamp_(0, count - 1)
-            codes = shifted.to(torch.uint8 if count <= 256 else torch.int32)
+            shifted = grid.steps(restored).round_().sub_(grid.qmin).nan_to_num_(0)
+            codes = shifted.clamp_(0, count - 1).to(torch.uint8 if count <= 256 else torch.int32)
         else:
             return
         seen = torch.bincount(codes.flatten(), minlength=count)
         self.levels = seen if self.levels is None else self.levels + seen
+
+
+def _chunks(grid: Grid) -> Iterator[tuple[Grid, Any]]:
+    """Rows few enough to stay in the processor's cache, which is several times quicker."""
+    if not grid.blocks:
+        yield grid, ...
+        return
+    step = max(1, _CHUNK_ELEMENTS * grid.blocks[0] // math.prod(grid.blocks))
+    for start in range(0, grid.blocks[0], step):
+        rows = slice(start, start + step)
+        scale, zero_point = (
+            each[rows] if each.ndim and len(each) > 1 else each
+            for each in (grid.scale, grid.zero_point)
+        )
+        yield replace(grid, scale=scale, zero_point=zero_point), rows

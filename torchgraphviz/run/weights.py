@@ -1,129 +1,107 @@
-"""The error of quantized weights, which needs no data."""
+"""What a quantized weight was before quantizing, in its own program or in the reference."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
 
-from torchgraphviz.ir import kinds
-from torchgraphviz.ir.dtypes import is_float, is_narrow
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.dtypes import is_real
+from torchgraphviz.ir.families import REARRANGING, SELECTIONS
 from torchgraphviz.ir.op import Op, Ref
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.weights import is_quantized_from
-from torchgraphviz.run.grids import Grid, as_tensor, grid_of
-from torchgraphviz.run.matching import Matches
+from torchgraphviz.ir.weights import FloatOriginals
+from torchgraphviz.match import Correspondence, Link
+from torchgraphviz.run.flattening import ID
+from torchgraphviz.run.grids import as_tensor
 from torchgraphviz.run.model import Model
-from torchgraphviz.run.tallies import Tally
-
-_CHUNK_ELEMENTS = 1 << 17
 
 
 class FloatWeights:
-    """Finds what a weight was before quantizing, in its own program and in the reference."""
+    """The tensors that it gives may be the caller's own, and must never be written to."""
 
-    def __init__(self, model: Model, reference: Model | None, matches: Matches) -> None:
-        self._graph, self._matches = model.graph, matches
-        self._reference = reference.graph if reference else None
-        unused = [t for t in model.graph.tensors if t.is_unused] + model.assembly.spare_weights
-        self._own = {t.name: t for t in unused if t.scope.partition("/")[0] == model.method}
-        self._unquantized = [
-            t for t in model.graph.tensors if t.role == "parameter" and not t.encodings
-        ]
+    def __init__(
+        self, model: Model, reference: Model | None, matches: Correspondence | None
+    ) -> None:
+        self._model, self._reference, self._matches = model, reference, matches
+        # Conversion leaves them behind unused, and a tied weight may live on under its other name.
+        plain = [t for t in model.graph.tensors if not t.encodings and not t.is_folded]
+        own = (
+            t
+            for t in plain + model.assembly.spare_weights
+            if model.graph.method_of(t) == model.method
+        )
+        self._own = FloatOriginals(own)
         others = reference.graph.tensors if reference else ()
         self._named = {t.name: t for t in others if t.is_stored}
+        self._found: dict[str, torch.Tensor | None] = {}
 
-    def own(self, weight: Tensor) -> torch.Tensor | None:
-        """Conversion leaves it behind unused, with batch norm already folded in."""
-        original = self._graph.tensor.get(weight.original or "") or self._own.get(weight.name)
-        if original is None or original.shape != weight.shape:
-            # A tied weight may live on in float under its other name.
-            same = (t for t in self._unquantized if t.shape == weight.shape)
-            fitting = [t for t in same if is_quantized_from(weight, t)]
-            original = fitting[0] if len(fitting) == 1 else None
-        return _floats(original)
+    def of(self, weight: Tensor) -> torch.Tensor | None:
+        """The program's own comes first, since that is what the quantizer saw."""
+        if weight.id not in self._found:
+            own = _floats(self._own.of(weight), self._model)
+            self._found[weight.id] = self.in_reference(weight) if own is None else own
+        return self._found[weight.id]
 
     def in_reference(self, weight: Tensor) -> torch.Tensor | None:
-        if self._reference is None:
+        if self._reference is None or self._matches is None:
             return None
-        ops = self._graph.consumers(weight.id)
-        candidates = [self._named.get(weight.name), *self._read_by_counterpart(weight, ops)]
-        fitting = (t for t in candidates if t and t.shape == weight.shape)
-        values = _floats(next(fitting, None))
-        if ops and (norm := self._matches.folded_norms.get(ops[0].id)):
-            return _folded(values, weight, ops[0], norm, self._reference)
+        partner = self._reference.graph.tensor.get(self._matches.new.partner.get(weight.id, ""))
+        fitting = (
+            t for t in (self._named.get(weight.name), partner) if t and t.shape == weight.shape
+        )
+        values = _floats(next(fitting, None), self._reference)
+        for op in self._model.graph.consumers(weight.id)[:1]:
+            if norm := _absorbed_norm(self._matches.new.link.get(op.id)):
+                return _folded(values, weight, op, norm, self._reference)
         return values
 
-    def _read_by_counterpart(self, weight: Tensor, ops: list[Op]) -> Iterator[Tensor]:
-        for op in ops:
-            if self._reference and (other := self._matches.ops.get(op.id)):
-                read = (self._reference.tensor[operand.tensor] for operand in other.operands)
-                fitting = [t for t in read if t.is_stored and t.shape == weight.shape]
-                if len(fitting) == 1:
-                    yield fitting[0]
+
+def _absorbed_norm(link: Link | None) -> Op | None:
+    """The reference's batch norm, if the layer before it has taken it in."""
+    if link is None or any(op.family == "batch_norm" for op in link.new.ops):
+        return None
+    return next((op for op in link.old.ops[1:] if op.family == "batch_norm"), None)
 
 
-def weight_tally(weight: Tensor, encoding: Encoding, floats: FloatWeights) -> Tally:
-    """For a weight that is stored quantized."""
-    tally = Tally()
-    array = weight.values.load() if weight.values else None
-    stored = None if array is None else as_tensor(array)
-    grid = None if stored is None or not stored.numel() else grid_of(encoding, stored)
-    if stored is None or grid is None:
-        return tally
-    own, other = floats.own(weight), floats.in_reference(weight)
-    truth = other if own is None else own
-    for part, rows in _chunks(grid):
-        numbers = grid.split(stored)[rows].to(part.scale.dtype)
-        restored = part.real(numbers)
-        tally.add_levels(part, numbers)
-        if truth is None:
-            tally.add_range(restored)
-            continue
-        values = grid.split(truth)[rows]
-        tally.add_range(values)
-        tally.add_error(values, restored, part.scale)
-        tally.add_clipped(part, values, part.rounded(values))
-        if own is not None and other is not None:
-            values = grid.split(other)[rows]
-            tally.total.add(values, restored.sub_(values))
-    if own is None:
-        tally.total = tally.local
-    return tally
+def _floats(tensor: Tensor | None, model: Model) -> torch.Tensor | None:
+    if tensor is None or not is_real(tensor.dtype) or (tensor.values and tensor.values.subclass):
+        return None
+    node = model.flat.nodes.get(tensor.id)
+    if node is not None and (tensor.is_stored or tensor.is_static):
+        values = _computed(node, model)
+        return values.detach() if isinstance(values, torch.Tensor) else None
+    array = tensor.values.load() if tensor.values else None
+    return None if array is None else as_tensor(array)
 
 
-def _chunks(grid: Grid) -> Iterator[tuple[Grid, Any]]:
-    """Rows few enough to stay in the processor's cache, which is several times quicker."""
-    if not grid.blocks:
-        yield grid, ...
-        return
-    step = max(1, _CHUNK_ELEMENTS * grid.blocks[0] // math.prod(grid.blocks))
-    for start in range(0, grid.blocks[0], step):
-        rows = slice(start, start + step)
-        scale, zero_point = (
-            each[rows] if each.ndim and len(each) > 1 else each
-            for each in (grid.scale, grid.zero_point)
-        )
-        yield replace(grid, scale=scale, zero_point=zero_point), rows
-
-
-def _floats(tensor: Tensor | None) -> torch.Tensor | None:
-    array = tensor.values.load() if tensor and tensor.values and is_float(tensor.dtype) else None
-    is_quantized = tensor is not None and is_narrow(tensor.dtype)
-    return None if array is None or is_quantized else as_tensor(array)
+def _computed(node: Node, model: Model) -> Any:
+    """A stored tensor or a view of one, as when attention splits its packed projection."""
+    if node.op == "get_attr":
+        return model.flat.attributes[str(node.target)]
+    op = model.graph.producer(node.meta.get(ID, ""))
+    if node.op != "call_function" or op is None or op.family not in REARRANGING | SELECTIONS:
+        return None
+    given = {each: _computed(each, model) for each in node.all_input_nodes}
+    if any(value is None for value in given.values()):
+        return None
+    function: Any = node.target
+    args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
+    return function(*args, **kwargs)
 
 
 def _folded(
-    values: torch.Tensor | None, weight: Tensor, op: Op, norm: Op, reference: Graph
+    values: torch.Tensor | None, weight: Tensor, op: Op, norm: Op, reference: Model
 ) -> torch.Tensor | None:
     """The reference's weight or bias, with the batch norm after it folded in."""
 
     def given(name: str) -> torch.Tensor | None:
         argument = norm.arguments.get(name)
-        return _floats(reference.tensor[argument.id]) if isinstance(argument, Ref) else None
+        return (
+            _floats(reference.graph.tensor[argument.id], reference)
+            if isinstance(argument, Ref)
+            else None
+        )
 
     mean, variance, gain, shift = map(given, ("running_mean", "running_var", "weight", "bias"))
     epsilon, shape = norm.arguments.get("eps", 1e-5), weight.shape or ()
@@ -134,7 +112,7 @@ def _folded(
         return ((0 if values is None else values) - mean) * factor + (0 if shift is None else shift)
     if values is None:
         return None
-    if op.kind in kinds.TRANSPOSED_CONVOLUTIONS or op.arguments.get("transposed"):
+    if op.family == "transposed_convolution":
         groups = len(factor) // values.shape[1]
         grouped = values.reshape(groups, -1, values.shape[1], values[0, 0].numel())
         return (grouped * factor.reshape(groups, 1, -1, 1)).reshape(values.shape)

@@ -1,0 +1,60 @@
+"""Keeps a run apart from its caller: from torch's modes, the random state and stderr."""
+
+import contextlib
+import io
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+_GENERATOR_LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Suspends the caller's fake mode, default device, autocast and inference mode."""
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(unset_fake_temporarily())
+        modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.autocast("cpu", enabled=False))
+        # A device mode slows every op, so it is only entered to undo another.
+        if torch.get_default_device().type != "cpu":
+            modes.enter_context(torch.device("cpu"))
+        yield
+
+
+class PrivateRandom:
+    """A seeded random state, which stands in for the process's own while an op draws from it."""
+
+    def __init__(self) -> None:
+        self._state = torch.Generator().manual_seed(0).get_state()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with _GENERATOR_LOCK:
+            callers = torch.get_rng_state()
+            torch.set_rng_state(self._state)
+            try:
+                yield
+            finally:
+                self._state = torch.get_rng_state()
+                torch.set_rng_state(callers)
+
+
+def quietly_exported(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> torch.export.ExportedProgram:
+    """On failing, export would print the whole graph so far."""
+    with PrivateRandom().in_use(), contextlib.redirect_stderr(io.StringIO()):
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+
+
+def snapshot(value: Any) -> Any:
+    """The value as it is now, whatever later ops do to it in place."""
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300].rstrip(".")

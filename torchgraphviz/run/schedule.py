@@ -1,0 +1,113 @@
+"""What is known about a flat graph's nodes before it runs: their order, memory and side effects."""
+
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from torchgraphviz.ir import graph as ir
+from torchgraphviz.run.flattening import ENTER_AUTOCAST, EXIT_AUTOCAST, ID, Flattened
+from torchgraphviz.run.slicing import Memory, schema_arguments
+
+
+class Step(NamedTuple):
+    node: Node
+    spent: list[Node]
+    """The nodes whose values nothing needs after it."""
+
+
+class Schedule:
+    def __init__(self, flat: Flattened, graph: ir.Graph) -> None:
+        self.flat, self.graph = flat, graph
+        self.steps: dict[Graph, list[Step]] = {}
+        self.position: dict[Node, int] = {}
+        """The order of all nodes, those of branches and loops included."""
+        self.last_pause: dict[Node, int] = {}
+        """The last step before a node at which a run can stop: outside bodies and autocast."""
+        self.volatile: set[Node] = set()
+        """Nodes whose memory some op may write to."""
+        self.drawing: set[Node] = set()
+        """Nodes that may draw random numbers."""
+        self.on_integers: set[Node] = set()
+        """Products, sums and casts that the program runs on integers alone."""
+        self.helpers: list[Node] = []
+        """Nodes that only quantize, dequantize or prepare for that, and so may be skipped."""
+        self._add(flat.graph, None)
+        holders = (*self.volatile, *flat.updates)
+        self.written_attributes = {str(n.target) for n in holders if n.op == "get_attr"}
+        self.written_attributes |= {str(n.target) for n in self.position if n.op == "call_module"}
+
+    def _add(self, graph: Graph, pause: int | None) -> None:
+        nodes = [node for node in graph.nodes if node.op != "output"]
+        kept = {*graph.output_node().all_input_nodes, *self.flat.updates.values()}
+        last_use = {used: node for node in nodes for used in (node, *node.all_input_nodes)}
+        steps = {node: Step(node, []) for node in nodes}
+        for used in last_use.keys() - kept:
+            steps[last_use[used]].spent.append(used)
+        self.steps[graph] = list(steps.values())
+
+        memory, autocasts = Memory(graph), []
+        written = {owner for owners in memory.written.values() for owner in owners}
+        for index, node in enumerate(nodes):
+            self.position[node] = len(self.position)
+            if node.target is ENTER_AUTOCAST:
+                autocasts.append(index)
+            self.last_pause[node] = [*autocasts, index][0] if pause is None else pause
+            if node.target is EXIT_AUTOCAST:
+                autocasts.pop()
+            if body := self._body(node):
+                self._add(body.graph, self.last_pause[node])
+            elif node.op.startswith("call"):
+                unannounced = [each for each in self._unannounced(node) if not self._body(each)]
+                written.update(memory.owner[each] for each in unannounced)
+                if self._is_on_integers(node):
+                    self.on_integers.add(node)
+                if self._may_draw(node):
+                    self.drawing.add(node)
+                if pause is None and node not in kept and self._is_helper(node, memory):
+                    self.helpers.append(node)
+        self.volatile.update(node for node in nodes if memory.owner[node] in written)
+
+    def _body(self, node: Node) -> GraphModule | None:
+        value = self.flat.attributes[str(node.target)] if node.op == "get_attr" else None
+        return value if isinstance(value, GraphModule) else None
+
+    def _is_opaque(self, node: Node) -> bool:
+        """Python code or an unknown library's op, which may do anything with its arguments."""
+        op, target = self.graph.producer(node.meta.get(ID, "")), node.target
+        if isinstance(target, torch._ops.OpOverload):
+            return target.namespace != "aten" and (op is None or op.family == "unknown")
+        is_plain = op is not None and (
+            op.role in ("folded", "size", "noise") or op.id != node.meta[ID]
+        )
+        return not is_plain and not (op and op.family == "getitem")
+
+    def _unannounced(self, node: Node) -> list[Node]:
+        """What it may write to, although no schema says so."""
+        if self._is_opaque(node):
+            return [node, *node.all_input_nodes]
+        given = {argument.name: value for argument, value in schema_arguments(node)}
+        op = self.graph.producer(node.meta.get(ID, ""))
+        names = list(op.spec.writes) if op else []
+        if given.get("training") or given.get("use_input_stats"):
+            names += ["running_mean", "running_var"]
+        return [given[name] for name in names if isinstance(given.get(name), Node)]
+
+    def _may_draw(self, node: Node) -> bool:
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+            return self._is_opaque(node)
+        given = {argument.name: value for argument, value in schema_arguments(node)}
+        return given.get("train") is not False and given.get("dropout_p") != 0
+
+    def _is_on_integers(self, node: Node) -> bool:
+        op = self.graph.producer(node.meta.get(ID, ""))
+        if op is None or op.family not in ("matmul", "sum", "cast"):
+            return False
+        ids = (*op.results, *(id for _, id in op.references()))
+        return all("int" in (self.graph.tensor[id].dtype or "") for id in ids)
+
+    def _is_helper(self, node: Node, memory: Memory) -> bool:
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            return True
+        op = self.graph.producer(node.meta.get(ID, ""))
+        return op is not None and op.role in ("folded", "mismatch") and node not in memory.written
