@@ -169,7 +169,7 @@ def test_extract_saves_a_part(cnn):
     assert "conv2d_2: float32 [1, 16, 16, 16]" in printed
     part = torch.export.load("out/part.pt2").module()
     assert torch.equal(part(cnn["conv2d_2"], cnn["relu"]), cnn["add"])
-    assert "the model itself" in command("extract m.pt2 add -o m.pt2", 2)
+    assert "is an input of this job" in command("extract m.pt2 add -o m.pt2", 2)
 
 
 def test_extract_binds_sizes(mixed):

@@ -7,10 +7,9 @@ import click
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.cli.options import progress, size_options
 from torchgraphviz.cli.running import TRUST, load
-from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.text import printable, type_text
 from torchgraphviz.loading import read
-from torchgraphviz.write.files import replacing
+from torchgraphviz.write.files import refuse_overwriting, replacing
 
 
 @click.command("extract", epilog=TRUST)
@@ -35,8 +34,7 @@ def command(model: str, ids: list[str], output: Path, cuts: list[str], sizes: Si
       torchgraphviz extract model.pt2 %42 -o head.pt2
       torchgraphviz extract model.pt2 %42 --from %37 -o reproducer.pt2
     """
-    if output.exists() and Path(model).exists() and output.samefile(model):
-        raise OptionError(f"{output} is the model itself. Save the part under another name.")
+    refuse_overwriting([output], [model])
     source = load(model)
     import torch
 

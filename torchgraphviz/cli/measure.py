@@ -1,44 +1,29 @@
 """`torchgraphviz measure`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from torchgraphviz.analysis.bind import Sizes, bind_sizes
-from torchgraphviz.api import FORMATS, write_report
-from torchgraphviz.cli.options import progress
-from torchgraphviz.cli.running import (
-    TRUST,
-    Ranges,
-    batches_for,
-    input_options,
-    json_text,
-    load_model,
-    metric_option,
-    require_one_source,
-)
+from torchgraphviz.analysis.bind import Sizes
+from torchgraphviz.analysis.coverage import packed_size
+from torchgraphviz.cli import running
 from torchgraphviz.errors import OptionError
-from torchgraphviz.run import measure
-from torchgraphviz.write.files import output_paths
+from torchgraphviz.ir.measurement import Measurement, plain_text
+from torchgraphviz.ir.text import bytes_text, counted
+from torchgraphviz.run import measure_each
 
 
-@click.command("measure", epilog=TRUST)
-@click.argument("path", metavar="MODEL")
-@input_options
-@click.option(
-    "--batches", "count", type=click.IntRange(1), help="How many random batches; 4 by default."
-)
-@click.option("--reference", metavar="FLOAT", help="The float model, for accumulated error.")
-@metric_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("-o", "--output", metavar="STEM", help="Also write the shaded diagram and workbook.")
-@click.option("-f", "--formats", metavar="svg,xlsx", help="For -o, as in the draw command.")
+@click.command("measure", epilog=running.TRUST)
+@click.argument("paths", nargs=-1, required=True, metavar="MODEL...")
+@running.input_options
+@running.report_options
 def command(
-    path: str,
+    paths: list[str],
     files: list[Path],
     is_random: bool,
     seed: int,
-    ranges: Ranges,
+    ranges: running.Ranges,
     method: str | None,
     sizes: Sizes,
     count: int | None,
@@ -47,29 +32,60 @@ def command(
     as_json: bool,
     output: str | None,
     formats: str | None,
+    title: str | None,
 ) -> None:
-    """Give the error of every quantized tensor, worst first.
+    """Give the error of the output and of every quantized tensor.
 
-    Repeat --inputs for more batches, or stack them along an extra first axis.
+    Several models get a row each, with their packed size and output metrics. Repeat --inputs for
+    more batches, or stack them along an extra first axis.
 
     \b
     Examples:
       torchgraphviz measure model.pt2 --inputs x.npz --reference float.pt2
       torchgraphviz measure model.pt2 --inputs a.npz --inputs b.npz -o out/error
+      torchgraphviz measure int4.pt2 int8.pt2 --inputs x.npz --reference float.pt2 --metric kl
     """
-    require_one_source(files, is_random, ranges)
-    if count and not is_random:
-        raise OptionError("--batches is for random inputs. Leave it out, or use --random.")
+    running.require_one_source(files, is_random, ranges)
+    running.require_report_options(count, is_random, output, formats, [*paths, *files, reference])
+    if len(paths) > 1 and output is not None:
+        raise OptionError("-o draws one model. Give one, or redirect the table to a file.")
+    if len(paths) > 1 and reference is None:
+        raise OptionError("Several models need one thing to be compared with. Give --reference.")
+    models = [running.load_model(path, method, sizes) for path in paths]
+    batches = running.batches_for(models[0], files, count, seed, ranges)
+    found = measure_each(models, batches, reference=reference, metric=metric)
+    if len(paths) > 1:
+        rows = list(zip(paths, (packed_size(model.graph) for model in models), found, strict=True))
+        click.echo(_json(rows) if as_json else _table(rows))
+        return
+    click.echo(running.json_text(running.json_fields(found[0])) if as_json else found[0].text())
     if output is not None:
-        output_paths(output, formats, FORMATS, ())
-    elif formats:
-        raise OptionError("--formats is for the files that -o writes. Give -o STEM as well.")
-    model = load_model(path, method, sizes)
-    batches = batches_for(model, files, count, seed, ranges)
-    measurement = measure(model, batches, reference=reference, metric=metric)
-    click.echo(json_text(measurement) if as_json else measurement.text())
-    if output is not None:
-        with progress("Drawing"):
-            graph = bind_sizes(model.graph, sizes)
-            report = write_report(graph, output, formats, measurement=measurement)
-        click.echo(f"Wrote {', '.join(map(str, report.files.values()))}", err=True)
+        running.write_files(models[0], output, formats, measurement=found[0], title=title)
+
+
+_Row = tuple[str, int | None, Measurement]
+
+
+def _json(rows: Sequence[_Row]) -> str:
+    models = [
+        {"model": path, "packed_bytes": size, **running.json_fields(found)}
+        for path, size, found in rows
+    ]
+    return running.json_text({"models": models})
+
+
+def _table(rows: Sequence[_Row]) -> str:
+    """Each metric is that of the model's worst output."""
+    labels = list(dict.fromkeys(metric.label for *_, found in rows for metric in found.metrics))
+    table = [["model", "packed size", *labels]]
+    for path, size, found in rows:
+        worst = {metric.label: metric.value_text for metric in reversed(found.metrics)}
+        table.append(
+            [
+                path,
+                "unknown" if size is None else bytes_text(size),
+                *(worst.get(label, "") for label in labels),
+            ]
+        )
+    heading = f"{counted(len(rows), 'model')} against the reference, on {rows[0][2].data_text}."
+    return plain_text([heading], table, [])

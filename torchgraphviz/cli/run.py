@@ -1,5 +1,6 @@
 """`torchgraphviz run`."""
 
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +9,18 @@ import numpy as np
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.cli.options import progress
-from torchgraphviz.cli.running import TRUST, Ranges, input_options, load_model, require_one_source
+from torchgraphviz.cli.running import (
+    TRUST,
+    Ranges,
+    batches_for,
+    input_options,
+    load_model,
+    require_one_source,
+)
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.listing import aligned
 from torchgraphviz.ir.text import counted, number_text, printable, shape_text
+from torchgraphviz.write.files import refuse_overwriting
 
 if TYPE_CHECKING:
     from torchgraphviz.run.golden import Expectation
@@ -27,7 +36,9 @@ _TOLERANCE = click.FloatRange(0)
 @click.option(
     "--node", "keys", multiple=True, metavar="ID", help="Also this tensor, or 'all'. Repeatable."
 )
-@click.option("-o", "--output", type=Path, metavar="OUT.npz", help="Save the values.")
+@click.option(
+    "-o", "--output", type=Path, metavar="OUT.npz", help="Save the values, as .npz or .npy."
+)
 @click.option(
     "--expect",
     type=Path,
@@ -67,16 +78,15 @@ def command(
       torchgraphviz run model.pt2 --random --range image=0..1 --profile
     """
     require_one_source(files, is_random, ranges)
-    if len(files) > 1:
-        raise OptionError("run takes one batch. Give --inputs once.")
+    refuse_overwriting([output], [path, *files, expect])
     model = load_model(path, method, sizes)
     from torchgraphviz.run import arrays, golden, profiling, recording
-    from torchgraphviz.run.random_inputs import RandomBatches
 
-    if is_random:
-        inputs = model.signature.checked(next(iter(RandomBatches(model, 1, seed, ranges))))
-    else:
-        inputs = model.signature.checked(arrays.inputs_in(files[0], model.signature))
+    if output:
+        arrays.require_writable(output)
+    inputs, *more = islice(model.signature.batches(batches_for(model, files, 1, seed, ranges)), 2)
+    if more:
+        raise OptionError("run takes one batch. Give --inputs once, with one batch in it.")
     named = recording.named_ids(model, keys)
     expected = golden.expectations(expect, model) if expect else []
     with progress("Running"):

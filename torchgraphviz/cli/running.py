@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from torchgraphviz.analysis.bind import Sizes
+from torchgraphviz.analysis.bind import Sizes, bind_sizes
+from torchgraphviz.api import DEFAULT_FORMATS, FORMATS, write_report
 from torchgraphviz.cli.options import progress, size_options
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.measurement import METRICS
 from torchgraphviz.run import require_torch
+from torchgraphviz.write.files import output_paths, refuse_overwriting
 
 if TYPE_CHECKING:
     from torchgraphviz.run.model import Model
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 TRUST = (
     "This command loads the model with torch, and running a model file trusts it: the file can "
-    "run any code on this computer. draw, dump, check and diff never do."
+    "run any code on this computer. draw and dump never do, nor check and diff without inputs."
 )
 Ranges = dict[str, tuple[float, float]]
 JSON_INFINITY = 999.0
@@ -43,7 +45,8 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
             multiple=True,
             type=Path,
             metavar="X.npz",
-            help="Arrays named after the inputs, or unnamed and in order.",
+            help="Arrays named after the inputs, or in order: .npz, .npy, .pt, .safetensors, "
+            "or a .raw file or .txt list of them.",
         ),
         click.option("--random", "is_random", is_flag=True, help="Use seeded random inputs."),
         click.option(
@@ -67,6 +70,53 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def report_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Passes `count`, `reference`, `metric`, `as_json`, `output`, `formats` and `title`."""
+    options: list[Callable[..., Any]] = [
+        click.option(
+            "--batches",
+            "count",
+            type=click.IntRange(1),
+            help=f"How many random batches; {_RANDOM_BATCHES} by default.",
+        ),
+        click.option("--reference", metavar="FLOAT", help="The float model, to compare with."),
+        metric_option,
+        click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+        click.option(
+            "-o", "--output", metavar="STEM", help="Also write the shaded diagram and workbook."
+        ),
+        click.option("-f", "--formats", metavar="svg,xlsx", help="For -o, as in the draw command."),
+        click.option("--title", help="For -o: the heading, in place of the model's name."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def require_report_options(
+    count: int | None,
+    is_random: bool,
+    output: str | None,
+    formats: str | None,
+    read: Sequence[object],
+) -> None:
+    """`read` holds the job's input files. Mistakes are found before the long work starts."""
+    if count and not is_random:
+        raise OptionError("--batches is for random inputs. Leave it out, or use --random.")
+    if output is not None:
+        refuse_overwriting(output_paths(output, formats, FORMATS, DEFAULT_FORMATS).values(), read)
+    elif formats:
+        raise OptionError("--formats is for the files that -o writes. Give -o STEM as well.")
+
+
+def write_files(model: "Model", output: str, formats: str | None, **shown: Any) -> None:
+    with progress("Drawing"):
+        report = write_report(
+            bind_sizes(model.graph, model.signature.sizes), output, formats, **shown
+        )
+    click.echo(f"Wrote {', '.join(map(str, report.files.values()))}", err=True)
 
 
 def require_one_source(files: Sequence[Path], is_random: bool, ranges: Ranges) -> None:
@@ -122,8 +172,8 @@ def json_fields(result: Any) -> dict[str, Any]:
     return asdict(result, dict_factory=finite)
 
 
-def json_text(result: Any) -> str:
-    return json.dumps(json_fields(result), indent=1, allow_nan=False)
+def json_text(fields: object) -> str:
+    return json.dumps(fields, indent=1, allow_nan=False)
 
 
 def _range(text: str) -> tuple[str, tuple[float, float]]:

@@ -1,39 +1,94 @@
-"""Tensors to and from `.npz` files."""
+"""Tensors to and from files: numpy's, torch's, safetensors and Qualcomm's raw ones."""
 
 import re
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import ml_dtypes
 import numpy as np
 import torch
 
-from torchgraphviz.errors import ReadError
+from torchgraphviz.errors import OptionError, ReadError
 from torchgraphviz.ir.dtypes import Array, numpy_dtype, widened
+from torchgraphviz.ir.text import type_text
 from torchgraphviz.readers.torch_values import array_of, torch_name
 from torchgraphviz.run.signature import Inputs, Signature
 from torchgraphviz.write.files import replacing
 
+_Item = TypeVar("_Item")
+_NUMBERS = (torch.Tensor, np.ndarray, bool, int, float)
+
 
 def read_arrays(path: Path) -> dict[str, Array]:
+    """By name. Those without one are called `arr_0`, `arr_1` and so on, as by `numpy.savez`."""
+    read, cure = _READERS.get(path.suffix.lower(), (_numpy_file, "Write it with numpy.savez."))
     try:
-        with path.open("rb") as file:
-            archive = np.load(file, allow_pickle=False)
-            return {"arr_0": archive} if isinstance(archive, np.ndarray) else dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        found = read(path)
+    except ImportError as error:
+        raise ReadError(f"Reading {path} needs {error.name}. Install it.") from error
+    except Exception as error:  # each library has its own errors for a damaged file
         cause = getattr(error, "strerror", None) or "it is damaged, or holds more than numbers"
-        raise ReadError(f"Cannot read {path}: {cause}. Write it with numpy.savez.") from error
+        raise ReadError(f"Cannot read {path}: {cause}. {cure}") from error
+    if not isinstance(found, Mapping):
+        listed = found if isinstance(found, list | tuple) else [found]
+        found = {f"arr_{place}": value for place, value in enumerate(listed)}
+    if nested := [key for key, value in found.items() if not isinstance(value, _NUMBERS)]:
+        raise ReadError(
+            f"{nested[0]!r} in {path} is not a tensor. Save a flat list or dict of them."
+        )
+    return {str(key): as_array(value) for key, value in found.items()}
+
+
+def _numpy_file(path: Path) -> dict[str, Array]:
+    with path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    # numpy's files keep no more of bfloat16 than that it is two bytes wide.
+    return {
+        key: widened(a.view(ml_dtypes.bfloat16)) if a.dtype == "V2" else a
+        for key, a in arrays.items()
+    }
+
+
+_READERS: Mapping[str, tuple[Callable[[Path], Any], str]] = {
+    **dict.fromkeys(
+        (".pt", ".pth"),
+        (
+            partial(torch.load, map_location="cpu", weights_only=True),
+            "Save plain tensors with torch.save.",
+        ),
+    ),
+    ".safetensors": (
+        lambda path: import_module("safetensors.torch").load_file(path),
+        "Save it again.",
+    ),
+    ".raw": (partial(np.fromfile, dtype=np.float32), "Write float32 values with ndarray.tofile."),
+}
 
 
 def write_arrays(path: Path, values: Mapping[str, Any]) -> None:
+    arrays = {name: as_array(value) for name, value in values.items() if value is not None}
+    if path.suffix.lower() == ".npy":
+        if len(arrays) != 1:
+            raise OptionError(f"{path} can hold one array, but there are {len(arrays)}. Use .npz.")
+        with replacing(path) as draft, draft.open("wb") as file:
+            np.save(file, *arrays.values(), allow_pickle=False)
+        return
     # `numpy.savez` would take a tensor called `file` for its own argument.
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name, value in values.items():
-            if value is not None:
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                    np.save(entry, as_array(value), allow_pickle=False)
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, array, allow_pickle=False)
+
+
+def require_writable(path: Path) -> None:
+    """An `.npz` under the name of another format that we read would not open again."""
+    if path.suffix.lower() in _READERS:
+        raise OptionError(f"Values are saved as .npz or .npy, not as {path.suffix}. Rename {path}.")
 
 
 def as_array(value: Any) -> Array:
@@ -46,21 +101,22 @@ def as_array(value: Any) -> Array:
     return array if value.dtype == torch.float16 else widened(array)
 
 
-def by_position(arrays: Mapping[str, Array], names: list[str]) -> dict[str, Array]:
+def by_position(arrays: Mapping[str, _Item], names: list[str]) -> dict[str, _Item]:
     """`numpy.savez` calls its unnamed arguments `arr_0`, `arr_1` and so on."""
     places = {key: int(key[4:]) for key in arrays if re.fullmatch(r"arr_[0-9]{1,6}", key)}
     renamed = {key: names[place] for key, place in places.items() if place < len(names)}
     return {renamed.get(key, key): array for key, array in arrays.items()}
 
 
-def inputs_in(path: Path, signature: Signature) -> Inputs:
-    free = [name for name in signature.inputs if name not in signature.fixed]
-    return by_position(read_arrays(path), free)
-
-
 def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
     """One batch, or several if every array has one more axis in front than its input."""
-    arrays = inputs_in(path, signature)
+    free = [name for name in signature.inputs if name not in signature.fixed]
+    if path.suffix.lower() in (".raw", ".txt"):
+        for files in [{"arr_0": path}] if path.suffix.lower() == ".raw" else _input_list(path):
+            named = by_position(files, free)
+            yield {name: _raw(file, name, signature) for name, file in named.items()}
+        return
+    arrays = by_position(read_arrays(path), free)
     shapes = [getattr(signature.inputs.get(name), "shape", None) for name in arrays]
     pairs = zip(arrays.values(), shapes, strict=True)
     is_stacked = all(shape is not None and a.ndim == len(shape) + 1 for a, shape in pairs)
@@ -72,3 +128,28 @@ def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
         raise ReadError(f"The arrays in {path} must stack equally many batches, but {counts}.")
     for batch in zip(*arrays.values(), strict=True):
         yield dict(zip(arrays, batch, strict=True))
+
+
+def _input_list(path: Path) -> Iterator[dict[str, Path]]:
+    """Qualcomm's: a line for each batch, of `file` or `name:=file` for each input."""
+    for line in path.read_text("utf-8", "replace").splitlines():
+        if line.strip() and not line.startswith(("#", "%")):
+            parts = (entry.rpartition(":=") for entry in line.split())
+            yield {
+                name or f"arr_{i}": path.parent / file for i, (name, _, file) in enumerate(parts)
+            }
+
+
+def _raw(path: Path, name: str, signature: Signature) -> Array:
+    """Bare numbers, with the input's dtype and shape. One dynamic size follows from the rest."""
+    if name not in signature.inputs:
+        raise OptionError(f"No input is called {name!r}. The model takes {signature}.")
+    tensor = signature.bound({}).tensor[signature.inputs[name].id]
+    shape = [size if isinstance(size, int) else -1 for size in tensor.shape or ()]
+    try:
+        return np.frombuffer(path.read_bytes(), numpy_dtype(tensor.dtype or "")).reshape(shape)
+    except ValueError:
+        raise ReadError(
+            f"The {path.stat().st_size:,} bytes of {path} do not make input {name}, which is "
+            f"{type_text(tensor)}. Write that dtype, and bind dynamic sizes with --shape."
+        ) from None
