@@ -12,7 +12,7 @@ from openpyxl.utils import get_column_letter
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement, TensorError
 from torchgraphviz.ir.op import id_order
-from torchgraphviz.write.sheets import SCALE_FORMAT, Book, Column
+from torchgraphviz.write.sheets import SCALE_FORMAT, Book, Column, add_chart
 
 _COLUMNS = (
     Column("id", 7),
@@ -20,7 +20,7 @@ _COLUMNS = (
     Column("module", 24),
     Column("kind"),
     Column("rank", 6),
-    Column("local_sqnr_db", number_format="0.0"),
+    Column("local_sqnr_db", number_format="0.0", is_sqnr=True),
     Column("total_sqnr_db", number_format="0.0"),
     Column("rmse_over_scale", number_format="0.000"),
     Column("clipped_share", number_format="0.00%"),
@@ -31,13 +31,14 @@ _COLUMNS = (
     Column("observed_max"),
     Column("real_min"),
     Column("real_max"),
+    Column("clipping_sqnr_db", number_format="0.0"),
     Column("note", 34),
     Column("chart_local", number_format="0.0"),
     Column("chart_total", number_format="0.0"),
 )
 _SERIES: tuple[tuple[str, Any, str], ...] = (
     ("local", "circle", "0969DA"),
-    ("total", "diamond", "CF222E"),
+    ("total", "diamond", "8250DF"),
 )
 
 
@@ -58,7 +59,7 @@ def add_error_sheet(book: Book, graph: Graph, measurement: Measurement) -> None:
             title = f"SQNR of {kind} on {measurement.data_text}"
             has_total = any(error.total_sqnr_db is not None for error in errors)
             chart = _chart(sheet, places[0] + 2, places[-1] + 2, title, has_total)
-            sheet.add_chart(chart, f"{get_column_letter(len(_COLUMNS) + 2)}{top}")
+            add_chart(sheet, chart, f"{get_column_letter(len(_COLUMNS) + 2)}{top}")
             top += 22
 
 
@@ -80,12 +81,13 @@ def _row(rank: int, error: TensorError, graph: Graph, measurement: Measurement) 
         summary.scale_min if summary and summary.count == 1 else None,
         *(error.observed_min, error.observed_max),
         *((summary.real_min, summary.real_max) if summary else (None, None)),
+        error.clipping_sqnr_db if error.clipped_share else None,
         "; ".join(note for note, applies in notes.items() if applies),
-        *map(_plotted, (local, error.total_sqnr_db)),
+        *map(plotted, (local, error.total_sqnr_db)),
     ]
 
 
-def _plotted(sqnr: float | None) -> float | None:
+def plotted(sqnr: float | None) -> float | None:
     """A chart draws the text `inf` as 0 dB, which is right only for the worst of values."""
     return None if sqnr is None or sqnr == math.inf else 0 if sqnr == -math.inf else sqnr
 
@@ -99,7 +101,6 @@ def _chart(sheet: Any, first: int, last: int, title: str, has_total: bool) -> An
         chart.series.append(series)
     chart.set_categories(Reference(sheet, 1, first, 1, last))
     chart.title, chart.width, chart.height = title, 24, 10
-    chart.title.overlay, chart.legend.position = False, "b"
+    chart.legend.position = "b"
     chart.y_axis.title, chart.x_axis.tickLblPos = "dB; lower is worse", "low"
-    chart.x_axis.delete = chart.y_axis.delete = False
     return chart
