@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.blame import Blame
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement, Metric
 from torchgraphviz.loading import DataFiles, collector_paused, data_paths, read
@@ -39,7 +40,7 @@ def draw_graph(
     reference: object = None,
     method: str | None = None,
     metric: Metric | None = None,
-    measurement: Measurement | None = None,
+    measurement: Measurement | Blame | None = None,
     title: str | None = None,
     names: object = None,
     weights: DataFiles = (),
@@ -61,7 +62,7 @@ def draw_graph(
         reference: The float program to measure accumulated error against. Needs `inputs`.
         method: Which of a program manager's methods to run `inputs` through.
         metric: What to judge the output by, as in `measure`. Needs `inputs` or `measurement`.
-        measurement: What `measure` returned for this program, to show without running it again.
+        measurement: What `measure` or `blame` returned for this program, to show it.
         title: The heading of every file, in place of the model's name.
         names: For a `.pte` or QNN's wrappers, the ETRecord or program that gives their modules.
         weights: For a `.pte`, the `.ptd` files that do not lie beside it.
@@ -90,12 +91,14 @@ def draw_graph(
         measurement = measure(program, inputs, reference=reference, method=method, metric=metric)
     elif measurement is not None:
         _require_measurement_of(graph, measurement)
-        measurement = measurement if metric is None else _led_by(metric, measurement)
+        if metric is not None:
+            measurement = _led_by(metric, measurement)
     return write_report(
         graph,
         path,
         formats,
-        measurement=measurement,
+        measurement=measurement if isinstance(measurement, Measurement) else None,
+        blame=measurement if isinstance(measurement, Blame) else None,
         view=view,
         focus=focus,
         channels=channels,
@@ -112,6 +115,7 @@ def write_report(
     formats: str | Iterable[str] | None = None,
     *,
     measurement: Measurement | None = None,
+    blame: Blame | None = None,
     view: str = "auto",
     focus: str | int | None = None,
     channels: str = "auto",
@@ -132,11 +136,21 @@ def write_report(
         more_sheets = [*more_sheets, partial(add_error_sheet, graph=graph, measurement=measurement)]
         summary += f" · output {measurement.score}" if measurement.score else ""
         summary += " · error measured on random data" if measurement.is_random else ""
+    if blame:
+        from torchgraphviz.view.error_marks import blame_marks
+        from torchgraphviz.write.blame_sheet import add_blame_sheet
+
+        marks += blame_marks(blame)
+        more_sheets = [*more_sheets, partial(add_blame_sheet, blame=blame)]
+        summary += f" · output {blame.against_reference or blame.whole}" if blame.whole else ""
+        summary += " · differs from its reference unquantized" if blame.departure else ""
+        summary += " · blamed on random data" if blame.is_random else ""
     contents = Contents(
         replace(graph, name=title) if title else graph,
         summary,
         marks=marks,
         findings=findings,
+        blame=blame,
         measurement=measurement,
         view=view,
         focus=focus,
@@ -151,19 +165,22 @@ def write_report(
 
 def _require_measurement_of(graph: Graph, measurement: object) -> None:
     """Errors are placed by id, so those of another program would land on the wrong tensors."""
-    if not isinstance(measurement, Measurement):
+    if not isinstance(measurement, Measurement | Blame):
         given = type(measurement).__name__
-        raise OptionError(f"measurement= takes the result of measure(), not a {given}.")
+        raise OptionError(f"measurement= takes the result of measure() or blame(), not a {given}.")
     for error in measurement.tensors:
         tensor = graph.tensor.get(error.id)
-        if not tensor or tensor.name != error.name or error.encoding_index >= len(tensor.encodings):
+        index = getattr(error, "encoding_index", 0)
+        if not tensor or tensor.name != error.name or index >= len(tensor.encodings):
             raise OptionError(
                 f"The measurement is of another program: this one has no quantized tensor "
                 f"{error.id} {error.name}. Measure this one, or pass inputs=."
             )
 
 
-def _led_by(metric: Metric, measurement: Measurement) -> Measurement:
+def _led_by(metric: Metric, measurement: Measurement | Blame) -> Measurement:
+    if isinstance(measurement, Blame):
+        raise OptionError("The ranking has its metric already. Pass metric= to blame() instead.")
     called = getattr(metric, "__name__", type(metric).__name__)
     name = metric if isinstance(metric, str) else f"{called}()"
     chosen = [each for each in measurement.metrics if each.name == name]

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from torchgraphviz.errors import TorchGraphvizError
+from torchgraphviz.ir.blame import Blame
 from torchgraphviz.ir.measurement import Measurement, Metric
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-__all__ = ["extract", "measure", "measure_each"]
+__all__ = ["blame", "extract", "measure", "measure_each"]
 
 
 def extract(
@@ -82,6 +83,39 @@ def measure_each(
     with plain_torch():
         models = [opened_model(program, method) for program in programs]
         return measured(models, batches, opened_reference(reference, models[0]), metric, progress)
+
+
+def blame(
+    program: object,
+    batches: object,
+    *,
+    reference: object = None,
+    metric: Metric | None = None,
+    top: int = 10,
+    method: str | None = None,
+    progress: bool | None = None,
+) -> Blame:
+    """Rank the quantized activations and weights by what each does to the output, and say why.
+
+    Args:
+        program: As for `measure`.
+        batches: As for `measure`.
+        reference: The float program or `nn.Module`. It supplies the float weights that the
+            program has lost, and shows whether the two differ even without quantization.
+        metric: What to rank by, as for `measure`. Use `kl` for a language model.
+        top: How many entries to confirm and explain.
+        method: Which of several methods to run.
+        progress: Whether to show progress bars. By default, only on a terminal.
+    """
+    require_torch()
+    from torchgraphviz.run.blaming.search import Search
+    from torchgraphviz.run.isolation import plain_torch
+    from torchgraphviz.run.model import opened_model
+    from torchgraphviz.run.reference import opened_reference
+
+    with plain_torch():
+        model = opened_model(program, method)
+        return Search(model, opened_reference(reference, model), metric, top, progress).run(batches)
 
 
 def require_torch() -> None:

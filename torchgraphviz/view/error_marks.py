@@ -1,6 +1,7 @@
-"""Shades the cards of a picture by measured error."""
+"""Shades the cards of a picture by measured error, or by blame."""
 
-from torchgraphviz.ir.measurement import Measurement, TensorError
+from torchgraphviz.ir.blame import Blame
+from torchgraphviz.ir.measurement import Measurement, TensorError, decibels_text
 from torchgraphviz.view.marks import Mark
 
 GOOD_DB, BAD_DB = 40.0, 10.0
@@ -20,20 +21,34 @@ def error_marks(measurement: Measurement) -> list[Mark]:
     ]
 
 
+def blame_marks(blame: Blame) -> list[Mark]:
+    """The shade follows the output's SQNR, but never against the order of the ranking."""
+    marks, heat = [], 1.0
+    for rank, entry in enumerate(blame.tensors, 1):
+        if entry.alone_sqnr_db is not None:
+            heat = min(heat, _heat(entry.alone_sqnr_db) if rank > 1 else 1.0)
+        cause = f", {entry.cause_kind}" if entry.cause_kind else ""
+        text = f"{_label(entry.id, entry.name)} blame #{rank}{cause}: output {entry.alone_text}"
+        marks.append(Mark(entry.id, "info", text, heat))
+    return marks
+
+
+def _label(id: str, name: str) -> str:
+    """A card holds several tensors, and shows the ids of its ops but not those of its weights."""
+    slot = name.rpartition(".")[2]
+    return slot if slot in ("weight", "bias") else id
+
+
 def _heat(sqnr: float) -> float:
     return min(max((GOOD_DB - sqnr) / (GOOD_DB - BAD_DB), 0.0), 1.0)
 
 
 def _text(tensor: TensorError, sqnr: float) -> str:
-    # A card holds several tensors, and shows the ids of its ops but not those of its weights.
-    slot = tensor.name.rpartition(".")[2]
-    parts = [f"{slot if slot in ('weight', 'bias') else tensor.id} SQNR {_decibels(sqnr)}"]
-    if tensor.total_sqnr_db is not None and _decibels(tensor.total_sqnr_db) != _decibels(sqnr):
-        parts.append(f"total {_decibels(tensor.total_sqnr_db)}")
+    parts = [f"{_label(tensor.id, tensor.name)} SQNR {decibels_text(sqnr)}"]
+    if tensor.total_sqnr_db is not None and decibels_text(tensor.total_sqnr_db) != decibels_text(
+        sqnr
+    ):
+        parts.append(f"total {decibels_text(tensor.total_sqnr_db)}")
     if (share := tensor.clipped_share or 0) >= _NOTABLE_CLIPPING:
         parts.append(f"{share:.1%} clipped")
     return ", ".join(parts)
-
-
-def _decibels(sqnr: float) -> str:
-    return "exact" if sqnr == float("inf") else f"{sqnr:.1f} dB"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from torchgraphviz.ir.blame import Blame
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement
@@ -22,6 +23,7 @@ class Contents:
     marks: Sequence[Mark] = ()
     findings: Sequence[Finding] = ()
     measurement: Measurement | None = None
+    blame: Blame | None = None
     difference: "Difference | None" = None
     view: str = "auto"
     focus: str | int | None = None

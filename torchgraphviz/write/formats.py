@@ -29,7 +29,10 @@ def _markdown(path: Path, contents: Contents) -> None:
     if contents.difference is None:
         from torchgraphviz.write.markdown import model_markdown
 
-        write_file(path, model_markdown(contents.graph, contents.findings, contents.measurement))
+        write_file(
+            path,
+            model_markdown(contents.graph, contents.findings, contents.measurement, contents.blame),
+        )
     else:
         from torchgraphviz.write.diff_markdown import diff_markdown
 

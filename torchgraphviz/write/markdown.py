@@ -4,15 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops, headline, packed_size
+from torchgraphviz.ir.blame import Blame
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import LOCAL_ERROR_NOTE, Measurement, share_text
 from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import bytes_text, counted, encoding_text, shape_text
-from torchgraphviz.view.error_marks import error_marks
+from torchgraphviz.view.error_marks import blame_marks, error_marks
 from torchgraphviz.view.grid import LEGEND, Cell, Grid, block_grids
 from torchgraphviz.view.marks import finding_marks
+from torchgraphviz.write.blame_markdown import blame_blocks
 from torchgraphviz.write.markdown_parts import (
     code,
     document,
@@ -32,15 +34,20 @@ _WORST_CELLS = 3
 
 
 def model_markdown(
-    graph: Graph, findings: Sequence[Finding], measurement: Measurement | None = None
+    graph: Graph,
+    findings: Sequence[Finding],
+    measurement: Measurement | None = None,
+    blame: Blame | None = None,
 ) -> str:
     encoded = [tensor for tensor in graph.tensors if tensor.encodings]
     marks = finding_marks(findings) + (error_marks(measurement) if measurement else [])
+    marks += blame_marks(blame) if blame else []
     return document(
         [
             f"## {text(graph.name, 100)}",
             *(_quality(graph, measurement) if measurement else []),
             f"**{text(headline(graph, findings))}**",
+            *(blame_blocks(blame) if blame else []),
             *(findings_blocks("Findings", findings) if findings else ["No findings."]),
             *(_worst_tensors(measurement) if measurement else []),
             *_fallbacks(graph),

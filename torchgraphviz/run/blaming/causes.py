@@ -1,0 +1,232 @@
+"""What may be wrong with a rounding, each with a remedy that removes that and nothing else.
+
+The evidence only proposes a cause. It is given once a run with its remedy has shrunk the damage.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchgraphviz.ir.blame import CauseKind
+from torchgraphviz.ir.dtypes import is_float
+from torchgraphviz.ir.measurement import clipping_advice, share_text
+from torchgraphviz.ir.text import counted, dtype_text, number_text, range_text
+from torchgraphviz.run.blaming.evidence import Evidence
+from torchgraphviz.run.editing import Rounded
+from torchgraphviz.run.grids import Grid, fitted_grid
+
+_WORTH_A_RUN = 1.5
+"""How much finer a remedy must make the step."""
+_MOST_OUTLIERS = 8
+_FEW = 8
+"""Outliers are at most one in this many of an axis's indices."""
+_SMALLEST_GROUP = 16
+
+
+class Remedy(NamedTuple):
+    kind: CauseKind
+    seen: str
+    change: str
+    """The subject of a sentence that goes on with "gives 40 dB"."""
+    requantize: Callable[[Tensor, Tensor, Grid], Tensor]
+    """From the values, the program's rounding of them, and its grid."""
+    advice: str = ""
+
+    def __call__(self, rounded: Rounded) -> Tensor:
+        grid = rounded.written
+        return self.requantize(rounded.values, rounded.restored, grid) if grid else rounded.restored
+
+
+def remedies(evidence: Evidence, sharing: Sequence[Evidence]) -> Iterator[Remedy]:
+    """The most particular first. `sharing` holds the other tensors that have this scale."""
+    if (grid := evidence.grid) is None:
+        return
+    found = [_mismatch(evidence), _clipping(evidence, grid)]
+    if not is_float(grid.encoding.dtype):
+        if grid.encoding.scheme == "per-tensor":
+            found.insert(1, _stretched(evidence, grid, sharing))
+        group, outliers = _group(evidence, grid), _outliers(evidence, grid)
+        # A weight can simply be given more scales, which an activation cannot.
+        found += [group, outliers]
+    yield from filter(None, [*found, _bits(grid)])
+
+
+def _mismatch(evidence: Evidence) -> Remedy | None:
+    if evidence.off_grid_noise <= evidence.noise / 4 < math.inf:
+        return None
+    if evidence.rounding.read != evidence.rounding.written:
+        seen = "Its dequantize has other parameters than its quantize"
+    elif evidence.rounding.source is None:
+        seen = "Its stored numbers are not those that its float values round to"
+    else:
+        seen = (
+            "The dequantize does not give back what the encoding says, as its dtype is too narrow"
+        )
+    return Remedy("mismatch", seen, "Exact rounding", lambda values, _, grid: grid.nearest(values))
+
+
+def _clipping(evidence: Evidence, grid: Grid) -> Remedy | None:
+    if not evidence.clipped or evidence.clipping_noise < evidence.noise / 100:
+        return None
+    share = share_text(evidence.clipped / evidence.count)
+    seen = f"Clipping of {counted(evidence.clipped, 'value')} ({share})"
+    low, high = evidence.extremes.low, evidence.extremes.high
+    if not grid.scale.ndim and low is not None and high is not None:
+        low, (start, end) = min(low, evidence.lowest_mask), map(float, grid.ends())
+        reached, limit = (high, end) if high - end > start - low else (low, start)
+        seen += f": it reaches {number_text(reached)} where its range ends at {number_text(limit)}"
+    cut_by = evidence.extremes.cut_by(grid)
+    advice = clipping_advice(cut_by) if cut_by or not evidence.tensor.is_weight else ""
+
+    def unclipped(values: Tensor, restored: Tensor, grid: Grid) -> Tensor:
+        return values.where(grid.is_outside(grid.split(values)).reshape(grid.shape), restored)
+
+    return Remedy("clipping", seen, "Not clipping", unclipped, advice)
+
+
+def _stretched(evidence: Evidence, grid: Grid, sharing: Sequence[Evidence]) -> Remedy | None:
+    """The range is wider than the values need, because of a mask, a neighbour or calibration."""
+    low, high = evidence.extremes.low, evidence.extremes.high
+    if low is None or high is None or _gain(grid, low, high) < _WORTH_A_RUN:
+        return None
+
+    def refitted(values: Tensor, _: Tensor, grid: Grid) -> Tensor:
+        rounded, is_mask = _fitted(grid, low, high).nearest(values), evidence.is_mask(values)
+        return rounded if is_mask is None else values.where(is_mask, rounded)
+
+    start, end = map(float, grid.ends())
+    own, step = range_text(low, high), number_text(float(grid.scale))
+    if evidence.masked and start < low:
+        seen = f"A mask stretches its range to {number_text(start)}"
+        seen += f", so the other values, {own}, get a step of {step}"
+        advice = "Keep the op in float, or use a mask as small as -20."
+        return Remedy("mask", seen, "A range without the mask", refitted, advice)
+    for other in sharing:
+        ends = other.extremes.low or 0, other.extremes.high or 0
+        if _gain(grid, *ends) * _WORTH_A_RUN <= _gain(grid, low, high):
+            seen = (
+                f"{evidence.tensor.name} spans {own}, but has a scale shared with the larger "
+                f"{other.tensor.id} {other.tensor.name}, {range_text(*ends)}"
+            )
+            return Remedy("shared", seen, "A scale of its own", refitted)
+    seen = f"Its range, {range_text(start, end)}, is far wider than its values, {own}"
+    advice = (
+        ""
+        if evidence.tensor.is_weight
+        else "Look for an outlier or a mask in the calibration data."
+    )
+    return Remedy("range", seen, "A range that fits", refitted, advice)
+
+
+def _outliers(evidence: Evidence, grid: Grid) -> Remedy | None:
+    """A few indices along an axis hold all the values that set the scale."""
+    found = []
+    for axis, (lows, highs) in evidence.slices.items():
+        is_batch = axis == 0 and len(evidence.slices) > 2 and not evidence.tensor.is_weight
+        has_own_scales = (grid.encoding.block_shape(grid.shape) or grid.shape)[axis] == 1
+        if len(lows) >= _FEW and not is_batch and not has_own_scales:
+            peaks, order = torch.maximum(-lows, highs).sort(descending=True)
+            most = min(_MOST_OUTLIERS, len(peaks) // _FEW)
+            # As few as get near to what the most would gain.
+            count = int((peaks[:most] > _WORTH_A_RUN * peaks[most]).sum())
+            if count and peaks[0] > _WORTH_A_RUN * peaks[count] > 0:
+                found.append(
+                    (float(peaks[count]), axis, order[:count], order[count:], float(peaks[0]))
+                )
+    if not found:
+        return None
+    found.sort(key=lambda each: each[0])
+    rest, axis, outliers, others, peak = found[0]
+    low, high = (
+        float(evidence.slices[axis][0][others].min()),
+        float(evidence.slices[axis][1][others].max()),
+    )
+
+    def without_outliers(values: Tensor, _: Tensor, grid: Grid) -> Tensor:
+        indices = outliers[outliers < values.shape[axis]]
+        is_outlier = torch.zeros_like(values, dtype=torch.bool).index_fill_(axis, indices, True)
+        if grid.encoding.scheme == "per-tensor":
+            fitted = _fitted(grid, low, high)
+        else:
+            fitted = grid.fitted_to(
+                grid.split(values.masked_fill(is_outlier, 0)), grid.is_symmetric
+            )
+        return values.where(is_outlier, fitted.nearest(values))
+
+    def named(axis: int, indices: Tensor) -> str:
+        noun = evidence.axis_noun(axis)
+        noun = noun if len(indices) == 1 else f"{noun}s".replace("indexs", "indices")
+        return f"{noun} {', '.join(map(str, sorted(indices.tolist())))}"
+
+    seen = f"Outliers in {named(axis, outliers)}"
+    seen += "".join(f" at {named(each[1], each[2])}" for each in found[1:2])
+    seen += f" reach {number_text(peak)}, where the rest stay within {number_text(rest)}"
+    return Remedy("outliers", seen, "A scale without them", without_outliers)
+
+
+def _group(evidence: Evidence, grid: Grid) -> Remedy | None:
+    """Too many values share a scale."""
+    encoding, block = grid.encoding, grid.encoding.block_shape(grid.shape)
+    is_weight = evidence.tensor.is_weight
+    if block is None or len(block) < 2 or (encoding.is_static and not is_weight):
+        return None
+    if math.prod(block) == math.prod(grid.shape):
+        outputs = [a for a in range(len(block)) if evidence.axis_noun(a) == "output channel"]
+        single = (outputs or [0]) if is_weight else range(len(block) - 1)
+        smaller = tuple(1 if axis in single else size for axis, size in enumerate(block))
+        seen, change = (
+            "Too large a group: one scale serves the whole tensor",
+            f"A scale for each {'output channel' if is_weight else 'token'}",
+        )
+    else:
+        axis = max(range(len(block)), key=block.__getitem__)
+        size = min(32, block[axis] // 4)
+        if size < _SMALLEST_GROUP or not is_weight:
+            return None
+        smaller = tuple(size if each == axis else 1 for each in range(len(block)))
+        seen, change = (
+            f"Too large a group: {math.prod(block):,} values share each scale",
+            f"A group of {size}",
+        )
+
+    def regrouped(values: Tensor, restored: Tensor, grid: Grid) -> Tensor:
+        # A size that spans an axis is given as a symbol, since batches may differ in length.
+        sides = tuple(
+            "all" if side == size > 1 else side for side, size in zip(smaller, shape, strict=True)
+        )
+        fitted = fitted_grid(replace(encoding, axis=None, block=sides), values, grid.is_symmetric)
+        return fitted.nearest(values) if fitted else restored
+
+    shape = grid.shape
+    return Remedy("group", seen, change, regrouped)
+
+
+def _bits(grid: Grid) -> Remedy:
+    bits = grid.encoding.bits or 8
+    more = 8 if bits < 8 else 2 * bits
+
+    def finer(values: Tensor, _: Tensor, grid: Grid) -> Tensor:
+        """Over the same range, so that what was clipped still is."""
+        within = grid.split(values).clamp(*grid.ends())
+        if is_float(grid.encoding.dtype):
+            return within.bfloat16().to(values.dtype).reshape(grid.shape)
+        step = grid.scale / 2 ** (more - bits)
+        return within.div_(step).round_().mul_(step).reshape(grid.shape)
+
+    seen = f"Too few bits: it is {dtype_text(grid.encoding)}"
+    if grid.encoding.scheme == "per-block":
+        seen += f" in groups of {math.prod(grid.encoding.block_shape(grid.shape) or ()):,}"
+    return Remedy("bits", seen, f"Using {more} bits", finer)
+
+
+def _fitted(grid: Grid, low: float, high: float) -> Grid:
+    return grid.fitted(grid.scale.new_tensor(low), grid.scale.new_tensor(high), grid.is_symmetric)
+
+
+def _gain(grid: Grid, low: float, high: float) -> float:
+    """How many times finer the step would be with a range that fits."""
+    return float(grid.scale.double() / _fitted(grid, low, high).scale) if low < high else 0

@@ -1,0 +1,155 @@
+"""What the values of one rounded tensor show, in sums whose size does not depend on the batches."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchgraphviz.ir.blame import Histogram
+from torchgraphviz.ir.families import CONVOLUTIONS, LAYOUT
+from torchgraphviz.ir.flow import upstream
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Operand
+from torchgraphviz.run.editing import Rounded
+from torchgraphviz.run.grids import Grid
+from torchgraphviz.run.roundings import UNBOUNDED, Rounding, activation_bounds
+from torchgraphviz.run.tallies import MASKED, Extremes, Ratio, energy
+
+_BINS = 64
+_LEFT_OUT_BY_SOFTMAX = 64
+"""A score this far below the best of its row has no weight, as under a mask such as -100."""
+
+
+class Evidence:
+    """`glance` sees every batch first, since `study` needs the range for its histogram."""
+
+    def __init__(self, rounding: Rounding, graph: Graph, is_maskable: bool) -> None:
+        self.rounding, self.tensor, self._graph = rounding, graph.tensor[rounding.tensor], graph
+        *_, made = upstream(Operand("", rounding.tensor), graph, LAYOUT)
+        maker = graph.producer(made.tensor)
+        self._is_maskable = is_maskable
+        self._adds_mask = (
+            is_maskable and maker is not None and maker.family in ("add", "where", "masked_fill")
+        )
+        self._bounds = activation_bounds(graph, rounding.tensor)
+        self.extremes, self.local = Extremes(), Ratio()
+        """Both leave out masked values."""
+        self.grid: Grid | None = None
+        self.count = self.masked = self.clipped = 0
+        self.lowest_mask = 0.0
+        self.clipping_noise = self.noise = self.off_grid_noise = 0.0
+        self.slices: dict[int, tuple[Tensor, Tensor]] = {}
+        """For each axis, the lowest and highest value at each of its indices."""
+        self.histogram: Histogram | None = None
+
+    def is_mask(self, values: Tensor) -> Tensor | None:
+        """None if no value is a mask's."""
+        if not self._is_maskable or not values.ndim:
+            return None
+        found = values < MASKED
+        if self._adds_mask:
+            found |= values < values.amax(-1, keepdim=True) - _LEFT_OUT_BY_SOFTMAX
+        return found if found.any() else None
+
+    def glance(self, rounded: Rounded) -> None:
+        """Cheap enough for every activation."""
+        values, restored = self._unmasked(rounded)
+        if rounded.is_first and values.numel():
+            self.extremes.add(values)
+            self.local.compare(values, restored)
+
+    def study(self, rounded: Rounded) -> None:
+        if not rounded.is_first or (self.tensor.is_static and self.count):
+            return
+        if self.tensor.is_static:
+            self.glance(rounded)
+        values, grid = rounded.values, rounded.written
+        self.count += values.numel()
+        if grid is None or grid.qmax == math.inf:
+            return
+        self.grid = grid
+        self._study_error(grid.split(values), grid.split(rounded.restored), grid)
+        is_mask = self.is_mask(values)
+        if is_mask is not None:
+            self.masked += int(is_mask.sum())
+            self.lowest_mask = min(self.lowest_mask, float(values.min()))
+        self._add_slices(values if is_mask is None else values.masked_fill(is_mask, 0))
+        self._add_histogram(values, is_mask, grid)
+
+    def axis_noun(self, axis: int) -> str:
+        """What the indices along an axis are, in the singular."""
+        rank = len(self.tensor.shape or ())
+        readers = self._graph.consumers(self.tensor.id)
+        if self.tensor.is_weight:
+            layouts = (op.spec.weight_layout or "" for op in readers)
+            letters = next(layouts, "").replace("*", "." * max(rank - 2, 0)) + "." * rank
+            return {"O": "output channel", "I": "input channel"}.get(
+                letters[axis], f"axis {axis} index"
+            )
+        *_, made = upstream(
+            Operand("", self.tensor.id),
+            self._graph,
+            {"relu", "clamp", "add", "gelu", "silu", "batch_norm"},
+        )
+        if any(
+            op and op.family in CONVOLUTIONS for op in (self._graph.producer(made.tensor), *readers)
+        ):
+            return "channel" if axis == 1 else f"axis {axis} index"
+        nouns = {2: ["row", "channel"], 3: ["row", "token", "channel"]}.get(rank)
+        return nouns[axis] if nouns else f"axis {axis} index"
+
+    def _unmasked(self, rounded: Rounded) -> tuple[Tensor, Tensor]:
+        values, restored = rounded.values.detach(), rounded.restored
+        if self._bounds != UNBOUNDED and (grid := rounded.written):
+            values = grid.within(grid.split(values), self._bounds).reshape(grid.shape)
+        is_mask = self.is_mask(values)
+        return (values, restored) if is_mask is None else (values[~is_mask], restored[~is_mask])
+
+    def _study_error(self, values: Tensor, restored: Tensor, grid: Grid) -> None:
+        if self._bounds != UNBOUNDED:
+            values = grid.within(values, self._bounds)
+        error, outside = restored - values, grid.is_outside(values)
+        self.noise += energy(error)
+        if count := int(outside.count_nonzero()):
+            self.clipped += count
+            self.clipping_noise += energy(error[outside])
+        self.off_grid_noise += energy(grid.real(grid.stored(values)).sub_(restored))
+
+    def _add_slices(self, values: Tensor) -> None:
+        for axis in range(values.ndim):
+            others = [each for each in range(values.ndim) if each != axis]
+            low, high = (values.amin(others), values.amax(others)) if others else (values, values)
+            old_low, old_high = self.slices.get(axis, (low, high))
+            # Batches may differ in length.
+            lows, highs = (
+                torch.nn.utils.rnn.pad_sequence(list(pair))
+                for pair in ((low, old_low), (high, old_high))
+            )
+            self.slices[axis] = lows.amin(1), highs.amax(1)
+
+    def _add_histogram(self, values: Tensor, is_mask: Tensor | None, grid: Grid) -> None:
+        has_one_range = grid.encoding.scheme == "per-tensor"
+        if has_one_range:
+            low, high = self.extremes.low or 0.0, self.extremes.high or 0.0
+            range_low, range_high = map(float, grid.ends())
+        else:
+            values = grid.steps(grid.split(values)).reshape(grid.shape)
+            range_low, range_high = grid.qmin, grid.qmax
+            margin = (range_high - range_low) / 8
+            low, high = range_low - margin, range_high + margin
+        if not math.isfinite(high - low) or low == high:
+            return
+        values = values if is_mask is None else values[~is_mask]
+        counts = torch.histc(values.clamp(low, high).nan_to_num_(low), _BINS, low, high).long()
+        if self.histogram:
+            counts += counts.new_tensor(self.histogram.counts)
+        self.histogram = Histogram(
+            unit="value" if has_one_range else "step",
+            low=low,
+            high=high,
+            counts=tuple(counts.tolist()),
+            range_low=range_low,
+            range_high=range_high,
+            step=float(grid.scale) if has_one_range else 1.0,
+            masked=self.masked,
+        )
