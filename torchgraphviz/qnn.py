@@ -26,6 +26,7 @@ class DrawGraph:
     """Writes `filename`.svg and .xlsx, and .dot if `dot_string` is set, all in `directory`.
 
     The workbook opens with the original's `Parameters` and `Scales`, and goes on with our sheets.
+    `names` is the program that the wrappers lower, for module paths and the names of weights.
     """
 
     def __init__(
@@ -34,19 +35,23 @@ class DrawGraph:
         directory: str | os.PathLike[str],
         py_op_wrapper_list: Sequence[Any],
         dot_string: bool = False,
+        *,
+        names: object = None,
     ) -> None:
         self.filename, self.directory = filename, directory
         self.py_op_wrapper_list, self.dot_string = py_op_wrapper_list, dot_string
+        self._names = names
         self.draw()
 
     def draw(self) -> None:
         graph = read(self.py_op_wrapper_list)
+        named = read(graph, names=self._names)
         formats = ["svg", "xlsx", *(["dot"] if self.dot_string else [])]
         # The extension keeps a filename such as "model.png" whole.
         path = os.path.join(self.directory, f"{self.filename}.svg")
         listed = listed_tensors(self.py_op_wrapper_list)
         sheets = [partial(_add_list_sheets, graph=graph, listed=listed)]
-        self.report = write_report(graph, path, formats, channels="all", more_sheets=sheets)
+        self.report = write_report(named, path, formats, channels="all", more_sheets=sheets)
 
     @cached_property
     def dot(self) -> Digraph:

@@ -109,11 +109,15 @@ CONVNET_PER_TENSOR = dict.fromkeys(CONVNET, (TENSOR, 8))
 QAT = {"conv.weight (computed)": (CHANNEL, 8), "fc.weight": (CHANNEL, 8)}
 W8, W4_GROUPS = {"0.weight": (CHANNEL, 8)}, {"0.weight": (BLOCK, 4)}
 BRANCHES = {f"conv{n}.{k}": (CHANNEL, b) for n in (1, 2) for k, b in (("weight", 8), ("bias", 32))}
+TWO_LAYERS = {f"{m}.{k}": (TENSOR, b) for m in "ab" for k, b in (("weight", 8), ("bias", 32))}
 QNN_BLOCK = {"fc.weight": (BLOCK, 4), "fc.bias": (CHANNEL, 32)}
 
 
-def frozen(*forms):
-    return {f"b__frozen_param{index}@0": form for index, form in enumerate(forms)}
+def lowered_from(recipe):
+    """Op wrappers hold no module paths, so their names come from the program that they lower."""
+    if not recipe.endswith("_wrappers"):
+        return None
+    return built(recipe.replace("_per_tensor", "").replace("wrappers", "annotated_ep"))
 
 
 # For each recipe: its quantized weights, the forms of its activations, and where the values are.
@@ -211,7 +215,7 @@ FORMS = {
     ),
     "qnn_8a8w_ep": (BRANCHES, A8, running("qnn_8a8w_ep", r.two_branch)),
     "qnn_8a8w_annotated_ep": (BRANCHES, A8, running("qnn_8a8w_ep", r.two_branch)),
-    "qnn_8a8w_wrappers": (frozen(*BRANCHES.values()), A8, running("qnn_8a8w_ep", r.two_branch)),
+    "qnn_8a8w_wrappers": (BRANCHES, A8, running("qnn_8a8w_ep", r.two_branch)),
     "qnn_16a4w_ep": (
         {"0.weight": (CHANNEL, 4), "0.bias": (CHANNEL, 32)},
         A16,
@@ -222,16 +226,20 @@ FORMS = {
         A16,
         qnn_16a4w,
     ),
-    "qnn_16a4w_wrappers": (frozen((CHANNEL, None), (CHANNEL, 32)), A16, qnn_16a4w),
+    "qnn_16a4w_wrappers": (
+        {"fc.weight": (CHANNEL, None), "fc.bias": (CHANNEL, 32)},
+        A16,
+        qnn_16a4w,
+    ),
     "qnn_16a4w_per_tensor_wrappers": (
-        frozen((TENSOR, None), (TENSOR, 32)),
+        {"fc.weight": (TENSOR, None), "fc.bias": (TENSOR, 32)},
         A16,
         qnn(r.linear_x, scheme="16a4w", per_channel=False),
     ),
     "qnn_block_gm": (QNN_BLOCK, A16, qnn_block),
     "qnn_block_annotated_ep": (QNN_BLOCK, A16, qnn_block),
     "qnn_block_wrappers": (
-        frozen((UNREADABLE, None), (CHANNEL, 32)),
+        {"fc.weight": (UNREADABLE, None), "fc.bias": (CHANNEL, 32)},
         A16,
         lambda: {found for found in qnn_block() if len(found[0]) != 8 * 2},
     ),
@@ -242,17 +250,17 @@ FORMS = {
         qnn(r.split_topk),
     ),
     "qnn_multi_output_wrappers": (
-        frozen((CHANNEL, 8), (CHANNEL, 32), (TENSOR, 8))
-        | {"aten_view_copy_default@0": (TENSOR, 8)},
+        {"input_proj.weight": (CHANNEL, 8), "input_proj.bias": (CHANNEL, 32)}
+        | dict.fromkeys(["_frozen_param2", "aten_view_copy_default@0"], (TENSOR, 8)),
         A8,
         qnn(r.split_topk),
     ),
     "qnn_requantize_annotated_ep": (
-        {f"{m}.{k}": (TENSOR, b) for m in "ab" for k, b in (("weight", 8), ("bias", 32))},
+        TWO_LAYERS,
         A8 | A16,
         qnn_requantize,
     ),
-    "qnn_requantize_wrappers": (frozen(*[(TENSOR, 8), (TENSOR, 32)] * 2), A8 | A16, qnn_requantize),
+    "qnn_requantize_wrappers": (TWO_LAYERS, A8 | A16, qnn_requantize),
     "cond_qdq_inside_ep": (
         {"w": (CHANNEL, 8)},
         set(),
@@ -301,7 +309,8 @@ def assert_each_tensor_has_its_own(recipe, graph, book):
     pairs = [pair for pair in stated.named_parameters(built(recipe)) if pair[1] in values]
     if "reference" in recipe:  # its scales are spelled as arithmetic, so the plain form names them
         plain = stated.named_parameters(r.convert(r.xnn_quantizer(is_per_channel=False), r.linear))
-        pairs = [(name, found) for name, found in plain if name.startswith("input")]
+        (x,) = built(recipe).graph.find_nodes(op="placeholder")[-1:]
+        pairs = [(x.name, found) for name, found in plain if name.startswith("input")]
     assert [name for name, found in pairs if found not in listed[name]] == []
     # One value alone cannot be swapped with another.
     assert len(values - {found for _, found in pairs}) <= 1
@@ -310,7 +319,7 @@ def assert_each_tensor_has_its_own(recipe, graph, book):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_schemes_bits_and_values(recipe):
     weights, activations, expected = FORMS[recipe]
-    report = tgv.draw_graph(built(recipe))
+    report = tgv.draw_graph(tgv.read(built(recipe), names=lowered_from(recipe)))
     book = sheets(report.files["xlsx"])
 
     def forms(rows):

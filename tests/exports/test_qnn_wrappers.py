@@ -4,6 +4,7 @@ import ast
 import random
 from pathlib import Path
 
+import committed
 import pytest
 import recipes as r
 import torch
@@ -75,6 +76,51 @@ def test_state_and_outputs_whatever_is_dumped(dump):
     assert len(graph.outputs) == 2 and ends == {"state": "ElementWiseAdd", "output": "Relu"}
     roles = {t.role: t.name for t in graph.tensors if t.role in ("input", "state")}
     assert roles == {"input": "input_1_x@0", "state": "input_0_mutbuf_0_b_cache@0"}
+
+
+def test_a_dilation_is_said_not_to_be_compared():
+    def wrappers(dilation):
+        torch.manual_seed(0)
+        conv = nn.Conv2d(2, 2, 3, padding=dilation, dilation=dilation)
+        return float_wrappers(r.Fn(lambda m, x: m.conv(x), conv=conv), torch.ones(1, 2, 8, 8))
+
+    difference = tgv.diff(wrappers(1), wrappers(2))
+    assert "dilation" in " ".join(difference.not_compared)
+    assert "dilation" in str(difference)
+
+
+def test_a_transposed_3d_convolution_gets_the_layer_checks():
+    def case():
+        torch.manual_seed(0)
+        layer = nn.ConvTranspose3d(2, 4, 2)
+        with torch.no_grad():
+            layer.weight[:, 1], layer.bias[1] = 0, 50
+        return r.Fn(lambda m, x: m.up(x), up=layer).eval(), (torch.randn(1, 2, 3, 3, 3),)
+
+    def reported(program):
+        return [f"{finding.rule} {finding.message}" for finding in tgv.check(program)]
+
+    edge = r.qnn_edge(case)
+    assert any(line.startswith("bias-overflow") for line in reported(edge))
+    assert any("bias-overflow" in line for line in reported(r.qnn_wrappers(edge)))
+
+
+@pytest.mark.parametrize("source", ["qnn_8a8w_ep", "qnn_8a8w_annotated_ep"])
+def test_the_program_gives_weights_and_modules_their_names(source):
+    wrappers = built("qnn_8a8w_wrappers")
+    report = DrawGraph("named", ".", wrappers, names=built(source)).report
+    convolutions = [op for op in report.graph.ops if op.title == "Conv2d"]
+    assert [op.module for op in convolutions] == ["conv1", "conv2"]
+    for op in convolutions:
+        weight = report.graph.tensor[op.operand("weight").tensor]
+        assert weight.name == f"{op.module}.weight"
+        # The quantizer gives each channel's largest value the highest integer.
+        largest = built("qnn_8a8w_ep").state_dict[weight.name].abs().amax((1, 2, 3))
+        assert weight.encodings[0].scales * 127 == pytest.approx(largest.detach().numpy(), rel=1e-5)
+    assert any("conv1.weight" in line for line in svg_text("named.svg"))
+    Original("theirs", ".", wrappers)
+    assert first_two_sheets("named.xlsx") == first_two_sheets("theirs.xlsx")
+    assert not tgv.diff(committed.snapshot("qnn_8a8w_wrappers"), report.graph)
 
 
 def test_wrappers_may_come_in_any_order():

@@ -110,6 +110,8 @@ def test_a_rule_newer_than_the_snapshot_says_so_and_is_no_difference(revision):
         f.rule == "bias-overflow" or (f.rule == "not-checked" and "bias-overflow" in f.message)
         for f in tgv.check(baseline)
     )
+    difference = tgv.diff(baseline, model)
+    assert not difference and "bias-overflow" in " ".join(difference.not_compared)
 
 
 @pytest.mark.parametrize(

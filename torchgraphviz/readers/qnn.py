@@ -12,7 +12,7 @@ from torchgraphviz.dialects import spec_of
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir.dtypes import full_range
 from torchgraphviz.ir.families import CONVOLUTIONS
-from torchgraphviz.ir.op import Annotation, Parameters, Ref
+from torchgraphviz.ir.op import UNREAD, Annotation, Parameters, Ref
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
 
 _TENSOR_VERSION = 2
@@ -50,6 +50,8 @@ def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
                 source.role = "buffer"
             source.annotations = _annotations(tensor, tensor_wrapper, 0)
             sources[tensor.name] = source
+        # The binding gives the names of an op's parameters, and none of their values.
+        node.arguments |= {parameter.name: UNREAD for parameter in config["params"]}
         pairs = zip(config["outputTensors"], op.GetOutputTensors(), strict=True)
         for index, (versioned, tensor_wrapper) in enumerate(pairs):
             tensor = _unversioned(versioned, node.name)
@@ -126,7 +128,7 @@ def _in_order(ops: list[RawNode], sources: dict[str, RawNode]) -> list[RawNode]:
     """Topological, with ties broken by name, and each input or constant before its first use."""
     ops = sorted(ops, key=lambda op: (len(op.name), op.name, [r.key for r in op.results]))
     produced = {result.key for op in ops for result in op.results}
-    missing = [{ref.id for ref in op.arguments.values()} & produced for op in ops]
+    missing = [set(_keys_read(op)) & produced for op in ops]
     waiting = defaultdict(list)
     for position, keys in enumerate(missing):
         for key in keys:
@@ -135,9 +137,9 @@ def _in_order(ops: list[RawNode], sources: dict[str, RawNode]) -> list[RawNode]:
     ordered = []
     while ready:
         op = ops[heapq.heappop(ready)]
-        for ref in op.arguments.values():
-            if ref.id in sources and ref.id not in produced:
-                ordered.append(sources.pop(ref.id))
+        for key in _keys_read(op):
+            if key in sources and key not in produced:
+                ordered.append(sources.pop(key))
         ordered.append(op)
         for result in op.results:
             for position in waiting.pop(result.key, ()):
@@ -147,3 +149,7 @@ def _in_order(ops: list[RawNode], sources: dict[str, RawNode]) -> list[RawNode]:
     if waiting:
         raise ReadError(f"The QNN ops form a cycle through {min(waiting)}. Pass a single graph.")
     return ordered
+
+
+def _keys_read(op: RawNode) -> list[str]:
+    return [value.id for value in op.arguments.values() if isinstance(value, Ref)]
