@@ -9,12 +9,12 @@ They end up in one scope, so their top-level names must differ.
 import base64
 import hashlib
 import html
-import json
 import re
 import zlib
-from dataclasses import asdict
 from graphlib import TopologicalSorter
 from importlib.resources import files
+
+import msgspec
 
 from torchgraphviz.ir.text import printable
 from torchgraphviz.write.contents import Contents
@@ -33,13 +33,13 @@ def page_text(contents: Contents) -> str:
     model = {
         "name": printable(graph.name),
         "headline": printable(contents.headline),
-        "findings": [asdict(finding) for finding in findings],
+        "findings": [{name: printable(text) for name, text in vars(f).items()} for f in findings],
         **node_records(graph, findings, measurement),
         "measured": measurement and measurement_record(measurement),
         **grid_records(graph, measurement),
         **drawing_records(graph, contents.timeout),
     }
-    packed = zlib.compress(json.dumps(model, separators=(",", ":"), allow_nan=False).encode())
+    packed = zlib.compress(msgspec.json.encode(model))
     script = _script()
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES)
     policy = f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}"

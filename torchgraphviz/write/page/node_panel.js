@@ -73,7 +73,7 @@ function tensorElement(tensor, input) {
     html("h4", {}, input && `${input.name} `, nodeLink(tensor.id, tensor.name), " ", muted(name)),
     facts([
       ["type", `${tensor.dtype ?? "unknown"} ${tensor.shape}`],
-      ["dim order", tensor.dim_order],
+      ["in memory", tensor.dim_order],
       ["read as", input?.read_as],
       ["through", input?.through],
       ["mismatch", input?.mismatch && nodeLink(input.mismatch, "its Q and DQ disagree")],

@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from msgspec import Struct
+
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.listing import dim_order_text
 from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.ir.op import Argument, Op, Operand, Ref
 from torchgraphviz.ir.tensor import Tensor
@@ -14,8 +17,63 @@ from torchgraphviz.ir.text import argument_text, encoding_text, printable, shape
 from torchgraphviz.ir.weights import packed_bytes
 from torchgraphviz.view.grid import is_layer_weight
 from torchgraphviz.write.page.measured import error_records
-from torchgraphviz.write.page.records import Record, number, present
+from torchgraphviz.write.page.records import Record, number
 from torchgraphviz.write.page.scales import encoding_record, kept_in_full
+
+
+class _Input(Struct, omit_defaults=True):
+    name: str
+    id: str
+    mismatch: str | None = None
+    read_as: str | None = None
+    """Left out where the tensor has no other encoding to confuse it with."""
+    through: str | None = None
+
+
+class _Op(Struct, omit_defaults=True):
+    id: str
+    name: str
+    target: str
+    title: str
+    module: str
+    graph: str
+    role: str
+    arguments: list[tuple[str, str]]
+    inputs: list[_Input]
+    results: list[str]
+    backend: str | None = None
+    caller: str | None = None
+    precision: str | None = None
+    source: str | None = None
+    method: str | None = None
+    """Left out unless the program has several."""
+    is_compute: bool = False
+    is_fallback: bool = False
+    fallback_reason: str | None = None
+
+
+class _Tensor(Struct, omit_defaults=True):
+    id: str
+    name: str
+    node: str
+    module: str
+    role: str
+    shape: str
+    encodings: list[Record]
+    dtype: str | None = None
+    dim_order: str | None = None
+    method: str | None = None
+    is_weight: bool = False
+    is_layer_weight: bool = False
+    is_folded: bool = False
+    errors: list[Record] | None = None
+    leaves: list[str] | None = None
+    """As what it leaves the program."""
+    bytes: int | None = None
+    packed_bytes: int | None = None
+    min: float | str | None = None
+    max: float | str | None = None
+    samples: list[float | str | None] | None = None
 
 
 def node_records(
@@ -30,17 +88,17 @@ def node_records(
     op_records = {id: _op_record(op, graph, tensors) for id, op in ops.items()}
     tensor_records = {id: _tensor_record(tensor, whole) for id, tensor in tensors.items()}
     for op in compute_ops(graph):
-        op_records[op.id]["is_compute"] = True
+        op_records[op.id].is_compute = True
     for op in fallback_ops(graph):
-        op_records[op.id]["is_fallback"] = True
-    for more, name in ((error_records(measurement), "errors"), (_leaving(graph), "leaves")):
-        for id in more.keys() & tensors.keys():
-            tensor_records[id][name] = more[id]
+        op_records[op.id].is_fallback = True
+    errors, leaving = error_records(measurement), _leaving(graph)
+    for id, record in tensor_records.items():
+        record.errors, record.leaves = errors.get(id), leaving.get(id)
     if sum(scope.kind == "method" for scope in graph.scopes) > 1:
         for id, op in ops.items():
-            op_records[id]["method"] = printable(graph.method_of(op))
+            op_records[id].method = printable(graph.method_of(op))
         for id, tensor in tensors.items():
-            tensor_records[id]["method"] = printable(graph.method_of(tensor))
+            tensor_records[id].method = printable(graph.method_of(tensor))
     return {
         "ops": list(op_records.values()),
         "tensors": list(tensor_records.values()),
@@ -50,7 +108,6 @@ def node_records(
 
 
 def _leaving(graph: Graph) -> dict[str, list[str]]:
-    """As what each tensor leaves the program, by its id."""
     leaving = defaultdict(list)
     for output in graph.outputs:
         if id := output.operand.tensor if output.operand else output.tensor:
@@ -58,92 +115,80 @@ def _leaving(graph: Graph) -> dict[str, list[str]]:
     return leaving
 
 
-def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> Record:
+def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
     scope, read = graph.scope[op.scope], {operand.name for operand in op.operands}
-    return present(
-        {
-            "id": op.id,
-            "name": printable(op.name),
-            "target": printable(op.target),
-            "title": printable(op.title),
-            "module": printable(op.module),
-            "graph": printable(op.scope),
-            "backend": scope.backend,
-            "caller": scope.caller,
-            "precision": op.precision,
-            "role": op.role,
-            "fallback_reason": printable(op.fallback_reason) or None,
-            "source": op.source and printable(str(op.source)),
-            "arguments": [
-                (name, printable(argument_text(value, graph.tensor)))
-                for name, value in op.arguments.items()
-                if not (name in read and _is_all_tensors(value))
-            ],
-            "inputs": [
-                _input_record(each, graph) for each in op.operands if each.tensor in tensors
-            ],
-            "results": [id for id in op.results if id in tensors],
-        }
+    return _Op(
+        id=op.id,
+        name=printable(op.name),
+        target=printable(op.target),
+        title=printable(op.title),
+        module=printable(op.module),
+        graph=printable(op.scope),
+        role=op.role,
+        arguments=[
+            (printable(name), printable(argument_text(value, graph.tensor)))
+            for name, value in op.arguments.items()
+            if not (name in read and _is_all_tensors(value))
+        ],
+        inputs=[_input_record(each, graph) for each in op.operands if each.tensor in tensors],
+        results=[id for id in op.results if id in tensors],
+        backend=scope.backend and printable(scope.backend),
+        caller=scope.caller,
+        precision=op.precision,
+        source=printable(str(op.source)) if op.source else None,
+        fallback_reason=printable(op.fallback_reason) if op.fallback_reason else None,
     )
 
 
 def _is_all_tensors(argument: Argument) -> bool:
-    items = argument if isinstance(argument, tuple) else (argument,)
-    return all(isinstance(item, Ref) for item in items)
+    if isinstance(argument, tuple):
+        return all(isinstance(item, Ref) for item in argument)
+    return isinstance(argument, Ref)
 
 
-def _input_record(operand: Operand, graph: Graph) -> Record:
-    """`read_as` is left out where the tensor has no other encoding to confuse it with."""
-    record: Record = {"name": operand.name, "id": operand.tensor, "mismatch": operand.mismatch}
+def _input_record(operand: Operand, graph: Graph) -> _Input:
+    record = _Input(printable(operand.name), operand.tensor, operand.mismatch)
     tensor, encoding = graph.tensor[operand.tensor], operand.encoding
     if tensor.encodings != ((encoding,) if encoding else ()):
-        record["read_as"] = encoding_text(encoding) if encoding else tensor.dtype
-    record["through"] = " → ".join(graph.op[id].title for id in operand.through) or None
-    return present(record)
+        record.read_as = printable(encoding_text(encoding) if encoding else tensor.dtype or "")
+    if operand.through:
+        record.through = printable(" → ".join(graph.op[id].title for id in operand.through))
+    return record
 
 
-def _tensor_record(tensor: Tensor, whole: Collection[Encoding]) -> Record:
-    record: Record = {
-        "id": tensor.id,
-        "name": printable(tensor.name),
-        "node": printable(tensor.node),
-        "module": printable(tensor.module),
-        "role": "unused" if tensor.is_unused else tensor.role,
-        "dtype": tensor.dtype,
-        "shape": shape_text(tensor.shape) if tensor.size is None else str(tensor.size),
-        "is_weight": tensor.is_weight or None,
-        "is_layer_weight": is_layer_weight(tensor) or None,
-        "dim_order": _order_text(tensor),
-        "is_folded": tensor.is_folded or None,
-        "encodings": [encoding_record(each, each in whole) for each in tensor.encodings],
-    }
+def _tensor_record(tensor: Tensor, whole: Collection[Encoding]) -> _Tensor:
+    record = _Tensor(
+        id=tensor.id,
+        name=printable(tensor.name),
+        node=printable(tensor.node),
+        module=printable(tensor.module),
+        role="unused" if tensor.is_unused else tensor.role,
+        shape=printable(shape_text(tensor.shape) if tensor.size is None else str(tensor.size)),
+        encodings=[encoding_record(each, each in whole) for each in tensor.encodings],
+        dtype=tensor.dtype and printable(tensor.dtype),
+        dim_order=(tensor.dim_order and dim_order_text(tensor)) or None,
+        is_folded=tensor.is_folded,
+    )
     if tensor.is_weight:
-        record["bytes"] = tensor.nbytes
-        record["packed_bytes"] = packed_bytes(tensor)
+        record.is_weight, record.is_layer_weight = True, is_layer_weight(tensor)
+        record.bytes, record.packed_bytes = tensor.nbytes, packed_bytes(tensor)
         if stats := tensor.stats:
-            record |= {"min": number(stats.low), "max": number(stats.high)}
-            record["samples"] = [number(sample) for sample in stats.samples]
-    return present(record)
-
-
-def _order_text(tensor: Tensor) -> str | None:
-    """Nothing for the usual order, which nearly every tensor has."""
-    order = tensor.dim_order
-    if order is None or list(order) == sorted(order):
-        return None
-    return shape_text(order) + (", channels last" if order == (0, 2, 3, 1) else "")
+            record.min, record.max = number(stats.low), number(stats.high)
+            record.samples = [number(sample) for sample in stats.samples]
+    return record
 
 
 def _folded_records(graph: Graph, listed: Collection[str]) -> list[tuple[str, str, str]]:
     """Id, name and stand-in of each Q, DQ, scale and the like, so that any id leads somewhere."""
     stand_ins = {id: id for id in listed}
     hidden = [op for op in graph.ops if op.id not in listed]
+    read = {op.id: op.references() for op in graph.ops}
     for op in hidden:
-        sources = (stand_ins[id] for _, id in op.references() if id in stand_ins)
+        sources = (stand_ins[id] for _, id in read[op.id] if id in stand_ins)
         if source := next(sources, None):
             stand_ins |= {id: source for id in (op.id, *op.results) if id not in listed}
     for op in reversed(graph.ops):
-        for _, id in op.references() if op.id in stand_ins else ():
+        for _, id in read[op.id] if op.id in stand_ins else ():
             stand_ins.setdefault(id, stand_ins[op.id])
     names = {tensor.id: tensor.node for tensor in graph.tensors} | {op.id: op.name for op in hidden}
     return [(id, printable(names[id]), other) for id, other in stand_ins.items() if id != other]

@@ -13,8 +13,10 @@ Record = dict[str, object]
 
 def number(value: float | None) -> float | str | None:
     """JSON has no NaN or infinity; these are the spellings that JavaScript's `Number` reads."""
-    if value is None or math.isfinite(value):
-        return value
+    if value is None:
+        return None
+    if math.isfinite(value):
+        return float(value)
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 

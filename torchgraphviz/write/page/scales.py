@@ -33,10 +33,11 @@ def kept_in_full(tensors: Collection[Tensor], findings: Sequence[Finding]) -> se
 
 
 def encoding_record(encoding: Encoding, is_whole: bool) -> Record:
-    names = ("scheme", "dtype", "bits", "axis", "qmin", "qmax")
+    names = ("scheme", "bits", "axis", "qmin", "qmax")
     record: Record = {name: getattr(encoding, name) for name in names}
-    record["type"] = dtype_text(encoding)
-    record["block"] = shape_text(encoding.block) or None
+    record["dtype"] = encoding.dtype and printable(encoding.dtype)
+    record["type"] = printable(dtype_text(encoding))
+    record["block"] = printable(shape_text(encoding.block)) or None
     record["note"] = printable(encoding.note) or None
     record["is_off"] = encoding.is_off or None
     summary, others = encoding.summary, encoding.without_nan.summary
