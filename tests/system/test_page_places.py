@@ -95,12 +95,27 @@ def test_a_module_that_is_called_twice_says_so(visit):
     expect(card(page, "from sin")).to_be_visible()
 
 
+def test_a_numbered_module_is_not_taken_for_a_delegates_id(visit):
+    steps = [recipes.Fn(lambda m, x: m.fc(x).cumsum(1), fc=nn.Linear(4, 4))]
+    program = export(nn.Sequential(*steps, *(nn.Softsign() for _ in range(7))), (torch.ones(1, 4),))
+    report = tgv.draw_graph(recipes.lower_xnnpack(program), "numbered.html")
+    id = next(scope.caller for scope in report.graph.scopes if scope.kind == "delegate")
+    page = visit(report, f"#in={id[1:]}")
+    assert facts(page.locator("#details > dl"))["module"] == id[1:]
+    go_to(page, f"in={id}")
+    page.reload()
+    expect(page.locator("#crumbs [aria-current]")).to_have_text(f"XnnpackBackend {id}")
+
+
 def test_what_the_address_gets_wrong_is_named(tower_report, visit):
     page = visit(tower_report, "#tab=fallbacks&colour=local+error&theme=blue&zoom=2")
     notices = " ".join(page.locator(".notice").all_text_contents())
     assert all(f"“{word}”" in notices for word in ("fallbacks", "local error", "blue", "zoom"))
-    page = visit(tower_report, "#tab=tensors&sort=size")
+    page = visit(tower_report, "#sort=size")
     expect(page.locator(".status")).to_contain_text("no column “size” to sort by")
+    page = visit(tower_report, "#in=blocks.2&node=linear_9")
+    page.locator(".notice", has_text="not in this level").get_by_role("link").click()
+    assert selection_is_in_view(page)
 
 
 def test_the_address_holds_every_choice(tower_report, visit):

@@ -6,6 +6,7 @@ import { faultsOf, isFatal } from "./scales.js";
 import { decibelText, numberText, tally } from "./text.js";
 
 const CATEGORY_COLOURS = 8;
+const LEAST_TOP_HEAT = 0.45;
 const KINDS = {
   quantized: "quantized",
   mixed: "partly",
@@ -40,9 +41,18 @@ export function heatPaint(share) {
   return `color-mix(in oklab, var(--hot) ${100 * Math.min(Math.max(share || 0, 0), 1)}%, var(--cool))`;
 }
 
-export function ramp(coolWords, hotWords) {
-  const [box] = swatch("linear-gradient(to right in oklab, var(--cool), var(--hot))").children;
+/** `top` is the heat of its hot end. */
+export function ramp(coolWords, hotWords, top) {
+  const [box] = swatch(
+    `linear-gradient(to right in oklab, var(--cool), ${heatPaint(top)})`,
+  ).children;
   return html("span", { class: "ramp" }, coolWords, " ", box, " ", hotWords);
+}
+
+/** The worst tensor of a healthy model must stand out, but not look like a fault. */
+export function topHeatFor(worstDecibels) {
+  const { good_db: good, bad_db: bad } = model.measured;
+  return Math.min(Math.max((good - worstDecibels) / (good - bad), LEAST_TOP_HEAT), 1);
 }
 
 /** Names beyond the palette share its last colour, and so its last entry in the legend. */
@@ -77,14 +87,15 @@ function byCategory(valuesIn) {
  * A card takes the hottest of its readings, each { heat, label }. A heat of Infinity is a fault and
  * has its own colour: at the end of the ramp it would pass for the worst of the healthy values.
  */
-function byHeat(readingsIn, [coolWord, hotWord], faultWords) {
+function byHeat(readingsIn, [coolWord, hotWord], faultWords, topFor = () => 1) {
   const hottestOf = (readings) => readings.reduce((a, b) => (b.heat > a.heat ? b : a), readings[0]);
   const all = readingsIn(overview);
   const healthy = all.filter(({ heat }) => Number.isFinite(heat)).sort((a, b) => a.heat - b.heat);
   const [coolest, hottest] = [healthy[0], healthy.at(-1)];
+  const top = hottest && topFor(hottest.heat);
   return {
     legend: [
-      coolest && ramp(`${coolWord} ${coolest.label}`, `${hotWord} ${hottest.label}`),
+      coolest && ramp(`${coolWord} ${coolest.label}`, `${hotWord} ${hottest.label}`, top),
       all.some(({ heat }) => heat === Infinity) && swatch("var(--broken)", faultWords),
       all.some(({ heat }) => heat === -Infinity) && swatch("var(--port)", "exact"),
       !all.length && "none to show",
@@ -93,7 +104,10 @@ function byHeat(readingsIn, [coolWord, hotWord], faultWords) {
       const { heat, label } = hottestOf(readingsIn(card)) ?? {};
       if (heat === undefined) return {};
       if (!Number.isFinite(heat)) return { paint: `var(--${heat > 0 ? "broken" : "port"})`, label };
-      return { paint: heatPaint((heat - coolest.heat) / (hottest.heat - coolest.heat)), label };
+      return {
+        paint: heatPaint((top * (heat - coolest.heat)) / (hottest.heat - coolest.heat)),
+        label,
+      };
     },
   };
 }
@@ -120,7 +134,9 @@ function byError(name) {
     return name in error ? { heat, label: decibelText(decibels, 3) } : [];
   };
   const readingsIn = (part) => tensorsIn(part).flatMap((t) => t.errors?.flatMap(readingOf) ?? []);
-  return byHeat(readingsIn, ["best SQNR", "worst"], "-inf dB: not finite");
+  return byHeat(readingsIn, ["best SQNR", "worst"], "-inf dB: not finite", (heat) =>
+    topHeatFor(-heat),
+  );
 }
 
 function byPrecision() {

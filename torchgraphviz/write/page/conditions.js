@@ -112,5 +112,7 @@ export function wordCondition(word, isQuoted, list) {
   const isScale = scale ? equalTo(scale, word, list) : () => false;
   const test = (row) => isScale(row) || isInText(row);
   if (!list.rows.some(test)) list.notes.push(`No row holds “${word}”.`);
+  // The 8 of `bits=4 or 8` has no column, which is easily overlooked.
+  else if (!isQuoted && /^-?\d+$/.test(word)) list.notes.push(`“${word}” was looked for as text.`);
   return test;
 }

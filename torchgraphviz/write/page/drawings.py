@@ -31,7 +31,7 @@ def drawing_records(graph: Graph, timeout: float) -> Record:
     for level, shape in zip(levels, shapes, strict=True):
         group = level.group
         place = printable(group.place) if level.parent else ""
-        key = (place or printable(group.title)).replace(" … ", "..").replace("%", "")
+        key = (place or printable(group.title)).replace(" … ", "..")
         seen[key] += 1
         records.append(
             {

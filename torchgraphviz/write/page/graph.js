@@ -2,7 +2,7 @@
 
 import { COLOURINGS } from "./colours.js";
 import { byId, fill, html, isPlainClick, svg } from "./dom.js";
-import { cardIdsOf, consumersOf, findingsIn, idsIn, model, opsIn } from "./model.js";
+import { cardIdsOf, consumersOf, findingsIn, idsIn, levelsRunBy, model, opsIn } from "./model.js";
 import { address, levelLink, nodeAddress, route, select, setSetting } from "./route.js";
 import { counted } from "./text.js";
 import { keepInSight, lookAt } from "./viewport.js";
@@ -153,6 +153,11 @@ export function showGraph() {
     drawn.edges[index].classList.toggle("selected", chosen[source] || chosen[target]);
   });
   const card = drawn.cards[chosen.indexOf(true)];
+  if (route.node && !card && !route.level.cards.some((each) => each.about === route.node)) {
+    const ids = cardIdsOf(route.node).length ? [route.node] : [];
+    const text = ids.length ? "The selection is not in this level:" : `${route.node} has no card.`;
+    if (!levelsRunBy(route.node).length) route.notices.push({ text, ids });
+  }
   // A card that was just clicked must not move from under the pointer.
   if (drawn.arrival !== route.arrival) keepInSight(card ?? drawn.left, !isClicking);
   Object.assign(drawn, { arrival: route.arrival, left: undefined });

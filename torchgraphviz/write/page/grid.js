@@ -1,6 +1,6 @@
 // Repeated blocks as a grid: a row for each block, and a column for each layer in it.
 
-import { heatPaint, palette, ramp, swatch } from "./colours.js";
+import { heatPaint, palette, ramp, swatch, topHeatFor } from "./colours.js";
 import { byId, fill, html, isPlainClick, muted, section, svg } from "./dom.js";
 import { model, tensors } from "./model.js";
 import { address, nodeAddress, route, select } from "./route.js";
@@ -25,7 +25,7 @@ function errorPaint(cell) {
   const decibels = Number(cell.sqnr_db);
   if (cell.sqnr_db === undefined) return "var(--desk)";
   if (!Number.isFinite(decibels)) return decibels > 0 ? "var(--port)" : "var(--broken)";
-  return heatPaint((bestError - decibels) / (bestError - worstError));
+  return heatPaint((topHeatFor(worstError) * (bestError - decibels)) / (bestError - worstError));
 }
 
 /** Tied layers share a weight, which is counted once. */
@@ -48,7 +48,7 @@ function widthLegend(withSizes) {
 function errorLegend() {
   const [best, worst] = [bestError, worstError].map((each) => decibelText(each, 3));
   return [
-    finiteErrors.length > 0 && ramp(`best SQNR ${best}`, `worst ${worst}`),
+    finiteErrors.length > 0 && ramp(`best SQNR ${best}`, `worst ${worst}`, topHeatFor(worstError)),
     errors.includes(-Infinity) && swatch("var(--broken)", "-inf dB: not finite"),
     errors.includes(Infinity) && swatch("var(--port)", "exact"),
   ];

@@ -6,7 +6,9 @@ import { address, go, route, select } from "./route.js";
 import { VIEW_KEYS } from "./viewport.js";
 
 export function focusView() {
-  byId(route.tab).focus({ preventScroll: true });
+  const view = byId(route.tab).querySelector(".scroller") ?? byId(route.tab);
+  view.tabIndex = -1;
+  view.focus({ preventScroll: true });
 }
 
 /** The selection stays, so that the card that holds it is the one in view. */

@@ -71,7 +71,7 @@ byId("theme").onclick = () => {
 fill(byId("name"), model.name);
 fill(byId("headline"), model.headline);
 for (const tab of TABS.slice(1)) {
-  byId("graph").parentElement.append(html("section", { id: tab, tabindex: -1, hidden: true }));
+  byId("graph").parentElement.append(html("section", { id: tab, hidden: true }));
 }
 addEventListener("route", showRoute);
 followAddress();

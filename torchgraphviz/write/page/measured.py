@@ -6,6 +6,7 @@ from dataclasses import asdict
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.ir.text import printable
+from torchgraphviz.view.error_marks import BAD_DB, GOOD_DB
 from torchgraphviz.view.grid import LEGEND, Cell, Grid, block_grids
 from torchgraphviz.write.page.records import Record, number, present
 
@@ -33,6 +34,8 @@ def measurement_record(measurement: Measurement) -> Record:
             (output.id, printable(output.name), number(output.total_sqnr_db))
             for output in measurement.outputs
         ],
+        "good_db": GOOD_DB,
+        "bad_db": BAD_DB,
         "unmatched": measurement.unmatched,
         "weights_not_measured": measurement.weights_not_measured,
     }

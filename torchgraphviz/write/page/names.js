@@ -79,11 +79,14 @@ const isIn = (path) => (each) => isWithin(each.module, path);
 const unknown = (name) => ({ text: `Nothing in this model is called “${name}”.` });
 
 function inside(name, notices) {
-  const level = model.levels.find((each) => each.key === name.replaceAll("%", ""));
+  const level = model.levels.find((each) => each.key === name);
   if (level) return { level };
   const [path, ...paths] = findModules(name);
   if (paths.length) notices.push({ text: `This is ${path}. “${name}” also fits:`, paths });
-  return path && placeOfModule(path);
+  if (path) return placeOfModule(path);
+  // The ids that name a delegate or a run of ops may be written without their "%".
+  const byIds = model.levels.find((each) => each.key.replaceAll("%", "") === name);
+  return byIds && { level: byIds };
 }
 
 function nodeCalled(key, notices) {

@@ -17,7 +17,7 @@ import {
 import { scalePlot } from "./plot.js";
 import { levelLink, moduleLink, nodeLink, route } from "./route.js";
 import { faultsOf, faultsText, isFatal, scaleText } from "./scales.js";
-import { decibelText, numberText, rangeText } from "./text.js";
+import { bytesText, decibelText, numberText, rangeText } from "./text.js";
 
 const UNKNOWN_PRECISION = "unknown: the program does not say how this op computes";
 
@@ -108,6 +108,7 @@ export function opDetails(op) {
       ["module", moduleLink(op.module)],
       ["precision", op.precision === "unknown" ? UNKNOWN_PRECISION : op.precision],
       ["backend", fallback || op.backend],
+      ["compiled", op.compiled_bytes && `${bytesText(op.compiled_bytes)}; its ops cannot be read`],
       ["reason", fallback && (op.fallback_reason ?? muted("not recorded"))],
       ["graph", around ? levelLink(around, op.graph) : op.graph],
       ["runs", levelsRunBy(op.id).map((level) => html("div", {}, levelLink(level, level.title)))],

@@ -9,7 +9,7 @@ from torchgraphviz.analysis.coverage import compute_ops, fallback_ops
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.listing import dim_order_text
+from torchgraphviz.ir.listing import backend_of, dim_order_text, opaque_delegate
 from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.ir.op import Argument, Op, Operand, Ref
 from torchgraphviz.ir.tensor import Tensor
@@ -42,6 +42,8 @@ class _Op(Struct, omit_defaults=True):
     inputs: list[_Input]
     results: list[str]
     backend: str | None = None
+    compiled_bytes: int | None = None
+    """Of a delegate whose insides cannot be read."""
     caller: str | None = None
     precision: str | None = None
     source: str | None = None
@@ -117,6 +119,7 @@ def _leaving(graph: Graph) -> dict[str, list[str]]:
 
 def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
     scope, read = graph.scope[op.scope], {operand.name for operand in op.operands}
+    backend, compiled = backend_of(op, graph), opaque_delegate(op, graph)
     return _Op(
         id=op.id,
         name=printable(op.name),
@@ -132,7 +135,8 @@ def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
         ],
         inputs=[_input_record(each, graph) for each in op.operands if each.tensor in tensors],
         results=[id for id in op.results if id in tensors],
-        backend=scope.backend and printable(scope.backend),
+        backend=backend and printable(backend),
+        compiled_bytes=compiled.size if compiled else None,
         caller=scope.caller,
         precision=op.precision,
         source=printable(str(op.source)) if op.source else None,

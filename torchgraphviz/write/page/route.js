@@ -19,6 +19,7 @@ export const TABS = Object.keys(HAS_TAB).filter((tab) => HAS_TAB[tab]);
 
 const PLACE_KEYS = ["node", "in", "tab", "channel"];
 const PREFERENCES = ["colour", "theme"];
+const LISTS = ["tensors", "ops", "fallbacks", "findings"];
 const LIST_SETTINGS = ["filter", "sort", "group", "only"];
 
 export const route = {
@@ -35,9 +36,11 @@ export const route = {
   module: undefined,
 };
 
+/** "%42" is an id, though it looks like an escaped "B". It is neither escaped nor unescaped. */
+const isIds = (key, text) => ["node", "in"].includes(key) && /^%[\d.%~]+$/.test(text);
+
 function decoded(key, text) {
-  // "%42" is an id, though it looks like an escaped "B".
-  if (["node", "in"].includes(key) && /^%[\d.%]+$/.test(text)) return text;
+  if (isIds(key, text)) return text;
   // A "+" stands for a space, except in a number such as 1e+3.
   const escapes = text.replace(/(\de)\+(?=\d)/gi, "$1%2B");
   return new URLSearchParams(`text=${escapes}`).get("text");
@@ -51,36 +54,36 @@ function pairsOf(hash) {
   return hash.slice(1).split("&").filter(Boolean).map(pairOf);
 }
 
-/** A plain `filter` or `sort` is that of the list on screen, or else of the tensors. */
-const listOf = (tab) => (["ops", "fallbacks", "findings"].includes(tab) ? tab : "tensors");
-
 function read(hash, carried) {
   const pairs = pairsOf(hash);
   const place = Object.fromEntries(pairs.filter(([key]) => PLACE_KEYS.includes(key)));
   const [settings, notices] = [{ ...carried }, []];
+  // A plain `filter` or `sort` is that of the list on screen, which is the tensors unless named.
+  if (pairs.some(([key]) => LIST_SETTINGS.includes(key))) place.tab ??= "tensors";
   const tab = TABS.includes(place.tab) ? place.tab : "graph";
   if (place.tab && place.tab !== tab) {
     notices.push({ text: `This page has no tab “${place.tab}”. It has ${TABS.join(", ")}.` });
   }
   for (const [key, value] of pairs.filter(([each]) => !PLACE_KEYS.includes(each))) {
-    const name = LIST_SETTINGS.includes(key) ? `${listOf(tab)}.${key}` : key;
+    const name = LIST_SETTINGS.includes(key) ? `${tab}.${key}` : key;
     const [list, setting] = name.split(".");
-    const isKnown = list === listOf(list) && LIST_SETTINGS.includes(setting);
+    const isKnown = LISTS.includes(list) && LIST_SETTINGS.includes(setting);
     if (isKnown || PREFERENCES.includes(name)) settings[name] = value;
-    else notices.push({ text: `The page does not know “${key}” in its address.` });
+    else notices.push({ text: `The “${key}” in the address means nothing here.` });
   }
   const { level, node, module } = placeCalled(place.node, place.in, notices);
   Object.assign(route, { place, settings, notices, tab, level, node, module });
 }
 
 function hashOf(parameters) {
-  const given = Object.entries(parameters).filter(([, value]) => value);
-  // An id is written as it was typed: escaping its "%" would make it another id.
-  return `#${new URLSearchParams(given)}`.replace(/(?<=[#&](?:node|in)=)%25(?=\d)/g, "%");
+  const partOf = ([key, text]) =>
+    isIds(key, text) ? `${key}=${text}` : new URLSearchParams({ [key]: text });
+  const given = Object.entries(parameters).filter(([, text]) => text);
+  return `#${given.map(partOf).join("&")}`;
 }
 
 function wholeHash() {
-  const short = (name) => name.replace(`${listOf(route.tab)}.`, "");
+  const short = (name) => name.replace(`${route.tab}.`, "");
   const settings = Object.entries(route.settings).map(([name, value]) => [short(name), value]);
   return hashOf({ ...route.place, ...Object.fromEntries(settings) });
 }

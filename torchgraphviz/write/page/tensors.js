@@ -109,7 +109,7 @@ const TENSOR_COLUMNS = [
   numberColumn("real_max"),
   numberColumn("qmin"),
   numberColumn("qmax"),
-  textColumn("kind"),
+  textColumn("kind", { isUnsearched: true }),
   textColumn("role"),
   textColumn("stored_dtype", { isUnsearched: true }),
   numberColumn("bytes"),

@@ -29,7 +29,7 @@ function pathPart(text, room) {
 export function pathElement(path) {
   const [, head, tail] = /^(.{3,}\.\d+\.)(.+)$/.exec(path) ?? [];
   if (!head) return pathPart(path, "100%");
-  const least = Math.ceil(measure(`…${head.split(".").at(-2)}.`)) + 1;
+  const least = Math.ceil(measure(`…${/[\d.]+$/.exec(head)[0].replace(/^\./, "")}`)) + 1;
   return [
     pathPart(head, `max(${least}px, 100% - ${Math.ceil(measure(tail)) + 1}px)`),
     pathPart(tail, `calc(100% - ${least}px)`),
