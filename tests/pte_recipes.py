@@ -14,10 +14,11 @@ os.environ.setdefault("QNN_SDK_ROOT", "")
 
 import executorch.kernels.quantized  # noqa: F401  (registers the out variants)
 import torch
-import typing_extensions
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge, to_edge_transform_and_lower
+from executorch.exir.backend.backend_api import to_backend
+from executorch.exir.backend.backend_details import BackendDetails, CompileSpec, PreprocessResult
 from torch import nn
 from torch.export import Dim, export
 from torchao import quantization as ao
@@ -140,12 +141,6 @@ def xnnpack_cnn():
 
 
 @recipe
-def xnnpack_per_tensor():
-    model, inputs = mlp()
-    return shipped(quantized(model, inputs, xnnpack()), inputs)
-
-
-@recipe
 def xnnpack_dynamic():
     model, inputs = mlp()
     return shipped(quantized(model, inputs, xnnpack(is_per_channel=True, is_dynamic=True)), inputs)
@@ -165,6 +160,26 @@ def xnnpack_float():
     model = Net(lambda m, x: m.head(m.norm(m.conv(x)).relu().flatten(1)).cumsum(1), **layers)
     inputs = (torch.randn(1, 4, 6, 6),)
     return shipped(export(model.eval(), inputs), inputs)
+
+
+@recipe
+def xnnpack_layouts():
+    """Weights that XNNPACK rearranges, each in another way, with a channels-last input."""
+
+    def run(m, x):
+        y = m.prelu(m.up(x)) + m.offset
+        return torch.cat([m.line(y.flatten(2)), y.flatten(2), -y.flatten(2)], 1) @ m.right
+
+    parts = {
+        "up": nn.ConvTranspose2d(4, 6, 2, groups=2),
+        "prelu": nn.PReLU(6),
+        "line": nn.Conv1d(6, 3, 3, padding=1),
+        "offset": torch.randn(1, 6, 4, 4),
+        "right": torch.randn(16, 2),
+    }
+    parts["prelu"].weight.data.uniform_()
+    inputs = (torch.randn(1, 4, 3, 3).to(memory_format=torch.channels_last),)
+    return shipped(export(Net(run, **parts), inputs), inputs)
 
 
 @recipe
@@ -222,6 +237,42 @@ def dynamic_batch():
 
 
 @recipe
+def wasteful():
+    """A table is a kernel's constant and XNNPACK's weight, and another holds int4 in int8."""
+
+    def run(m, x):
+        rows = qd.dequantize_per_channel(m.small, m.scales, None, 0, -8, 7, torch.int8)
+        return nn.functional.linear(m.table(x) + rows[x], m.table.weight)
+
+    small = torch.randint(-8, 8, (64, 64), dtype=torch.int8)
+    model = Net(run, table=nn.Embedding(64, 64), small=small, scales=torch.rand(64))
+    return shipped(export(model, inputs := (torch.tensor([1, 2]),)), inputs)
+
+
+@typing.final
+class CompiledBackend(BackendDetails):
+    """Stands for the backends whose blobs we cannot open."""
+
+    @staticmethod
+    def preprocess(edge_program, compile_specs):
+        return PreprocessResult(processed_bytes=bytes(range(200)))
+
+
+@recipe
+def opaque():
+    """The delegate takes a view, and gives two results."""
+    inputs = (torch.randn(3, 2),)
+    inner = Net(lambda m, x: (x.sin(), x.sum(0)))
+    edge = to_edge(export(inner, inputs)).exported_program()
+    specs = [CompileSpec("target", b"npu-2"), CompileSpec("level", bytes([3, 0, 0, 0]))]
+    lowered = to_backend("CompiledBackend", edge, specs)
+    inputs = (torch.randn(6),)
+    outer = Net(lambda m, x: m.inner(x.cos().view(3, 2)), inner=lowered)
+    manager = to_edge(export(outer, inputs, strict=True)).to_executorch()
+    return Shipped(export(Net(outer.run, inner=inner), inputs), manager, inputs)
+
+
+@recipe
 def vulkan_cnn():
     from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 
@@ -256,24 +307,12 @@ def cortex_m_cnn():
     from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
     from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
     from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
-    from executorch.exir import to_edge
 
     model, (x,) = cnn()
     inputs = (x.to(memory_format=torch.channels_last),)
     program = quantized(model, inputs, CortexMQuantizer())
     edge = to_edge(copy.deepcopy(program), compile_config=cortex_m_edge_compile_config())
     edge._edge_programs["forward"] = CortexMPassManager(edge.exported_program()).transform()
-    return Shipped(program, edge.to_executorch(), inputs)
-
-
-@recipe
-def cadence_mlp():
-    typing.override = typing_extensions.override  # Cadence's backend expects Python 3.12
-    from executorch.backends.cadence.aot import compiler
-
-    model, inputs = mlp()
-    program = compiler.quantize_pt2(model, inputs)
-    edge = compiler._lower_ep_to_cadence(copy.deepcopy(program))
     return Shipped(program, edge.to_executorch(), inputs)
 
 
@@ -406,7 +445,7 @@ def bias_overflow(is_broken=True):
 COMMITTED = (
     "xnnpack_cnn xnnpack_blocks xnnpack_external portable_cnn portable_external portable_embedding "
     "portable_control_flow dynamic_batch vulkan_cnn vulkan_blocks tosa_cnn cortex_m_cnn "
-    "initial_state"
+    "initial_state opaque wasteful"
 )
 
 if __name__ == "__main__":

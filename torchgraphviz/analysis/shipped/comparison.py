@@ -1,5 +1,7 @@
 """All that `verify` can tell without running anything."""
 
+import numpy as np
+
 from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.analysis.shipped.edges import edge_differences, paired_methods
 from torchgraphviz.analysis.shipped.encodings import compare_encodings
@@ -21,8 +23,9 @@ def compare_shipped(shipped: Graph, program: Graph) -> Tally:
     notes = Notes(named)
     for difference in edge_differences(program, shipped):
         notes.error("other-program", "", difference, "Give the program that it was lowered from.")
-    compare_encodings(found, notes)
-    compare_weights(found, notes)
+    with np.errstate(all="ignore"):
+        compare_encodings(found, notes)
+        compare_weights(found, notes)
     tally = notes.tally()
     errors = (finding for finding in run_checks(named) if finding.severity == "error")
     tally.findings[:0] = [finding for finding in errors if finding.rule in _ABOUT_THE_RUNTIME]

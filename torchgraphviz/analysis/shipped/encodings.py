@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchgraphviz.analysis.checks.context import channels_text
-from torchgraphviz.analysis.shipped.notes import Notes
+from torchgraphviz.analysis.shipped.notes import NO_SCALES, Notes
 from torchgraphviz.ir.dtypes import Array, numpy_dtype
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.flow import read_as, written_as
@@ -28,7 +28,7 @@ def compare_encodings(found: Correspondence, notes: Notes) -> None:
     for tensor in shipped.tensors:
         for encoding in tensor.encodings:
             if encoding.scheme == "unreadable":
-                notes.skip(tensor.id, "The file does not hold the scales of {}.")
+                notes.skip(tensor.id, NO_SCALES)
             elif encoding.summary and encoding not in seen and encoding.dtype != "int32":
                 if encoding.summary.digest in known:
                     notes.skip(

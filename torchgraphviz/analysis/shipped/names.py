@@ -1,24 +1,27 @@
 """Gives a .pte, or QNN's op wrappers, the module paths, weight names and source lines it lost."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import takewhile
 
 from torchgraphviz.analysis.shipped.edges import edge_differences
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.families import LAYERS
+from torchgraphviz.ir.flow import own_encoding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import ModuleCall, Op
 from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.match import Correspondence, Link, match_changes
 
-_LEAST_SHARE_OF_OPS = 0.5
+_Modules = tuple[ModuleCall, ...]
+_LEAST_SHARE_OF_OPS = 0.3
 _LEAST_SHARE_OF_LAYERS = 0.9
 
 
 def with_names(graph: Graph, source: Graph) -> Graph:
     found = match_changes(source, graph)
-    _require_one_model(graph, source, _links(found))
+    _require_one_model(found)
     return named_after(found)
 
 
@@ -26,14 +29,7 @@ def named_after(found: Correspondence) -> Graph:
     """The new graph. An op with no counterpart still has no source line."""
     graph, links = found.new.graph, _links(found)
     ops = {op.id: _named_op(op, links[op.id].old.op) if op.id in links else op for op in graph.ops}
-    # What a backend adds, such as a transpose, belongs with what it serves.
-    for op in reversed(graph.ops):
-        if op.is_shown and op.id not in links and not op.modules:
-            readers = [ops[each.id] for id in op.results for each in graph.consumers(id)]
-            makers = [
-                ops[o.tensor.partition(".")[0]] for o in op.operands if graph.producer(o.tensor)
-            ]
-            ops[op.id] = replace(op, modules=_common(readers) or _common(makers))
+    ops |= _placed_between(ops, links.keys(), graph)
     tensors = tuple(_named_tensor(tensor, found, ops) for tensor in graph.tensors)
     return replace(graph, ops=tuple(ops.values()), tensors=tensors, record=None)
 
@@ -53,16 +49,16 @@ def _has_one_size(link: Link, source: Graph, graph: Graph) -> bool:
     return len(counts - {None}) < 2
 
 
-def _require_one_model(graph: Graph, source: Graph, links: dict[str, Link]) -> None:
+def _require_one_model(found: Correspondence) -> None:
+    """Layers with weights decide. Other ops may have been split up or fused on the way."""
+    source, graph, links = found.old.graph, found.new.graph, _links(found)
     ops = [op for op in graph.ops if op.role == "compute" and op.family != "delegate"]
-    layers = [op for op in ops if op.family in LAYERS]
+    weights = ((op, op.operand("weight")) for op in ops if op.family in LAYERS)
+    layers = [op for op, weight in weights if weight and graph.tensor[weight.tensor].is_stored]
+    noun, share = ("layers", _LEAST_SHARE_OF_LAYERS) if layers else ("ops", _LEAST_SHARE_OF_OPS)
     cause = next(edge_differences(source, graph), "") if graph.parts else ""
-    for noun, wanted, share in (
-        ("layers", layers, _LEAST_SHARE_OF_LAYERS),
-        ("ops", ops, _LEAST_SHARE_OF_OPS),
-    ):
-        if (paired := sum(op.id in links for op in wanted)) < share * len(wanted):
-            cause = f"Only {paired:,} of its {len(wanted):,} {noun} are in them"
+    if (paired := sum(op.id in links for op in layers or ops)) < share * len(layers or ops):
+        cause = f"Only {paired:,} of its {len(layers or ops):,} {noun} are in them"
     if cause:
         raise OptionError(
             f"The names are from another model than {graph.name}. {cause}. Give the ETRecord or "
@@ -79,9 +75,38 @@ def _named_op(op: Op, original: Op) -> Op:
     )
 
 
-def _common(ops: list[Op]) -> tuple[ModuleCall, ...]:
-    levels = zip(*(op.modules for op in ops if op.modules), strict=False)
-    return tuple(calls[0] for calls in takewhile(lambda calls: len(set(calls)) == 1, levels))
+def _placed_between(ops: dict[str, Op], paired: Collection[str], graph: Graph) -> dict[str, Op]:
+    """What lowering added or split off goes into the innermost module that encloses its place."""
+    loose = [op for op in graph.ops if op.is_shown and op.id not in paired and not op.modules]
+    modules = {id: op.modules for id, op in ops.items() if id in paired or op.modules}
+
+    def after(op: Op) -> _Modules | None:
+        readers = (each.id for id in op.results for each in graph.consumers(id))
+        return _common([modules[id] for id in readers if id in modules])
+
+    for op in reversed(loose):
+        if (later := after(op)) is not None:
+            modules[op.id] = later
+    starts = set()
+    for op in loose:
+        makers = (graph.tensor[operand.tensor].op_id for operand in op.operands)
+        earlier = [modules[id] for id in makers if id in modules and id not in starts]
+        shared = [_common([each, modules.get(op.id, each)]) or () for each in earlier]
+        if op.family == "requantize" and op.id in modules and own_encoding(op, graph):
+            continue  # A quantize serves the ops that read it.
+        if shared:
+            modules[op.id] = max(shared, key=len)
+        else:
+            starts.add(op.id)
+    for op in reversed(loose):
+        if op.id in starts:
+            modules[op.id] = after(op) or ()
+    return {op.id: replace(op, modules=modules[op.id]) for op in loose}
+
+
+def _common(stacks: list[_Modules]) -> _Modules | None:
+    shared = takewhile(lambda calls: len(set(calls)) == 1, zip(*stacks, strict=False))
+    return tuple(calls[0] for calls in shared) if stacks else None
 
 
 def _named_tensor(tensor: Tensor, found: Correspondence, ops: dict[str, Op]) -> Tensor:

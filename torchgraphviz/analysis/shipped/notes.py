@@ -10,6 +10,7 @@ from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.text import counted
 from torchgraphviz.ir.verification import Tally
 
+NO_SCALES = "The file does not hold the scales of {}."
 _TENSORS_NAMED = 3
 _LOWER_AGAIN = "Lower this very program again; if the file still differs, lowering has changed it."
 

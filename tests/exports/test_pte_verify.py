@@ -1,0 +1,194 @@
+"""`check` and `verify` on files that ExecuTorch wrote, held against its real runtime."""
+
+import copy
+import json
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pte_recipes as r
+import pytest
+import torch
+from click.testing import CliRunner
+from executorch.runtime import Runtime
+from torch import nn
+
+import torchgraphviz as tgv
+from torchgraphviz.cli import main
+from torchgraphviz.errors import OptionError
+
+# The recipes are built once, so these tests share a process.
+pytestmark = pytest.mark.xdist_group("pte")
+FAR_DB = 20
+# For each: the rule on the live program, that on the file alone, and that of `verify`.
+BROKEN = {
+    "weight_only": ("backend-misreads", "backend-misreads", "weight-differs"),
+    "uint8_activations": ("backend-refuses", "backend-refuses", "backend-refuses"),
+    "unquantized_edge": ("backend-misreads", "backend-misreads", "backend-misreads"),
+    "unquantized_before_relu": ("backend-misreads", "backend-misreads", "backend-misreads"),
+    "forgotten_output": ("backend-misreads", "backend-misreads", "backend-misreads"),
+    "pool_scales": ("backend-refuses", "backend-refuses", "backend-refuses"),
+    "asymmetric_blocks": ("backend-misreads", None, "scale-differs"),
+    "asymmetric_channels": ("backend-misreads", None, "scale-differs"),
+    "zero_block_scale": ("backend-refuses", "backend-refuses", "backend-refuses"),
+    "negative_block_scale": ("backend-refuses", "backend-refuses", "backend-refuses"),
+    "initial_state": ("unset-state", None, "unset-state"),
+    "bias_overflow": ("bias-overflow", "bias-overflow", "weight-differs"),
+}
+
+
+def errors(findings):
+    return {finding.rule for finding in findings if finding.severity == "error"}
+
+
+def runtime_sqnr(shipped):
+    """None if the runtime refuses the file."""
+    program = Runtime.get().load_program(shipped.save("oracle.pte"))
+    try:
+        method = program.load_method("forward")
+        (found,) = method.execute(shipped.inputs)
+    except RuntimeError:
+        return None
+    wanted = copy.deepcopy(shipped.program).module()(*shipped.inputs).detach().double()
+    return float(10 * torch.log10(wanted.square().sum() / (wanted - found).square().sum()))
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_fails_and_its_twin_passes(name):
+    on_live, on_file, on_verify = BROKEN[name]
+    broken, twin = r.RECIPES[name](True), r.RECIPES[name](False)
+    sqnr = runtime_sqnr(broken)
+    assert sqnr is None or not sqnr > FAR_DB
+    assert on_live in errors(tgv.check(broken.manager))
+    in_file = errors(tgv.check(broken.save()))
+    assert on_file in in_file if on_file else not in_file
+    found = tgv.verify("model.pte", broken.program)
+    assert not found.passed
+    assert on_verify in errors(found.findings)
+
+    assert runtime_sqnr(twin) > 35
+    assert not errors(tgv.check(twin.manager)) | errors(tgv.check(twin.save()))
+    assert tgv.verify("model.pte", twin.program).passed
+
+
+def test_rounded_block_scales_are_reported_and_pass():
+    shipped = r.xnnpack_blocks()
+    found = tgv.verify(shipped.save(), shipped.program)
+    scales = torch.cat([shipped.program.state_dict[f"{n}.weight"].scale.flatten() for n in ("up", "down")])
+    moved = (scales.bfloat16().float() / scales - 1).abs().max()
+    assert found.passed
+    assert f"rounded to bfloat16, by up to {moved:.2%}" in found.findings[0].message
+    assert any("weight" in change.name for change in tgv.diff(shipped.program, "model.pte").changes)
+
+
+@pytest.mark.parametrize("name", ["xnnpack_cnn", "xnnpack_float", "portable_cnn", "xnnpack_layouts"])
+def test_one_changed_value_of_any_weight_fails(name):
+    shipped = r.RECIPES[name]()
+    path = shipped.save()
+    found = tgv.verify(path, shipped.program)
+    assert found.passed
+    assert found.not_checked == ("It was not run, since no inputs were given.",)
+    read = {node.name for node in shipped.program.graph.nodes if node.users}
+    specs = shipped.program.graph_signature.input_specs
+    names = [spec.target for spec in specs if spec.target and spec.arg.name in read]
+    assert len(names) >= 6
+    for name in names:
+        values = shipped.program.state_dict[name].data.view(-1)
+        place, before = len(values) // 2, values.clone()
+        values[place] += 1 if not values.is_floating_point() else 0.01
+        try:
+            changed = tgv.verify(path, shipped.program)
+        finally:
+            values.copy_(before)
+        assert errors(changed.findings) & {"weight-differs", "scale-differs"}, name
+
+
+def test_a_changed_byte_in_the_file_names_its_weight():
+    shipped = r.xnnpack_cnn()
+    data = bytearray(shipped.manager.buffer)
+    head = next(t for t in shipped.program.state_dict.values() if t.dtype == torch.int8 and t.dim() == 2)
+    data[data.index(head.numpy().tobytes()) + 100] ^= 1
+    Path("model.pte").write_bytes(data)
+    (finding,) = tgv.verify("model.pte", shipped.program).findings
+    assert (finding.rule, finding.name) == ("weight-differs", "head.weight")
+    assert "in 1 of 360 values" in finding.message
+
+
+def test_another_calibration_and_another_model_fail():
+    shipped, (model, (x,)) = r.xnnpack_cnn(), r.cnn()
+    other = r.quantized(model, (2 * x,), r.xnnpack(is_per_channel=True))
+    assert "scale-differs" in errors(tgv.verify(shipped.save(), other).findings)
+    assert "other-program" in errors(tgv.verify("model.pte", r.xnnpack_blocks().program).findings)
+
+
+def test_the_runtime_is_compared_from_the_command_line():
+    shipped = r.xnnpack_external()
+    Path("data").mkdir()
+    shipped.save("data/model.pte").rename("model.pte")
+    torch.export.save(shipped.program, "model.pt2")
+    np.savez("x.npz", shipped.inputs[0].numpy())
+    line = "verify model.pte model.pt2 --inputs x.npz --weights data/xnnpack_external.ptd --json"
+    result = CliRunner().invoke(main, [*line.split(), "-o", "out.json"])
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["passed"], found["not_checked"]) == (0, True, [])
+    assert found["outputs"][0]["sqnr_db"] > 35
+    assert json.loads(Path("out.json").read_text()) == found
+
+
+def test_a_far_output_is_a_finding_with_the_runtimes_own_figure():
+    shipped = r.asymmetric_channels(True)
+    found = tgv.verify(shipped.save(), shipped.program, shipped.inputs)
+    assert "runtime-differs" in errors(found.findings)
+    assert found.outputs[0].sqnr_db == pytest.approx(runtime_sqnr(shipped), abs=0.01)
+    assert pickle.loads(pickle.dumps(found)) == found
+    assert "failed" in repr(found)
+    assert "<table" in found._repr_html_()
+
+
+def test_a_file_that_does_not_load_gives_the_runtimes_reason():
+    shipped = r.pool_scales(True)
+    found = tgv.verify(shipped.save(), shipped.program, shipped.inputs)
+    (finding,) = (each for each in found.findings if each.rule == "runtime-failed")
+    assert "cannot load the file: Failed to create maxpool2d" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"), [("kill -SEGV $$", "it crashed"), ("exec sleep 60", "did not finish in 1 s")]
+)
+def test_a_crash_or_a_hang_is_a_finding(ending, said, monkeypatch):
+    """No file that we know does either, so a script stands in for the child's interpreter."""
+    stage = {"stage": "run", "backends": ["XnnpackBackend"]}
+    Path("child").write_text(f"#!/bin/sh\necho '{json.dumps(stage)}' > progress\n{ending}\n")
+    os.chmod("child", 0o755)
+    monkeypatch.setattr(sys, "executable", os.path.abspath("child"))
+    shipped = r.xnnpack_cnn()
+    (finding,) = tgv.verify(shipped.save(), shipped.program, shipped.inputs, timeout=1).findings
+    assert (finding.rule, said in finding.message) == ("runtime-failed", True)
+
+
+def test_a_backend_that_cannot_run_here_is_not_checked():
+    shipped = r.vulkan_blocks()
+    found = tgv.verify(shipped.save(), shipped.program, shipped.inputs)
+    assert (found.passed, found.weights_compared, found.outputs) == (True, 2, ())
+    assert found.not_checked == ("It was not run: VulkanBackend cannot run on this computer.",)
+
+
+def test_when_nothing_can_be_checked_the_status_is_2():
+    shipped = r.opaque()
+    torch.export.save(shipped.program, "model.pt2")
+    result = CliRunner().invoke(main, ["verify", str(shipped.save()), "model.pt2"])
+    assert result.exit_code == 2
+    assert "inside 1 delegate of CompiledBackend" in result.stdout
+
+
+def test_bad_arguments_are_refused():
+    shipped = r.xnnpack_cnn()
+    torch.export.save(shipped.program, "model.pt2")
+    with pytest.raises(OptionError, match=r"path of a \.pte first"):
+        tgv.verify("model.pt2", shipped.save())
+    with pytest.raises(OptionError, match="timeout"):
+        tgv.verify("model.pte", shipped.program, timeout=0)
+    with pytest.raises(tgv.TorchGraphvizError, match="no graph yet"):
+        tgv.verify("model.pte", nn.Linear(2, 2))
