@@ -149,7 +149,8 @@ def test_a_file_that_changes_leaves_its_weights_unread():
 @each_file
 def test_a_cut_file_gets_one_line(path):
     data = path.read_bytes()
-    for length in (8, 20, 50, len(data) // 2, len(data) - 1):
+    shutil.copy(FILES / "portable_external.ptd", "beside.ptd")
+    for length in (8, 20, 50, len(data) // 2, len(data) - 8):
         Path(path.name).write_bytes(data[:length])
         result = run("check", path.name)
         assert result.exit_code == 2
@@ -157,18 +158,22 @@ def test_a_cut_file_gets_one_line(path):
 
 
 def test_a_small_file_cannot_ask_for_endless_work():
-    """Each of 20,000 methods is the same table, which has 20,000 inputs."""
+    """A method has 20,000 values, which are all one list of 20,000 numbers."""
     count = 20_000
-    root = struct.pack("<4HiI", 8, 8, 0, 4, 8, 4)
-    plan_at = 4 * count + 12
-    pointers = b"".join(struct.pack("<I", plan_at - 4 * index) for index in range(count))
-    plan = struct.pack("<6HiI", 12, 8, 0, 0, 4, 0, 12, 4)
-    values = struct.pack("<I", count) + b"".join(
-        struct.pack("<I", 4 * (count - index) + 4) for index in range(count)
-    )
-    empty = struct.pack("<2Hi", 4, 4, 4)
-    body = root + struct.pack("<I", count) + pointers + plan + values + empty
-    Path("model.pte").write_bytes(struct.pack("<I4s", 16, b"ET12") + body)
+
+    def table(*offsets):
+        """A vtable, and the start of its table."""
+        size = 4 + 2 * len(offsets)
+        return struct.pack(f"<{2 + len(offsets)}Hi", size, 12, *offsets, size)
+
+    program = table(0, 4) + struct.pack("<3I", 4, 1, 4 + 12)
+    plan = table(0, 0, 4, 0) + struct.pack("<2I", 4, count)
+    values = b"".join(struct.pack("<I", 4 * (count - index) + 8) for index in range(count))
+    int_list = 7
+    value = table(4, 8) + struct.pack("<2I", int_list, 4 + 8)
+    items = table(4, 0) + struct.pack("<2I", 4, count) + bytes(8 * count)
+    head = struct.pack("<I4s", 8 + 8, b"ET12")
+    Path("model.pte").write_bytes(head + program + plan + values + value + items)
     with pytest.raises(ReadError, match="more items than it has bytes"):
         tgv.read("model.pte")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from torchgraphviz.analysis.checks.context import Answer, Context, Fault, for_each
+from torchgraphviz.analysis.checks.context import Answer, CannotCheck, Context, Fault, for_each
 from torchgraphviz.analysis.checks.usage import values_of
 from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.storage import Part
@@ -73,15 +73,16 @@ def stored_twice(context: Context) -> Iterator[Answer]:
     for (size, _), tensors in alike.items():
         if len(tensors) < 2:
             continue
-        if not all(tensor.values for tensor in tensors):
+        try:
+            # A few values tell nearly all weights apart, so that hardly any is read in full.
+            equal = [each for some in _groups(tensors, _probes) for each in _groups(some, _digest)]
+        except CannotCheck:
             yield from (Answer(tensor.id, None) for tensor in tensors)
             continue
-        # A few values tell nearly all weights apart, so that hardly any is read in full.
-        for likely in _groups(tensors, _probes):
-            for first, *copies in _groups(likely, _digest):
-                seen = f"The same {size:,} bytes are stored again, as {first.id} {first.name}"
-                advice = "Run both uses in one backend, or neither, so that they share their data."
-                yield from (Answer(copy.id, Fault("warning", seen, advice)) for copy in copies)
+        for first, *copies in equal:
+            seen = f"The same {size:,} bytes are stored again, as {first.id} {first.name}"
+            advice = "Run both uses in one backend, or neither, so that they share their data."
+            yield from (Answer(copy.id, Fault("warning", seen, advice)) for copy in copies)
 
 
 def _groups(tensors: list[Tensor], key: Callable[[Tensor], bytes]) -> list[list[Tensor]]:

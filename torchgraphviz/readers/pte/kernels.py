@@ -1,11 +1,14 @@
 """Names for the arguments of a kernel, which a .pte keeps by position only."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from torchgraphviz.dialects import spec_of
+from torchgraphviz.ir.op import Ref
 from torchgraphviz.readers.edge_arguments import edge_arguments
+from torchgraphviz.readers.limits import DamageError
 
 _DTYPES = {
     "BYTE": "uint8",
@@ -17,6 +20,26 @@ _DTYPES = {
     "FLOAT": "float32",
     "DOUBLE": "float64",
 }
+_KINDS_OF_ARGUMENT: dict[str, tuple[type, ...]] = {
+    r"(\w+_)?dtype": (str,),
+    r"axis|groups|group_size": (int,),
+    r"(\w+_)?quant_m(in|ax)": (int, Ref),
+    r"(\w+_)?(scales?|zero_points?|zp)": (int, float, Ref),
+    r"block_size": (tuple,),
+}
+"""Those that recognising quantization relies on. Any may also be None."""
+
+
+def check_arguments(arguments: Mapping[str, object]) -> None:
+    for name, value in arguments.items():
+        if value is not None and not isinstance(value, _kinds_of(name)):
+            raise DamageError(f"an op has the wrong kind of value for its {name}")
+
+
+@cache
+def _kinds_of(name: str) -> tuple[type, ...]:
+    found = (kinds for pattern, kinds in _KINDS_OF_ARGUMENT.items() if re.fullmatch(pattern, name))
+    return next(found, (object,))
 
 
 def dtype_named(scalar_type: str) -> str | None:

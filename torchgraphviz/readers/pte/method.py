@@ -16,7 +16,7 @@ from torchgraphviz.readers.limits import DamageError
 from torchgraphviz.readers.pte.container import Container
 from torchgraphviz.readers.pte.delegates import Delegates
 from torchgraphviz.readers.pte.flatbuffer import Table, item
-from torchgraphviz.readers.pte.kernels import argument_names
+from torchgraphviz.readers.pte.kernels import argument_names, check_arguments
 from torchgraphviz.readers.pte.lifetimes import Lifetimes
 from torchgraphviz.readers.pte.plan_values import Indices, PlanValues, dtype_numbered
 from torchgraphviz.readers.pte.wiring import Body, Wiring
@@ -87,6 +87,7 @@ class Method:
             value = self._wiring.read(index, name)
             is_dtype = name.endswith("dtype") and type(value) is int
             arguments[name] = dtype_numbered(value) if is_dtype else value
+        check_arguments(arguments)
         self._wiring.add_op(target, arguments, written)
 
     def _split(self, step: Table) -> tuple[str, list[int], tuple[int, ...]]:

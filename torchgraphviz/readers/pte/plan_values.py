@@ -75,10 +75,10 @@ class PlanValues:
         return RawValue(key, tensor.dtype, tensor.shape, dim_order=tensor.dim_order)
 
 
-def dtype_numbered(number: int) -> str | int:
+def dtype_numbered(number: int) -> str:
     """A dtype that is an argument is stored as a plain number."""
     member = schemas()["program"].enums["ScalarType"][1].get(number, "unknown")
-    return dtype_named(member) or number
+    return dtype_named(member) or "unknown"
 
 
 def layout_of(table: Table) -> PlanTensor:

@@ -9,7 +9,7 @@ from torchgraphviz.ir.op import Ref
 from torchgraphviz.readers.limits import DamageError
 from torchgraphviz.readers.pte.blob import Blob, Opened
 from torchgraphviz.readers.pte.flatbuffer import Table, item, root_table
-from torchgraphviz.readers.pte.kernels import argument_names
+from torchgraphviz.readers.pte.kernels import argument_names, check_arguments
 from torchgraphviz.readers.pte.spans import Span, checked_shape
 from torchgraphviz.readers.raw import RawNode, RawValue
 
@@ -52,6 +52,7 @@ class _Reader:
             name = next((n for n in ("dtype", "input_dtype", "output_dtype") if n in names), None)
             if name and quantized:
                 arguments[name] = quantized.dtype
+        check_arguments(arguments)
         self._nodes.append(self._blob.name.op(target, arguments, results))
 
     def _value(self, id: int) -> tuple[str, Any]:
