@@ -2,6 +2,7 @@
 
 from torchgraphviz.api import draw_graph
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
+from torchgraphviz.ir.blame import Blame
 from torchgraphviz.ir.difference import Difference
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
@@ -11,10 +12,11 @@ from torchgraphviz.loading import read
 from torchgraphviz.passes import DrawGraphPass
 from torchgraphviz.report import Report
 from torchgraphviz.review import check, diff, write_diff
-from torchgraphviz.run import extract, measure
+from torchgraphviz.run import blame, extract, measure
 from torchgraphviz.verifying import verify
 
 __all__ = [
+    "Blame",
     "Difference",
     "DrawGraphPass",
     "Finding",
@@ -24,6 +26,7 @@ __all__ = [
     "TorchGraphvizError",
     "TorchGraphvizWarning",
     "Verification",
+    "blame",
     "check",
     "diff",
     "draw_graph",

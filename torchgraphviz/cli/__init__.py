@@ -12,7 +12,7 @@ from torchgraphviz.cli.streams import complain, prepare_streams
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
 from torchgraphviz.loading import collector_paused
 
-COMMANDS = ("draw", "dump", "check", "diff", "verify", "extract", "run", "measure")
+COMMANDS = ("draw", "dump", "check", "diff", "verify", "extract", "run", "measure", "blame")
 _BRIEF_COMMANDS = ("dump", "check", "diff")
 """They hold one or two large graphs and make no garbage worth collecting."""
 _COULD_NOT, _INTERRUPTED = 2, 130
@@ -39,7 +39,8 @@ class _Commands(click.Group):
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         prepare_streams()
-        return super().main(*args, **kwargs)
+        # On Windows click would expand a glob of modules, such as `model.*`, into file names.
+        return super().main(*args, **{"windows_expand_args": False, **kwargs})
 
     def invoke(self, ctx: click.Context) -> Any:
         # Status 1 says that the model failed a test, so no failure of ours may end with it.

@@ -73,6 +73,3 @@ def methods_of(program: Any) -> dict[str, Any]:
         if held is not None and (methods := methods_of(held)):
             return methods
     return {}
-
-
-exported_methods = methods_of
