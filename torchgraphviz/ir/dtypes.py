@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchgraphviz.errors import TorchGraphvizError
+
 Array = NDArray[Any]
 
 SCALAR_TYPES = frozenset({"SymInt", "SymFloat", "SymBool"})
@@ -65,8 +67,12 @@ def full_range(dtype: str | None) -> tuple[int, int] | None:
 def numpy_dtype(dtype: str) -> "np.dtype[Any] | None":
     """The numpy dtype with the same bytes, if there is one."""
     if dtype.startswith(("bfloat", "float8")):
-        import ml_dtypes
-
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise TorchGraphvizError(
+                f"Values in {dtype} need ml_dtypes. Install it: pip install ml_dtypes."
+            ) from None
         return np.dtype(getattr(ml_dtypes, dtype)) if hasattr(ml_dtypes, dtype) else None
     known = re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)", dtype)
     return np.dtype(dtype) if known else None

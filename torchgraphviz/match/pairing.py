@@ -8,8 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
-from ml_dtypes import bfloat16
-
+from torchgraphviz.ir.dtypes import numpy_dtype
 from torchgraphviz.ir.families import LAYOUT
 from torchgraphviz.ir.flow import upstream
 from torchgraphviz.ir.graph import Graph, Output
@@ -115,7 +114,7 @@ def _fingerprint(weight: Tensor | None, crosses_backend: bool) -> Hashable:
         return None
     if crosses_backend and encoding.scales is not None:
         # XNNPACK rounds the scales of blocks.
-        return len(encoding.scales), encoding.scales[:64].astype(bfloat16).tobytes()
+        return len(encoding.scales), encoding.scales[:64].astype(numpy_dtype("bfloat16")).tobytes()
     return encoding.summary.digest
 
 

@@ -1,5 +1,6 @@
 """The one place that runs Graphviz: always in a child process, with a time limit."""
 
+import importlib.util
 import re
 import shutil
 import subprocess
@@ -30,10 +31,13 @@ def render(
     source: str, formats: Sequence[str], timeout: float, prefer_library: bool = False
 ) -> dict[str, bytes]:
     """Uses `dot` if it is on PATH and works, and otherwise the library in PyGraphviz's wheel."""
-    commands = [[sys.executable, "-c", _WITH_PYGRAPHVIZ, *formats]]
+    has_library = importlib.util.find_spec("pygraphviz") is not None
+    commands = [[sys.executable, "-c", _WITH_PYGRAPHVIZ, *formats]] if has_library else []
     if dot := shutil.which("dot"):
         flags = [flag for name in formats for flag in (f"-T{name}", f"-ograph.{name}")]
         commands.insert(int(prefer_library), [str(Path(dot).absolute()), *flags, "graph.dot"])
+    if not commands:
+        raise LayoutError("Graphviz is missing. Install it, so that `dot` is on PATH")
     failures = []
     for command in commands:
         try:
