@@ -25,6 +25,17 @@ SIGNATURES = {
     tgv.DrawGraphPass: "path formats options",
     DrawGraph: "filename directory py_op_wrapper_list dot_string",
 }
+ADDED_ARGUMENTS = {
+    tgv.draw_graph: "metric measurement title names weights",
+    tgv.read: "names weights",
+    tgv.check: "inputs reference method names weights",
+    tgv.diff: "inputs reference metric method",
+    tgv.write_diff: "focus title",
+    tgv.measure: "metric",
+    DrawGraph: "names",
+    tgv.verify: "path program batches weights method timeout",
+    tgv.blame: "program batches reference metric top method progress",
+}
 FLAGS = {
     "draw": "-o -f --view --focus --channels --ignore --timeout",
     "dump": "--focus --cost",
@@ -33,6 +44,15 @@ FLAGS = {
     "extract": "-o",
     "run": "--inputs --random --range --node -o --expect --profile",
     "measure": "--inputs --random --range --reference --json -o",
+}
+ADDED_FLAGS = {
+    "draw": "--title --names --weights",
+    "dump": "--memory --names --weights",
+    "check": "--inputs --random --reference --names --weights",
+    "diff": "--inputs --random --reference --metric --focus --title",
+    "measure": "--metric",
+    "verify": "--inputs --random --weights --json -o",
+    "blame": "--inputs --random --reference --metric --json -o",
 }
 TENSOR_COLUMNS = (
     "id name module op graph role shape dtype bits scheme axis block count scale zero_point offset "
@@ -45,24 +65,32 @@ COLUMNS = {
     "Ops": "id name op module precision role inputs macs parameter_bytes graph arguments source",
     "Findings": "severity rule id name message module source",
 }
+ADDED_COLUMNS = {
+    "Activations": "stored_dtype dim_order",
+    "Weights": "stored_dtype dim_order packed_bytes",
+    "Ops": "backend",
+}
 
 
 def test_exported_names():
     classes = "Difference Finding Graph Measurement Report TorchGraphvizError TorchGraphvizWarning"
-    functions = {each.__name__ for each in SIGNATURES} - {"DrawGraph"}
+    classes += " Blame Verification"
+    functions = {each.__name__ for each in SIGNATURES | ADDED_ARGUMENTS} - {"DrawGraph"}
     assert set(tgv.__all__) == {*classes.split(), *functions}
 
 
-@pytest.mark.parametrize("function", SIGNATURES)
+@pytest.mark.parametrize("function", SIGNATURES | ADDED_ARGUMENTS)
 def test_arguments(function):
-    assert list(inspect.signature(function).parameters) == SIGNATURES[function].split()
+    expected = f"{SIGNATURES.get(function, '')} {ADDED_ARGUMENTS.get(function, '')}"
+    assert list(inspect.signature(function).parameters) == expected.split()
 
 
-@pytest.mark.parametrize("name", FLAGS)
+@pytest.mark.parametrize("name", FLAGS | ADDED_FLAGS)
 def test_flags(name):
     command = main.get_command(click.Context(main), name)
     flags = {flag for parameter in command.params for flag in parameter.opts}
-    assert {*FLAGS[name].split(), "--set", "--shape"} <= flags
+    assert {*FLAGS.get(name, "").split(), "--set", "--shape"} <= flags
+    assert set(ADDED_FLAGS.get(name, "").split()) <= flags
 
 
 def test_workbook_columns():
@@ -70,7 +98,7 @@ def test_workbook_columns():
     book = sheets(tgv.draw_graph(export(*r.linear()), "float.xlsx").files["xlsx"])
     book |= {k: v for k, v in sheets(tgv.draw_graph(quantized).files["xlsx"]).items() if v}
     for sheet, columns in COLUMNS.items():
-        assert set(book[sheet][0]) == set(columns.split())
+        assert set(book[sheet][0]) == {*columns.split(), *ADDED_COLUMNS.get(sheet, "").split()}
 
 
 def test_attributes_of_a_graph():

@@ -1,4 +1,8 @@
-"""The command line. Each command is the `command` of a module here, loaded only when needed."""
+"""The command line. Each command is the `command` of a module here, loaded only when needed.
+
+In: arguments. Out: results on standard output, files, and an exit status. This file turns every
+error into one line and a status, so the commands simply raise.
+"""
 
 import importlib
 import os

@@ -23,7 +23,7 @@ ARCHIVE_VERSION = "0"
 TORCH_SCHEMA, EXECUTORCH_SCHEMA = 8, 5
 
 EXPORT_IT = "Export the model with torch.export.export and save it with torch.export.save."
-_RESAVE = "Load it with the torch that wrote it, and export it again with torch 2.13 or later."
+_RESAVE = "Load it with the torch that wrote it, and export it again with torch 2.9 or later."
 _UPGRADE = "Upgrade torchgraphviz, or pass the loaded ExportedProgram to it from Python."
 _ALWAYS_INFLATED = 16 << 20
 _FLAT_PROGRAM = "serialized_exported_program.json"

@@ -127,7 +127,7 @@ class Weights:
         self._warn(
             f"{self._archive.path} has pickled weights whose scales are unreadable, because "
             f"{cause}. Install the torch and torchao that wrote it, or call "
-            "run_decompositions({}) and save it with torch.export.save of torch 2.13 or later."
+            "run_decompositions({}) and save it with torch.export.save of torch 2.9 or later."
         )
         return None
 

@@ -11,7 +11,7 @@ from torchgraphviz.readers.qnn import read_wrappers
 
 _ACCEPTED = (
     "Pass an ExportedProgram, an fx GraphModule, an ExecuTorch program manager, "
-    "a list of QNN op wrappers, or the path of a .pt2 archive or a .json snapshot."
+    "a list of QNN op wrappers, or the path of a .pt2 archive, a .pte or a .json snapshot."
 )
 _HOLDERS = (
     "original_module",  # a LoweredBackendModule

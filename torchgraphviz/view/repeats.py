@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 
-from torchgraphviz.view.structures import Structure
-from torchgraphviz.view.structures import Structures as Structures
+from torchgraphviz.view.structures import Structure, Structures
 from torchgraphviz.view.tree import Group, Item, units_in
 from torchgraphviz.view.units import joined_titles
 

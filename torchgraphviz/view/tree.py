@@ -77,17 +77,20 @@ def build_tree(graph: Graph, units: Sequence[Unit], frame_delegates: bool = True
             parent = groups[parent, step]
         parent.children.append(unit)
     _drop_needless_frames(root)
-    while wrapper := next((c for c in root.children if _wraps_the_model(c, len(units))), None):
+    while wrapper := _wrapper_in(root, len(units)):
         place = root.children.index(wrapper)
-        root.children[place : place + 1] = wrapper.children  # type: ignore[union-attr]
-        root.place = wrapper.place  # type: ignore[union-attr]
+        root.children[place : place + 1] = wrapper.children
+        root.place = wrapper.place
     return root
 
 
-def _wraps_the_model(item: Item, total: int) -> bool:
+def _wrapper_in(root: Group, total: int) -> Group | None:
     """A frame around nearly all of a large picture tells nothing, and takes room."""
-    is_module = isinstance(item, Group) and item.kind == "module"
-    return is_module and total > _SMALL_PICTURE and len(units_in(item)) > 0.9 * total
+    for child in root.children:
+        is_most = total > _SMALL_PICTURE and len(units_in(child)) > 0.9 * total
+        if isinstance(child, Group) and child.kind == "module" and is_most:
+            return child
+    return None
 
 
 def _chain(scope: Scope, graph: Graph) -> list[Scope]:

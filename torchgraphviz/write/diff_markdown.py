@@ -64,18 +64,11 @@ def _quality(verdict: Verdict, difference: Difference) -> str:
         for each in verdict.metrics[:_MOST_METRICS]
     ]
     old, new = difference.packed_bytes
-    outcome = (
-        ""
-        if old is None or new is None
-        else "same"
-        if old == new
-        else "larger"
-        if new > old
-        else "smaller"
-    )
-    rows.append(
-        ["Packed size", *("?" if n is None else bytes_text(n) for n in (old, new)), outcome]
-    )
+    outcome = ""
+    if old is not None and new is not None:
+        outcome = "same" if old == new else "larger" if new > old else "smaller"
+    sizes = ("?" if size is None else bytes_text(size) for size in (old, new))
+    rows.append(["Packed size", *sizes, outcome])
     return table(("", "Old", "New", ""), rows, len(verdict.metrics) + 1, 2_000)
 
 

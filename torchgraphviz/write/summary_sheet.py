@@ -75,13 +75,11 @@ def _number_cell(sheet: Any, value: object) -> Any:
 def _remarks(tables: Tables) -> Iterator[str]:
     yield "real = scale × (q − zero_point). offset = −zero_point, as in QNN."
     summarised = [e for e in tables.left_out if e.encoding and e.encoding.scales is None]
-    if over := len(tables.left_out) - len(summarised):
-        scales = sum(e.channel_count for e in tables.left_out) - sum(
-            e.channel_count for e in summarised
-        )
+    if too_many := [e for e in tables.left_out if e.encoding and e.encoding.scales is not None]:
+        scales = sum(entry.channel_count for entry in too_many)
         yield (
             f"Channels holds up to {CHANNEL_ROW_LIMIT:,} rows, so {counted(scales, 'scale')} of "
-            f"{counted(over, 'tensor')} are left out. "
+            f"{counted(len(too_many), 'tensor')} are left out. "
             'Get them with focus="module" or channels="all".'
         )
     if summarised:

@@ -16,7 +16,6 @@ from torchgraphviz.ir.text import arguments_text, samples_text, shape_text
 from torchgraphviz.ir.weights import packed_bytes
 from torchgraphviz.view.rows import integer_dtype
 from torchgraphviz.write.columns import ACTIVATION_COLUMNS, WEIGHT_COLUMNS
-from torchgraphviz.write.columns import FINDING_COLUMNS as FINDING_COLUMNS
 from torchgraphviz.write.sheet_rows import Link, Shaded
 from torchgraphviz.write.sheets import MAX_ROWS, Column
 
@@ -35,8 +34,9 @@ class Entry:
     @property
     def channel_count(self) -> int:
         """How many rows it has on Channels, given room."""
-        summary = self.encoding and self.encoding.summary
-        return summary.count if summary and self.encoding.scheme != "per-tensor" else 0  # type: ignore[union-attr]
+        if not self.encoding or not self.encoding.summary or self.encoding.scheme == "per-tensor":
+            return 0
+        return self.encoding.summary.count
 
 
 def channel_sheet(position: int) -> tuple[str, int]:
@@ -200,15 +200,9 @@ def _listed_arguments(op: Op, graph: Graph) -> dict[str, Argument]:
         id = next(operands, argument.id)
         return "(part of an encoding)" if graph.tensor[id].is_folded else Ref(id)
 
+    tensors = [each for each in op.operands if graph.tensor[each.tensor].size is None]
     return {
-        name: listed(
-            value,
-            (
-                o.tensor
-                for o in op.operands
-                if o.name == name and graph.tensor[o.tensor].size is None
-            ),
-        )
+        name: listed(value, (each.tensor for each in tensors if each.name == name))
         for name, value in op.arguments.items()
     }
 

@@ -1,4 +1,8 @@
-"""The quantization checks."""
+"""The quantization checks.
+
+In: a graph and, if it was run, its measurement. Out: findings. A rule is a function in `RULES` that
+takes a `Context` and yields an `Answer` for each tensor that is faulty or that it could not check.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence

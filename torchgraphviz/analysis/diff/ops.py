@@ -82,9 +82,8 @@ def _operand_lists(link: Link, found: Correspondence) -> Facts:
     if not (old_ids and new_ids) or any(id not in s.partner for ids, s in sides for id in ids):
         return
     pairs = [(old, new) for old in old_ids for new in new_ids if (old, new) in found.pairs]
-    reads_the_same = {old for old, _ in pairs} == {*old_ids} and {new for _, new in pairs} == {
-        *new_ids
-    }
+    old_paired, new_paired = {old for old, _ in pairs}, {new for _, new in pairs}
+    reads_the_same = old_paired == set(old_ids) and new_paired == set(new_ids)
     if not reads_the_same or (link.old.op.target == link.new.op.target and not link.is_split):
         before, after = (", ".join(side.graph.tensor[id].name for id in ids) for ids, side in sides)
         yield "inputs", before, after
