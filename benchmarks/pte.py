@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-sys.path[1:1] = [str(Path(__file__).parent.parent / name) for name in ("examples", "tests")]
+sys.path.extend(str(Path(__file__).parent.parent / name) for name in ("examples", "tests"))
 
 import models
 import numpy as np

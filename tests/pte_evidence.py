@@ -71,4 +71,6 @@ def _decompiled(blob):
         schema = PACKAGE / "backends/xnnpack/serialization/schema.fbs"
         _flatc_decompile(folder, str(schema), f"{folder}/graph.bin", ["--raw-binary"])
         text = Path(folder, "graph.json").read_text()
-    return json.loads(text.replace(": inf", ": Infinity").replace("-inf", "-Infinity")) | {"bytes": data}
+    return json.loads(text.replace(": inf", ": Infinity").replace("-inf", "-Infinity")) | {
+        "bytes": data
+    }

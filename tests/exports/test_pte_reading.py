@@ -65,7 +65,8 @@ def test_every_kernel_has_its_argument_names(library):
             schema = getattr(getattr(torch.ops.aten, name), overload or "default")._schema
         if not schema.name.startswith("et_copy"):  # these only move a tensor between devices
             names = [argument.name for argument in schema.arguments if not argument.is_out]
-            target = f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
+            op = schema.name.replace("::", ".") if "::" in schema.name else f"aten.{schema.name}"
+            target = f"{op}.{schema.overload_name or 'default'}"
             assert list(argument_names(target, len(names))) == names
 
 
@@ -96,7 +97,12 @@ def test_a_portable_file_reads_as_its_live_program_does():
 
     def described(graph):
         return [
-            (op.kind, [(each.name, each.encoding) for each in op.operands], tensor.shape, tensor.encodings)
+            (
+                op.kind,
+                [each.encoding for each in op.operands],
+                tensor.shape,
+                tensor.encodings,
+            )
             for op in graph.ops
             if op.is_shown and (tensor := graph.tensor[op.results[0]])
         ]

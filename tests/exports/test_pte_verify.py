@@ -76,14 +76,18 @@ def test_a_broken_file_fails_and_its_twin_passes(name):
 def test_rounded_block_scales_are_reported_and_pass():
     shipped = r.xnnpack_blocks()
     found = tgv.verify(shipped.save(), shipped.program)
-    scales = torch.cat([shipped.program.state_dict[f"{n}.weight"].scale.flatten() for n in ("up", "down")])
+    scales = torch.cat(
+        [shipped.program.state_dict[f"{n}.weight"].scale.flatten() for n in ("up", "down")]
+    )
     moved = (scales.bfloat16().float() / scales - 1).abs().max()
     assert found.passed
     assert f"rounded to bfloat16, by up to {moved:.2%}" in found.findings[0].message
-    assert any("weight" in change.name for change in tgv.diff(shipped.program, "model.pte").changes)
+    assert any("weight" in change.name for change in tgv.diff(shipped.program, "model.pte").changed)
 
 
-@pytest.mark.parametrize("name", ["xnnpack_cnn", "xnnpack_float", "portable_cnn", "xnnpack_layouts"])
+@pytest.mark.parametrize(
+    "name", ["xnnpack_cnn", "xnnpack_float", "portable_cnn", "xnnpack_layouts"]
+)
 def test_one_changed_value_of_any_weight_fails(name):
     shipped = r.RECIPES[name]()
     path = shipped.save()
@@ -108,7 +112,9 @@ def test_one_changed_value_of_any_weight_fails(name):
 def test_a_changed_byte_in_the_file_names_its_weight():
     shipped = r.xnnpack_cnn()
     data = bytearray(shipped.manager.buffer)
-    head = next(t for t in shipped.program.state_dict.values() if t.dtype == torch.int8 and t.dim() == 2)
+    head = next(
+        t for t in shipped.program.state_dict.values() if t.dtype == torch.int8 and t.dim() == 2
+    )
     data[data.index(head.numpy().tobytes()) + 100] ^= 1
     Path("model.pte").write_bytes(data)
     (finding,) = tgv.verify("model.pte", shipped.program).findings
@@ -155,7 +161,8 @@ def test_a_file_that_does_not_load_gives_the_runtimes_reason():
 
 
 @pytest.mark.parametrize(
-    ("ending", "said"), [("kill -SEGV $$", "it crashed"), ("exec sleep 60", "did not finish in 1 s")]
+    ("ending", "said"),
+    [("kill -SEGV $$", "it crashed"), ("exec sleep 60", "did not finish in 1 s")],
 )
 def test_a_crash_or_a_hang_is_a_finding(ending, said, monkeypatch):
     """No file that we know does either, so a script stands in for the child's interpreter."""

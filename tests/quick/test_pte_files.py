@@ -154,7 +154,9 @@ def test_a_cut_file_gets_one_line(path):
         Path(path.name).write_bytes(data[:length])
         result = run("check", path.name)
         assert result.exit_code == 2
-        assert re.fullmatch(rf"error: {path.name} is .*Copy or download it again.*\n", result.stderr)
+        assert re.fullmatch(
+            rf"error: {path.name} is .*Copy or download it again.*\n", result.stderr
+        )
 
 
 def test_a_small_file_cannot_ask_for_endless_work():

@@ -55,7 +55,7 @@ def with_scale_parts(graph: Graph) -> Graph:
     """A constant turns out to be a weight's scales only once quantization is recognised."""
     if not graph.parts:
         return graph
-    weights = {}
+    weights: dict[str, str] = {}
     for op in graph.ops:
         stored = [graph.tensor[id] for _, id in op.references() if graph.tensor[id].is_stored]
         if weight := next((tensor for tensor in stored if tensor.encodings), None):

@@ -61,9 +61,9 @@ def _layers(context: Context) -> Iterator[tuple[str, Layer]]:
 def _activations(context: Context) -> Iterator[tuple[str, Encoded]]:
     """Those with one fixed scale that XNNPACK reads or writes."""
     tensors = context.graph.tensor
-    for id, op in _ops(context):
+    for result, op in _ops(context):
         touched = [(each.tensor, each.encoding) for each in op.operands]
-        for id, encoding in [*touched, (id, own_encoding(op, context.graph))]:
+        for id, encoding in [*touched, (result, own_encoding(op, context.graph))]:
             if encoding and encoding.scheme == "per-tensor" and not tensors[id].is_static:
                 yield id, Encoded(tensors[id], encoding)
 

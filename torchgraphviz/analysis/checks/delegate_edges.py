@@ -1,8 +1,8 @@
 """Finds the tensors that the two sides of a delegate's edge do not agree on.
 
-XNNPACK emits no node for a Q or DQ that belongs to a quantized op, and marks it as implicit. If that
-op then stays outside the delegate, the conversion is simply lost. A live program shows the mark,
-and a .pte what came of it.
+XNNPACK emits no node for a Q or DQ that belongs to a quantized op, and marks it as implicit. If
+that op then stays outside the delegate, the conversion is simply lost. A live program shows the
+mark, and a .pte what came of it.
 """
 
 from collections import defaultdict
@@ -48,9 +48,10 @@ def _in_file(op: Op, graph: Graph) -> str:
     if source and op.family == "reinterpret":
         return f"At the delegate's edge, the bytes of {source.dtype} are read as {result.dtype}"
     is_xnnpack_node = op.spec.is_kernel and graph.scope[op.scope].backend == BACKEND
-    if source and is_xnnpack_node and op.family != "requantize":
-        if is_real(source.dtype) and not source.is_stored and result.dtype in ("int8", "uint8"):
-            return f"{op.title} reads {source.dtype} and writes {result.dtype}"
+    writes_integers = op.family != "requantize" and result.dtype in ("int8", "uint8")
+    if source and is_xnnpack_node and writes_integers:
+        is_mixed = is_real(source.dtype) and not source.is_stored
+        return f"{op.title} reads {source.dtype} and writes {result.dtype}" * is_mixed
     return ""
 
 

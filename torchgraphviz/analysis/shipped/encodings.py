@@ -84,7 +84,7 @@ def _compare_numbers(
 ) -> None:
     if wanted.shape != found.shape:
         return _differs(id, old, new, "", notes)
-    if (zero_points := old.zero_points != new.zero_points).any():
+    if (zero_points := np.asarray(old.zero_points != new.zero_points)).any():
         return _differs(
             id, old, new, f"; zero points differ{channels_text(zero_points, new)}", notes
         )

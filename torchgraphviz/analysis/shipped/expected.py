@@ -11,6 +11,7 @@ from torchgraphviz.ir.families import LAYERS, PRODUCTS, axes_of
 from torchgraphviz.ir.flow import permutation
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand
+from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.match import Correspondence, Link
 
@@ -106,7 +107,7 @@ def _rows(values: Array, weight: Operand, op: Op, graph: Graph) -> Array:
         shape = graph.tensor[view.results[0]].shape or ()
         if view.family == "transpose" and (order := permutation(view, values.ndim)):
             values = values.transpose(order)
-        elif all(isinstance(size, int) for size in shape) and np.prod(shape) == values.size:
+        elif element_count(shape) == values.size:
             values = values.reshape([int(size) for size in shape])
     layout, groups = op.spec.weight_layout or "", op.arguments.get("groups")
     outputs, inputs = (axes_of(letter, layout, values.ndim) for letter in "OI")

@@ -97,7 +97,9 @@ class _Comparison:
         if count := int(differs.sum()):
             first = np.unravel_index(differs.argmax(), differs.shape)
             numbers = f"{values[first].item():.9g} for {wanted[first].item():.9g}"
-            seen = f"It differs from the program's in {count:,} of {values.size:,} values: {numbers}"
+            seen = (
+                f"It differs from the program's in {count:,} of {values.size:,} values: {numbers}"
+            )
             self._notes.error("weight-differs", id, seen)
 
     def compare_the_rest(self) -> None:

@@ -40,8 +40,8 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
         Claim(file.index, "graph", "index") for file in container.data_files
     ]
     claimed = {(claim.span.path, claim.span.start) for claim in claims}
-    for holder in (container, *container.data_files):
-        rest = {k: s for k, s in holder.named.items() if (s.path, s.start) not in claimed}
+    for named in (container.named, *(file.named for file in container.data_files)):
+        rest = {k: s for k, s in named.items() if (s.path, s.start) not in claimed}
         claims += [Claim(span, "other data", key) for key, span in rest.items()]
     parts = tuple(part for file in container.files for part in parts_of(file, claims, ids))
     assembly.graph = replace(assembly.graph, parts=parts, memory=_memory_plan(methods, ids))
@@ -81,10 +81,10 @@ def _assembled(path: str, methods: Mapping[str, RawGraph]) -> tuple[Assembly, di
             node.handle = node
             pending += [each for each in node.arguments.values() if isinstance(each, RawGraph)]
     assembly, ids = assemble(methods), {}
-    for id, node in assembly.handles.items():
-        assert isinstance(node, RawNode)
-        for index, result in enumerate(node.results):
-            if (tensor := f"{id}.{index}" if node.returns_many else id) in assembly.graph.tensor:
+    for id, handle in assembly.handles.items():
+        assert isinstance(handle, RawNode)
+        for index, result in enumerate(handle.results):
+            if (tensor := f"{id}.{index}" if handle.returns_many else id) in assembly.graph.tensor:
                 ids[result.key] = tensor
     name = os.path.splitext(os.path.basename(path))[0]
     assembly.graph = replace(assembly.graph, name=name)

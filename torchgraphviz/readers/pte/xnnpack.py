@@ -64,7 +64,8 @@ class _Reader:
         self._inputs: dict[int, list[Parameters]] = {}
 
     def read(self, steps: list[tuple[Table, Table]]) -> Opened:
-        inputs, outputs = [], {}
+        inputs = []
+        outputs: dict[int, list[int]] = {}
         for id, (tensor, _) in self._tables.items():
             if tensor["flags"] & _IS_INPUT:
                 value = self._described(id)
