@@ -105,7 +105,10 @@ def mlp(bias=True):
 
 def xnnpack(**options):
     config = xnnpack_quantizer.get_symmetric_quantization_config(**options)
-    return xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
+    quantizer = xnnpack_quantizer.XNNPACKQuantizer()
+    # Looking for batch norms, which these models lack, exports twelve patterns each time.
+    quantizer.SUPPORTED_PATTERNS = [p for p in quantizer.SUPPORTED_PATTERNS if "_bn" not in p.name]
+    return quantizer.set_global(config)
 
 
 def quantized(model, inputs, quantizer):
@@ -130,8 +133,8 @@ def int4(model, inputs, **options):
     return export(model, inputs)
 
 
-def rounded(x, scale, zero_point=0):
-    given = (scale, zero_point, -128, 127, torch.int8)
+def rounded(x, scale, zero_point=0, ends=(-128, 127), dtype=torch.int8):
+    given = (scale, zero_point, *ends, dtype)
     return qd.dequantize_per_tensor(qd.quantize_per_tensor(x, *given), *given)
 
 
@@ -149,6 +152,19 @@ def xnnpack_cnn():
 def xnnpack_dynamic():
     model, inputs = mlp()
     return shipped(quantized(model, inputs, xnnpack(is_per_channel=True, is_dynamic=True)), inputs)
+
+
+def three_layers(run):
+    """Layers of one shape, which only their weights tell apart."""
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(32, 32, bias=False) for name in "abc"}
+    inputs = (torch.randn(1, 32),)
+    return int4(Net(run, **layers), inputs), inputs
+
+
+@recipe
+def two_heads():
+    return shipped(*three_layers(lambda m, x: (m.b(m.a(x)), m.c(x))))
 
 
 @recipe
@@ -201,8 +217,7 @@ def xnnpack_external():
 
 @recipe
 def portable_cnn():
-    model, inputs = cnn()
-    return shipped(quantized(model, inputs, xnnpack(is_per_channel=True)), inputs, [])
+    return shipped(xnnpack_cnn().program, xnnpack_cnn().inputs, [])
 
 
 @recipe
@@ -372,7 +387,7 @@ def unquantized_before_relu(is_broken=True):
 @recipe
 def forgotten_output(is_broken=True):
     """The last layer stays outside the delegate, which never writes what that layer reads."""
-    return _left_in_float(-1 if is_broken else None)
+    return _left_in_float(-1) if is_broken else unquantized_edge(False)
 
 
 @recipe
@@ -407,6 +422,34 @@ def asymmetric_channels(is_broken=True):
     return shipped(export(Net(run, **parts), inputs), inputs)
 
 
+def square(axis=0, **activations):
+    """A layer whose scales fit either axis of its weight."""
+
+    def run(m, x):
+        weight = qd.dequantize_per_channel(m.w, m.scales, m.zeros, axis, -127, 127, torch.int8)
+        y = nn.functional.linear(rounded(x, 0.02, **activations), weight)
+        return rounded(y, 0.02, **activations)
+
+    torch.manual_seed(0)
+    weight = torch.randint(-100, 100, (32, 32), dtype=torch.int8)
+    scales, zeros = torch.rand(32) / 200 + 1e-4, torch.zeros(32, dtype=torch.int64)
+    model = Net(run, w=weight, scales=scales, zeros=zeros)
+    return export(model, inputs := (torch.randn(2, 32),)), inputs
+
+
+@recipe
+def scales_across_outputs(is_broken=True):
+    return shipped(*square(axis=1 if is_broken else 0))
+
+
+@recipe
+def uint8_with_low_zero_point(is_broken=True):
+    """It loads, since the zero point fits int8."""
+    if not is_broken:
+        return scales_across_outputs(False)
+    return shipped(*square(zero_point=20, ends=(0, 255), dtype=torch.uint8))
+
+
 def _with_block_scale(factor):
     model, inputs = nn.Sequential(nn.Linear(64, 32, bias=False)), (torch.randn(1, 64),)
     model[0].weight.data[3] = 0
@@ -422,7 +465,7 @@ def zero_block_scale(is_broken=True):
 
 @recipe
 def negative_block_scale(is_broken=True):
-    return _with_block_scale(-1 if is_broken else 2)
+    return _with_block_scale(-1) if is_broken else zero_block_scale(False)
 
 
 @recipe

@@ -13,6 +13,7 @@ from torchgraphviz.ir.verification import Tally, Verification
 from torchgraphviz.loading import DataFiles, data_paths, read
 
 DEFAULT_TIMEOUT = 600.0
+_NOT_RUN = "Only a run compares what the ops compute: their kinds, their arguments, their wiring."
 
 
 def verify(
@@ -61,6 +62,8 @@ def verify(
         tally = _compared(shipped, model.graph)
         data = _data_files(os.fspath(path), data_paths(weights), shipped)
         compare_on_runtime(os.fspath(path), data, shipped, model, batches, timeout, tally)
+    if not tally.outputs:
+        tally.not_checked.append(_NOT_RUN)
     return Verification(
         findings=tuple(sorted(tally.findings, key=lambda each: SEVERITIES.index(each.severity))),
         outputs=tuple(tally.outputs),

@@ -22,10 +22,13 @@ from torchgraphviz.errors import OptionError
 # The recipes are built once, so these tests share a process.
 pytestmark = pytest.mark.xdist_group("pte")
 FAR_DB = 20
+ONLY_A_RUN = "Only a run compares what the ops compute: their kinds, their arguments, their wiring."
 # For each: the rule on the live program, that on the file alone, and that of `verify`.
 BROKEN = {
     "weight_only": ("backend-misreads", "backend-misreads", "weight-differs"),
     "uint8_activations": ("backend-refuses", "backend-refuses", "backend-refuses"),
+    "uint8_with_low_zero_point": ("backend-misreads", "backend-misreads", "scale-differs"),
+    "scales_across_outputs": ("backend-refuses", "backend-refuses", "backend-refuses"),
     "unquantized_edge": ("backend-misreads", "backend-misreads", "backend-misreads"),
     "unquantized_before_relu": ("backend-misreads", "backend-misreads", "backend-misreads"),
     "forgotten_output": ("backend-misreads", "backend-misreads", "backend-misreads"),
@@ -93,7 +96,7 @@ def test_one_changed_value_of_any_weight_fails(name):
     path = shipped.save()
     found = tgv.verify(path, shipped.program)
     assert found.passed
-    assert found.not_checked == ("It was not run, since no inputs were given.",)
+    assert found.not_checked == ("It was not run, since no inputs were given.", ONLY_A_RUN)
     read = {node.name for node in shipped.program.graph.nodes if node.users}
     specs = shipped.program.graph_signature.input_specs
     names = [spec.target for spec in specs if spec.target and spec.arg.name in read]
@@ -127,6 +130,48 @@ def test_another_calibration_and_another_model_fail():
     other = r.quantized(model, (2 * x,), r.xnnpack(is_per_channel=True))
     assert "scale-differs" in errors(tgv.verify(shipped.save(), other).findings)
     assert "other-program" in errors(tgv.verify("model.pte", r.xnnpack_blocks().program).findings)
+
+
+@pytest.mark.parametrize(
+    ("run", "said"),
+    [
+        (lambda m, x: (m.a(m.b(x)), m.c(x)), "is fed by other layers"),
+        (lambda m, x: (m.c(x), m.b(m.a(x))), "output 0 comes from other layers"),
+    ],
+)
+def test_equal_layers_in_other_places_fail(run, said):
+    shipped = r.two_heads()
+    assert tgv.verify(shipped.save(), shipped.program).passed
+    found = tgv.verify("model.pte", r.three_layers(run)[0])
+    assert found.failed
+    assert said in found.text()
+
+
+def test_equal_scales_that_are_used_otherwise_do_not_pass_in_silence():
+    path = r.scales_across_outputs(False).save()
+    assert "Other values share a scale" in tgv.verify(path, r.square(axis=1)[0]).text()
+    narrow = tgv.verify(path, r.square(ends=(-8, 7))[0])
+    assert [(f.rule, f.severity) for f in narrow.findings] == [("scale-differs", "warning")] * 2
+
+
+def test_a_quantize_that_only_one_side_has_fails():
+    shipped = r.xnnpack_float()
+    model = r.Net(lambda m, x: r.rounded(m.inner(x), 0.1), inner=shipped.program.module())
+    found = tgv.verify(shipped.save(), torch.export.export(model, shipped.inputs))
+    assert found.failed
+    assert "The file does not quantize it" in found.text()
+    # The weights and their scales are equal, and only the file quantizes its input as it runs.
+    found = tgv.verify(r.weight_only(False).save(), r.weight_only(True).program)
+    assert [(f.rule, "dynamic" in f.message) for f in found.findings if f.id] == [
+        ("scale-differs", True)
+    ]
+
+
+def test_scales_for_each_token_are_reported_and_pass():
+    shipped = r.xnnpack_dynamic()
+    found = tgv.verify(shipped.save(), shipped.program)
+    assert (found.passed, len(found.not_checked)) == (True, 2)
+    assert "one for each token" in found.findings[0].message
 
 
 def test_the_runtime_is_compared_from_the_command_line():
@@ -176,10 +221,15 @@ def test_a_crash_or_a_hang_is_a_finding(ending, said, monkeypatch):
 
 
 def test_a_backend_that_cannot_run_here_is_not_checked():
-    shipped = r.vulkan_blocks()
-    found = tgv.verify(shipped.save(), shipped.program, shipped.inputs)
+    torch.manual_seed(0)
+    model, inputs = r.mlp(bias=False)
+    path = Path(__file__).parents[1] / "files" / "pte" / "vulkan_blocks.pte"
+    found = tgv.verify(path, r.int4(model, inputs), inputs)
     assert (found.passed, found.weights_compared, found.outputs) == (True, 2, ())
-    assert found.not_checked == ("It was not run: VulkanBackend cannot run on this computer.",)
+    assert found.not_checked == (
+        "It was not run: VulkanBackend cannot run on this computer.",
+        ONLY_A_RUN,
+    )
 
 
 def test_when_nothing_can_be_checked_the_status_is_2():

@@ -138,6 +138,17 @@ def test_a_ptd_is_found_by_its_keys():
         tgv.read("model.pte", weights="model.pte")
 
 
+@pytest.mark.parametrize("output", ["xnnpack_external.pte", "xnnpack_external.ptd", "names.json"])
+def test_verify_writes_over_no_input(output):
+    for path in FILES.glob("xnnpack_external.*"):
+        shutil.copy(path, path.name)
+    shutil.copy(FILES / "xnnpack_cnn.json", "names.json")
+    before = Path(output).read_bytes()
+    result = run("verify", "xnnpack_external.pte", "names.json", "-o", output)
+    assert (result.exit_code, Path(output).read_bytes()) == (2, before)
+    assert "is an input of this job" in result.stderr
+
+
 def test_a_file_that_changes_leaves_its_weights_unread():
     shutil.copy(FILES / "xnnpack_cnn.pte", "model.pte")
     graph = tgv.read("model.pte")
@@ -196,12 +207,13 @@ def damaged(data, chance):
 
 
 def fuzz(seed, seconds):
-    """Only a ReadError is a pass, or else a graph that can be checked and listed."""
+    """Only a ReadError is a pass, or else a graph that can be checked, listed and verified."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
     for path in FILES.glob("*.ptd"):
         shutil.copy(path, path.name)
+    originals = {path: tgv.read(path) for path in EVERY_FILE}
     deadline, case = time.process_time() + seconds, seed
     while time.process_time() < deadline:
         chance = random.Random(case := case + 1)
@@ -216,6 +228,8 @@ def fuzz(seed, seconds):
         own = (part for part in graph.parts if part.file == "damaged")
         assert sum(part.bytes for part in own) == path.stat().st_size
         tgv.check(graph), str(graph), [tensor.stats for tensor in graph.tensors]
+        if path.suffix == ".pte":
+            tgv.verify("damaged", originals[path])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")

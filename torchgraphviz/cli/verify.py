@@ -1,6 +1,5 @@
 """`torchgraphviz verify`."""
 
-import json
 from pathlib import Path
 
 import click
@@ -12,6 +11,7 @@ from torchgraphviz.cli.running import (
     batches_for,
     input_options,
     json_fields,
+    json_text,
     load_model,
     require_one_source,
 )
@@ -65,7 +65,8 @@ def command(
       torchgraphviz verify model.pte model.pt2
       torchgraphviz verify model.pte model.pt2 --inputs x.npz
     """
-    refuse_overwriting([output], [path, program, *files, *weights])
+    beside = (each for model in (path, program) for each in Path(model).parent.glob("*.ptd"))
+    refuse_overwriting([output], [path, program, *files, *weights, *beside])
     source: object = program
     batches = None
     if files or is_random or ranges:
@@ -74,7 +75,7 @@ def command(
         batches = batches_for(model, files, None, seed, ranges)
     with progress(f"Verifying {path}"):
         found = verify(path, source, batches, weights=weights, method=method, timeout=timeout)
-    as_data = json.dumps({"passed": found.passed, **json_fields(found)}, indent=1)
+    as_data = json_text({"passed": found.passed, **json_fields(found)})
     click.echo(as_data if as_json else found.text(_FINDINGS_PRINTED))
     if output:
         write_file(

@@ -180,10 +180,7 @@ def _compare_outputs(folder: Path, count: int, model: Model, tally: Tally) -> No
         for name, wanted, got in zip(ratios, expected, found, strict=True):
             if wanted is None or isinstance(wanted, str):
                 continue
-            wanted, got = (
-                torch.as_tensor(wanted),
-                torch.as_tensor(torch.nan if got is None else got),
-            )
+            wanted, got = _real(wanted), _real(got)
             if wanted.shape != got.shape:
                 shapes = shape_text(got.shape), shape_text(wanted.shape)
                 return _wrong(
@@ -196,6 +193,8 @@ def _compare_outputs(folder: Path, count: int, model: Model, tally: Tally) -> No
             errors = (wanted - got)[wanted != got].abs().nan_to_num(torch.inf, torch.inf)
             largest[name] = max(largest[name], float(errors.max()) if len(errors) else 0.0)
     distances = {name: db for name, ratio in ratios.items() if (db := ratio.decibels) is not None}
+    if empty := [name for name in ratios if name not in distances]:
+        tally.not_checked.append(f"There is no finite number to compare in {', '.join(empty)}.")
     is_far = min(distances.values(), default=CLOSE_DB) < CLOSE_DB
     noise = _own_noise(model, _batches_in(folder, count, model)) if is_far else {}
     for name, sqnr in distances.items():
@@ -203,6 +202,11 @@ def _compare_outputs(folder: Path, count: int, model: Model, tally: Tally) -> No
         tally.outputs.append(OutputDistance(name, sqnr, largest[name], needed))
         _judge(name, sqnr, needed, tally)
     return None
+
+
+def _real(output: Any) -> torch.Tensor:
+    values = torch.as_tensor(torch.nan if output is None else output)
+    return torch.view_as_real(values) if values.is_complex() else values
 
 
 def _own_noise(model: Model, batches: Iterator[Inputs]) -> dict[str, float]:

@@ -20,7 +20,7 @@ from torchgraphviz.analysis.checks.context import (
     summary_of,
 )
 from torchgraphviz.analysis.checks.delegate_edges import miswired
-from torchgraphviz.analysis.checks.layers import Layer, layers
+from torchgraphviz.analysis.checks.layers import Layer, layers, output_axis
 from torchgraphviz.analysis.checks.usage import values_of
 from torchgraphviz.dialects.xnnpack import BACKEND, KEEPS_ENCODING
 from torchgraphviz.ir.dtypes import is_real, normal_range, widened
@@ -37,7 +37,12 @@ _DOES_NOT_LOAD = "XNNPACK does not load that"
 
 
 def backend_refuses(context: Context) -> Iterator[Answer]:
-    for rule in (_zero_point_beyond_int8, _weight_scale_not_positive, _scale_changed_by_move):
+    for rule in (
+        _zero_point_beyond_int8,
+        _weight_scale_not_positive,
+        _scales_across_outputs,
+        _scale_changed_by_move,
+    ):
         yield from rule(context)
 
 
@@ -120,6 +125,22 @@ def _weight_scale_not_positive(layer: Layer, context: Context) -> Fault | None:
         f"The scale is {number_text(float(scales[flagged][0]))}"
         f"{channels_text(flagged, layer.encoding)}",
         f"{_DOES_NOT_LOAD}, even where the values are all 0; make every scale positive.",
+    )
+
+
+@for_each(_layers)
+def _scales_across_outputs(layer: Layer, context: Context) -> Fault | None:
+    axis = layer.encoding.axis
+    if axis is None or not layer.encoding.is_static or layer.is_grouped_transposed:
+        return None
+    if not _runs_on_integers(layer, context):
+        return None
+    if axis == (expected := output_axis(layer, context.graph)):
+        return None
+    return Fault(
+        "error",
+        f"Scales follow axis {axis}, but the output channels are on axis {expected}",
+        f"{_DOES_NOT_LOAD}; give each output channel a scale.",
     )
 
 

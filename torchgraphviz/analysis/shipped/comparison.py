@@ -7,6 +7,7 @@ from torchgraphviz.analysis.shipped.edges import edge_differences, paired_method
 from torchgraphviz.analysis.shipped.encodings import compare_encodings
 from torchgraphviz.analysis.shipped.names import named_after
 from torchgraphviz.analysis.shipped.notes import Notes
+from torchgraphviz.analysis.shipped.order import compare_order
 from torchgraphviz.analysis.shipped.weights import compare_weights
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.text import counted
@@ -23,6 +24,7 @@ def compare_shipped(shipped: Graph, program: Graph) -> Tally:
     notes = Notes(named)
     for difference in edge_differences(program, shipped):
         notes.error("other-program", "", difference, "Give the program that it was lowered from.")
+    compare_order(found, notes)
     with np.errstate(all="ignore"):
         compare_encodings(found, notes)
         compare_weights(found, notes)

@@ -9,7 +9,8 @@ from torchgraphviz.analysis.shipped.notes import NO_SCALES, Notes
 from torchgraphviz.ir.dtypes import Array, numpy_dtype
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.flow import read_as, written_as
-from torchgraphviz.ir.text import encoding_text
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.text import encoding_text, range_text
 from torchgraphviz.match import Correspondence
 from torchgraphviz.match.pairing import paired_operands, paired_outputs
 
@@ -18,25 +19,51 @@ _Pair = tuple[str, Encoding | None, Encoding | None]
 
 
 def compare_encodings(found: Correspondence, notes: Notes) -> None:
-    shipped, seen = found.new.graph, set()
-    for id, old, new in dict.fromkeys(_pairs(found)):
+    program, shipped = found.old.graph, found.new.graph
+    pairs = dict.fromkeys(_pairs(found))
+    wanted, kept = _digests(program), _digests(shipped)
+    hides_scales = any(op.family == "delegate" and op.results for op in shipped.ops) or any(
+        encoding.scheme == "unreadable" for _, encoding in _encodings(shipped)
+    )
+    for id, old, new in pairs:
         if old and new:
-            seen.add(new)
             _compare(id, old, new, notes)
+            _compare_ranges(id, old, new, shipped, notes)
+        elif hides_scales or shipped.tensor[id].is_static:
+            continue  # A weight that was dequantized for good is compared by its values.
+        elif old and old.summary and not old.is_off and _digest(old) not in kept:
+            seen = f"The file does not quantize it, and the program has {encoding_text(old)}"
+            notes.error("scale-differs", id, seen)
     # A backend adds conversions and transposes, whose encodings are those of their neighbours.
-    known = {e.summary.digest for t in found.old.graph.tensors for e in t.encodings if e.summary}
-    for tensor in shipped.tensors:
-        for encoding in tensor.encodings:
-            if encoding.scheme == "unreadable":
-                notes.skip(tensor.id, NO_SCALES)
-            elif encoding.summary and encoding not in seen and encoding.dtype != "int32":
-                if encoding.summary.digest in known:
-                    notes.skip(
-                        tensor.id, "The scales of {} are the program's, but were not paired."
-                    )
-                else:
-                    seen_text = f"No tensor of the program has {encoding_text(encoding)}"
-                    notes.error("scale-differs", tensor.id, seen_text)
+    paired = {new for _, old, new in pairs if old}
+    for id, encoding in _encodings(shipped):
+        if encoding.scheme == "unreadable":
+            notes.skip(id, NO_SCALES)
+        elif encoding in paired or encoding.dtype == "int32":  # A bias is compared by its values.
+            continue
+        elif _digest(encoding) in wanted or "unreadable" in wanted:
+            notes.skip(id, "The scales of {} were not paired with a tensor of the program.")
+        else:
+            seen = f"No tensor of the program has {encoding_text(encoding)}"
+            notes.error("scale-differs", id, seen)
+    paired = {old for _, old, new in pairs if new}
+    for id, encoding in _encodings(program):
+        if encoding not in paired and _digest(encoding) not in kept and encoding.dtype != "int32":
+            notes.skip(id, "We did not find the scales of the program's {} in the file.", program)
+
+
+def _encodings(graph: Graph) -> Iterator[tuple[str, Encoding]]:
+    used = (tensor for tensor in graph.tensors if not tensor.is_unused)
+    return ((tensor.id, each) for tensor in used for each in tensor.encodings if not each.is_off)
+
+
+def _digests(graph: Graph) -> set[str]:
+    return {_digest(encoding) for _, encoding in _encodings(graph)}
+
+
+def _digest(encoding: Encoding) -> str:
+    """The scheme stands in where there are no numbers."""
+    return encoding.summary.digest if encoding.summary else encoding.scheme
 
 
 def _pairs(found: Correspondence) -> Iterator[_Pair]:
@@ -77,6 +104,25 @@ def _compare(id: str, old: Encoding, new: Encoding, notes: Notes) -> None:
     else:
         notes.encodings.add((id, new))
         _compare_numbers(id, old, new, old.scales, new.scales, notes)
+
+
+def _compare_ranges(id: str, old: Encoding, new: Encoding, shipped: Graph, notes: Notes) -> None:
+    """Where an activation saturates. Leaving out -128 changes no value by more than a step."""
+    if old.qmin is None or old.qmax is None or new.qmin is None or new.qmax is None:
+        return
+    below, above = old.qmin - new.qmin, new.qmax - old.qmax
+    if shipped.tensor[id].is_static or not new.is_static or max(abs(below), abs(above)) <= 1:
+        return
+    ops = (shipped.producer(id), *shipped.consumers(id))
+    ranges = range_text(new.qmin, new.qmax), range_text(old.qmin, old.qmax)
+    seen = "Its range is {}, and in the program {}".format(*ranges)
+    if min(below, above) >= 0 and any(op and op.spec.is_kernel for op in ops):
+        advice = (
+            "Values that the program clips pass through; run it on real inputs to see if any do."
+        )
+        notes.warning("scale-differs", id, seen, advice)
+    else:
+        notes.error("scale-differs", id, seen)
 
 
 def _compare_numbers(

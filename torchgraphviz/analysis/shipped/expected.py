@@ -88,6 +88,21 @@ def expected_values(
     return Expected.computed(wanted, stored) if is_dequantized else Expected(wanted, stored)
 
 
+def share_scales_alike(link: Link, old: Operand, new: Operand, found: Correspondence) -> bool:
+    """Equal scales along another axis of a layer's weight give other values."""
+    marks = []
+    for operand, step, side in ((old, link.old, found.old), (new, link.new, found.new)):
+        shape = side.graph.tensor[operand.tensor].shape or ()
+        encoding = operand.encoding
+        block = encoding.block_shape(shape) if encoding and encoding.is_static else None
+        if block is None or not element_count(shape):
+            return True
+        has_first_scale = np.zeros([int(size) for size in shape], bool)
+        has_first_scale[tuple(map(slice, block))] = True
+        marks.append(_rows(has_first_scale, operand, step.op, side.graph))
+    return marks[0].shape != marks[1].shape or np.array_equal(*marks)
+
+
 def arrangements(values: Array, shape: tuple[int, ...]) -> Iterator[Array]:
     """As they are, and in the orders that backends give a constant that is no layer's weight."""
     yield values.reshape(shape)

@@ -30,7 +30,7 @@ def named_after(found: Correspondence) -> Graph:
     graph, links = found.new.graph, _links(found)
     ops = {op.id: _named_op(op, links[op.id].old.op) if op.id in links else op for op in graph.ops}
     ops |= _placed_between(ops, links.keys(), graph)
-    tensors = tuple(_named_tensor(tensor, found, ops) for tensor in graph.tensors)
+    tensors = tuple(_named_tensor(tensor, found, ops, links.keys()) for tensor in graph.tensors)
     return replace(graph, ops=tuple(ops.values()), tensors=tensors, record=None)
 
 
@@ -109,7 +109,9 @@ def _common(stacks: list[_Modules]) -> _Modules | None:
     return tuple(calls[0] for calls in shared) if stacks else None
 
 
-def _named_tensor(tensor: Tensor, found: Correspondence, ops: dict[str, Op]) -> Tensor:
+def _named_tensor(
+    tensor: Tensor, found: Correspondence, ops: dict[str, Op], paired: Collection[str]
+) -> Tensor:
     if tensor.role == "activation":
         return replace(tensor, module=ops[tensor.op_id].module)
     original = found.old.graph.tensor.get(found.new.partner.get(tensor.id, ""))
@@ -119,6 +121,6 @@ def _named_tensor(tensor: Tensor, found: Correspondence, ops: dict[str, Op]) -> 
     # A backend makes a bias where it folds a batch norm.
     for op in found.new.graph.consumers(tensor.id) if tensor.is_stored else ():
         bias, module = op.operand("bias"), ops[op.id].module
-        if bias and bias.tensor == tensor.id and module:
+        if bias and bias.tensor == tensor.id and module and op.id in paired:
             return replace(tensor, name=f"{module}.bias (computed)", module=module)
     return tensor

@@ -24,12 +24,17 @@ class Notes:
         """Those that were compared, with their tensor's id."""
         self.weights: set[str] = set()
         self._errors: dict[tuple[str, str], Finding] = {}
+        self._warnings: dict[tuple[str, str], Finding] = {}
         self._skipped: dict[str, dict[str, None]] = defaultdict(dict)
         self._rounded: dict[str, dict[str, float]] = defaultdict(dict)
 
     def error(self, rule: str, id: str, seen: str, advice: str = _LOWER_AGAIN) -> None:
         finding = finding_for(rule, id, Fault("error", seen, advice), self._graph)
         self._errors.setdefault((rule, id or seen), finding)
+
+    def warning(self, rule: str, id: str, seen: str, advice: str) -> None:
+        finding = finding_for(rule, id, Fault("warning", seen, advice), self._graph)
+        self._warnings.setdefault((rule, id), finding)
 
     def skip(self, id: str, sentence: str, graph: Graph | None = None) -> None:
         """`graph` is the program's, for a tensor of that."""
@@ -40,7 +45,7 @@ class Notes:
         self._rounded[sentence][f"{id} {self._graph.tensor[id].name}"] = relative_change
 
     def tally(self) -> Tally:
-        findings = list(self._errors.values())
+        findings = [*self._errors.values(), *self._warnings.values()]
         for sentence, changes in self._rounded.items():
             largest = f", by up to {max(changes.values()):.2%}" * any(changes.values())
             seen = sentence.format(_listed(list(changes))) + largest

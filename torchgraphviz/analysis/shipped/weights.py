@@ -16,6 +16,7 @@ from torchgraphviz.analysis.shipped.expected import (
     expected_values,
     folded_norm,
     loaded,
+    share_scales_alike,
     unequal_count,
 )
 from torchgraphviz.analysis.shipped.notes import NO_SCALES, Notes
@@ -73,8 +74,13 @@ class _Comparison:
             return
         if expected is None:
             self._notes.skip(stored.id, _NO_VALUES)
-        else:
-            self._judge(stored.id, expected)
+            return
+        self._judge(stored.id, expected)
+        if new == link.new.op.operand("weight") and not share_scales_alike(
+            link, old, new, self._found
+        ):
+            seen = "Other values share a scale than in the program"
+            self._notes.error("scale-differs", stored.id, seen)
 
     def _judge(self, id: str, expected: Expected) -> None:
         wanted, values, slack = expected
