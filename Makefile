@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export QNN_SDK_ROOT :=
 
-.PHONY: demo quick test lint benchmark pictures system-tools actionlint
+.PHONY: demo quick test stacks lint benchmark pictures system-tools actionlint
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,19 @@ quick: .venv/quick.installed
 test: .venv/dev.installed node_modules/.package-lock.json system-tools actionlint
 	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" OMP_NUM_THREADS=1 \
 		$(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
+
+# ExecuTorch pins its torch. These are the oldest and the newest pair; `make test` runs one between.
+# Each takes over 5 GB, so they stay out of CI and are deleted once their tests pass.
+STACK_oldest := executorch==1.0.1 torch==2.9.1
+STACK_newest := executorch==1.6.0 torch==2.15.0
+
+stacks: stack-oldest stack-newest
+
+stack-%: system-tools
+	$(PYTHON) -m venv out/$@
+	out/$@/bin/python -m pip install --quiet $(STACK_$*) transformers lxml --editable ".[quick]"
+	OMP_NUM_THREADS=1 out/$@/bin/python -m pytest -n 2 --dist loadgroup -q tests/exports $(ARGS)
+	rm -r out/$@
 
 lint: .venv/dev.installed node_modules/.package-lock.json
 	$(BIN)/ruff check .
