@@ -1,10 +1,12 @@
 """The figures in docs/pte.md: `python benchmarks/pte.py [WORD ...]`.
 
-It lowers three pretrained models and a 2 GB one to XNNPACK, which takes 12 GB of memory and a
-quarter of an hour, and keeps them in out/benchmark. Then it checks each and times the command line.
+It lowers three pretrained models and a 2 GB one to XNNPACK, which takes 12 GB of memory and
+about ten minutes, and keeps them in out/benchmark. Then it checks each and times the command line.
 """
 
 import os
+import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,7 +18,7 @@ import numpy as np
 import torch
 from pte_evidence import compare_xnnpack_scales
 from pte_recipes import Net, qd, rounded
-from run import CLI, FOLDER, whole_process
+from run import CLI, FOLDER, REPEATS, whole_process
 
 import torchgraphviz as tgv
 
@@ -82,6 +84,19 @@ def correctness(path):
     )
 
 
+def cpu_seconds(*command):
+    """The median, with Graphviz's share. Other work on the machine hardly changes it."""
+
+    def once():
+        before = os.times()
+        subprocess.run(command, cwd=FOLDER, check=True, capture_output=True)
+        after = os.times()
+        user = after.children_user - before.children_user
+        return user + after.children_system - before.children_system
+
+    return statistics.median(once() for _ in range(REPEATS))
+
+
 def main(words):
     FOLDER.mkdir(parents=True, exist_ok=True)
     paths = {name: built(name) for name in MODELS if not words or name in words}
@@ -90,11 +105,12 @@ def main(words):
     for name, path in paths.items():
         if name != "large":
             print(correctness(path), flush=True)
-    importing = whole_process(sys.executable, "-c", "import torch")["seconds"]
-    print(f"\n| To SVG | File MB | Seconds | Of `import torch` ({importing:.2f} s) | Peak MB |")
+    importing = cpu_seconds(sys.executable, "-c", "import torch")
+    print(f"\n| To SVG | File MB | CPU s | Of `import torch` ({importing:.2f} s) | Peak MB |")
     print("|---|--:|--:|--:|--:|")
     for path in paths.values():
-        seconds, peak = whole_process(*CLI, "draw", path.name, "-o", "case.svg").values()
+        command = *CLI, "draw", path.name, "-o", "case.svg"
+        seconds, peak = cpu_seconds(*command), whole_process(*command)["mb"]
         size, share = path.stat().st_size / 1e6, seconds / importing
         print(f"| {path.stem} | {size:,.0f} | {seconds:.2f} | {share:.2f} | {peak:.0f} |")
 

@@ -131,6 +131,27 @@ def test_names_come_back(source):
             assert graph.tensor[op.operand(role).tensor].name == f"{op.module}.{role}"
 
 
+def test_the_names_that_we_make_up_pair_nothing():
+    """Lowering drops the unused sum, so the file's `add_1` is the program's `add_2`."""
+
+    def run(m, x):
+        _ = x + 1
+        for norm in m.norms:
+            x = norm(x + x.sin())
+        return x
+
+    norms = torch.nn.ModuleList(torch.nn.LayerNorm(8) for _ in range(3))
+    for norm in norms:
+        norm.weight.data.normal_()
+    inputs = (torch.randn(2, 8),)
+    model = torch.nn.Sequential(r.Net(run, norms=norms))
+    shipped = r.shipped(torch.export.export(model, inputs), inputs, [])
+    graph = tgv.read(shipped.save(), names=shipped.program)
+    modules = [op.module for op in graph.ops if op.family == "layer_norm"]
+    assert modules == ["0.norms.0", "0.norms.1", "0.norms.2"]
+    assert tgv.verify("model.pte", shipped.program).passed
+
+
 def test_sizes_hold_the_bytes_of_each_weight():
     shipped = r.xnnpack_blocks()
     tgv.draw_graph(shipped.save(), "model.xlsx", names=shipped.program)

@@ -63,6 +63,7 @@ def test_scales_that_are_not_in_the_file_are_unreadable(name):
     graph = read(name)
     assert [op.operand("weight").encoding.scheme for op in layers(graph)] == ["unreadable"] * 3
     assert graph.tensors[0].encodings[0].scheme == "per-tensor"
+    assert [f.severity for f in tgv.check(graph) if f.rule == "unreadable"] == ["info"]
 
 
 def test_layouts_are_each_backends_own():
@@ -72,6 +73,18 @@ def test_layouts_are_each_backends_own():
     assert graph.tensor[first.results[0]].shape == (1, 6, 6, 8)
     assert graph.tensor[first.operand("weight").tensor].shape == (8, 3, 3, 4)
     assert (first.arguments["min"], first.arguments["max"]) == (0, float("inf"))
+
+
+def test_a_fused_relu_is_on_its_card():
+    tgv.draw_graph(FILES / "xnnpack_cnn.pte", "model.dot")
+    assert Path("model.dot").read_text("utf-8").count("0…inf") == 1
+
+
+@pytest.mark.parametrize("name", ["vulkan_cnn", "tosa_cnn", "cortex_m_cnn"])
+def test_every_backends_layers_get_their_names(name):
+    """TOSA runs the head as a convolution."""
+    graph = read(name, names=FILES / "xnnpack_cnn.json")
+    assert [op.module for op in layers(graph)] == ["block.conv", "block.depthwise", "head"]
 
 
 def test_branches_and_loops_come_back_from_their_jumps():

@@ -9,10 +9,11 @@ from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from torchgraphviz.ir.dtypes import numpy_dtype
-from torchgraphviz.ir.families import LAYOUT
+from torchgraphviz.ir.families import LAYERS, LAYOUT
 from torchgraphviz.ir.flow import upstream
 from torchgraphviz.ir.graph import Graph, Output
 from torchgraphviz.ir.op import Operand
+from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.match.arguments import literals
 from torchgraphviz.match.correspondence import Correspondence, Link, correspondence
@@ -52,6 +53,7 @@ _RULES = (
     _Rule("work", 0),
     _Rule("family shape", 0),
     _Rule("work", 2),
+    _Rule("layer", 3),
 )
 _GETTERS = {rule.traits: itemgetter(*rule.traits.split(), "method") for rule in _RULES}
 
@@ -90,6 +92,7 @@ def _traits(step: Step, graph: Graph, crosses_backend: bool) -> dict[str, Hashab
     op, result = step.op, graph.tensor[step.results[0]] if step.results else None
     weight = next((t for o in step.operands if (t := graph.tensor[o.tensor]).is_stored), None)
     sizes = (result.shape or ()) if result else ()
+    is_layer = crosses_backend and op.family in LAYERS
     return {
         "family": step.family,
         "work": step.family if op.role == "compute" else None,
@@ -102,7 +105,12 @@ def _traits(step: Step, graph: Graph, crosses_backend: bool) -> dict[str, Hashab
         "encodings": result.encodings if result else (),
         "weight": weight.name if weight and weight.role == "parameter" else None,
         "scales": _fingerprint(weight, crosses_backend),
-        "node": op.name if crosses_backend else None,
+        # A .pte keeps no node names; its reader makes them up.
+        "node": op.name if crosses_backend and not graph.parts else None,
+        # Some backends run a linear as a convolution.
+        "layer": (element_count(weight.shape), element_count(sizes))
+        if is_layer and weight
+        else None,
         "handle": op.debug_handle if crosses_backend else None,
     }
 

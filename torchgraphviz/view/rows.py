@@ -1,5 +1,6 @@
 """The rows of a card. A scale is written once, on the card of the op that first gives it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -38,6 +39,7 @@ def operand_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
             yield from _delegate_rows(delegate, graph)
         if "equation" in op.arguments:
             yield "equation", shortened(str(op.arguments["equation"]), 50)
+        yield from _fused_clamp_rows(op)
         for operand in op.operands:
             tensor = graph.tensor[operand.tensor]
             if (tensor.id, operand.encoding) in seen or tensor.id in own:
@@ -150,6 +152,14 @@ def value_rows(tensor: Tensor, encoding: Encoding | None = None) -> list[Row]:
     if stats.low == stats.high:
         return [("value", extent)]
     return [("range", extent), ("samples", ", ".join(map(number_text, numbers[2:])))]
+
+
+def _fused_clamp_rows(op: Op) -> Iterator[Row]:
+    """XNNPACK runs a ReLU as part of the op before it, so it has no card of its own."""
+    low, high = op.arguments.get("min"), op.arguments.get("max")
+    is_clamped = (low, high) != (-math.inf, math.inf)
+    if op.spec.is_kernel and is_clamped and isinstance(low, float) and isinstance(high, float):
+        yield "clamp", range_text(low, high)
 
 
 def _delegate_rows(delegate: Scope, graph: Graph) -> Iterator[Row]:

@@ -216,8 +216,18 @@ def _is_default(item: Encoded, context: Context) -> bool:
     return op is None or op.family not in _GIVES_WHOLE_NUMBERS
 
 
+def unreadable(context: Context) -> Iterator[Answer]:
+    answers = list(_unreadable(context))
+    if not (answers and context.graph.parts):
+        return iter(answers)
+    # Integer kernels need only multipliers, so a healthy .pte may hold no inner scale.
+    seen = f"The scales of {counted(len({id for id, _ in answers}), 'tensor')} are unreadable"
+    advice = "The file does not hold them; check the program from before lowering."
+    return iter([Answer("", Fault("info", seen, advice))])
+
+
 @for_each(stored_encodings)
-def unreadable(item: Encoded, context: Context) -> Fault | None:
+def _unreadable(item: Encoded, context: Context) -> Fault | None:
     if item.encoding.scheme != "unreadable" or item.encoding.saw_no_data:
         return None
     return Fault(

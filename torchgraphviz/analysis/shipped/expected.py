@@ -90,17 +90,17 @@ def expected_values(
 
 def share_scales_alike(link: Link, old: Operand, new: Operand, found: Correspondence) -> bool:
     """Equal scales along another axis of a layer's weight give other values."""
-    marks = []
+    marks, count = [], element_count(found.old.graph.tensor[old.tensor].shape)
     for operand, step, side in ((old, link.old, found.old), (new, link.new, found.new)):
         shape = side.graph.tensor[operand.tensor].shape or ()
         encoding = operand.encoding
         block = encoding.block_shape(shape) if encoding and encoding.is_static else None
-        if block is None or not element_count(shape):
+        if block is None or not count or element_count(shape) != count:
             return True
         has_first_scale = np.zeros([int(size) for size in shape], bool)
         has_first_scale[tuple(map(slice, block))] = True
         marks.append(_rows(has_first_scale, operand, step.op, side.graph))
-    return marks[0].shape != marks[1].shape or np.array_equal(*marks)
+    return marks[0].shape != marks[1].shape or np.array_equal(marks[0], marks[1])
 
 
 def arrangements(values: Array, shape: tuple[int, ...]) -> Iterator[Array]:
