@@ -7,7 +7,10 @@ the float parameter that its dequantized values are nearest to, and shares no co
 """
 
 import copy
+import faulthandler
+import importlib
 import logging
+import multiprocessing
 import random
 import sys
 import tempfile
@@ -19,6 +22,7 @@ from pathlib import Path
 import torch
 from evidence import sheets
 from random_models import build
+from torch.utils._pytree import tree_leaves
 
 import torchgraphviz as tgv
 
@@ -310,9 +314,47 @@ def lowering_changes_no_encoding(case):
     for change in (*difference.added, *difference.removed, *difference.changed):
         if change.aspect != "backend" and (change.aspect, change.new) != ("precision", "float"):
             yield f"delegated: {change}"
-    about_fallbacks = "left-in-float", "stranded-quantize"
-    yield from (f"delegated: {f}" for f in difference.new_findings if f.rule not in about_fallbacks)
+    of_lowering = "left-in-float", "stranded-quantize", "backend-misreads", "backend-refuses"
+    yield from (f"delegated: {f}" for f in difference.new_findings if f.rule not in of_lowering)
     tgv.measure(lowered, case.fresh_inputs())
+    yield from errors_foretell_the_runtime(case, lowered)
+
+
+def errors_foretell_the_runtime(case, lowered):
+    import executorch.runtime  # noqa: F401  (the quantized kernels need it loaded first)
+
+    importlib.import_module("executorch.kernels.quantized")
+    path, live_errors = case.folder / "model.pte", errors(tgv.check(lowered))
+    try:
+        path.write_bytes(lowered.to_executorch().buffer)
+    except Exception:
+        COUNTS["ExecuTorch could not write a file"] += 1
+        return
+    child = multiprocessing.get_context("fork").Process(target=run_file, args=(path, case))
+    child.start()
+    child.join()
+    found = {"check": live_errors, "verify": errors(tgv.verify(path, case.program).findings)}
+    COUNTS["files that the runtime " + ("gets wrong" if child.exitcode else "gets right")] += 1
+    for command, rules in found.items():
+        if bool(rules) != bool(child.exitcode):
+            yield f"the runtime ends with {child.exitcode}, and {command} gives {sorted(rules)}"
+
+
+def errors(findings):
+    return {finding.rule for finding in findings if finding.severity == "error"}
+
+
+def run_file(path, case):
+    """Exits with 1 if the file does not load or run, and with 2 if it is far from the program."""
+    from executorch.runtime import Runtime
+
+    faulthandler.disable()  # A crash is one of the expected answers.
+    program = Runtime.get().load_program(path)
+    found = program.load_method("forward").execute([x.contiguous() for x in case.fresh_inputs()])
+    wanted = tree_leaves(copy.deepcopy(case.program).module()(*case.fresh_inputs()))
+    for ours, theirs in zip(wanted, found[-len(wanted) :], strict=True):
+        if ours.is_floating_point() and not (ours - theirs).norm() <= 0.1 * ours.norm():
+            sys.exit(2)
 
 
 def broken(case, names=()):
