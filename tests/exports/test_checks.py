@@ -292,7 +292,7 @@ def test_clipping_needs_data_outside_the_range():
     share = ((3 * x < x.min()) | (3 * x > x.max())).float().mean()
     found = next(x for x in of_rule("clipping", measured(quantized, 3 * x)) if x.name == "x")
     assert found.severity == "warning"
-    assert float(found.message.partition("%")[0]) == pytest.approx(100 * share, abs=2)
+    assert float(found.message.split()[1].rstrip("%")) == pytest.approx(100 * share, abs=2)
 
 
 def test_data_shows_what_a_shared_observer_hides():

@@ -26,7 +26,7 @@ from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables
 
 Section = tuple[Sequence[str], list[Sequence[object]]]
 _MOST_LISTED = 40
-_LINKED = ("Findings", "Error", "Blocks", "Fallbacks", "Sizes", "Memory")
+_LINKED = ("Findings", "Blame", "Histograms", "Error", "Blocks", "Fallbacks", "Sizes", "Memory")
 """The sheets that not every workbook has."""
 
 

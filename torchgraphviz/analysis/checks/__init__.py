@@ -13,8 +13,10 @@ import numpy as np
 from torchgraphviz.analysis.checks import (
     accumulators,
     backends,
+    clipping,
     floats,
     ops,
+    outputs,
     parameters,
     ranges,
     storage,
@@ -29,8 +31,10 @@ from torchgraphviz.ir.op import enclosing_paths, id_order
 from torchgraphviz.ir.text import counted
 
 RULES: Mapping[str, Rule] = {
+    "ruined-output": outputs.ruined_output,
     "invalid-scale": parameters.invalid_scale,
     "inconsistent-encoding": parameters.inconsistent_encoding,
+    "dequantize-overflow": clipping.dequantize_overflow,
     "backend-refuses": backends.backend_refuses,
     "backend-misreads": backends.backend_misreads,
     "unset-state": storage.unset_state,
@@ -53,7 +57,7 @@ RULES: Mapping[str, Rule] = {
     "stored-wide": storage.stored_wide,
     "unreadable": parameters.unreadable,
     "unknown-op": ops.unknown_op,
-    "clipping": ranges.clipping,
+    "clipping": clipping.clipping,
 }
 """The most damaging first, which is the order of findings of one severity."""
 _REVISIONS = {"invalid-scale": 2, "bias-overflow": 2, "scale-floor": 2, "starved-channels": 2}

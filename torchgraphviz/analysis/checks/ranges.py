@@ -29,7 +29,6 @@ BLOWN_RANGE = 1e8
 COARSE_LOGITS_8_BIT, COARSE_LOGITS_16_BIT = 2.0, 0.25
 DROWNED_WARNING_LEVELS, DROWNED_ERROR_LEVELS = 16, 2
 BOUNDED_SHARE = 1 / 8
-CLIPPED_SHARE = 0.01
 
 _NEVER_WIDENS = KEEPS_VALUES | {"relu", "average", "upsample", "requantize"}
 
@@ -182,21 +181,3 @@ def _changed_by_move(item: tuple[Op, Encoding], context: Context) -> Fault | Non
                 "change; share the observer across it.",
             )
     return None
-
-
-def clipping(context: Context) -> Iterator[Answer]:
-    measurement = context.measurement
-    for seen in measurement.tensors if measurement else ():
-        if (seen.clipped_share or 0) <= CLIPPED_SHARE or seen.id not in context.graph.tensor:
-            continue
-        text = f"{seen.clipped_share:.1%} of its values lie outside the range"
-        if context.graph.tensor[seen.id].is_weight:
-            fault = Fault("warning", text, "They saturate; widen the weight's range.")
-        elif measurement and measurement.is_random:
-            advice = "Measure real inputs to see if it matters."
-            fault = Fault("info", f"{text}, on random data", advice)
-        else:
-            ends = context.observed_range(seen.id)
-            reach = f"The data spans {range_text(*ends)}" if ends else "They saturate"
-            fault = Fault("warning", text, f"{reach}; calibrate on inputs like these.")
-        yield Answer(seen.id, fault)
