@@ -50,6 +50,9 @@ def edited(path, edit, member="models/model.json"):
     return zipped({**contents, member: json.dumps(document)})
 
 
+_OF_A_SNAPSHOT = "record", "snapshot_version"
+
+
 def every_field(value):
     """Plain data that also holds what `==` on a graph passes over, such as notes and stats."""
     if isinstance(value, Values):
@@ -58,7 +61,9 @@ def every_field(value):
         fields = {**vars(value), "summary": value.summary}
         return every_field({name: each for name, each in fields.items() if name[0] != "_"})
     if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value) if field.name != "record"]
+        names = [
+            field.name for field in dataclasses.fields(value) if field.name not in _OF_A_SNAPSHOT
+        ]
         return {name: every_field(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return [(name, every_field(item)) for name, item in value.items()]

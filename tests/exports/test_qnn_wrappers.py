@@ -117,7 +117,7 @@ def test_the_program_gives_weights_and_modules_their_names(source):
         # The quantizer gives each channel's largest value the highest integer.
         largest = built("qnn_8a8w_ep").state_dict[weight.name].abs().amax((1, 2, 3))
         assert weight.encodings[0].scales * 127 == pytest.approx(largest.detach().numpy(), rel=1e-5)
-    assert any("conv1.weight" in line for line in svg_text("named.svg"))
+    assert any(line.endswith(" conv1") for line in svg_text("named.svg"))
     Original("theirs", ".", wrappers)
     assert first_two_sheets("named.xlsx") == first_two_sheets("theirs.xlsx")
     assert not tgv.diff(committed.snapshot("qnn_8a8w_wrappers"), report.graph)

@@ -64,6 +64,8 @@ class Graph:
     scopes: tuple[Scope, ...]
     symbols: tuple[Symbol, ...] = ()
     record: CheckRecord | None = field(default=None, compare=False)
+    snapshot_version: int | None = field(default=None, compare=False)
+    """Of the snapshot that it was read from, which tells what that could not state."""
     parts: tuple[Part, ...] = ()
     """Of the file that ships, if the graph was read from one."""
     memory: MemoryPlan | None = None

@@ -115,6 +115,7 @@ class _Reader:
             scopes=tuple(self._scopes.values()),
             symbols=tuple(_restored(Symbol, symbol) for symbol in snapshot.symbols),
             record=CheckRecord(findings, skipped, tuple(snapshot.rules.items())),
+            snapshot_version=snapshot.version,
             parts=tuple(parts),
             memory=None if snapshot.arenas is None else MemoryPlan(snapshot.arenas, slots),
         )

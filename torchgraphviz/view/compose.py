@@ -100,6 +100,9 @@ class Composer:
             else:
                 card = unit_card(item, self._graph, self._is_raw, inside)
             marks = dict.fromkeys(mark for id in card.ids for mark in self.marks.get(id, ()))
+            if not card.is_folded:
+                # A weight and its bias may have the same finding, which one line can say.
+                marks = dict.fromkeys({mark.text: mark for mark in marks}.values())
             card = replace(card, frames=frames, marks=tuple(sorted(marks, key=pressing_first)))
             if self._has_delegates and not any(frame.kind == "delegate" for frame in frames):
                 card = _with_backends(card, [op for op in ops if op.is_shown], self._graph)

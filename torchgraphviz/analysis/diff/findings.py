@@ -66,9 +66,12 @@ class _Findings:
 
     def _could_not_check(self, rule: str, id: str | None) -> bool:
         """`id` is None for a tensor that has no partner here, and empty for the whole graph."""
+        graph = self._side.graph
+        encodings = graph.tensor[id].encodings if id else ()
+        if rule == "unreadable" and graph.snapshot_version == 1 and not encodings:
+            return True  # The first release hid some such tensors, or took them for plain integers.
         if id is None:
             return self._has_closed_delegates
-        encodings = self._side.graph.tensor[id].encodings if id else ()
         return (rule, id) in self._not_checked or any(e.scheme == "unreadable" for e in encodings)
 
     def _split_link(self, tensor_id: str) -> Link | None:

@@ -18,7 +18,7 @@ class Encoded(NamedTuple):
     @property
     def is_from_first_release(self) -> bool:
         """Its snapshots hold neither the blocks of a dynamic encoding nor whether it is off."""
-        return self.graph.record is not None and not self.graph.record.revisions
+        return self.graph.snapshot_version == 1
 
     @property
     def granularity(self) -> str:
