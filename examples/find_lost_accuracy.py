@@ -2,7 +2,7 @@
 
     python examples/find_lost_accuracy.py
 
-Needs no download. Writes out/broken.svg and out/broken.xlsx.
+Needs no download. Writes out/broken.svg, out/broken.xlsx and out/broken.html.
 """
 
 import torch
@@ -73,16 +73,16 @@ def main():
     print(f"float:  {accuracy(reference, held_out):.1%} right")
     print(f"int8:   {accuracy(broken, held_out):.1%} right")
 
-    report = tgv.draw_graph(broken, "out/broken", inputs=inputs, reference=reference)
-    for each in report.measurement.tensors[:3]:
-        print(f"  {each.id} {each.name}: {each.local_sqnr_db:.1f} dB, {each.levels_used} levels")
-    worst = report.measurement.tensors[0]
+    found = tgv.blame(broken, inputs, reference=reference, top=3)
+    print(f"\n{found}\n")
+    report = tgv.draw_graph(broken, "out/broken", formats="svg,xlsx,html", measurement=found)
+    worst = found.tensors[0]
     print(f"worst:  {worst.name}, from {report.graph.producer(worst.id).source}")
 
     # The mask stretches that tensor's range to -1e4, so one step is wider than all the scores.
     fixed = quantized(reference, calibration, keep_float=[worst.name])
-    before = report.measurement.outputs[0].total_sqnr_db
-    after = tgv.measure(fixed, inputs, reference=reference).outputs[0].total_sqnr_db
+    before = found.against_reference.value
+    after = tgv.measure(fixed, inputs, reference=reference).score.value
     print(f"fixed:  {accuracy(fixed, held_out):.1%} right; output {before:.1f} -> {after:.1f} dB")
 
 

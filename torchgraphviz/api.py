@@ -138,10 +138,10 @@ def write_report(
         summary += " · error measured on random data" if measurement.is_random else ""
     if blame:
         from torchgraphviz.view.error_marks import blame_marks
-        from torchgraphviz.write.blame_sheet import add_blame_sheet
+        from torchgraphviz.write.blame_sheet import add_blame_sheets
 
         marks += blame_marks(blame)
-        more_sheets = [*more_sheets, partial(add_blame_sheet, blame=blame)]
+        more_sheets = [*more_sheets, partial(add_blame_sheets, blame=blame)]
         summary += f" · output {blame.against_reference or blame.whole}" if blame.whole else ""
         summary += " · differs from its reference unquantized" if blame.departure else ""
         summary += " · blamed on random data" if blame.is_random else ""

@@ -2,6 +2,7 @@ import copy
 import gc
 import json
 import pickle
+import re
 
 import interpreted
 import models
@@ -207,6 +208,36 @@ def test_weights_with_no_float_values_stay_as_they_are_and_are_named():
         tgv.blame(built("ao_int8_weight_only_ep"), inputs)
 
 
+def test_constants_that_converting_folds_come_from_the_reference():
+    def run(m, x):
+        return (x + m.places(torch.arange(6, device=x.device))) * 0.3
+
+    torch.manual_seed(0)
+    model, inputs = Fn(run, places=nn.Embedding(10, 8)), (noise(6, 8),)
+    quantizer = recipes.xnn_quantizer()
+    prepared = prepare_pt2e(export(copy.deepcopy(model), inputs).module(), quantizer)
+    prepared(*inputs)
+    program = export(convert_pt2e(prepared), inputs)
+    found = tgv.blame(program, inputs, reference=model)
+    assert found.not_switched == () and found.departure is None
+    assert sum(each.kind == "weight" for each in found.tensors) == 2
+    expected = sqnr(model(*inputs), program.module()(*inputs))
+    assert found.whole.value == pytest.approx(expected, abs=0.01)
+
+
+def test_a_clipped_value_that_no_gradient_sees_is_still_measured():
+    """The channel is dead in float, and comes alive once its bias saturates."""
+
+    def run(m, x):
+        for scale in range(20, 30):
+            x = requantized(x.sin(), scale / 2500)
+        return nn.functional.gelu(x + requantized(m.bias, 0.01))
+
+    bias = torch.ones(600).index_fill(0, torch.tensor(7), -7)
+    found = tgv.blame(export(Fn(run, bias=bias), (x := noise(9, 600),)), (x,), top=1)
+    assert (found.tensors[0].name, found.tensors[0].cause_kind) == ("bias", "clipping")
+
+
 def test_each_trial_has_its_own_state():
     def run(m, x):
         m.total.add_(requantized(x.sin(), 0.2))
@@ -302,6 +333,15 @@ def test_outliers_are_named_by_index():
     assert kind == "outliers" and "channels 5, 40" in cause and "token 3" in cause
 
 
+def test_outliers_on_a_token_that_lies_elsewhere_in_each_row():
+    x = noise(6, 16, 64)
+    for row, token in enumerate((9, 9, 9, 4, 4, 12)):
+        x[row, token, [5, 40]] = torch.tensor([200.0, 300.0])
+    kind, cause = worst(lambda m, x: requantized(x, 300 / 127)[..., 8:32], x)
+    assert kind == "outliers"
+    assert "channels 40, 5, on 6 of 96 tokens (most often at position 9, 4, 12)" in cause
+
+
 @pytest.mark.parametrize("mask", [-255, -1e4, torch.finfo(torch.float32).min])
 def test_a_mask_that_stretches_the_range(mask):
     def run(m, x):
@@ -352,6 +392,9 @@ def test_a_histogram_counts_the_values_of_every_batch():
     found = blame_function(lambda m, x: requantized(x, 0.02, 10), batches).tensors[0].histogram
     counts, edges = np.histogram(torch.cat(batches).numpy(), 64)
     assert found.counts == tuple(counts) and (found.low, found.high) == (edges[0], edges[-1])
+    values = torch.cat(batches)
+    outside = values[(values < -138.5 * 0.02) | (values > 117.5 * 0.02)]
+    assert found.clipped == tuple(np.histogram(outside.numpy(), edges)[0])
     assert (found.range_low, found.range_high) == pytest.approx((-138 * 0.02, 117 * 0.02))
 
 
@@ -469,10 +512,25 @@ def test_the_command_prints_json_and_writes_every_format(saved):
         "estimated_sqnr_db"
     ]
     assert len(rows) == 3 + len(found.others) and len(sheet._charts) == 1
+    header, *cells = load_workbook("out/b.xlsx")["Histograms"].values
+    bins = [dict(zip(header, row, strict=True)) for row in cells if row[1] == first.id]
+    assert [row["clipped"] or 0 for row in bins] == list(first.histogram.clipped)
+    assert sum(row["within_range"] or 0 for row in bins) == sum(first.histogram.counts) - sum(
+        first.histogram.clipped
+    )
     with open("out/b.svg", encoding="utf-8") as svg, open("out/b.md", encoding="utf-8") as markdown:
         assert f"blame #1, clipping: output {first.alone_text}" in svg.read()
         assert f"| 1 | `{first.place}` | {first.alone_text} |" in markdown.read()
     assert pickle.loads(pickle.dumps(found)) == found and found._repr_html_().count("<tr>") == 4
+
+
+def test_the_markdown_marks_the_range_in_a_histogram():
+    x = torch.cat([torch.linspace(-1.28, 1.27, 999), torch.tensor([8.92])])
+    program = export(Fn(lambda m, x: requantized(x, 0.01)), (x,))
+    tgv.draw_graph(program, "b.md", measurement=tgv.blame(program, (x,)))
+    with open("b.md", encoding="utf-8") as file:
+        # The range is the first quarter of the values' span, and one value lies at its far end.
+        assert re.search(r"`-1.28 \[█{8}\][·▁]·{22}▁ 8.92`", file.read())
 
 
 def test_a_blame_is_drawn_only_on_its_own_program():

@@ -447,4 +447,4 @@ def test_the_example_finds_the_tensor_and_recovers(capsys):
     printed = capsys.readouterr().out
     original, broken, fixed = map(float, re.findall(r"([\d.]+)% right", printed))
     assert broken < original - 20 and fixed > original - 2
-    assert "worst:  add, from find_lost_accuracy.py" in printed
+    assert "worst:  add, from find_lost_accuracy.py" in printed and "A mask stretches" in printed

@@ -56,7 +56,7 @@ def test_probabilities_and_masked_logits():
     )
     for last in (lambda y: y, lambda y: y.softmax(-1), lambda y: y.log_softmax(-1)):
         program, reference = (
-            export(Fn(lambda m, x, k=k, last=last: last(x * k)), (x,)) for k in (3, 1)
+            export(Fn(lambda m, x, k=k, last=last: last(x.clamp(max=9) * k)), (x,)) for k in (3, 1)
         )
         found = tgv.measure(program, (x,), reference=reference, metric="kl")
         assert found.score.value == pytest.approx(expected.mean().item(), rel=1e-4)

@@ -3,9 +3,12 @@
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import interpreted
+import ml_dtypes
+import models
 import numpy as np
 import pytest
 import torch
@@ -13,6 +16,7 @@ from click.testing import CliRunner
 from interpreted import IMAGES, float_cnn, quantized_cnn
 from openpyxl import load_workbook
 from recipes import Fn, built
+from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim, export
 
@@ -53,7 +57,7 @@ def mixed():
     torch.export.save(export(Model(), inputs, dynamic_shapes=(*[rows] * 3, None, None)), "m.pt2")
 
 
-@pytest.mark.parametrize("name", ["extract", "run", "measure"])
+@pytest.mark.parametrize("name", ["extract", "run", "measure", "blame"])
 def test_help_says_that_running_trusts_the_file(name):
     assert "running a model file trusts it" in " ".join(command(f"{name} --help").split())
 
@@ -190,6 +194,27 @@ def test_measure_prints_valid_json_and_writes_files(cnn):
     assert command(line).splitlines()[3].startswith(expected[0].id)
 
 
+def test_measure_gives_several_models_a_row_each(cnn):
+    programs = {
+        "m.pt2": quantized_cnn(),
+        "coarse.pt2": models.quantize_pt2e(*interpreted.cnn(), is_per_channel=False),
+        "float.pt2": float_cnn(),
+    }
+    for path, program in programs.items():
+        torch.export.save(program, path)
+    truth = float_cnn().module()(IMAGE)
+    line = "measure m.pt2 coarse.pt2 --inputs x.npz --reference float.pt2"
+    found = {row["model"]: row for row in json.loads(command(f"{line} --json"))["models"]}
+    printed = {row.split()[0]: row for row in command(line).splitlines()[3:]}
+    for path in ("m.pt2", "coarse.pt2"):
+        expected = interpreted.sqnr(truth, programs[path].module()(IMAGE))
+        assert found[path]["metrics"][0]["value"] == pytest.approx(expected, abs=0.01)
+        assert f"{expected:.1f} dB" in printed[path]
+    # A scale for each of 16 + 16 + 16 + 10 channels, in place of one for each of four layers.
+    assert found["m.pt2"]["packed_bytes"] - found["coarse.pt2"]["packed_bytes"] == 4 * (58 - 4)
+    assert "Give --reference" in command("measure m.pt2 coarse.pt2 --random", 2)
+
+
 def test_measuring_on_random_data_says_so(cnn):
     assert "2 batches of random data" in command("measure m.pt2 --random --batches 2 -o e.xlsx")
     assert "random data" in str(list(load_workbook("e.xlsx")["Error"].values))
@@ -219,3 +244,126 @@ def test_a_missing_op_library_is_named():
         program = export(Fn(lambda m, x: torch.ops.vendor.twice(x)), (torch.ones(2),))
         torch.export.save(program, "m.pt2")
     assert "no loaded library defines: vendor.twice" in command("run m.pt2 --random", 2)
+
+
+# ---------------------------------------------------------------- Files
+
+LEFT, RIGHT = torch.arange(6.0).reshape(2, 3), torch.tensor([[8, 5, 7], [1, 1, 4]]).int()
+
+
+@pytest.fixture
+def difference():
+    class Model(nn.Module):
+        def forward(self, left, right):
+            return interpreted.requantized(left - 2 * right, 0.5)
+
+    torch.export.save(export(Model(), (LEFT, RIGHT)), "m.pt2")
+    Path("data").mkdir()
+    LEFT.numpy().tofile("data/a.raw"), RIGHT.numpy().tofile("data/b.bin")
+    return LEFT - 2 * RIGHT
+
+
+def listing(text):
+    return lambda path: Path(path).write_bytes(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("path", "write"),
+    [
+        ("x.pt", lambda path: torch.save((LEFT, RIGHT), path)),
+        ("x.pt", lambda path: torch.save({"right": RIGHT, "left": LEFT.bfloat16()}, path)),
+        ("x.safetensors", lambda path: save_file({"right": RIGHT, "left": LEFT}, path)),
+        ("data/x.txt", listing("a.raw b.bin\n")),
+        ("x.txt", listing("\ufeff#output\r\n\r\nright:=data/b.bin\tleft:=data/a.raw \r\n")),
+    ],
+)
+def test_inputs_as_people_have_them(difference, path, write):
+    write(path)
+    command(f"run m.pt2 --inputs {path} -o y.npy")
+    assert np.array_equal(np.load("y.npy"), difference)
+
+
+def test_one_array_as_a_bfloat16_npy_or_a_raw_file():
+    torch.export.save(export(Fn(lambda m, x: x * 2), (LEFT,)), "m.pt2")
+    np.save("x.npy", LEFT.numpy().astype(ml_dtypes.bfloat16))
+    LEFT.numpy().tofile("x.raw")
+    for path in ("x.npy", "x.raw"):
+        command(f"run m.pt2 --inputs {path} -o y.npy")
+        assert np.array_equal(np.load("y.npy"), LEFT * 2)
+
+
+@pytest.mark.parametrize("path", ["y.pt", "y.safetensors", "y.npy", "y.raw", "y.txt"])
+def test_golden_values_as_people_have_them(difference, path):
+    np.savez("x.npz", LEFT, RIGHT)
+    Path("y.txt").write_text("output:=y.raw")
+    for golden, status in ((difference, 0), (difference.flip(0), 1)):
+        torch.save(golden, "y.pt"), save_file({"output": golden}, "y.safetensors")
+        np.save("y.npy", golden), golden.numpy().tofile("y.raw")
+        command(f"run m.pt2 --inputs x.npz --expect {path}", status)
+
+
+def test_each_line_of_an_input_list_is_a_batch(difference):
+    Path("data/x.txt").write_text("a.raw b.bin\n" * 3)
+    assert "on 3 batches" in command("measure m.pt2 --inputs data/x.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.raw b.bin\na.raw c.raw", "Line 2 of data/x.txt names 'c.raw'"),
+        ("a.raw x.txt", "bytes of data/x.txt do not make input right"),
+        ("left:=a.raw left:=a.raw", "names 'left' twice"),
+        ("a.raw b.bin a.raw b.bin", "has 4 files"),
+        ("a.raw", "Input right is missing"),
+        ("", "no batches"),
+    ],
+)
+def test_a_bad_input_list_is_explained(difference, text, message):
+    Path("data/x.txt").write_text(text)
+    assert message in command("run m.pt2 --inputs data/x.txt", 2)
+
+
+def test_a_pt_file_may_hold_only_tensors(difference):
+    torch.save(nn.Linear(2, 2), "x.pt")
+    assert "Save plain tensors" in command("run m.pt2 --inputs x.pt", 2)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run m.pt2 --random -o m.pt2",
+        "run m.pt2 --random -o data/../link.npz",
+        "run m.pt2 --inputs x.npz -o x.npz",
+        "run m.pt2 --random --expect x.npz -o x.npz",
+        "run m.pt2 --inputs x.txt -o data/b.bin",
+        "extract m.pt2 sub -o link.npz",
+        "measure m.pt2 --inputs x.txt -o a -f md",
+        "measure m.pt2 --random --reference a.md -o a.md",
+        "blame m.pt2 --inputs x.txt -o a.md",
+        "blame a.md --random -o a -f svg,md",
+    ],
+)
+def test_no_command_writes_over_an_input(difference, line):
+    np.savez("x.npz", LEFT, RIGHT), LEFT.numpy().tofile("a.md")
+    Path("x.txt").write_text("a.md data/b.bin")
+    Path("link.npz").hardlink_to("m.pt2")
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    assert "is an input of this job" in command(line, 2)
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+def test_an_output_holds_what_its_name_says(difference):
+    assert "can hold one array" in command("run m.pt2 --random --node sub -o y.npy", 2)
+    assert "not as .pt" in command("run m.pt2 --random -o y.pt", 2)
+    assert not list(Path().glob("y.*"))
+
+
+def test_a_repacked_archive_runs(cnn):
+    """As `zip -r` leaves it: compressed, in another order, and with entries for its folders."""
+    with zipfile.ZipFile("m.pt2") as archive:
+        archive.extractall("unpacked")
+    with zipfile.ZipFile("repacked.pt2", "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted(Path("unpacked").rglob("*")):
+            archive.write(path, path.relative_to("unpacked"))
+    command("run repacked.pt2 --inputs x.npz -o y.npy")
+    assert np.array_equal(np.load("y.npy"), cnn["softmax"])

@@ -49,7 +49,7 @@ def command(
       torchgraphviz blame llm.pt2 --inputs tokens.npz --reference float.pt2 --metric kl
     """
     running.require_one_source(files, is_random, ranges)
-    running.require_report_options(count, is_random, output, formats, [path, *files, reference])
+    running.require_report_options(count, is_random, output, formats, [path, reference], files)
     model = running.load_model(path, method, sizes)
     from torchgraphviz.run.blaming.search import Search
     from torchgraphviz.run.reference import opened_reference

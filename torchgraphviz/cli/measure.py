@@ -46,7 +46,7 @@ def command(
       torchgraphviz measure int4.pt2 int8.pt2 --inputs x.npz --reference float.pt2 --metric kl
     """
     running.require_one_source(files, is_random, ranges)
-    running.require_report_options(count, is_random, output, formats, [*paths, *files, reference])
+    running.require_report_options(count, is_random, output, formats, [*paths, reference], files)
     if len(paths) > 1 and output is not None:
         raise OptionError("-o draws one model. Give one, or redirect the table to a file.")
     if len(paths) > 1 and reference is None:

@@ -20,6 +20,7 @@ from torchgraphviz.cli.running import (
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.listing import aligned
 from torchgraphviz.ir.text import counted, number_text, printable, shape_text
+from torchgraphviz.run.input_lists import with_listed_files
 from torchgraphviz.write.files import refuse_overwriting
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ def command(
       torchgraphviz run model.pt2 --random --range image=0..1 --profile
     """
     require_one_source(files, is_random, ranges)
-    refuse_overwriting([output], [path, *files, expect])
+    refuse_overwriting([output], [path, *with_listed_files([*files, expect])])
     model = load_model(path, method, sizes)
     from torchgraphviz.run import arrays, golden, profiling, recording
 

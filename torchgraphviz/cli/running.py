@@ -15,6 +15,7 @@ from torchgraphviz.cli.options import progress, size_options
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.measurement import METRICS
 from torchgraphviz.run import require_torch
+from torchgraphviz.run.input_lists import with_listed_files
 from torchgraphviz.write.files import output_paths, refuse_overwriting
 
 if TYPE_CHECKING:
@@ -100,12 +101,14 @@ def require_report_options(
     is_random: bool,
     output: str | None,
     formats: str | None,
-    read: Sequence[object],
+    models: Sequence[str | None],
+    files: Sequence[Path],
 ) -> None:
-    """`read` holds the job's input files. Mistakes are found before the long work starts."""
+    """Mistakes are found before the long work starts."""
     if count and not is_random:
         raise OptionError("--batches is for random inputs. Leave it out, or use --random.")
     if output is not None:
+        read = [*models, *with_listed_files(files)]
         refuse_overwriting(output_paths(output, formats, FORMATS, DEFAULT_FORMATS).values(), read)
     elif formats:
         raise OptionError("--formats is for the files that -o writes. Give -o STEM as well.")

@@ -14,7 +14,7 @@ from torchgraphviz.ir.measurement import (
     decibels_text,
     notebook_html,
 )
-from torchgraphviz.ir.text import counted, printable
+from torchgraphviz.ir.text import counted, number_text, printable, range_text
 
 CauseKind = Literal[
     "mismatch", "mask", "clipping", "shared", "range", "outliers", "group", "bits", "unknown"
@@ -32,12 +32,25 @@ class Histogram:
     low: float
     high: float
     counts: tuple[int, ...]
+    clipped: tuple[int, ...]
+    """How many of each bin's values lie outside the quantized range."""
     range_low: float
     range_high: float
     """The ends of the quantized range, in the same unit. They may lie far outside the bins."""
-    step: float
+    step: float | None
+    """Between neighbouring levels. None for a float dtype, whose steps differ."""
     masked: int = 0
     """How many values were a mask's, and are left out."""
+
+    @property
+    def caption(self) -> str:
+        text = f"Range {range_text(self.range_low, self.range_high)}"
+        if self.unit == "step":
+            text += ", each value in steps of its own scale"
+        elif self.step is not None:
+            text += f", step {number_text(self.step)}"
+        text += f"; {sum(self.clipped):,} of {counted(sum(self.counts), 'value')} clipped"
+        return text + (f"; {self.masked:,} masked ones left out." if self.masked else ".")
 
 
 @dataclass(frozen=True)
@@ -140,9 +153,7 @@ class Blame:
         return data_text(self.batches, self.is_random)
 
     def opening(self) -> Iterator[str]:
-        """What to say before the ranking."""
-        if self.departure:
-            yield str(self.departure)
+        """What to say before the ranking, and after any `departure`."""
         if not self.is_complete:
             yield "Interrupted: this is what was known so far."
         decisions = counted(len(self.tensors) + len(self.others), "decision")
@@ -169,11 +180,11 @@ class Blame:
                 f"{len(self.others) - measured:,} only estimated."
             )
         if ids := self.not_switched:
+            advice = " For weights, give the float model as the reference."
             yield (
                 f"Not ranked: {counted(len(ids), 'tensor')} that stayed quantized throughout "
-                f"({' '.join(ids[:_IDS_PRINTED])}{' …' * (len(ids) > _IDS_PRINTED)}). For weights, "
-                "give the float model as the reference."
-            )
+                f"({' '.join(ids[:_IDS_PRINTED])}{' …' * (len(ids) > _IDS_PRINTED)})."
+            ) + ("" if self.against_reference else advice)
 
     def __repr__(self) -> str:
         before, rows, after = self._parts()
@@ -206,4 +217,5 @@ class Blame:
             for each in (*self.tensors, *estimated[: max(_ROWS_PRINTED - len(self.tensors), 0)])
         ]
         heading = ["id", "output, alone", "tensors", "module", "cause"]
-        return [*self.opening()], [heading, *rows] if rows else [], [*self.closing()]
+        before = [str(self.departure)] if self.departure else []
+        return [*before, *self.opening()], [heading, *rows] if rows else [], [*self.closing()]

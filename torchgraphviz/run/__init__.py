@@ -42,9 +42,9 @@ def measure(
     batches: object,
     *,
     reference: object = None,
-    metric: Metric | None = None,
     method: str | None = None,
     progress: bool | None = None,
+    metric: Metric | None = None,
 ) -> Measurement:
     """Run `batches` through the program, and give the error of its outputs and of every tensor.
 

@@ -8,7 +8,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -16,6 +15,7 @@ from torchgraphviz.errors import OptionError, ReadError
 from torchgraphviz.ir.dtypes import Array, numpy_dtype, widened
 from torchgraphviz.ir.text import type_text
 from torchgraphviz.readers.torch_values import array_of, torch_name
+from torchgraphviz.run.input_lists import is_list, listed_files
 from torchgraphviz.run.signature import Inputs, Signature
 from torchgraphviz.write.files import replacing
 
@@ -25,14 +25,11 @@ _NUMBERS = (torch.Tensor, np.ndarray, bool, int, float)
 
 def read_arrays(path: Path) -> dict[str, Array]:
     """By name. Those without one are called `arr_0`, `arr_1` and so on, as by `numpy.savez`."""
-    read, cure = _READERS.get(path.suffix.lower(), (_numpy_file, "Write it with numpy.savez."))
-    try:
-        found = read(path)
-    except ImportError as error:
-        raise ReadError(f"Reading {path} needs {error.name}. Install it.") from error
-    except Exception as error:  # each library has its own errors for a damaged file
-        cause = getattr(error, "strerror", None) or "it is damaged, or holds more than numbers"
-        raise ReadError(f"Cannot read {path}: {cause}. {cure}") from error
+    if is_list(path):
+        return _listed_arrays(path)
+    found = _read(
+        path, *_READERS.get(path.suffix.lower(), (_numpy_file, "Write it with numpy.savez."))
+    )
     if not isinstance(found, Mapping):
         listed = found if isinstance(found, list | tuple) else [found]
         found = {f"arr_{place}": value for place, value in enumerate(listed)}
@@ -43,13 +40,32 @@ def read_arrays(path: Path) -> dict[str, Array]:
     return {str(key): as_array(value) for key, value in found.items()}
 
 
+def _listed_arrays(path: Path) -> dict[str, Array]:
+    """Golden values. Raw files say nothing of themselves, and Qualcomm's runner writes float32."""
+    lines = list(listed_files(path))
+    if len(lines) != 1:
+        raise ReadError(f"{path} has {len(lines)} lines. List the files of one batch on one line.")
+    return {name: _read(file, *_READERS[".raw"]) for name, file in lines[0].items()}
+
+
+def _read(path: Path, read: Callable[[Path], Any], cure: str) -> Any:
+    try:
+        return read(path)
+    except ImportError as error:
+        library = str(error.name).partition(".")[0]
+        raise ReadError(f"Reading {path} needs a library: pip install {library}") from error
+    except Exception as error:  # each library has its own errors for a damaged file
+        cause = getattr(error, "strerror", None) or "it is damaged, or holds more than numbers"
+        raise ReadError(f"Cannot read {path}: {cause}. {cure}") from error
+
+
 def _numpy_file(path: Path) -> dict[str, Array]:
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     # numpy's files keep no more of bfloat16 than that it is two bytes wide.
     return {
-        key: widened(a.view(ml_dtypes.bfloat16)) if a.dtype == "V2" else a
+        key: widened(a.view(numpy_dtype("bfloat16") or a.dtype)) if a.dtype == "V2" else a
         for key, a in arrays.items()
     }
 
@@ -66,7 +82,10 @@ _READERS: Mapping[str, tuple[Callable[[Path], Any], str]] = {
         lambda path: import_module("safetensors.torch").load_file(path),
         "Save it again.",
     ),
-    ".raw": (partial(np.fromfile, dtype=np.float32), "Write float32 values with ndarray.tofile."),
+    ".raw": (
+        lambda path: np.frombuffer(path.read_bytes(), np.float32),
+        "Write float32 values with ndarray.tofile.",
+    ),
 }
 
 
@@ -87,7 +106,7 @@ def write_arrays(path: Path, values: Mapping[str, Any]) -> None:
 
 def require_writable(path: Path) -> None:
     """An `.npz` under the name of another format that we read would not open again."""
-    if path.suffix.lower() in _READERS:
+    if path.suffix.lower() in _READERS or is_list(path):
         raise OptionError(f"Values are saved as .npz or .npy, not as {path.suffix}. Rename {path}.")
 
 
@@ -111,8 +130,13 @@ def by_position(arrays: Mapping[str, _Item], names: list[str]) -> dict[str, _Ite
 def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
     """One batch, or several if every array has one more axis in front than its input."""
     free = [name for name in signature.inputs if name not in signature.fixed]
-    if path.suffix.lower() in (".raw", ".txt"):
-        for files in [{"arr_0": path}] if path.suffix.lower() == ".raw" else _input_list(path):
+    if is_list(path) or path.suffix.lower() == ".raw":
+        for files in listed_files(path) if is_list(path) else [{"arr_0": path}]:
+            if len(files) > len(signature.inputs):
+                raise ReadError(
+                    f"A line of {path} has {len(files)} files, but the model takes {signature}. "
+                    "Give each batch a line of its own."
+                )
             named = by_position(files, free)
             yield {name: _raw(file, name, signature) for name, file in named.items()}
         return
@@ -128,16 +152,6 @@ def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
         raise ReadError(f"The arrays in {path} must stack equally many batches, but {counts}.")
     for batch in zip(*arrays.values(), strict=True):
         yield dict(zip(arrays, batch, strict=True))
-
-
-def _input_list(path: Path) -> Iterator[dict[str, Path]]:
-    """Qualcomm's: a line for each batch, of `file` or `name:=file` for each input."""
-    for line in path.read_text("utf-8", "replace").splitlines():
-        if line.strip() and not line.startswith(("#", "%")):
-            parts = (entry.rpartition(":=") for entry in line.split())
-            yield {
-                name or f"arr_{i}": path.parent / file for i, (name, _, file) in enumerate(parts)
-            }
 
 
 def _raw(path: Path, name: str, signature: Signature) -> Array:

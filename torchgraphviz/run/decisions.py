@@ -80,6 +80,17 @@ def _rounded_last(operand: Operand, graph: Graph) -> _Key:
     return rounded.tensor, rounded.encoding
 
 
+def carrying_stored_numbers(roundings: Sequence[Rounding], graph: Graph) -> set[str]:
+    """Integer tensors that only reshape or shift these stored numbers, and so switch with them."""
+    sources = {each.tensor for each in roundings if not each.restored}
+    found: set[str] = set()
+    for op in graph.ops:
+        first = op.operands[0].tensor if op.operands else None
+        if op.family in KEEPS_VALUES | {"add", "sub"} and (first in sources or first in found):
+            found.update(id for id in op.results if not is_real(graph.tensor[id].dtype))
+    return found
+
+
 def switchable(roundings: Sequence[Rounding], graph: Graph) -> Iterator[Rounding]:
     """Those for which no op will miss the stored numbers.
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.op import Ref
-from torchgraphviz.run.decisions import Decision, grouped, switchable
+from torchgraphviz.run.decisions import Decision, carrying_stored_numbers, grouped, switchable
 from torchgraphviz.run.execution import Changes, Replacement, State
 from torchgraphviz.run.grids import Grid, fitted_grid, grid_of
 from torchgraphviz.run.model import Model
@@ -86,10 +86,12 @@ class EditableModel:
         self.decisions = grouped(usable, graph)
         switched = {(each.tensor, each.read) for each in usable}
         idle = {(each.tensor, each.read) for each in set(self.roundings) - set(applied)}
+        carriers = carrying_stored_numbers(usable, graph)
         self.not_switched = tuple(
             tensor.id
             for tensor in graph.tensors
             if graph.method_of(tensor) == model.method
+            and tensor.id not in carriers
             and any(
                 (tensor.id, e) not in switched and (tensor.id, e) not in idle
                 for e in tensor.encodings

@@ -14,7 +14,7 @@ from torchgraphviz.ir.measurement import METRICS, Metric, OutputMetric
 from torchgraphviz.run.grids import grid_of
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model
-from torchgraphviz.run.tallies import Ratio, widen
+from torchgraphviz.run.tallies import CHUNK_ELEMENTS, Ratio, widen
 
 _LEAST_PROBABILITY = 1e-8
 """A quantized softmax gives zeros, each of which would make the divergence infinite."""
@@ -43,6 +43,7 @@ class OutputComparison:
         self._means: dict[tuple[str, str], _Mean] = {}
         self.scores = _score_outputs(model, is_asked=self.name in ("kl", "top1"))
         """The places of the outputs that count as class scores."""
+        self._takes_top1 = not is_brief or self.name == "top1"
         if is_brief and self.name not in ("kl", "top1"):
             self.scores = []
 
@@ -63,8 +64,9 @@ class OutputComparison:
                 self.ratios[place].compare(truth, output)
                 if place in self.scores and truth.ndim and truth.shape[-1] > 1:
                     self._mean("kl", described.name).add(_divergence(widen(truth), widen(output)))
-                    agrees = (output.argmax(-1) == truth.argmax(-1)) & ~output.isnan().any(-1)
-                    self._mean("top1", described.name).add(agrees)
+                    if self._takes_top1:
+                        agrees = (output.argmax(-1) == truth.argmax(-1)) & ~output.isnan().any(-1)
+                        self._mean("top1", described.name).add(agrees)
             elif place in self.scores:
                 self._mean("top1", described.name).add(output.flatten() == truth.flatten())
 
@@ -126,15 +128,22 @@ def _divergence(truth: Tensor, scores: Tensor) -> Tensor:
     """KL(truth ‖ scores) of each prediction, in nats."""
     if are_probabilities(truth):
         truth, scores = (each.clamp(min=_LEAST_PROBABILITY).log() for each in (truth, scores))
+    classes = truth.shape[-1]
+    rows = max(CHUNK_ELEMENTS // classes, 1)
+    pieces = (each.reshape(-1, classes).split(rows) for each in (truth, scores))
+    return torch.cat([_divergence_of_rows(*pair) for pair in zip(*pieces, strict=True)])
+
+
+def _divergence_of_rows(truth: Tensor, scores: Tensor) -> Tensor:
     expected, found = truth.log_softmax(-1), scores.log_softmax(-1)
+    probability, gap = expected.exp(), found - expected
     # With this form every term is positive, so that a tiny divergence is not lost in rounding.
-    gap = found - expected
-    terms = torch.where(gap < 1, expected.exp() * (gap.expm1() - gap), 0)
-    if not bool((gap < 1).all()):
-        probability = expected.exp()
-        far = found.exp() - torch.where(probability == 0, 0, probability * (1 + gap))
-        terms = torch.where(gap < 1, terms, far)
-    return terms.sum(-1)
+    terms = gap.expm1().sub_(gap).mul_(probability)
+    if (total := terms.sum(-1)).isfinite().all():
+        return total
+    # A masked class, or a huge gap, has made that form overflow.
+    far = found.exp() - torch.where(probability == 0, 0, probability * (1 + gap))
+    return torch.where(terms.isfinite(), terms, far).sum(-1)
 
 
 def _real(output: Tensor, described: Output) -> Tensor:

@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 
 from torchgraphviz.errors import OptionError
+from torchgraphviz.loading import collector_paused
 from torchgraphviz.run.execution import Changes, Run, State, Visitor, described
 from torchgraphviz.run.flattening import Flattened
 from torchgraphviz.run.schedule import Schedule
@@ -108,6 +109,7 @@ class Model:
             raise without_data(empty[0])
 
 
+@collector_paused()
 def opened_model(program: object, method: str | None = None) -> Model:
     """The commands open their models first, to learn what inputs to read or draw."""
     return program if isinstance(program, Model) else Model(opened(program), method)

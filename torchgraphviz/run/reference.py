@@ -7,6 +7,7 @@ import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from torchgraphviz.errors import OptionError, TorchGraphvizWarning
+from torchgraphviz.loading import collector_paused
 from torchgraphviz.match import match_values
 from torchgraphviz.run.isolation import first_line, quietly_exported
 from torchgraphviz.run.model import Model
@@ -24,8 +25,9 @@ def opened_reference(reference: object, model: Model) -> Model | None:
         return reference
     if isinstance(reference, torch.nn.Module) and not isinstance(reference, torch.fx.GraphModule):
         reference = _exported(reference, model)
-    source = opened(reference)
-    return Model(source, model.method if model.method in source.methods else None)
+    with collector_paused():
+        source = opened(reference)
+        return Model(source, model.method if model.method in source.methods else None)
 
 
 def paired_inputs(model: Model, other: Model, role: str) -> Callable[[Inputs], Inputs]:
@@ -41,6 +43,7 @@ def paired_inputs(model: Model, other: Model, role: str) -> Callable[[Inputs], I
     return renamed
 
 
+@collector_paused()
 def compared(model: Model, reference: Model | None) -> tuple[Mapping[str, str], FloatWeights]:
     """For each id, that of the same values in the reference; and the weights' float values."""
     if reference is None:

@@ -39,6 +39,14 @@ class Schedule:
 
     def _add(self, graph: Graph, pause: int | None) -> None:
         nodes = [node for node in graph.nodes if node.op != "output"]
+        memory, autocasts = Memory(graph), []
+        written = {owner for owners in memory.written.values() for owner in owners}
+        calls = (node for node in nodes if node.op.startswith("call"))
+        unannounced = (each for node in calls for each in self._unannounced(node))
+        written.update(memory.owner[each] for each in unannounced if not self._body(each))
+        self.volatile.update(node for node in nodes if memory.owner[node] in written)
+
+        nodes = self._with_weights_late(nodes)
         kept = {*graph.output_node().all_input_nodes, *self.flat.updates.values()}
         last_use = {used: node for node in nodes for used in (node, *node.all_input_nodes)}
         steps = {node: Step(node, []) for node in nodes}
@@ -46,8 +54,6 @@ class Schedule:
             steps[last_use[used]].spent.append(used)
         self.steps[graph] = list(steps.values())
 
-        memory, autocasts = Memory(graph), []
-        written = {owner for owners in memory.written.values() for owner in owners}
         for index, node in enumerate(nodes):
             self.position[node] = len(self.position)
             if node.target is ENTER_AUTOCAST:
@@ -58,15 +64,39 @@ class Schedule:
             if body := self._body(node):
                 self._add(body.graph, self.last_pause[node])
             elif node.op.startswith("call"):
-                unannounced = [each for each in self._unannounced(node) if not self._body(each)]
-                written.update(memory.owner[each] for each in unannounced)
                 if self._is_on_integers(node):
                     self.on_integers.add(node)
                 if self._may_draw(node):
                     self.drawing.add(node)
                 if pause is None and node not in kept and self._is_helper(node, memory):
                     self.helpers.append(node)
-        self.volatile.update(node for node in nodes if memory.owner[node] in written)
+
+    def _with_weights_late(self, nodes: list[Node]) -> list[Node]:
+        """Export may unpack every weight first. Here each waits for the op that reads it.
+
+        Runs that differ in one layer's weight then have all the layers before it in common.
+        """
+        if any(node.target is ENTER_AUTOCAST for node in nodes):
+            return nodes
+        waiting = set(filter(self._can_wait, nodes))
+        ordered: dict[Node, None] = {}
+
+        def place(node: Node) -> None:
+            for each in node.all_input_nodes:
+                if each not in ordered:
+                    place(each)
+            ordered[node] = None
+
+        for node in sorted(nodes, key=waiting.__contains__):
+            place(node)
+        return list(ordered)
+
+    def _can_wait(self, node: Node) -> bool:
+        id = node.meta.get(ID, "")
+        op, tensor = self.graph.producer(id), self.graph.tensor.get(id)
+        return bool(
+            op and op.role == "folded" and tensor and tensor.is_static
+        ) and self.volatile.isdisjoint([node, *node.all_input_nodes])
 
     def _body(self, node: Node) -> GraphModule | None:
         value = self.flat.attributes[str(node.target)] if node.op == "get_attr" else None

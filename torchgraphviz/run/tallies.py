@@ -15,7 +15,7 @@ from torchgraphviz.run.grids import Grid
 MASKED = -9000.0
 """Masks are -1e4, -1e9, the lowest float or -inf, with a score added."""
 _MOST_LEVELS = 1 << 16
-_CHUNK_ELEMENTS = 1 << 17
+CHUNK_ELEMENTS = 1 << 17
 _AVERAGING = 0.01
 """The weight that torch's moving-average observers give to each new batch."""
 _HISTOGRAM_BINS = 2048
@@ -26,8 +26,13 @@ def widen(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+def _pieces(values: Tensor) -> tuple[Tensor, ...]:
+    """Flat, and small enough to stay in the processor's cache, which is several times quicker."""
+    return values.flatten().split(CHUNK_ELEMENTS) if values.numel() else ()
+
+
 def energy(values: Tensor) -> float:
-    total = float(values.square().sum())
+    total = sum((float(piece.dot(piece)) for piece in _pieces(widen(values))), 0.0)
     # float32 is several times quicker, but its squares overflow and vanish early.
     return total if 1e-20 < total < 1e30 else float(values.double().square().sum())
 
@@ -39,6 +44,8 @@ class Ratio:
     signal: float = 0.0
     noise: float = 0.0
     count: int = 0
+    peak: float = 0.0
+    """The largest error that `compare` met, where all were finite."""
 
     def add(self, truth: Tensor, error: Tensor) -> None:
         self.signal += energy(truth)
@@ -47,12 +54,15 @@ class Ratio:
 
     def compare(self, truth: Tensor, values: Tensor) -> None:
         """Adds the difference of two tensors of one size. Equal infinities, as in masks, cancel."""
-        truth, values = widen(truth).flatten(), widen(values).flatten()
-        error = values - truth
-        if not math.isfinite(error.sum()):
-            kept = (values != truth) | truth.isfinite()
-            truth, error = truth[kept], error[kept]
-        self.add(truth, error)
+        for expected, found in zip(_pieces(truth), _pieces(values), strict=True):
+            error = widen(found) - widen(expected)
+            low, high = map(float, error.aminmax())
+            if math.isfinite(high - low):
+                self.peak = max(self.peak, -low, high)
+                self.add(widen(expected), error)
+            else:
+                kept = (found != expected) | widen(expected).isfinite()
+                self.add(widen(expected)[kept], error[kept])
 
     @property
     def decibels(self) -> float | None:
@@ -159,7 +169,7 @@ def _chunks(grid: Grid) -> Iterator[tuple[Grid, Any]]:
     if not grid.blocks:
         yield grid, ...
         return
-    step = max(1, _CHUNK_ELEMENTS * grid.blocks[0] // math.prod(grid.blocks))
+    step = max(1, CHUNK_ELEMENTS * grid.blocks[0] // math.prod(grid.blocks))
     for start in range(0, grid.blocks[0], step):
         rows = slice(start, start + step)
         scale, zero_point = (

@@ -52,9 +52,19 @@ class FloatWeights:
         )
         values = _floats(next(fitting, None), self._reference)
         for op in self._model.graph.consumers(weight.id)[:1]:
-            if norm := _absorbed_norm(self._matches.new.link.get(op.id)):
+            link = self._matches.new.link.get(op.id)
+            if norm := _absorbed_norm(link):
                 return _folded(values, weight, op, norm, self._reference)
+            if values is None and link and weight.shape == ():
+                return _literal(weight, op, link.old.op)
         return values
+
+
+def _literal(weight: Tensor, op: Op, original: Op) -> torch.Tensor | None:
+    """A quantizer turns the number in `x * 0.125` into a tensor, in order to quantize it."""
+    name = next((each.name for each in op.operands if each.tensor == weight.id), "")
+    number = original.arguments.get(name) if original.family == op.family else None
+    return torch.tensor(float(number)) if isinstance(number, int | float) else None
 
 
 def _absorbed_norm(link: Link | None) -> Op | None:
@@ -69,25 +79,38 @@ def _floats(tensor: Tensor | None, model: Model) -> torch.Tensor | None:
         return None
     node = model.flat.nodes.get(tensor.id)
     if node is not None and (tensor.is_stored or tensor.is_static):
-        values = _computed(node, model)
+        values = _computed(node, model, {})
         return values.detach() if isinstance(values, torch.Tensor) else None
     array = tensor.values.load() if tensor.values else None
     return None if array is None else as_tensor(array)
 
 
-def _computed(node: Node, model: Model) -> Any:
-    """A stored tensor or a view of one, as when attention splits its packed projection."""
+def _computed(node: Node, model: Model, known: dict[Node, Any]) -> Any:
+    """A stored tensor, or a constant made from some, which converting folds into one weight.
+
+    Attention splits its packed projection so, and an encoder looks up its position embeddings.
+    """
     if node.op == "get_attr":
         return model.flat.attributes[str(node.target)]
-    op = model.graph.producer(node.meta.get(ID, ""))
-    if node.op != "call_function" or op is None or op.family not in REARRANGING | SELECTIONS:
+    if node.op != "call_function" or not _is_pure(node, model):
         return None
-    given = {each: _computed(each, model) for each in node.all_input_nodes}
-    if any(value is None for value in given.values()):
-        return None
+    for each in node.all_input_nodes:
+        if each not in known:
+            known[each] = _computed(each, model, known)
+        if known[each] is None:
+            return None
     function: Any = node.target
-    args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-    return function(*args, **kwargs)
+    args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
+    with torch.no_grad():
+        return function(*args, **kwargs)
+
+
+def _is_pure(node: Node, model: Model) -> bool:
+    """Whether it can be run on the caller's own tensors, and gives what it would in a run."""
+    op, schedule = model.graph.producer(node.meta.get(ID, "")), model.schedule
+    is_written = not schedule.volatile.isdisjoint([node, *node.all_input_nodes])
+    is_view = op is not None and op.family in REARRANGING | SELECTIONS
+    return is_view or not (is_written or node in schedule.drawing)
 
 
 def _folded(

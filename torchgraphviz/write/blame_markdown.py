@@ -1,21 +1,47 @@
-"""The ranking by damage, as part of a Markdown report. Under 8,000 bytes."""
+"""The ranking by damage, as part of a Markdown report. Under 9,000 bytes."""
 
-from torchgraphviz.ir.blame import Blame
-from torchgraphviz.write.markdown_parts import place, table, text
+import math
+
+from torchgraphviz.ir.blame import Blame, BlamedTensor, Histogram
+from torchgraphviz.ir.text import number_text
+from torchgraphviz.write.markdown_parts import code, place, table, text
+
+_BARS = "▁▂▃▄▅▆▇█"
+_BINS_A_BAR = 2
+_LEGEND = "In a histogram, `[` and `]` mark the quantized range, and heights are logarithmic."
 
 
 def blame_blocks(blame: Blame) -> list[str]:
     rows = (
-        [str(rank), place(each.id, each.name, each.module), text(each.alone_text), text(each.cause)]
+        [str(rank), place(each.id, each.name, each.module), text(each.alone_text), _cause(each)]
         for rank, each in enumerate(blame.tensors, 1)
     )
-    headers = "Rank", "Tensor", "Output, with it alone quantized", "Cause"
-    opening = [text(line, 700) for line in blame.opening()]
-    if blame.departure:
-        opening[0] = f"**{opening[0]}**"
+    headers = "Rank", "Tensor", "Output, with it alone quantized", "Cause, and its values"
+    legend = [_LEGEND] if any(each.histogram for each in blame.tensors) else []
     return [
         "### What hurts the output",
-        " ".join(opening),
-        table(headers, rows, len(blame.tensors), 5_500, 20) if blame.tensors else "",
-        " ".join(map(text, blame.closing())),
+        f"**{text(str(blame.departure), 700)}**" if blame.departure else "",
+        " ".join(map(text, blame.opening())),
+        table(headers, rows, len(blame.tensors), 6_500, 20) if blame.tensors else "",
+        " ".join([*map(text, blame.closing()), *legend]),
     ]
+
+
+def _cause(entry: BlamedTensor) -> str:
+    if (histogram := entry.histogram) is None:
+        return text(entry.cause)
+    line = f"{number_text(histogram.low)} {_sparkline(histogram)} {number_text(histogram.high)}"
+    return f"{text(entry.cause)}<br>{code(line)}" + " steps" * (histogram.unit == "step")
+
+
+def _sparkline(histogram: Histogram) -> str:
+    """Such as `[▂▆█▃]···▁`. An end of the range that lies beyond the bins has no bracket."""
+    starts = range(0, len(histogram.counts), _BINS_A_BAR)
+    counts = [sum(histogram.counts[start : start + _BINS_A_BAR]) for start in starts]
+    tallest = math.log(max(counts) + 1)
+    bars = [_BARS[int(len(_BARS) * math.log(n) / tallest)] if n else "·" for n in counts]
+    for bracket, end in (("]", histogram.range_high), ("[", histogram.range_low)):
+        if histogram.low <= end <= histogram.high:
+            share = (end - histogram.low) / (histogram.high - histogram.low)
+            bars.insert(round(share * len(counts)), bracket)
+    return "".join(bars)

@@ -24,6 +24,7 @@ _WORTH_A_RUN = 1.5
 _MOST_OUTLIERS = 8
 _FEW = 8
 """Outliers are at most one in this many of an axis's indices."""
+_FEW_TOKENS = 4
 _SMALLEST_GROUP = 16
 
 
@@ -81,6 +82,8 @@ def _clipping(evidence: Evidence, grid: Grid) -> Remedy | None:
         seen += f": it reaches {number_text(reached)} where its range ends at {number_text(limit)}"
     cut_by = evidence.extremes.cut_by(grid)
     advice = clipping_advice(cut_by) if cut_by or not evidence.tensor.is_weight else ""
+    if evidence.tensor.is_weight and grid.encoding.bits == 32:
+        advice = "A bias overflows where its weight's scale is tiny; raise the observer's eps."
 
     def unclipped(values: Tensor, restored: Tensor, grid: Grid) -> Tensor:
         return values.where(grid.is_outside(grid.split(values)).reshape(grid.shape), restored)
@@ -123,13 +126,13 @@ def _stretched(evidence: Evidence, grid: Grid, sharing: Sequence[Evidence]) -> R
 
 
 def _outliers(evidence: Evidence, grid: Grid) -> Remedy | None:
-    """A few indices along an axis hold all the values that set the scale."""
+    """A few indices along an axis hold all the values that set the scale. The largest is first."""
     found = []
     for axis, (lows, highs) in evidence.slices.items():
         is_batch = axis == 0 and len(evidence.slices) > 2 and not evidence.tensor.is_weight
         has_own_scales = (grid.encoding.block_shape(grid.shape) or grid.shape)[axis] == 1
         if len(lows) >= _FEW and not is_batch and not has_own_scales:
-            peaks, order = torch.maximum(-lows, highs).sort(descending=True)
+            peaks, order = torch.maximum(-lows, highs).sort(descending=True, stable=True)
             most = min(_MOST_OUTLIERS, len(peaks) // _FEW)
             # As few as get near to what the most would gain.
             count = int((peaks[:most] > _WORTH_A_RUN * peaks[most]).sum())
@@ -160,12 +163,25 @@ def _outliers(evidence: Evidence, grid: Grid) -> Remedy | None:
     def named(axis: int, indices: Tensor) -> str:
         noun = evidence.axis_noun(axis)
         noun = noun if len(indices) == 1 else f"{noun}s".replace("indexs", "indices")
-        return f"{noun} {', '.join(map(str, sorted(indices.tolist())))}"
+        return f"{noun} {', '.join(map(str, indices.tolist()))}"
 
     seen = f"Outliers in {named(axis, outliers)}"
-    seen += "".join(f" at {named(each[1], each[2])}" for each in found[1:2])
+    if len(found) > 1:
+        _, other_axis, other_indices, *_ = found[1]
+        seen += f" at {named(other_axis, other_indices)}"
+    elif axis == 2:
+        seen += _loud_tokens(evidence)
     seen += f" reach {number_text(peak)}, where the rest stay within {number_text(rest)}"
     return Remedy("outliers", seen, "A scale without them", without_outliers)
+
+
+def _loud_tokens(evidence: Evidence) -> str:
+    """Where the outliers are, if they keep to a few tokens."""
+    count = evidence.loud_tokens.total()
+    if not 0 < count <= evidence.tokens / _FEW_TOKENS:
+        return ""
+    places = ", ".join(str(place) for place, _ in evidence.loud_tokens.most_common(3))
+    return f", on {count:,} of {evidence.tokens:,} tokens (most often at position {places}),"
 
 
 def _group(evidence: Evidence, grid: Grid) -> Remedy | None:

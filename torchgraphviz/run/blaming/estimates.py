@@ -115,11 +115,17 @@ class Estimates:
             weight = values[0].numel() / values[0].shape[-1]
         is_many = sum(each.numel() for each in values) >= _MANY_OUTPUTS
         count = _DIRECTIONS_FOR_MANY if is_many else _DIRECTIONS_FOR_FEW
+        # With only a few classes, a direction for each is both cheaper and more exact.
+        classes = values[0].shape[-1] if len(values) == 1 and values[0].ndim > 1 else 0
+        is_by_class = 1 < classes <= count
+        count = classes if is_by_class else count
         for turn in range(count):
             signs = [
                 torch.empty(v.shape).bernoulli_(generator=self._generator).mul_(2).sub_(1).to(v)
                 for v in values
             ]
+            if is_by_class:
+                signs[0] *= math.sqrt(classes) * (torch.arange(classes) == turn).to(signs[0])
             if self._scores is None:
                 # Each output counts by its own SQNR, however small its values are.
                 directions = [

@@ -28,9 +28,10 @@ from torchgraphviz.run.signature import batch_count
 from torchgraphviz.run.tallies import decibels
 
 _SPARE = 3
-"""How many more are measured than listed, by estimate and again by local error."""
+"""How many more are measured than listed, from the start."""
+_MOST_RUNS = 3
+"""Mere doubt about the estimates stops adding runs at this many for each listed entry."""
 _POOR_LOCAL_DB = 15.0
-"""An error this large is no longer small, so its gradient says little."""
 _EXPLAINED, _HALVED = 4.0, 2.0
 """By what factor a remedy must shrink the damage: to end the search, and to count at all."""
 
@@ -173,9 +174,7 @@ class Search:
                 bar.update()
 
     def _glance(self, rounded: Rounded) -> None:
-        evidence = self._evidence[rounded.rounding]
-        if not evidence.tensor.is_static:
-            evidence.glance(rounded)
+        self._evidence[rounded.rounding].glance(rounded)
 
     def _by_estimate(self) -> list[Decision]:
         """The worst first, after those with no estimate."""
@@ -187,17 +186,30 @@ class Search:
         return sorted(measured, key=lambda each: (each.alone.metrics[0].goodness, -each.alone.loss))
 
     def _shortlist(self) -> list[Decision]:
-        """At first the likely ones; later any whose estimate exceeds a listed one's real damage."""
+        """At first the likely and the doubtful ones; later any that might still be listed."""
         losses = {
             d: self._estimates.loss(d) for d in self._by_estimate() if d not in self._suspects
         }
         known = [decision for decision, loss in losses.items() if loss is not None]
         if ranked := self._ranked()[: self._top]:
             least = min(each.alone.loss for each in ranked)
-            return [each for each in known if (losses[each] or 0) > least][: self._top]
+            sure = [each for each in known if (losses[each] or 0) > least]
+            margin, room = self._underestimate(ranked), _MOST_RUNS * self._top - len(self._suspects)
+            maybe = [each for each in known if (losses[each] or 0) * margin > least]
+            return (sure or maybe[: max(room, 0)])[: self._top]
         likely = [d for d in losses if losses[d] is None] + known[: self._top + _SPARE]
-        poor = [d for d in known[self._top + _SPARE :] if self._local_sqnr(d) < _POOR_LOCAL_DB]
-        return likely + poor[: self._top]
+        doubtful = filter(self._has_large_error, known[self._top + _SPARE :])
+        return likely + sorted(doubtful, key=self._local_sqnr)[: self._top]
+
+    def _has_large_error(self, decision: Decision) -> bool:
+        """A gradient says little about one, be it in all the values or in a clipped few."""
+        is_clipped_far = any(each.is_clipped_far for each in self._evidence_of(decision))
+        return is_clipped_far or self._local_sqnr(decision) < _POOR_LOCAL_DB
+
+    def _underestimate(self, measured: list[_Suspect]) -> float:
+        """The most that real damage has exceeded its estimate by. Others may do so too."""
+        pairs = ((each.alone.loss, self._estimates.loss(each.decision)) for each in measured)
+        return max((loss / estimate for loss, estimate in pairs if estimate), default=1.0)
 
     def _suspect(self, decision: Decision) -> _Suspect:
         def studied(rounded: Rounded) -> None:

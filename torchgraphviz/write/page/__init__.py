@@ -19,7 +19,7 @@ import msgspec
 from torchgraphviz.ir.text import printable
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.page.drawings import drawing_records
-from torchgraphviz.write.page.measured import grid_records, measurement_record
+from torchgraphviz.write.page.measured import blame_record, grid_records, measurement_record
 from torchgraphviz.write.page.nodes import node_records
 
 _STYLES = ("page", "graph", "panel", "lists")
@@ -36,6 +36,7 @@ def page_text(contents: Contents) -> str:
         "findings": [{name: printable(text) for name, text in vars(f).items()} for f in findings],
         **node_records(graph, findings, measurement),
         "measured": measurement and measurement_record(measurement),
+        "blame": contents.blame and blame_record(contents.blame),
         **grid_records(graph, measurement),
         **drawing_records(graph, contents.timeout),
     }

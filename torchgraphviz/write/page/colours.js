@@ -1,7 +1,7 @@
 // The ways to colour cards. Each gives a card's paint and a legend that holds for the whole model.
 
 import { html } from "./dom.js";
-import { isMeasured, model, opsIn, overview, tensorsIn } from "./model.js";
+import { blameOf, isMeasured, model, opsIn, overview, tensorsIn } from "./model.js";
 import { faultsOf, isFatal } from "./scales.js";
 import { decibelText, numberText, tally } from "./text.js";
 
@@ -139,6 +139,13 @@ function byError(name) {
   );
 }
 
+/** By rank, which is the one order that holds whatever the metric. */
+function byBlame() {
+  const readingOf = ({ rank }) => (rank ? { heat: -rank, label: `#${rank}` } : []);
+  const readingsIn = (part) => tensorsIn(part).flatMap(({ id }) => blameOf(id).flatMap(readingOf));
+  return byHeat(readingsIn, ["rank by damage,", "worst"]);
+}
+
 function byPrecision() {
   const seen = new Set(model.levels.flatMap((level) => level.cards.map((card) => card.kind)));
   const kinds = Object.entries(KINDS).filter(([kind]) => seen.has(kind));
@@ -160,6 +167,7 @@ export const COLOURINGS = {
   backend: () => byCategory((part) => opsIn(part).map((op) => op.backend ?? "not delegated")),
   scale: () => byScale(activationsIn),
   "weight scale": () => byScale(weightsIn),
+  ...(model.blame && { blame: byBlame }),
   ...(isMeasured("local_sqnr_db") && { "local error": () => byError("local_sqnr_db") }),
   ...(isMeasured("total_sqnr_db") && { "total error": () => byError("total_sqnr_db") }),
 };

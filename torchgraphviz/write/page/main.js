@@ -1,5 +1,6 @@
 // Shows what the address asks for.
 
+import { showBlame } from "./blame.js";
 import { byId, fill, html } from "./dom.js";
 import { showFindings } from "./findings.js";
 import { showGraph } from "./graph.js";
@@ -17,6 +18,7 @@ const NEAREST = { block: "nearest", inline: "nearest" };
 const withCount = (title, list) => `${title} (${list.length.toLocaleString("en")})`;
 const VIEWS = {
   graph: { title: "Graph", show: showGraph },
+  blame: { title: "Blame", show: showBlame },
   layers: { title: "Layers", show: showLayers },
   tensors: { title: "Tensors", show: showTensors, isList: true },
   ops: { title: "Ops", show: showOps, isList: true },

@@ -35,6 +35,7 @@ function indexed(items, keysOf) {
 
 export const consumersOf = indexed(model.ops, (op) => op.inputs.map((input) => input.id));
 export const findingsOf = indexed(model.findings, (finding) => [finding.id]);
+export const blameOf = indexed(model.blame?.entries ?? [], (entry) => entry.ids);
 const levelsShowing = indexed(model.levels, (level) => level.cards.flatMap((c) => c.ids ?? []));
 
 export const levelsInside = indexed(model.levels, (level) => [model.levels[level.parent]]);

@@ -1,5 +1,6 @@
 // What the panel says about an op or a tensor.
 
+import { blameElements } from "./blame.js";
 import { appendLazily, facts, html, muted, section } from "./dom.js";
 import { findingSection } from "./findings.js";
 import {
@@ -87,6 +88,7 @@ function tensorElement(tensor, input) {
     ]),
     tensor.encodings.map((each, at) => encodingElement(each, tensor.id, errorOf(tensor, at))),
     !tensor.encodings.length && facts(errorFacts(errorOf(tensor, 0))),
+    blameElements(tensor.id),
   );
 }
 

@@ -1,5 +1,6 @@
 // The side panel: the selected node, or else the module or level, under any notices.
 
+import { blameDigest } from "./blame.js";
 import { byId, facts, fill, html, muted, section } from "./dom.js";
 import { findingDigest, findingSection } from "./findings.js";
 import { layersDigest } from "./grid.js";
@@ -97,6 +98,7 @@ function levelDetails(level) {
       ...opFacts(opsIn(level), level),
     ]),
     restOfModule(level),
+    level === overview && model.blame && route.tab !== "blame" && blameDigest(),
     level === overview && model.measured && measuredSection(model.measured),
     level === overview && route.tab !== "layers" && layersDigest(),
     route.tab !== "findings" && findingDigest(findings, level),

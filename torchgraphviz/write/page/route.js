@@ -9,6 +9,7 @@ import { placeCalled } from "./names.js";
 
 const HAS_TAB = {
   graph: true,
+  blame: Boolean(model.blame),
   layers: model.grids.length > 0,
   tensors: true,
   ops: true,
