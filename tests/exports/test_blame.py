@@ -220,7 +220,7 @@ def test_constants_that_converting_folds_come_from_the_reference():
     program = export(convert_pt2e(prepared), inputs)
     found = tgv.blame(program, inputs, reference=model)
     assert found.not_switched == () and found.departure is None
-    assert sum(each.kind == "weight" for each in found.tensors) == 2
+    assert sum(each.kind == "weight" for each in (*found.tensors, *found.others)) == 2
     expected = sqnr(model(*inputs), program.module()(*inputs))
     assert found.whole.value == pytest.approx(expected, abs=0.01)
 

@@ -48,7 +48,8 @@ def test_the_tab_ranks_explains_and_draws_each_histogram(visit, report):
 
 
 def test_cards_take_their_rank_and_an_estimate_says_that_it_is_one(visit, report):
-    page = visit(report, "#colour=blame&node=cos_7")
+    page = visit(report, "#colour=blame&node=sin")
     expect(page_kit.card(page, "sin")).to_contain_text("#2")
+    page_kit.go_to(page, "#node=cos_7")
     shown = page_kit.tensor_facts(page, report.graph.find_id("cos_7"))
     assert shown["output, alone"].startswith("estimated") and "blame" not in shown

@@ -3,10 +3,13 @@
 import contextlib
 import importlib
 import os
+import tempfile
+import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -87,10 +90,10 @@ def _loaded(path: Path) -> Opened:
         if empty := weights_without_data(path):
             raise without_data(next(iter(empty)))
         _import_libraries(path, {op.target for op in stored.ops})
-        file.seek(0)
         try:
             # `torch.export.load` would hide the cause of a failure, and all models but one.
-            programs = load_pt2(file).exported_programs
+            with _without_folders(file) as archive:
+                programs = load_pt2(archive).exported_programs
         except Exception as error:  # unpickling can raise anything
             cause = first_line(error.__cause__ or error)
             raise ReadError(
@@ -107,6 +110,20 @@ def _loaded(path: Path) -> Opened:
             "Load it with torch.export.load and save it again."
         )
     return _recognised(methods, assembly)
+
+
+@contextlib.contextmanager
+def _without_folders(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """`zip -r` adds an entry for each folder, which torch takes for a model with no name."""
+    with zipfile.ZipFile(file) as archive, contextlib.ExitStack() as scratch:
+        entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+        if len(entries) < len(archive.infolist()):
+            file = scratch.enter_context(tempfile.TemporaryFile())
+            with zipfile.ZipFile(file, "w") as copy:
+                for entry in entries:
+                    copy.writestr(entry.filename, archive.read(entry))
+        file.seek(0)
+        yield file
 
 
 def _import_libraries(path: Path, targets: set[str]) -> None:
