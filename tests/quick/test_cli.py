@@ -21,8 +21,8 @@ def run(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)))
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_takes_sizes(name):
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "record"])
+def test_every_command_that_reads_a_model_takes_sizes(name):
     text = run(name, "--help").stdout
     assert "--set" in text and "--shape" in text
     assert name in run("-h").stdout

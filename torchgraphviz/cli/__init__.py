@@ -16,7 +16,18 @@ from torchgraphviz.cli.streams import complain, prepare_streams
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
 from torchgraphviz.loading import collector_paused
 
-COMMANDS = ("draw", "dump", "check", "diff", "verify", "extract", "run", "measure", "blame")
+COMMANDS = (
+    "draw",
+    "dump",
+    "check",
+    "diff",
+    "verify",
+    "extract",
+    "run",
+    "measure",
+    "blame",
+    "record",
+)
 _BRIEF_COMMANDS = ("dump", "check", "diff")
 """They hold one or two large graphs and make no garbage worth collecting."""
 _COULD_NOT, _INTERRUPTED = 2, 130

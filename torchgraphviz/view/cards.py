@@ -125,6 +125,18 @@ def exit_card(id: str, readers: Sequence[Op]) -> Card:
     return Card(f"to {id}", kind="outside", title=title, subtitle="", rows=tuple(rows), about=id)
 
 
+def reasons_text(ops: Sequence[Op]) -> str:
+    """Why these ops fell back. Each reason names its ops, unless it holds for all of them."""
+    titles: dict[str, dict[str, None]] = {}
+    for op in ops:
+        titles.setdefault(op.fallback_reason, {})[op.title] = None
+    if len(titles) == 1:
+        return next(iter(titles))
+    # The text may be cut short, so what a backend said comes before its silence.
+    reasons = sorted(filter(None, titles), key=lambda reason: ":" not in reason)
+    return " · ".join(f"{', '.join(titles[reason])} – {reason}" for reason in reasons)
+
+
 def relative_path(path: str, inside: str) -> str:
     """The path below `inside`, except that a bare index keeps the name of its list."""
     rest = path.removeprefix(f"{inside}.")
@@ -185,7 +197,8 @@ def _gist(rows: Sequence[Row]) -> tuple[str, ...]:
 
 def _tooltip(op: Op, graph: Graph) -> str:
     call = f"{op.id} {op.name} = {op.target}({arguments_text(op.arguments, graph.tensor)})"
-    return "\n".join(filter(None, (shortened(call, 300), shortened(str(op.source or ""), 200))))
+    lines = shortened(call, 300), shortened(str(op.source or ""), 200), op.fallback_reason
+    return "\n".join(filter(None, lines))
 
 
 def _capped(rows: Sequence[Row]) -> tuple[Row, ...]:

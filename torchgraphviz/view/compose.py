@@ -10,7 +10,14 @@ from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.listing import backend_of
 from torchgraphviz.ir.op import Op, id_order
 from torchgraphviz.ir.text import counted, shortened
-from torchgraphviz.view.cards import entry_card, exit_card, group_card, relative_path, unit_card
+from torchgraphviz.view.cards import (
+    entry_card,
+    exit_card,
+    group_card,
+    reasons_text,
+    relative_path,
+    unit_card,
+)
 from torchgraphviz.view.marks import Mark, pressing_first
 from torchgraphviz.view.picture import Card, Edge, Frame, Picture
 from torchgraphviz.view.tree import Group, units_in
@@ -35,7 +42,8 @@ class Composer:
         self._graph, self._is_raw = graph, is_raw
         self._shared = _widely_shared(graph)
         self._readers = readers_of(graph)
-        self._has_delegates = has_delegate(graph)
+        # A recorded lowering has reasons even where the backends took nothing.
+        self._has_delegates = has_delegate(graph) or any(op.fallback_reason for op in graph.ops)
         self.marks: dict[str, list[Mark]] = defaultdict(list)
         """By the id of the op or input whose card shows them."""
         for mark in marks:
@@ -140,9 +148,8 @@ def _with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
     if costly and len(ops) > 1:
         counts = Counter(op.title for op in costly).most_common()
         fallback += ": " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts)
-    reasons = dict.fromkeys(op.fallback_reason for op in costly if op.fallback_reason)
-    if len(reasons) == 1 and all(op.fallback_reason for op in costly):
-        fallback += f" ({next(iter(reasons))})"
+    if reasons := reasons_text(costly):
+        fallback += f" ({reasons})"
     return replace(card, backend=backend, fallback=fallback)
 
 

@@ -17,6 +17,7 @@ from torchgraphviz.analysis.storage import (
     with_live_bytes,
 )
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.storage import MemoryPlan, Part
 from torchgraphviz.ir.text import counted, type_text
 from torchgraphviz.write.sheets import Book, Column, add_chart
@@ -62,16 +63,18 @@ _MEMORY = (
 
 
 def add_storage_sheets(book: Book, graph: Graph) -> None:
-    if has_delegate(graph):
-        book.add_table("Fallbacks", _FALLBACKS, _fallback_rows(graph))
+    # A recording has reasons too where the backends took nothing, and so left no delegate.
+    fallbacks = fallback_ops(graph) or [op for op in graph.ops if op.fallback_reason]
+    if fallbacks or has_delegate(graph):
+        book.add_table("Fallbacks", _FALLBACKS, _fallback_rows(fallbacks))
     if graph.parts:
         _add_sizes(book, graph)
     if graph.memory:
         _add_memory(book, graph, graph.memory)
 
 
-def _fallback_rows(graph: Graph) -> Iterator[list[object]]:
-    for op in fallback_ops(graph):
+def _fallback_rows(ops: Sequence[Op]) -> Iterator[list[object]]:
+    for op in ops:
         reason = op.fallback_reason or _NO_REASON
         yield [op.id, op.title, op.module, reason, op.source and str(op.source)]
 

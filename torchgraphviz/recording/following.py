@@ -1,0 +1,180 @@
+"""Joins the stages into lowerings, and follows each tensor through them.
+
+Each method of a stage has one source, so the stages form trees, and a lowering is the path from a
+root to a leaf. A backend's form of one delegate hangs beside the path:
+
+    exported → prepared → converted → exported → edge → partitioned → final
+                                                   ↘ qnn, qnn, …
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.lowering import Appearance, Fallback, Lowering, Move, Place, Stage, Track
+from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.match.steps import has_provenance
+from torchgraphviz.recording.comparing import (
+    Transition,
+    findings_in,
+    matched,
+    named,
+    renamed,
+    transition,
+)
+
+
+class History:
+    """The stages so far, each compared with its source."""
+
+    def __init__(self) -> None:
+        self.stages: dict[int, Stage] = {}
+        self.graphs: dict[int, Graph] = {}
+        self.transitions: dict[Place, Transition] = {}
+
+    def add(self, stage: Stage, graph: Graph, given: Graph | None = None) -> None:
+        """`given` is the part of the source that a backend made this stage from."""
+        # If comparing fails, the stage still stands, as the start of a lowering of its own.
+        self.stages[stage.number], self.graphs[stage.number] = stage, graph
+        for method, source in stage.sources.items():
+            if source.stage not in self.graphs:
+                continue
+            old = given or self.graphs[source.stage]
+            methods = "forward" if given else source.method, method
+            found = matched(old, graph, methods)
+            step = transition(found, methods)
+            if given:
+                step = _from_whole(step, given, self.graphs[source.stage], source.method)
+            self.transitions[Place(stage.number, method)] = step
+            if has_provenance(old) and not has_provenance(graph):
+                self.graphs[stage.number] = named(self.graphs[stage.number], found)
+        if stage.kind == "final" and stage.sources:
+            name = self.graphs.get(min(stage.sources.values()).stage, graph).name
+            self.graphs[stage.number] = replace(self.graphs[stage.number], name=name)
+
+    def source_of(self, place: Place) -> Place | None:
+        return self.stages[place.stage].sources[place.method] if place in self.transitions else None
+
+    def lowerings(self) -> Iterator[Lowering]:
+        for path in self._paths():
+            yield _Follower(self, path).lowering()
+
+    def _paths(self) -> Iterator[list[Place]]:
+        places = [
+            Place(number, scope.name)
+            for number, graph in self.graphs.items()
+            for scope in graph.scopes
+            if scope.kind == "method" and any(graph.method_of(op) == scope.name for op in graph.ops)
+        ]
+        beside = [p for p in places if self.stages[p.stage].is_delegate and self.source_of(p)]
+        main = [place for place in places if place not in beside]
+        continued = set(map(self.source_of, main))
+        # Where partitioning did not finish, its delegates end a lowering.
+        loose = [p for p in beside if self.stages[p.stage].part_of not in self.stages]
+        continued -= set(map(self.source_of, loose))
+        for last in main:
+            if last in continued:
+                continue
+            path = [last]
+            while source := self.source_of(path[0]):
+                path.insert(0, source)
+            numbers = {place.stage for place in path}
+            own = [p for p in loose if self.source_of(p) == last]
+            own += [
+                p
+                for p in beside
+                if self.source_of(p) in path and self.stages[p.stage].part_of in numbers
+            ]
+            yield sorted(path + own)
+
+
+def _from_whole(step: Transition, part: Graph, whole: Graph, method: str) -> Transition:
+    """Gives the part's tensors their ids in the whole, where their nodes have the same names."""
+
+    def key(tensor: Tensor) -> tuple[str, str]:
+        return tensor.node, tensor.id.partition(".")[2]
+
+    outside = (t for t in whole.tensors if whole.scope[t.scope].kind != "delegate")
+    in_whole = {key(t): t.id for t in outside if whole.method_of(t) == method and not t.is_folded}
+    ids = {t.id: in_whole[key(t)] for t in part.tensors if key(t) in in_whole}
+    return replace(
+        step,
+        earlier={new: ids[old] for new, old in step.earlier.items() if old in ids},
+        moves=[replace(change, old_id=ids.get(change.old_id, "")) for change in step.moves],
+        gone=[],
+    )
+
+
+class _Follower:
+    def __init__(self, history: History, path: list[Place]) -> None:
+        self._history, self._path = history, path
+        self._tracks: dict[tuple[int, str], Track] = {}
+        """By stage number and tensor id."""
+        self._moves: list[Move] = []
+        self._fallbacks: list[Fallback] = []
+        self._findings: dict[tuple[str, str, Track | None], Appearance] = {}
+        self._not_compared: list[str] = []
+
+    def lowering(self) -> Lowering:
+        history = self._history
+        for place in self._path:
+            self._visit(place)
+        # A backend's form does not know its method's name.
+        method = next((p.method for p in reversed(self._path) if p.method != "forward"), "")
+        name = history.graphs[self._path[0].stage].name
+        tracks = dict.fromkeys(self._tracks.values())
+        # An op that left its delegate often turns float by that, and is listed once.
+        fallbacks = {(f.stage.number, f.op.id): f for f in (*self._fallbacks, *self._undelegated())}
+        return Lowering(
+            title=f"{name}.{method}" if method else name,
+            stages=tuple(history.stages[place.stage] for place in self._path),
+            tracks=tuple(t for t in tracks if any(each.encodings for each in t.tensors.values())),
+            moves=tuple(self._moves),
+            fallbacks=tuple(sorted(fallbacks.values(), key=lambda each: each.stage.number)),
+            findings=tuple(self._findings.values()),
+            not_compared=tuple(self._not_compared),
+        )
+
+    def _visit(self, place: Place) -> None:
+        history, number = self._history, place.stage
+        stage, graph = history.stages[number], history.graphs[number]
+        step, source = history.transitions.get(place), history.source_of(place)
+        before = source.stage if source else 0
+        for tensor in graph.tensors:
+            if graph.method_of(tensor) == place.method and not tensor.is_folded:
+                earlier = step.earlier.get(tensor.id, "") if step else ""
+                track = self._tracks.get((before, earlier)) or Track()
+                if number in track.tensors:
+                    # A weight was copied into several delegates, and each copy goes its own way.
+                    track = Track({n: t for n, t in track.tensors.items() if n != number})
+                track.tensors[number] = tensor
+                self._tracks[number, tensor.id] = track
+        recorded = graph.record.findings if graph.record else ()
+        appeared = step.appeared if step else findings_in(graph, place.method, recorded)
+        for finding in appeared if stage.is_calibrated else ():
+            key = finding.rule, finding.severity, self._tracks.get((number, finding.id))
+            known = self._findings.get(key) or Appearance(stage, renamed(finding, graph))
+            self._findings[key] = known._replace(gone_at=None)
+        if step is None:
+            return
+        for finding in step.gone:
+            key = finding.rule, finding.severity, self._tracks.get((before, finding.id))
+            if key in self._findings:
+                self._findings[key] = self._findings[key]._replace(gone_at=stage)
+        for change in step.moves:
+            keys = (before, change.old_id), (number, change.new_id)
+            track = next(filter(None, map(self._tracks.get, keys)), None)
+            self._moves.append(
+                Move(stage, track or Track({number: graph.tensor[keys[1][1]]}), change)
+            )
+        self._fallbacks += [Fallback(stage, graph.op[id], "float", "") for id in step.turned_float]
+        self._not_compared += [f"{stage.name}: {sentence}" for sentence in step.not_compared]
+
+    def _undelegated(self) -> Iterator[Fallback]:
+        """What one partitioner leaves the next may take, so only the last one's leavings count."""
+        stages = self._history.stages
+        for place in [p for p in self._path if stages[p.stage].kind == "partitioned"][-1:]:
+            graph = self._history.graphs[place.stage]
+            for op in graph.ops:
+                if op.fallback_reason and graph.method_of(op) == place.method:
+                    yield Fallback(stages[place.stage], op, "no delegate", op.fallback_reason)

@@ -1,0 +1,183 @@
+"""Writes the stages in the script's process, and knows which program came from which."""
+
+import contextlib
+import itertools
+import os
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchgraphviz.analysis.checks import record_checks
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.lowering import Place, Stage, StageKind
+from torchgraphviz.loading import collector_paused, recognised
+from torchgraphviz.readers.live import methods_of, read_live
+from torchgraphviz.recording.frames import callers, is_importing_library, script_line
+from torchgraphviz.recording.journal import Journal
+from torchgraphviz.recording.refusals import Refusals, with_reasons
+from torchgraphviz.snapshot.writing import snapshot_text
+from torchgraphviz.write.files import write_file
+
+
+@dataclass
+class Call:
+    """A call of the script's that makes a stage."""
+
+    name: str
+    line: str
+    sources: dict[str, Place] = field(default_factory=dict)
+    number: int | None = None
+    """That of its stage, if it was reserved so that the stage comes before its delegates."""
+    refusals: dict[Place, Refusals] = field(default_factory=lambda: defaultdict(Refusals))
+    """By source."""
+    partitioning: tuple[Place, str] | None = None
+    """The source that a partitioner is looking at, and the partitioner's backend."""
+
+    def __str__(self) -> str:
+        return f"{self.name}, called at {self.line}" if self.line else self.name
+
+
+class _Thread(threading.local):
+    call: Call | None = None
+    depth = 0
+    """How many watched calls are under way. What happens inside one is the library's business."""
+
+
+class Recorder:
+    """It holds programs only weakly, and writes nothing into them."""
+
+    def __init__(self, journal: Journal, process: int) -> None:
+        self.journal, self.thread, self._process = journal, _Thread(), process
+        self._saving = threading.Lock()
+        self.quantized = WeakIdKeyDictionary()
+        """The modules that `quantize_` changed, each with the line of the call."""
+        self.delegate_methods: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        """By the fx graph of a delegate, the method that it was cut from."""
+        self._places: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
+        self._refusals: dict[Place, Refusals] = defaultdict(Refusals)
+        self._numbers = itertools.count(1)
+
+    @property
+    def is_recording(self) -> bool:
+        """A fork of the script's process would write over its stages."""
+        return os.getpid() == self._process
+
+    def save(self) -> None:
+        if self.is_recording:
+            with self._saving:
+                self.journal.save()
+
+    def hears(self, backend: str) -> bool:
+        """Whether the hook through which this backend gives its reasons is in place."""
+        hooks = self.journal.hooks.values()
+        return any(h.purpose == f"the reasons of {backend}" and h.state == "hooked" for h in hooks)
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+    def warn(self, message: str) -> None:
+        if message not in self.journal.warnings:
+            self.journal.warnings.append(message)
+            with contextlib.suppress(OSError):
+                self.save()
+
+    @contextlib.contextmanager
+    def guarded(self, what: str) -> Iterator[None]:
+        """A failure of ours is a warning, and the script goes on."""
+        try:
+            yield
+        except Exception as error:
+            self.warn(f"Could not record {what}: {type(error).__name__}: {error}")
+
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        self.thread.depth += 1
+        try:
+            yield
+        finally:
+            self.thread.depth -= 1
+
+    @contextlib.contextmanager
+    def call(self, name: str) -> Iterator[Call | None]:
+        """Gives None for a call that a library makes for its own purposes."""
+        if self.thread.depth or is_importing_library():
+            with self.inside():
+                yield None
+            return
+        call = self.thread.call = Call(name, script_line(callers()))
+        self.journal.failure = None
+        try:
+            with self.inside():
+                self._note_running(str(call))
+                yield call
+        finally:
+            self.thread.call = None
+            self._note_running("")
+
+    def _note_running(self, text: str) -> None:
+        self.journal.running = text
+        with self.guarded("the script's progress"):
+            self.save()
+
+    def place_of(self, program: Any) -> Place | None:
+        """The last stage that a program or fx graph is, or was copied or derived from."""
+        graph = fx_graph(program)
+        return None if graph is None else self._places.get(graph)
+
+    def set_place(self, program: Any, place: Place | None) -> None:
+        if place and (graph := fx_graph(program)) is not None:
+            self._places[graph] = place
+
+    def take_sources(self, call: Call, programs: Any, kind: StageKind) -> None:
+        """One that we have not seen, as from `torch.export.load`, first becomes a stage itself."""
+        methods = programs if isinstance(programs, Mapping) else methods_of(programs)
+        for method, program in methods.items():
+            if not self.place_of(program):
+                note = f"As it was given to {call.name}"
+                self.add(Stage(self.next_number(), kind, "", call.line, note=note), program)
+            if place := self.place_of(program):
+                call.sources[method] = place
+
+    def add_result(self, call: Call, kind: StageKind, program: Any, **details: Any) -> None:
+        number = call.number or self.next_number()
+        for method, source in call.sources.items():
+            self._refusals[Place(number, method)] = self._refusals[source] | call.refusals[source]
+        self.add(Stage(number, kind, call.name, call.line, call.sources, **details), program)
+
+    def add(self, stage: Stage, program: Any) -> None:
+        """If this fails, the next stage follows on from the one before."""
+        methods = methods_of(program)
+        for method, each in methods.items():
+            self.set_place(each, stage.sources.get(method))
+        with self.guarded(stage.name), collector_paused():
+            assembly = read_live(program)
+            refusals = {name: self._refusals[Place(stage.number, name)] for name in methods}
+            self.write(stage, with_reasons(recognised(assembly), assembly.handles, refusals))
+            # A lone delegate holds the very program that it was made from, which keeps its place.
+            for method, each in () if hasattr(program, "backend_id") else methods.items():
+                self.set_place(each, Place(stage.number, method))
+
+    def write(self, stage: Stage, graph: Graph) -> None:
+        write_snapshot(self.journal.snapshot_path(stage), graph)
+        self.journal.stages[stage.number] = stage
+        self.save()
+
+
+@collector_paused()
+def write_snapshot(path: Path, graph: Graph) -> None:
+    write_file(path, snapshot_text(graph, record_checks(graph)))
+
+
+def fx_graph(program: Any) -> Any:
+    """Programs are known by their fx graph, which outlives the modules that are built around it."""
+    if isinstance(program, fx.Graph):
+        return program
+    return program.graph if isinstance(program, ExportedProgram | fx.GraphModule) else None
