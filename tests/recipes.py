@@ -9,6 +9,8 @@ from torch import nn
 from torch.export import Dim, export
 
 RECIPES = {}
+# With the guards in a graph, the pattern rewriter of torch 2.9 fails.
+CAN_REWRITE_GUARDS = torch.__version__ >= "2.10"
 
 
 def recipe(fn):
@@ -99,7 +101,7 @@ def prepare(quantizer, case=convnet, qat=False, calibrate=True):
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
     model, args = case()
-    gm = export(model.train(qat), args).module()
+    gm = export(model.train(qat), args).module(check_guards=CAN_REWRITE_GUARDS)
     gm = (prepare_qat_pt2e if qat else prepare_pt2e)(gm, quantizer)
     if calibrate:
         gm(*args)
@@ -285,6 +287,7 @@ def ao_int8_dynamic_ep(has_vnni=False):
 
     with patch.multiple(
         "torchao.kernel.intmm",
+        create=True,
         _cpu_is_amx_tile_supported=lambda: False,
         _cpu_is_vnni_supported=lambda: has_vnni,
     ):
@@ -398,7 +401,9 @@ def xnnpack_8da4w_manager():
 
 @recipe
 def executorch_manager():
-    import executorch.kernels.quantized  # noqa: F401  (registers the .out overloads)
+    # The first loads the runtime, which the second needs to register the .out overloads.
+    import executorch.extension.pybindings.portable_lib
+    import executorch.kernels.quantized  # noqa: F401
 
     return edge_manager().to_executorch()
 

@@ -42,6 +42,8 @@ def running(program, case):
 def inside_subclass(recipe):
     def expected():
         weight = built(recipe).state_dict["0.weight"]
+        for wrapped in ("original_weight_tensor", "tensor_impl"):  # as older torchao nests them
+            weight = getattr(weight, wrapped, weight)
         return {parameters(weight.scale, getattr(weight, "zero_point", None))}
 
     return expected

@@ -35,12 +35,8 @@ def tiles_of(argument: object, evidence: Evidence, depth: int = 0) -> Tiles | No
     tensor, op = evidence.tensor(argument), evidence.producer(argument)
     if tensor is None or (shape := sizes_of(tensor)) is None:
         return None
-    values = tensor.values
-    if op and op.family == "unpack":
-        whole, name = evidence.tensor(first_argument(op)), list(op.arguments.values())[-1]
-        subclass = whole.values.subclass if whole and whole.values else None
-        values = subclass.parts.get(str(name)) if subclass else None
-    elif op and depth < _DEEPEST and (found := _computed(op, tensor, shape, evidence, depth)):
+    values = evidence.values_of(tensor)
+    if op and depth < _DEEPEST and (found := _computed(op, tensor, shape, evidence, depth)):
         dtype = numpy_dtype(tensor.dtype or "")
         if found.numbers is None or dtype is None:
             return replace(found, numbers=None)

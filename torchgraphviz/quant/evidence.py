@@ -7,6 +7,7 @@ from torchgraphviz.ir.families import REARRANGING, SELECTIONS
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Annotation, Argument, Op, Ref, refs_in
 from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.values import Values
 
 _NOT_MUTATING = ("detach_", "requires_grad_")
 _VIEWS = SELECTIONS | {"reshape", "transpose"}
@@ -34,6 +35,15 @@ class Evidence:
 
     def producer(self, argument: object) -> Op | None:
         return self.graph.producer(argument.id) if isinstance(argument, Ref) else None
+
+    def values_of(self, tensor: Tensor) -> Values | None:
+        """A stored tensor's own values, or those of the part that was unpacked from a subclass."""
+        op = self.graph.producer(tensor.id)
+        if not op or op.family != "unpack":
+            return tensor.values
+        outer = self.tensor(first_argument(op))
+        values = self.values_of(outer) if outer else None
+        return values.subclass.parts.get(part_name(op)) if values and values.subclass else None
 
     def readers(self, id: str) -> list[Op]:
         """The ops that read a tensor's values, and not only its type or its size."""
@@ -93,6 +103,10 @@ class Evidence:
 
 def first_argument(op: Op) -> Argument:
     return next(iter(op.arguments.values()), None)
+
+
+def part_name(unpack: Op) -> str:
+    return str(list(unpack.arguments.values())[-1])
 
 
 def ids_in(*arguments: Argument) -> tuple[str, ...]:

@@ -54,6 +54,11 @@ def _attributes(tensor: Any) -> Mapping[str, object]:
     found["reduce_range"] = getattr(tensor, "reduce_range", False)
     if hasattr(tensor, "target_dtype"):
         found["target_dtype"] = torch_name(tensor.target_dtype)
-    if hasattr(tensor, "qdata"):
-        found["dtype"] = torch_name(tensor.qdata.dtype)
+    for name in ("qdata", "int_data"):
+        if hasattr(tensor, name):
+            found["dtype"] = torch_name(getattr(tensor, name).dtype)
+    for name in ("quant_min", "quant_max"):
+        if isinstance(limit := getattr(tensor, name, None), int):
+            found[name] = limit
+    found["float_offset"] = str(getattr(tensor, "zero_point_domain", "")).endswith("FLOAT")
     return found
