@@ -9,8 +9,6 @@ from torch import nn
 from torch.export import Dim, export
 
 RECIPES = {}
-# With the guards in a graph, the pattern rewriter of torch 2.9 fails.
-CAN_REWRITE_GUARDS = torch.__version__ >= "2.10"
 
 
 def recipe(fn):
@@ -101,7 +99,7 @@ def prepare(quantizer, case=convnet, qat=False, calibrate=True):
     from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
 
     model, args = case()
-    gm = export(model.train(qat), args).module(check_guards=CAN_REWRITE_GUARDS)
+    gm = export(model.train(qat), args).module()
     gm = (prepare_qat_pt2e if qat else prepare_pt2e)(gm, quantizer)
     if calibrate:
         gm(*args)
@@ -490,14 +488,16 @@ def qnn_edge(case=two_branch, **options):
     return capture_program(qnn_converted(case, **options), case()[1]).exported_program
 
 
-def qnn_wrappers(ep):
+def qnn_wrappers(ep, dump=False):
     """The list QnnBackend hands to the SDK. Rewrites ep in place."""
     from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
     from executorch.backends.qualcomm.serialization.qc_schema import (
         QnnExecuTorchBackendType as Kind,
     )
 
-    return QnnBackend._build_op_wrappers(ep, False, [], False, Kind.kHtpBackend)
+    build = QnnBackend._build_op_wrappers
+    # ExecuTorch 1.0 takes only the first three.
+    return build(*(ep, dump, [], False, Kind.kHtpBackend)[: build.__code__.co_argcount])
 
 
 BLOCK = {"case": linear_x, "scheme": "16a4w_block", "blocks": {"linear": (1, 32)}}

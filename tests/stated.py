@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+import sys
 
 import torch
 from evidence import parameters
@@ -53,10 +54,9 @@ def named_parameters(program):
 
 
 def _in_wrappers(wrappers):
-    from executorch.backends.qualcomm.python.PyQnnManagerAdaptor import PyQnnTensorWrapper
-
+    binding = sys.modules[type(wrappers[0]).__module__]
     for op in (wrapper.GetOpWrapper() for wrapper in wrappers):
-        for tensor in map(PyQnnTensorWrapper, (*op.GetInputTensors(), *op.GetOutputTensors())):
+        for tensor in map(binding.PyQnnTensorWrapper, op.GetInputTensors() + op.GetOutputTensors()):
             if len(numbers := tensor.GetEncodings().data):
                 yield tensor.GetName(), parameters(numbers["scale"], -numbers["offset"])
 

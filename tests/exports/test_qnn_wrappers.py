@@ -10,8 +10,6 @@ import recipes as r
 import torch
 from evidence import sheets, svg_text
 from executorch.backends.qualcomm.debugger.utils import DrawGraph as Original
-from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
-from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils.utils import capture_program
 from recipes import built
 from torch import nn
@@ -24,8 +22,7 @@ pytestmark = pytest.mark.xdist_group("recipes")
 
 def float_wrappers(model, x, dump=False):
     program = capture_program(model.eval(), (x,)).exported_program
-    backend = QnnExecuTorchBackendType.kHtpBackend
-    return QnnBackend._build_op_wrappers(program, dump, [], False, backend)
+    return r.qnn_wrappers(program, dump)
 
 
 def first_two_sheets(path):
