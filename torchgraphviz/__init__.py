@@ -10,6 +10,7 @@ from torchgraphviz.ir.measurement import Measurement
 from torchgraphviz.ir.verification import Verification
 from torchgraphviz.loading import read
 from torchgraphviz.passes import DrawGraphPass
+from torchgraphviz.plans import Plan, suggest
 from torchgraphviz.report import Report
 from torchgraphviz.review import check, diff, write_diff
 from torchgraphviz.run import blame, extract, measure
@@ -22,6 +23,7 @@ __all__ = [
     "Finding",
     "Graph",
     "Measurement",
+    "Plan",
     "Report",
     "TorchGraphvizError",
     "TorchGraphvizWarning",
@@ -33,6 +35,7 @@ __all__ = [
     "extract",
     "measure",
     "read",
+    "suggest",
     "verify",
     "write_diff",
 ]

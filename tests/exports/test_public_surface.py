@@ -35,6 +35,9 @@ ADDED_ARGUMENTS = {
     DrawGraph: "names",
     tgv.verify: "path program batches weights method timeout",
     tgv.blame: "program batches reference metric top method progress",
+    tgv.suggest: (
+        "model quantizer batches target_db metric target max_bytes allow lower time_limit progress"
+    ),
 }
 FLAGS = {
     "draw": "-o -f --view --focus --channels --ignore --timeout",
@@ -53,6 +56,7 @@ ADDED_FLAGS = {
     "measure": "--metric",
     "verify": "--inputs --random --weights --json -o",
     "blame": "--inputs --random --reference --metric --json -o",
+    "record": "-o -m --json",
 }
 TENSOR_COLUMNS = (
     "id name module op graph role shape dtype bits scheme axis block count scale zero_point offset "
@@ -74,7 +78,7 @@ ADDED_COLUMNS = {
 
 def test_exported_names():
     classes = "Difference Finding Graph Measurement Report TorchGraphvizError TorchGraphvizWarning"
-    classes += " Blame Verification"
+    classes += " Blame Plan Verification"
     functions = {each.__name__ for each in SIGNATURES | ADDED_ARGUMENTS} - {"DrawGraph"}
     assert set(tgv.__all__) == {*classes.split(), *functions}
 
@@ -89,7 +93,9 @@ def test_arguments(function):
 def test_flags(name):
     command = main.get_command(click.Context(main), name)
     flags = {flag for parameter in command.params for flag in parameter.opts}
-    assert {*FLAGS.get(name, "").split(), "--set", "--shape"} <= flags
+    assert set(FLAGS.get(name, "").split()) <= flags
+    # Every command that reads a model can bind its sizes.
+    assert name == "record" or {"--set", "--shape"} <= flags
     assert set(ADDED_FLAGS.get(name, "").split()) <= flags
 
 

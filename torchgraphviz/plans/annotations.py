@@ -1,0 +1,169 @@
+"""Edits the annotations that a PT2E quantizer has left on a graph, one whole op at a time.
+
+A backend runs an op either on integers or on floats. Given a mix, it may compute nonsense without
+a word. So an op's inputs and result change together, and so does an activation fused with it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.prepare import (
+    _get_edge_or_node_to_group_id,
+    _get_edge_or_node_to_qspec,
+)
+from torchao.quantization.pt2e.quantizer import (
+    SharedQuantizationSpec,
+)
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from torchgraphviz.ir.families import CONVOLUTIONS, KEEPS_VALUES
+from torchgraphviz.plans.changes import Change
+from torchgraphviz.plans.naming import family_of
+from torchgraphviz.plans.specs import (
+    dynamic,
+    is_observed,
+    observed_by,
+    per_channel,
+    pinned,
+    widened,
+)
+
+Key: TypeAlias = Node | tuple[Node, Node]
+"""What has a spec: a node's result, or a node as another reads it."""
+_WEIGHTED = CONVOLUTIONS | {"linear", "prelu", "layer_norm", "group_norm", "rms_norm", "batch_norm"}
+_ARM_MARK = "_arm_annotation_info"
+
+
+class Annotations:
+    """An op is known by its first node, which the methods call `op`."""
+
+    def __init__(self, model: GraphModule) -> None:
+        self._model = model
+        given = _get_edge_or_node_to_qspec(model)
+        self._specs: dict[Key, Any] = {key: s for key, s in given.items() if s is not None}
+        self.op_of: dict[Node, Node] = {}
+        """Of each node that is quantized."""
+        self._keys: dict[Node, list[Key]] = defaultdict(list)
+        for key in self._specs:
+            node = key if isinstance(key, Node) else key[1]
+            if node not in self.op_of:
+                self.op_of[node] = self._fused_into(node) or node
+            self._keys[self.op_of[node]].append(key)
+
+    def takes(self, op: Node, action: str) -> bool:
+        """Whether the action has anything to change in the op."""
+        specs = [self._specs[self._root(key)] for key in self._activations(op)]
+        if action == "dynamic":
+            has_weight = family_of(op) == "linear" and (op.args[1], op) in self._specs
+            return has_weight and any(map(is_observed, specs))
+        return action == "float" or any(map(is_observed, specs))
+
+    def leader(self, op: Node) -> Node | None:
+        """The op whose scale this one merely passes on, as a reshape does."""
+        sources = op.all_input_nodes
+        if family_of(op) not in KEEPS_VALUES or not sources or sources[0] not in self._specs:
+            return None
+        root = self._root(sources[0])
+        is_shared = all(self._root(key) == root for key in self._keys[op])
+        return self.op_of[sources[0]] if is_shared else None
+
+    def change_precision(self, actions: Mapping[Node, str], is_qualcomm: bool) -> None:
+        """Makes these ops dynamic, 16-bit or float."""
+        actions = dict(actions)
+        for op in self._keys:
+            if op not in actions and (leader := self.leader(op)) in actions:
+                actions[op] = "int16" if actions[leader] == "int16" else "float"
+        edited: dict[Key, Any] = {}
+        for op, action in actions.items():
+            edited |= self._edited(op, action, is_qualcomm)
+        # A changed op leaves each set that shares a scale, and may take the set's only real spec
+        # with it. So in each part of such a set the first gets one, and the rest point to that.
+        roots = {key: self._root(key) for key in self._specs}
+        split = {roots[key] for key in edited}
+        firsts: dict[tuple[Key, bool], Key] = {}
+        for key, root in roots.items():
+            spec = edited.get(key, self._specs[root])
+            if root in split and spec is not None:
+                first = firsts.setdefault((root, key in edited), key)
+                edited[key] = spec if first == key else SharedQuantizationSpec(first)
+        self._write(edited)
+        for node, op in self.op_of.items():
+            if actions.get(op) == "float" and _ARM_MARK in (custom := node.meta.get("custom", {})):
+                node.meta["custom"] = custom | {_ARM_MARK: {"quantized": False}}
+
+    def change_ranges(
+        self, observers: Mapping[Node, Change], ranges: Mapping[Node, Change]
+    ) -> None:
+        """A scale is changed for all that share it. Where pinned ranges meet, it covers both."""
+        groups = _get_edge_or_node_to_group_id(_get_edge_or_node_to_qspec(self._model))
+        edits: dict[int, Callable[[Any], Any]] = {}
+        for op, change in observers.items():
+            for key in self._activations(op):
+                edits[groups[key]] = partial(observed_by, name=change.observer)
+        pins: dict[int, list[float]] = defaultdict(list)
+        for op, change in ranges.items():
+            for key in self._activations(op):
+                if ends := change.output if isinstance(key, Node) else change.input:
+                    pins[groups[key]] += ends
+        edits |= {g: partial(pinned, low=min(ends), high=max(ends)) for g, ends in pins.items()}
+        chosen = {key: s for key, s in self._specs.items() if groups[key] in edits}
+        self._write({key: edits[groups[key]](s) for key, s in chosen.items() if is_observed(s)})
+
+    def _edited(self, op: Node, action: str, is_qualcomm: bool) -> dict[Key, Any]:
+        if action == "int16":
+            specs = {key: self._specs[self._root(key)] for key in self._activations(op)}
+            # Qualcomm's 16-bit activations are unsigned, but for a product's second operand.
+            signed = (op.args[-1], op) if family_of(op) == "matmul" else None
+            return {
+                key: widened(spec, is_unsigned=is_qualcomm and key != signed)
+                for key, spec in specs.items()
+            }
+        edited: dict[Key, Any] = dict.fromkeys(self._keys[op])
+        if action == "dynamic":
+            # The bias stays in float, as there is no longer an input scale to derive its own from.
+            for source, edit in zip(op.all_input_nodes, (dynamic, per_channel), strict=False):
+                edited[source, op] = edit(self._specs[self._root((source, op))])
+        return edited
+
+    def _fused_into(self, node: Node) -> Node | None:
+        """The op that it ends, if a quantizer has left the tensor between the two in float."""
+        source = next(iter(node.all_input_nodes), None)
+        if source not in self.op_of or source in self._specs or (source, node) in self._specs:
+            return None
+        return (
+            self.op_of[source] if len(source.users) == 1 or family_of(node) == "getitem" else None
+        )
+
+    def _activations(self, op: Node) -> Iterator[Key]:
+        """The op's keys, less its weights and biases unless they share a scale with the rest."""
+        keys = self._keys.get(op, [])
+        roots = {self._root(key) for key in keys if isinstance(key, Node) or not _is_weight(*key)}
+        return (key for key in keys if self._root(key) in roots)
+
+    def _root(self, key: Key) -> Key:
+        while isinstance(spec := self._specs[key], SharedQuantizationSpec):
+            key = spec.edge_or_node
+        return key
+
+    def _write(self, specs: Mapping[Key, Any]) -> None:
+        """Annotations are replaced, not changed, since nodes may have one in common."""
+        for key, spec in specs.items():
+            node = key if isinstance(key, Node) else key[1]
+            annotation = node.meta[Q_ANNOTATION_KEY]
+            if isinstance(key, Node):
+                node.meta[Q_ANNOTATION_KEY] = replace(annotation, output_qspec=spec)
+            else:
+                inputs = annotation.input_qspec_map | {key[0]: spec}
+                inputs = {source: each for source, each in inputs.items() if each is not None}
+                node.meta[Q_ANNOTATION_KEY] = replace(annotation, input_qspec_map=inputs)
+
+
+def _is_weight(source: Node, reader: Node) -> bool:
+    family = family_of(reader)
+    if family in _WEIGHTED:
+        return source is not reader.args[0]
+    return family in ("matmul", "embedding") and source.op == "get_attr"

@@ -1,0 +1,90 @@
+"""Applies a plan to a config of torchao's `quantize_`, for each linear layer of the model."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torchao.core.config import AOBaseConfig
+from torchao.quantization import FqnToConfig, PerAxis, PerGroup, quantize_
+from torchao.quantization.quant_api import _is_linear
+from torchao.quantization.transform_module import register_quantize_module_handler
+
+from torchgraphviz.errors import OptionError
+from torchgraphviz.plans.changes import CONFIG_ACTIONS, Change
+
+
+@dataclass
+class PlannedConfig(AOBaseConfig):  # type: ignore[misc]
+    """It gets the whole model, since `FqnToConfig` ignores a name that matches nothing."""
+
+    config: Any
+    changes: tuple[Change, ...]
+
+    def by_layer(self, model: nn.Module) -> dict[str, Any]:
+        """The config of each linear layer, or None to leave it in float."""
+        layers = linear_layers(model)
+        configs = dict.fromkeys(layers, self.config)
+        inside: dict[str, list[str]] = {}
+        for name in layers:
+            parts = name.split(".")
+            for length in range(len(parts) + 1):
+                inside.setdefault(".".join(parts[:length]), []).append(name)
+        for position, change in enumerate(self.changes):
+            matches = change.paths(position, inside, "module with a linear layer")
+            for name in (name for paths in matches for path in paths for name in inside[path]):
+                if change.group and (width := layers[name].in_features) % change.group:
+                    raise change.error(
+                        position, f"has groups of {change.group}, but {name} has {width} inputs."
+                    )
+                configs[name] = changed(configs[name] or self.config, change)
+        return configs
+
+
+@register_quantize_module_handler(PlannedConfig)  # type: ignore[untyped-decorator]
+def _quantized(model: nn.Module, planned: PlannedConfig) -> nn.Module:
+    quantize_(model, FqnToConfig(OrderedDict(planned.by_layer(model))), filter_fn=None)
+    return model
+
+
+def is_config(quantizer: object) -> bool:
+    return isinstance(quantizer, AOBaseConfig)
+
+
+def planned_config(config: Any, changes: Sequence[Change]) -> Any:
+    granularity_field(config)
+    for position, change in enumerate(changes):
+        narrows = change.op not in (None, "linear") or (change.call, change.index) != (None, None)
+        if change.action not in CONFIG_ACTIONS or narrows:
+            raise change.error(
+                position,
+                "is for a PT2E quantizer. With quantize_, name only modules, and choose from "
+                f"{', '.join(CONFIG_ACTIONS)}.",
+            )
+    return FqnToConfig(OrderedDict({"": PlannedConfig(config, tuple(changes))}))
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """Those that `quantize_` takes by default."""
+    return {name: module for name, module in model.named_modules() if _is_linear(module)}
+
+
+def changed(config: Any, change: Change) -> Any:
+    """Int8 has a scale for each channel, since XNNPACK runs groups only with four bits."""
+    if change.action == "float":
+        return None
+    if change.action == "int8":
+        return replace(config, weight_dtype=torch.int8, **{granularity_field(config): PerAxis(0)})
+    return replace(config, **{granularity_field(config): PerGroup(change.group)})
+
+
+def granularity_field(config: Any) -> str:
+    for name in ("weight_granularity", "granularity"):
+        if hasattr(config, name) and "intx" in type(config).__name__.lower():
+            return name
+    raise OptionError(
+        f"A plan cannot change the bits and groups of {type(config).__name__}. Use "
+        "Int8DynamicActivationIntxWeightConfig or IntxWeightOnlyConfig."
+    )

@@ -1,0 +1,243 @@
+"""What both searches have in common: trying a plan for real, pruning the best, and the report."""
+
+import abc
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+from torch.export import ExportedProgram
+
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.blame import Blame
+from torchgraphviz.ir.measurement import OutputMetric
+from torchgraphviz.ir.text import bytes_text, counted, json_number
+from torchgraphviz.plans.changes import Change
+from torchgraphviz.plans.examples import Examples, opened_with_examples
+from torchgraphviz.plans.goal import Goal
+from torchgraphviz.plans.plan import Figures, Level, Plan, Proof, checksum
+from torchgraphviz.plans.proving import proved
+from torchgraphviz.run import blame
+from torchgraphviz.run.blaming.trials import loss_of
+from torchgraphviz.run.isolation import first_line
+from torchgraphviz.run.metrics import metric_name
+from torchgraphviz.run.model import Model
+from torchgraphviz.run.progress import progress_bar
+
+Changes = tuple[Change, ...]
+Runner = Callable[[Examples], Iterable[list[Any]]]
+"""Gives a quantized model's outputs for each batch."""
+_MARGIN, _MARGIN_FOR_FEW, _FEW_VALUES = 1.25, 4.0, 200
+"""By what factor the search aims below the goal's loss, since unseen data tends to do worse.
+
+A figure from a few values, such as two logits for each of 32 sentences, is several dB uncertain.
+"""
+_FREE = ("observer", "range")
+_NEGLIGIBLE = 1.02
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A plan that was applied, converted and run."""
+
+    changes: Changes
+    score: OutputMetric
+    guide: OutputMetric
+    """KL or SQNR, which change smoothly where a count or a caller's function may not."""
+    reported: OutputMetric
+    """On the batches that are kept from the search, which never looks at this."""
+    size: int | None
+    float_ops: int
+
+    @property
+    def loss(self) -> float:
+        return loss_of(self.guide)
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+class Search(abc.ABC):
+    def __init__(self, model: object, batches: object, goal: Goal, progress: bool | None) -> None:
+        self.goal, self._progress = goal, progress
+        self._guide = "kl" if metric_name(goal.metric) in ("kl", "top1") else "sqnr"
+        self.original, self.seen, self._unseen = opened_with_examples(model, batches)
+        self.notes: list[str] = []
+        self._trials: dict[Changes, Trial] = {}
+        self._best: Trial | None = None
+
+    @abc.abstractmethod
+    def quantized(self, changes: Changes) -> tuple[Runner, int | None, int]:
+        """The model under these changes, its packed size, and how many of its ops are float."""
+
+    @abc.abstractmethod
+    def exported(self, changes: Changes, examples: list[Examples]) -> ExportedProgram:
+        """That model as a program that takes all these batches."""
+
+    @abc.abstractmethod
+    def improve(self, start: Trial) -> None:
+        """Tries plans until one is enough, or none is left."""
+
+    def run(self, lower: Callable[[Any], object] | None) -> Plan:
+        if lower is not None and not callable(lower):
+            raise OptionError("lower must be a function that takes an ExportedProgram.")
+        level: Level = "simulation"
+        with progress_bar("Searching", None, "plan", self._progress) as self._bar:
+            start = self.tried(())
+            try:
+                if self.goal.fits(start.size) and not self.is_enough(start):
+                    self.improve(start)
+                self._prune()
+                if lower:
+                    level = self._prove(lower)
+            except _OutOfTimeError:
+                self.notes.append("The time limit ended the work. This is the best plan so far.")
+            except KeyboardInterrupt:
+                self.notes.append("Interrupted. This is the best plan so far.")
+        return self._plan(start, level)
+
+    @property
+    def best(self) -> Trial:
+        assert self._best is not None
+        return self._best
+
+    @property
+    def aim(self) -> float:
+        """The loss that is enough. It is 0 where the goal does not say."""
+        if self.goal.target is None or self.goal.metric != self._guide:
+            return 0.0
+        margin = _MARGIN_FOR_FEW if self.best.guide.count < _FEW_VALUES else _MARGIN
+        return loss_of(OutputMetric(self._guide, "", self.goal.target, 0)) / margin
+
+    def is_enough(self, trial: Trial) -> bool:
+        is_met = self.goal.fits(trial.size) and self.goal.is_met_by(trial.score)
+        return is_met and trial.loss <= (self.aim or math.inf)
+
+    def tried(self, changes: Changes) -> Trial:
+        if changes not in self._trials:
+            self._check_time()
+            run, size, float_ops = self.quantized(changes)
+            metrics = self.seen.metrics(run(self.seen), self.goal.metric)
+            unseen = self._unseen and self._unseen.metrics(run(self._unseen), self.goal.metric)
+            trial = self._trials[changes] = Trial(
+                changes=changes,
+                score=metrics[0],
+                guide=next((each for each in metrics if each.name == self._guide), metrics[0]),
+                reported=(unseen or metrics)[0],
+                size=size,
+                float_ops=float_ops,
+            )
+            if self._best is None or self._merit(trial) > self._merit(self._best):
+                self._best = trial
+            self._bar.set_postfix_str(f"best {self.best.score}", refresh=False)
+            self._bar.update()
+        return self._trials[changes]
+
+    def attempted(self, changes: Changes) -> Trial | None:
+        """None if the quantizer refuses the plan, or it is too large."""
+        try:
+            trial = self.tried(changes)
+        except (_OutOfTimeError, OptionError):
+            raise
+        except Exception as error:  # the quantizer's own code runs here
+            note = f"A plan was passed over, as applying it raised {type(error).__name__}: "
+            self.notes.append(note + f"{first_line(error)}.")
+            return None
+        return trial if self.goal.fits(trial.size) else None
+
+    def blamed(self, model: Model, top: int) -> Blame:
+        self._check_time()
+        options = {"metric": self._guide, "top": top, "progress": self._progress}
+        found = blame(model, self.seen.inputs, reference=self.original, **options)  # type: ignore[arg-type]
+        if not found.is_complete:
+            raise KeyboardInterrupt
+        return found
+
+    def _check_time(self) -> None:
+        if self._best and time.monotonic() > self.goal.deadline:
+            raise _OutOfTimeError
+
+    def _merit(self, trial: Trial) -> tuple[float, ...]:
+        """Of the plans that are enough, the smallest is best. Of the others, the most accurate."""
+        if self.is_enough(trial):
+            dear = sum(change.action not in _FREE for change in trial.changes)
+            return True, True, -(trial.size or 0), -trial.float_ops, -dear, -trial.loss
+        return self.goal.fits(trial.size), False, trial.score.goodness, -trial.loss
+
+    def _prune(self) -> None:
+        """Drops each change that is not needed, the dearest first. That also measures the rest."""
+        found, full = self.best, None
+        while self.best is not full:
+            full = self.best
+            for change in reversed(full.changes):
+                # A cheaper plan that is enough becomes the best by being tried.
+                trial = self.attempted(_without(self.best.changes, change))
+                if trial and self.goal.target is not None and self._is_as_good(trial, found):
+                    self._best = trial
+
+    def _is_as_good(self, trial: Trial, other: Trial) -> bool:
+        keeps_goal = self.is_enough(trial) >= self.is_enough(other)
+        keeps_goal &= self.goal.is_met_by(trial.score) >= self.goal.is_met_by(other.score)
+        return keeps_goal and trial.loss <= other.loss * _NEGLIGIBLE
+
+    def _prove(self, lower: Callable[[Any], object]) -> Level:
+        self._check_time()
+        self._bar.set_description("Lowering")
+        program = self.exported(self.best.changes, [*filter(None, (self.seen, self._unseen))])
+        level, note = proved(program, lower, (self._unseen or self.seen).inputs)
+        self.notes += [note] if note else []
+        return level
+
+    def _plan(self, start: Trial, level: Level) -> Plan:
+        best, goal = self.best, self.goal
+        changes = tuple(map(self._with_figures, best.changes))
+        is_met = goal.target is None or goal.is_met_by(best.reported)
+        if not is_met and goal.is_met_by(best.score):
+            self.notes.append(
+                f"On the search's own batches it gives {best.score}. Give more, or aim higher."
+            )
+        if not goal.fits(start.size):
+            self.notes.append("The model is not within max_bytes even before any change.")
+        proof = Proof(
+            level=level,
+            goal=goal.text(best.reported.label),
+            reached=is_met and goal.fits(best.size),
+            metric=best.reported.name,
+            output=best.reported.output,
+            count=best.reported.count,
+            before=_figures(start),
+            after=_figures(best),
+            batches=len((self._unseen or self.seen).inputs),
+            unseen=self._unseen is not None,
+            notes=tuple(dict.fromkeys(self.notes)),
+            checksum=checksum(changes),
+        )
+        return Plan(changes, proof)
+
+    def _with_figures(self, change: Change) -> Change:
+        """The plan against itself without this change, if there was time to try that."""
+        best = self.best
+        if (other := self._trials.get(_without(best.changes, change))) is None:
+            return change
+        gain = f"{other.reported.value_text} → {best.reported.value_text}"
+        return replace(change, gain=gain, cost=", ".join(_costs(change, best, other)) or "none")
+
+
+def _without(changes: Changes, change: Change) -> Changes:
+    return tuple(each for each in changes if each != change)
+
+
+def _figures(trial: Trial) -> Figures:
+    return Figures(json_number(trial.reported.value), trial.size)  # type: ignore[arg-type]
+
+
+def _costs(change: Change, trial: Trial, without: Trial) -> Iterator[str]:
+    if change.action in ("dynamic", "int16"):
+        yield "a range per run" if change.action == "dynamic" else "16-bit arithmetic"
+    if (more := trial.float_ops - without.float_ops) > 0:
+        yield counted(more, "float op")
+    if trial.size and without.size and trial.size > without.size:
+        yield f"+{bytes_text(trial.size - without.size)}"
