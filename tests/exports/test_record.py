@@ -51,7 +51,9 @@ def record(*arguments, folder="."):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    found = record(SCRIPTS / "lower_everything.py", ".", *PARTS, folder=tmp_path_factory.mktemp("r"))
+    found = record(
+        SCRIPTS / "lower_everything.py", ".", *PARTS, folder=tmp_path_factory.mktemp("r")
+    )
     assert found.status == 0, found.stderr
     return found
 
@@ -166,8 +168,19 @@ POOL = (
 @pytest.mark.parametrize(
     ("lowering", "expected"),
     [
-        ("xnnpack", {"_softmax": SOFTMAX, "cumsum": SILENCE, "view_copy": SILENCE, "max_pool2d_with_indices": POOL}),
-        ("arm", {"topk": "Arm: Not included in BaseTOSASupportList or a registered tosa_support_check"}),
+        (
+            "xnnpack",
+            {
+                "_softmax": SOFTMAX,
+                "cumsum": SILENCE,
+                "view_copy": SILENCE,
+                "max_pool2d_with_indices": POOL,
+            },
+        ),
+        (
+            "arm",
+            {"topk": "Arm: Not included in BaseTOSASupportList or a registered tosa_support_check"},
+        ),
         (
             "refusing",
             {

@@ -341,6 +341,11 @@ def test_a_pt_file_may_hold_only_tensors(difference):
         "measure m.pt2 --random --reference a.md -o a.md",
         "blame m.pt2 --inputs x.txt -o a.md",
         "blame a.md --random -o a -f svg,md",
+        "draw a.md -o a -f md",
+        "draw m.pt2 --names a.md -o a.md",
+        "diff m.pt2 a.md -o a",
+        "diff m.pt2 m.pt2 --inputs x.txt -o a",
+        "verify m.pte m.pt2 --inputs x.txt -o data/b.bin",
     ],
 )
 def test_no_command_writes_over_an_input(difference, line):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import torchgraphviz as tgv
-from torchgraphviz.errors import OptionError, ReadError
 from torchgraphviz import Plan, suggest
+from torchgraphviz.errors import OptionError, ReadError
 
 VERSION_1 = Path(__file__).parents[1] / "files" / "plan_v1.json"
 

@@ -26,7 +26,8 @@ def test_no_op_is_lost_and_no_edge_invented(name):
     graph = tgv.read(committed.snapshot(name))
     shown, before = [op for op in graph.ops if op.is_shown], ancestors(graph)
     choose = random.Random(name)
-    marks = [Mark(op.id, "error", "wrong") for op in choose.sample(shown, min(2, len(shown)))]
+    marked = choose.sample(shown, min(2, len(shown)))
+    marks = [Mark(op.id, "error", f"{op.name} is wrong") for op in marked]
     offered = [
         *islice(pictures(graph), 4),
         *pictures(graph, marks, most_cards=6),

@@ -14,7 +14,9 @@ from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 os.mkdir("stages/01-exported.json")
 model = torch.nn.Sequential(torch.nn.Linear(4, 4))
 program = torch.export.export(model, (torch.ones(1, 4),))
-quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
+quantizer = x86.X86InductorQuantizer().set_global(
+    x86.get_default_x86_inductor_quantization_config()
+)
 prepared = prepare_pt2e(program.module(), quantizer)
 
 alive = [weakref.ref(each) for each in (program, program.graph, prepared, prepared.graph)]

@@ -24,6 +24,7 @@ from torchgraphviz.review import (
     require_tolerance,
     write_diff,
 )
+from torchgraphviz.run.input_lists import with_listed_files
 from torchgraphviz.write.diff_json import diff_json
 from torchgraphviz.write.files import output_paths, refuse_overwriting
 
@@ -86,7 +87,7 @@ def command(
     paths = output_paths(stem, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)
     require_tolerance(tolerance)
     if output or formats:
-        refuse_overwriting(paths.values(), [old, new, reference, *files])
+        refuse_overwriting(paths.values(), [old, new, reference, *with_listed_files(files)])
     elif focus or title:
         raise OptionError("--focus and --title are for the files that -o writes. Give -o STEM too.")
     if files or is_random or reference or metric or method or ranges:

@@ -16,6 +16,7 @@ from torchgraphviz.cli.running import (
     require_one_source,
 )
 from torchgraphviz.cli.streams import complain
+from torchgraphviz.run.input_lists import with_listed_files
 from torchgraphviz.verifying import DEFAULT_TIMEOUT, verify
 from torchgraphviz.write.files import refuse_overwriting, write_file
 
@@ -66,7 +67,7 @@ def command(
       torchgraphviz verify model.pte model.pt2 --inputs x.npz
     """
     beside = (each for model in (path, program) for each in Path(model).parent.glob("*.ptd"))
-    refuse_overwriting([output], [path, program, *files, *weights, *beside])
+    refuse_overwriting([output], [path, program, *with_listed_files(files), *weights, *beside])
     source: object = program
     batches = None
     if files or is_random or ranges:

@@ -188,7 +188,7 @@ class Blame:
 
     def __repr__(self) -> str:
         before, rows, after = self._parts()
-        lines = []
+        lines: list[str] = []
         # A cause is too long for a column, so it goes below its row.
         for line, row in zip(aligned([row[:-1] for row in rows]).splitlines(), rows, strict=True):
             cause = textwrap.indent(textwrap.fill(printable(row[-1]), _TEXT_WIDTH), " " * 6)

@@ -144,7 +144,8 @@ class QuantizerSearch(Search):
         self, culprits: Sequence[BlamedTensor], model: Model, loss: float
     ) -> list[list[Change]]:
         """The next cure of as many culprits as it should take to reach the aim."""
-        found, worst = [], 0.0
+        found: list[list[Change]] = []
+        worst = 0.0
         for culprit in culprits:
             if found and (loss < self.aim or _loss(culprit) < worst / _MINOR):
                 break

@@ -100,7 +100,7 @@ def _packaged_program(archive: Zip, weights: Weights, root: str, name: str) -> R
     if pickles[0] in archive.members:  # as torch 2.8 wrote them
         values_of = _unpickled(weights, *map(archive.read, pickles))
         return _program(archive, weights, text, version, values_of)
-    payloads = {}
+    payloads: dict[str, tuple[str, schema.Payload]] = {}
     for kind in ("constants", "weights"):
         index = f"{root}data/{kind}/{name}_{kind}_config.json"
         if index not in archive.members:

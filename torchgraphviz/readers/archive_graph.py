@@ -165,8 +165,9 @@ class _GraphReader:
             is_subgraph = "as_graph" in given.arg
             found[name] = self._subgraph(given.arg) if is_subgraph else self._argument(given.arg)
         # ExecuTorch saves as text the two kinds of argument that the schema has no place for.
-        if target == "higher_order.executorch_call_delegate" and type(found.get("0")) is str:
-            found["0"] = self._open_delegate(found["0"])
+        first = found.get("0")
+        if target == "higher_order.executorch_call_delegate" and isinstance(first, str):
+            found["0"] = self._open_delegate(first)
         elif target == "memory.alloc":
             requests = tuple(map(_allocation, found.values()))
             found = {"0": requests[0] if len(requests) == 1 else requests}

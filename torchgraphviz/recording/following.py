@@ -163,9 +163,9 @@ class _Follower:
                 self._findings[key] = self._findings[key]._replace(gone_at=stage)
         for change in step.moves:
             keys = (before, change.old_id), (number, change.new_id)
-            track = next(filter(None, map(self._tracks.get, keys)), None)
+            followed = next(filter(None, map(self._tracks.get, keys)), None)
             self._moves.append(
-                Move(stage, track or Track({number: graph.tensor[keys[1][1]]}), change)
+                Move(stage, followed or Track({number: graph.tensor[keys[1][1]]}), change)
             )
         self._fallbacks += [Fallback(stage, graph.op[id], "float", "") for id in step.turned_float]
         self._not_compared += [f"{stage.name}: {sentence}" for sentence in step.not_compared]

@@ -94,8 +94,9 @@ def write_arrays(path: Path, values: Mapping[str, Any]) -> None:
     if path.suffix.lower() == ".npy":
         if len(arrays) != 1:
             raise OptionError(f"{path} can hold one array, but there are {len(arrays)}. Use .npz.")
+        (array,) = arrays.values()
         with replacing(path) as draft, draft.open("wb") as file:
-            np.save(file, *arrays.values(), allow_pickle=False)
+            np.save(file, array, allow_pickle=False)
         return
     # `numpy.savez` would take a tensor called `file` for its own argument.
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:

@@ -87,7 +87,7 @@ def _loaded(path: Path) -> Opened:
                 what = "compiled for ExecuTorch's runtime, which only `verify` runs"
             raise UnsupportedProgramError(f"{path} is {what}. {_CURE}")
         # torch would load fake weights as zeros.
-        if empty := weights_without_data(path):
+        if empty := weights_without_data(str(path)):
             raise without_data(next(iter(empty)))
         _import_libraries(path, {op.target for op in stored.ops})
         try:

@@ -118,4 +118,4 @@ def _extremes(scales: Array, faults: dict[str, Array], step: int) -> Array:
         found.append(search(values[:whole].reshape(-1, step), axis=1) + np.arange(0, whole, step))
         if whole < len(scales):
             found.append([whole + search(values[whole:])])
-    return np.unique(np.concatenate(found))
+    return np.asarray(np.unique(np.concatenate(found)))
