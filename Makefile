@@ -21,10 +21,12 @@ STACK_newest := executorch==1.6.0 torch==2.15.0
 
 stacks: stack-oldest stack-newest
 
+# ExecuTorch 1.0 ignores QNN_SDK_ROOT, and downloads no SDK only if it believes it is being built.
 stack-%: system-tools
 	$(PYTHON) -m venv out/$@
 	out/$@/bin/python -m pip install --quiet $(STACK_$*) transformers lxml --editable ".[quick]"
-	OMP_NUM_THREADS=1 out/$@/bin/python -m pytest -n 2 --dist loadgroup -q tests/exports $(ARGS)
+	PATH="$(CURDIR)/out/$@/bin:$$PATH" EXECUTORCH_BUILDING_WHEEL=1 OMP_NUM_THREADS=1 \
+		out/$@/bin/python -m pytest -n 2 --dist loadgroup -q tests/exports $(ARGS)
 	rm -r out/$@
 
 lint: .venv/dev.installed node_modules/.package-lock.json
