@@ -38,7 +38,7 @@ jobs:
       - name: Install
         env:
           URL: ${{ vars.TORCHGRAPHVIZ_URL }}
-        run: pip install "torchgraphviz @ ${URL:?Set the variable TORCHGRAPHVIZ_URL}" -r requirements.txt
+        run: pip install "${URL:?Set the variable TORCHGRAPHVIZ_URL}" -r requirements.txt
 
       - name: Export
         run: |

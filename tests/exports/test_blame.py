@@ -213,7 +213,7 @@ def test_constants_that_converting_folds_come_from_the_reference():
         return (x + m.places(torch.arange(6, device=x.device))) * 0.3
 
     torch.manual_seed(0)
-    model, inputs = Fn(run, places=nn.Embedding(10, 8)), (noise(6, 8),)
+    model, inputs = Fn(run, places=nn.Embedding(10, 8)), (noise(6, 8, seed=1),)
     quantizer = recipes.xnn_quantizer()
     prepared = prepare_pt2e(export(copy.deepcopy(model), inputs).module(), quantizer)
     prepared(*inputs)

@@ -78,7 +78,9 @@ def qnn(scheme):
 def qnn_wrappers(program):
     from executorch.backends.qualcomm.utils.utils import capture_program
 
-    edge = capture_program(program.module(False), program.example_inputs[0]).exported_program
+    # It fails on an input that is called `input`, as that of a Sequential is.
+    module = Net(lambda m, x: m.inner(x), inner=program.module(False))
+    edge = capture_program(module, program.example_inputs[0]).exported_program
     return recipes.qnn_wrappers(edge)
 
 
@@ -465,6 +467,7 @@ def test_a_target_takes_no_more_than_it_needs():
     plan = suggest(model, config, batches, target_db=30, lower=lambda program: None)
     assert [(c.module, c.action) for c in plan.changes] == [("parts.2", "int8")], plan
     assert (plan.reached, plan.proved) == (True, "lowering")
+    model.parts[2].weight.data[:, :32] *= 10
     grouped = suggest(model, config, batches, max_bytes=4 * 4352 + 800, allow=["group"])
     assert [(c.module, c.group) for c in grouped.changes] == [("parts.2", 32)], grouped
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -76,7 +77,8 @@ def test_the_script_prints_and_writes_what_it_does_without_us(run):
     command = [sys.executable, SCRIPTS / "lower_everything.py", ".", *PARTS]
     plain = subprocess.run(command, capture_output=True, text=True, check=True)
     assert run.printed == plain.stdout.splitlines()
-    assert run.stderr.partition("Recorded ")[0] == plain.stderr
+    stamp = re.compile(r"^W\d{4} [\d:.]+ \d+ ", re.MULTILINE)  # torch logs the time and process
+    assert stamp.sub("", run.stderr.partition("Recorded ")[0]) == stamp.sub("", plain.stderr)
     for name in ("xnnpack", "methods", "blocks", "arm", "refusing"):
         assert (run.folder / f"{name}.pte").read_bytes() == Path(f"{name}.pte").read_bytes(), name
 
@@ -120,9 +122,11 @@ def test_arms_own_form_has_the_scales_that_tosa_drops(run):
     found = {(row["name"], row["stage"]): row for row in rows(run, "Encodings", "arm")}
     for name, where in (("conv.weight", first), ("fc.weight", second), ("linear", second)):
         assert np.float32(found[name, where]["scale_max"]) == max(chosen(run, "arm")[name])
-    assert found["conv.weight", stage(run, "arm", "final")]["scheme"] == "unreadable"
+    for name in ("conv.weight", "fc.weight"):
+        assert found[name, stage(run, "arm", "final")]["scheme"] == "unreadable"
+    assert not any("const_shape" in name for name, _ in found)
     assert rows(run, "Moves", "arm") == []
-    assert any("were not found (fc.weight" in str(row) for row in run.book["Summary"])
+    assert any("cannot be read" in str(row) for row in run.book["Summary"])
 
 
 def test_the_pass_that_moved_a_scale_is_named(run):
@@ -173,7 +177,6 @@ POOL = (
             {
                 "_softmax": SOFTMAX,
                 "cumsum": SILENCE,
-                "view_copy": SILENCE,
                 "max_pool2d_with_indices": POOL,
             },
         ),

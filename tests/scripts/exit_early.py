@@ -19,10 +19,11 @@ quantizer = x86.X86InductorQuantizer().set_global(
 )
 prepared = prepare_pt2e(program.module(), quantizer)
 
-alive = [weakref.ref(each) for each in (program, program.graph, prepared, prepared.graph)]
+# torch itself holds on to the graphs.
+alive = weakref.ref(program)
 del program, prepared
 gc.collect()
-print("kept" if any(each() for each in alive) else "freed")
+print("kept" if alive() else "freed")
 
 quantize_(model, Int8WeightOnlyConfig())
 sys.exit(3)

@@ -97,7 +97,8 @@ def test_a_module_that_is_called_twice_says_so(visit):
 
 def test_a_numbered_module_is_not_taken_for_a_delegates_id(visit):
     steps = [recipes.Fn(lambda m, x: m.fc(x).cumsum(1), fc=nn.Linear(4, 4))]
-    program = export(nn.Sequential(*steps, *(nn.Softsign() for _ in range(7))), (torch.ones(1, 4),))
+    steps += [recipes.Fn(lambda m, x: x.cumsum(1)) for _ in range(7)]
+    program = export(nn.Sequential(*steps), (torch.ones(1, 4),))
     report = tgv.draw_graph(recipes.lower_xnnpack(program), "numbered.html")
     id = next(scope.caller for scope in report.graph.scopes if scope.kind == "delegate")
     page = visit(report, f"#in={id[1:]}")

@@ -64,7 +64,7 @@ def test_it_passes_actionlint():
 
 def test_it_installs_from_git_and_compares_with_a_snapshot(monkeypatch):
     shutil.copytree(ROOT / "torchgraphviz", "clone/torchgraphviz")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "clone")
     commit("clone")
     subprocess.run([sys.executable, "-m", "venv", "fresh"], check=True)

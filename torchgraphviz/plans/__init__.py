@@ -50,11 +50,14 @@ def suggest(
     """
     goal = chosen_goal(target_db, metric, target, max_bytes, time_limit)
     require_torch()
+    import torch
+
     from torchgraphviz.plans.allotting import WeightSearch
     from torchgraphviz.plans.configs import is_config
     from torchgraphviz.plans.cures import QuantizerSearch
     from torchgraphviz.run.isolation import plain_torch
 
-    with plain_torch():
+    # Quantizers draw random inputs for the patterns that they look for.
+    with plain_torch(), torch.random.fork_rng(devices=[]):
         search = WeightSearch if is_config(quantizer) else QuantizerSearch
         return search(model, quantizer, batches, goal, allow, progress).run(lower)

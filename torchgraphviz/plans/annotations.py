@@ -22,7 +22,7 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from torchgraphviz.ir.families import CONVOLUTIONS, KEEPS_VALUES
 from torchgraphviz.plans.changes import Change
-from torchgraphviz.plans.naming import family_of
+from torchgraphviz.plans.naming import family_of, holds_integers
 from torchgraphviz.plans.specs import (
     dynamic,
     is_observed,
@@ -133,6 +133,8 @@ class Annotations:
         """The op that it ends, if a quantizer has left the tensor between the two in float."""
         source = next(iter(node.all_input_nodes), None)
         if source not in self.op_of or source in self._specs or (source, node) in self._specs:
+            return None
+        if holds_integers(source):  # A comparison's result has no spec, and ends its op.
             return None
         return (
             self.op_of[source] if len(source.users) == 1 or family_of(node) == "getitem" else None

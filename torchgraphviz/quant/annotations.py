@@ -22,6 +22,8 @@ def annotations(evidence: Evidence) -> Iterator[Fact]:
         if op.target.startswith("observer."):
             yield from _observed(op, evidence)
             continue
+        if op.family == "size":  # Arm copies a reshape's notes to the op that makes its shape.
+            continue
         for annotation in evidence.annotations.get(op.id, ()):
             if annotation.argument is None:
                 yield from _on_result(op, annotation, evidence)
