@@ -37,10 +37,14 @@ class PlannedQuantizer(Quantizer):  # type: ignore[misc]
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """XNNPACK's turns the 0 of an integer `arange + 0` into a float. This undoes that."""
-        integers = {node: node.args for node in model.graph.nodes if holds_integers(node)}
+        integers = {n: (n.target, n.args) for n in model.graph.nodes if holds_integers(n)}
         transformed: GraphModule = self.quantizer.transform_for_annotation(model)
         for node in [each for each in transformed.graph.nodes if each in integers]:
-            for place, (old, new) in enumerate(zip(integers[node], node.args, strict=False)):
+            target, arguments = integers[node]
+            # Qualcomm's swaps in the overload that takes a tensor, which then needs its tensor.
+            if node.target != target:
+                continue
+            for place, (old, new) in enumerate(zip(arguments, node.args, strict=False)):
                 if isinstance(old, int) and isinstance(new, Node) and not holds_integers(new):
                     node.update_arg(place, old)
                     if not new.users:
