@@ -17,7 +17,7 @@ test: .venv/dev.installed node_modules/.package-lock.json system-tools actionlin
 # ExecuTorch pins its torch. These are the oldest and the newest pair; `make test` runs one between.
 # Each takes over 5 GB, so they stay out of CI and are deleted once their tests pass.
 STACK_oldest := executorch==1.0.1 torch==2.9.1
-STACK_newest := executorch==1.6.0 torch==2.15.0
+STACK_newest := executorch==1.6.0 torch==2.15.0 tosa-tools==2026.5.0
 
 stacks: stack-oldest stack-newest
 

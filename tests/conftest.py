@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import stacks
 from hypothesis import settings
 
 os.environ["QNN_SDK_ROOT"] = ""  # keeps ExecuTorch from downloading the SDK
@@ -45,3 +46,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "recipe" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("recipes"))
+        if reason := stacks.obstacle(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason))

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import executorch
 import ml_dtypes
@@ -17,7 +18,9 @@ _OPERANDS |= {"filter_id": "weight", "bias_id": "bias"}
 
 
 def deserialized(path):
-    return deserialize_pte_binary(Path(path).read_bytes())
+    file = deserialize_pte_binary(Path(path).read_bytes())
+    # ExecuTorch 1.0 gives the bare program.
+    return file if hasattr(file, "program") else SimpleNamespace(program=file)
 
 
 def compare_xnnpack_scales(path, graph):

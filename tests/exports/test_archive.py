@@ -37,6 +37,8 @@ def assert_same(program, path):
     live, stored = tgv.read(program), tgv.read(path)
     # torch.export.save drops debug handles.
     live = replace(live, ops=tuple(replace(op, debug_handle=None) for op in live.ops))
+    if torch.__version__ < "2.10":  # nor did it save which nodes a node came from
+        live = replace(live, ops=tuple(replace(op, lineage=()) for op in live.ops))
     assert saved.every_field(stored) == saved.every_field(live)
     assert run_checks(stored) == run_checks(live)
 
@@ -198,7 +200,7 @@ def test_several_models_are_methods():
 def test_nodes_of_older_archives_are_named_after_their_results():
     def unname(program):
         for node in program["graph_module"]["graph"]["nodes"]:
-            del node["name"]
+            node.pop("name", None)
 
     assert_same(recipes.built("float_ep"), saved.edited(saved.archive("float_ep"), unname))
 

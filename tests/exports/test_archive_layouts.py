@@ -71,7 +71,7 @@ def test_the_layout_of_torch_2_8():
         contents[f"data/{kind}/model.pt"] = buffer.getvalue()
     document = json.loads(contents["models/model.json"])
     for node in document["graph_module"]["graph"]["nodes"]:
-        del node["name"]
+        node.pop("name", None)
     assert_same(program, saved.zipped({**contents, "models/model.json": json.dumps(document)}))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import models
 import pytest
 import recipes
+import stacks
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 from pte_recipes import Net
@@ -246,8 +247,9 @@ def test_one_call_of_a_module_and_one_op_of_several():
 
 def test_integer_arithmetic_stays_integer():
     model = Net(lambda m, x: m.a(x)[torch.arange(4) + 0] * 2, a=nn.Linear(16, 4))
-    with pytest.raises(IndexError):
-        converted(model, xnn(), batches_of(1))
+    if stacks.EXECUTORCH < (1, 6):
+        with pytest.raises(IndexError):
+            converted(model, xnn(), batches_of(1))
     assert sqnr(converted(model, Plan().apply(xnn()), batches_of(1)), model, batches_of(1)) > 20
 
 

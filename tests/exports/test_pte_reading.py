@@ -37,8 +37,9 @@ def test_our_field_table_is_executorchs(name):
     theirs, ours = {each[1]: each for each in found}, schemas()[name]
     for union, members in ours.unions.items():
         given = re.findall(r"(\w+)(?:\s*:\s*(\w+))?", theirs[union][3])
-        assert members == [(member, table or member) for member, table in given]
-        for _, table in members:
+        # Each version only adds members at the end, and our table has those of the newest.
+        assert members[: len(given)] == [(member, table or member) for member, table in given]
+        for _, table in members[: len(given)]:
             assert table in ours.tables or not theirs[table][3].strip()
     for enum, (stored, members) in ours.enums.items():
         number, numbered = -1, {}

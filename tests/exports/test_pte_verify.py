@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pte_recipes as r
 import pytest
+import stacks
 import torch
 from click.testing import CliRunner
 from executorch.runtime import Runtime
@@ -40,6 +41,7 @@ BROKEN = {
     "initial_state": ("unset-state", None, "unset-state"),
     "bias_overflow": ("bias-overflow", "bias-overflow", "weight-differs"),
 }
+MENDED_IN_1_6 = ("unquantized_edge", "unquantized_before_relu", "forgotten_output")
 
 
 def errors(findings):
@@ -63,6 +65,11 @@ def test_a_broken_file_fails_and_its_twin_passes(name):
     on_live, on_file, on_verify = BROKEN[name]
     broken, twin = r.RECIPES[name](True), r.RECIPES[name](False)
     sqnr = runtime_sqnr(broken)
+    if name in MENDED_IN_1_6 and stacks.EXECUTORCH >= (1, 6):
+        assert sqnr > 35
+        assert not errors(tgv.check(broken.manager)) | errors(tgv.check(broken.save()))
+        assert tgv.verify("model.pte", broken.program).passed
+        return
     assert sqnr is None or not sqnr > FAR_DB
     assert on_live in errors(tgv.check(broken.manager))
     in_file = errors(tgv.check(broken.save()))

@@ -56,6 +56,7 @@ _FAMILIES = {
     "rsqrt": "ReciprocalSquareRoot",
     "pow": "Square",
     "leaky_relu": "LeakyReLU",
+    "gelu": "ApproxGelu",
 }
 _OPS: Rows = {
     "Conv2d": layer("convolution", "O*I"),

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchao import quantization as ao
 from torchao.core.config import AOBaseConfig
-from torchao.quantization import FqnToConfig, PerAxis, PerGroup, quantize_
 from torchao.quantization.quant_api import _is_linear
 from torchao.quantization.transform_module import register_quantize_module_handler
 
@@ -45,7 +45,7 @@ class PlannedConfig(AOBaseConfig):  # type: ignore[misc]
 
 @register_quantize_module_handler(PlannedConfig)  # type: ignore[untyped-decorator]
 def _quantized(model: nn.Module, planned: PlannedConfig) -> nn.Module:
-    quantize_(model, FqnToConfig(OrderedDict(planned.by_layer(model))), filter_fn=None)
+    ao.quantize_(model, ao.FqnToConfig(OrderedDict(planned.by_layer(model))), filter_fn=None)
     return model
 
 
@@ -54,6 +54,11 @@ def is_config(quantizer: object) -> bool:
 
 
 def planned_config(config: Any, changes: Sequence[Change]) -> Any:
+    if not hasattr(ao, "FqnToConfig"):
+        raise OptionError(
+            "A plan for quantize_ needs torchao's FqnToConfig, which 0.14 lacks. Upgrade torchao, "
+            "or use a PT2E quantizer."
+        )
     granularity_field(config)
     for position, change in enumerate(changes):
         narrows = change.op not in (None, "linear") or (change.call, change.index) != (None, None)
@@ -63,7 +68,7 @@ def planned_config(config: Any, changes: Sequence[Change]) -> Any:
                 "is for a PT2E quantizer. With quantize_, name only modules, and choose from "
                 f"{', '.join(CONFIG_ACTIONS)}.",
             )
-    return FqnToConfig(OrderedDict({"": PlannedConfig(config, tuple(changes))}))
+    return ao.FqnToConfig(OrderedDict({"": PlannedConfig(config, tuple(changes))}))
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
@@ -76,8 +81,10 @@ def changed(config: Any, change: Change) -> Any:
     if change.action == "float":
         return None
     if change.action == "int8":
-        return replace(config, weight_dtype=torch.int8, **{granularity_field(config): PerAxis(0)})
-    return replace(config, **{granularity_field(config): PerGroup(change.group)})
+        return replace(
+            config, weight_dtype=torch.int8, **{granularity_field(config): ao.PerAxis(0)}
+        )
+    return replace(config, **{granularity_field(config): ao.PerGroup(change.group)})
 
 
 def granularity_field(config: Any) -> str:

@@ -40,9 +40,9 @@ class Signature:
             name: (None, [name]) for name in examples
         }
         if self.tree is not None:
-            positional, keywords = self.tree.children()
+            positional, keywords = _children(self.tree)
             leaves = iter(examples)
-            trees = [*positional.children(), *keywords.children()]
+            trees = [*_children(positional), *_children(keywords)]
             self._parameters = {
                 name: (tree, [next(leaves) for _ in range(tree.num_leaves)])
                 for name, tree in zip(self.parameter_names, trees, strict=True)
@@ -194,8 +194,13 @@ def _calling_convention(program: Any) -> tuple[TreeSpec | None, list[str]]:
     else:
         call = program.module_call_graph[0].signature if program.module_call_graph else None
         tree, names = (call.in_spec, call.forward_arg_names) if call else (None, None)
-    if tree is None or [child.type for child in tree.children()] != [tuple, dict]:
+    if tree is None or [child.type for child in _children(tree)] != [tuple, dict]:
         return None, []
-    positional, keywords = tree.children()
+    positional, keywords = _children(tree)
     names = names or [f"arg_{index}" for index in range(positional.num_children)]
     return tree, [*names[: positional.num_children], *keywords.context]
+
+
+def _children(tree: TreeSpec) -> list[TreeSpec]:
+    """torch 2.9 has only `children_specs`, which later versions warn about."""
+    return tree.children() if hasattr(tree, "children") else tree.children_specs

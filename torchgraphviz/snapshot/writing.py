@@ -41,7 +41,9 @@ def snapshot_text(graph: Graph, record: CheckRecord) -> str:
 def _record(kind: type[_Record], item: object, /, **given: object) -> _Record:
     """The fields that are not given are copied from the item."""
     copied = {name: getattr(item, name) for name in kind.__struct_fields__ if name not in given}
-    return kind(**copied, **given)
+    # msgspec omits a default only if it is the same object, and on Python 3.10 not every () is.
+    fields = {name: () if value == () else value for name, value in (copied | given).items()}
+    return kind(**fields)
 
 
 class _Writer:
