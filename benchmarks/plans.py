@@ -228,7 +228,9 @@ def whisper():
     from transformers import WhisperFeatureExtractor
 
     model = models.whisper_encoder()[0]
-    clips = [clip(seed) for seed in range(5)]
+    # The default observer hardly moves from its first batch, so an unusual one cuts its ranges.
+    noise = torch.randn(30 * 16000, generator=torch.Generator().manual_seed(0)) / 10
+    clips = [noise.numpy(), *(clip(seed) for seed in (0, 1, 3, 4))]
     features = WhisperFeatureExtractor()(clips, sampling_rate=16000, return_tensors="pt")
     batches = [(each[None].clone(),) for each in features.input_features]
     given, unseen = batches[:3], batches[3:]

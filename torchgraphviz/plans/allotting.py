@@ -107,8 +107,16 @@ class WeightSearch(Search):
             for op in self._start.graph.consumers(each.id)[:1] if each.kind == "weight" else ():
                 losses[op.module] += _loss(each)
         options = {n: self._options(n, losses[n]) for n in self._layers if n in self._used}
-        steps = list(_steps(options, (self.goal.max_bytes or math.inf) - (start.size or 0)))
+        room = (self.goal.max_bytes or math.inf) - (start.size or 0)
+        steps = list(_steps(options, room))
+        self._take_enough_of(steps)
+        # Many small steps can crowd out one large one that is worth more, as a vocabulary's is.
+        left_out = set(options) - {change.module for change in steps}
+        if left_out and not self.is_enough(self.best):
+            first = max(sorted(left_out), key=losses.__getitem__)
+            self._take_enough_of(list(_steps(options, room, first)))
 
+    def _take_enough_of(self, steps: list[Change]) -> None:
         def tried(count: int) -> Trial:
             latest = {change.module: change for change in steps[:count]}
             return self.tried(merged(latest[name] for name in self._layers if name in latest))
@@ -155,9 +163,12 @@ class WeightSearch(Search):
         return self._sizes[key]
 
 
-def _steps(options: dict[str, list[_Option]], room: float) -> Iterator[Change]:
-    """Greedily, the move from a layer's option to another that gains most for each byte."""
-    queue: list[tuple[float, str, int, int]] = []
+def _steps(options: dict[str, list[_Option]], room: float, first: str = "") -> Iterator[Change]:
+    """Greedily, the move from a layer's option to another that gains most for each byte.
+
+    The layer `first` makes one move before any other does.
+    """
+    queue: list[tuple[bool, float, str, int, int]] = []
     chosen = dict.fromkeys(options, 0)
 
     def offer(name: str) -> None:
@@ -165,12 +176,13 @@ def _steps(options: dict[str, list[_Option]], room: float) -> Iterator[Change]:
         for index, new in enumerate(options[name]):
             if new.loss < old.loss:
                 rate = (old.loss - new.loss) / max(new.size - old.size, 1)
-                heapq.heappush(queue, (-rate, name, chosen[name], index))
+                waits = name != first or chosen[name] > 0
+                heapq.heappush(queue, (waits, -rate, name, chosen[name], index))
 
     for name in options:
         offer(name)
     while queue:
-        _, name, origin, index = heapq.heappop(queue)
+        _, _, name, origin, index = heapq.heappop(queue)
         old, new = options[name][origin], options[name][index]
         if chosen[name] == origin and new.size - old.size <= room and new.change:
             room, chosen[name] = room - (new.size - old.size), index

@@ -43,6 +43,7 @@ class _Child:
     stage: str = "start"
     backends: list[str] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)
+    refuses_ptd: bool = False
     failure: str = ""
     timed_out: bool = False
 
@@ -137,6 +138,8 @@ def _why_not_here(child: _Child, shipped: Graph, method: str) -> str:
     if child.stage == "start":
         cause = "it took too long" if child.timed_out else child.failure
         return f"ExecuTorch's runtime did not start ({cause}). Install executorch to run it"
+    if child.refuses_ptd:
+        return "the Python runtime of this ExecuTorch takes no .ptd"
     backends = {
         scope.backend for scope in shipped.scopes if scope.backend and scope.method == method
     }

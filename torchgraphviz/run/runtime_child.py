@@ -6,6 +6,7 @@ each stage, so that its parent can tell what a crash means.
 
 import contextlib
 import importlib
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -31,9 +32,12 @@ def main(folder: Path) -> None:
                 importlib.import_module(_OPTIONAL_KERNELS[namespace])
     runtime = Runtime.get()
     backends = runtime.backend_registry.registered_backend_names
-    report("load", backends=backends, kernels=sorted(runtime.operator_registry.operator_names))
+    kernels = sorted(runtime.operator_registry.operator_names)
+    takes_ptd = "data_path" in inspect.signature(runtime.load_program).parameters
+    options = {"data_path": job["data_path"]} if job["data_path"] else {}
+    report("load", backends=backends, kernels=kernels, refuses_ptd=bool(options) and not takes_ptd)
     # The method does not keep the program alive, and gives wrong results once that is freed.
-    program = runtime.load_program(Path(job["path"]), data_path=job["data_path"])
+    program = runtime.load_program(Path(job["path"]), **options)
     method = program.load_method(job["method"])
     for index in range(job["batches"]):
         report("run")
