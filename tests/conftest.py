@@ -46,5 +46,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "recipe" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("recipes"))
-        if reason := stacks.obstacle(item.nodeid):
+        if reason := stacks.obstacle(item.nodeid.partition("@")[0]):
             item.add_marker(pytest.mark.skip(reason))

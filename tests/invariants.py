@@ -353,7 +353,8 @@ def run_file(path, case):
     found = program.load_method("forward").execute([x.contiguous() for x in case.fresh_inputs()])
     wanted = tree_leaves(copy.deepcopy(case.program).module()(*case.fresh_inputs()))
     for ours, theirs in zip(wanted, found[-len(wanted) :], strict=True):
-        if ours.is_floating_point() and not (ours - theirs).norm() <= 0.1 * ours.norm():
+        is_float = ours is not None and ours.is_floating_point()
+        if is_float and not (ours - theirs).norm() <= 0.1 * ours.norm():
             sys.exit(2)
 
 

@@ -1,4 +1,4 @@
-"""The tests that `make stacks` cannot run, because that version of a library fails without us.
+"""The tests that `make stacks` cannot run, because of what that version of a library lacks.
 
 Nothing is skipped on the versions that CI installs.
 """
@@ -9,23 +9,53 @@ from importlib.metadata import distributions
 _INSTALLED = [each.version for each in distributions(name="executorch")]
 EXECUTORCH = tuple(map(int, _INSTALLED[0].split(".")[:2])) if _INSTALLED else ()
 
+_WEIGHT_ONLY = {
+    "lowering refuses a weight-only layer": r"twin_passes\[weight_only|only_one_side_has"
+}
 # For each version of ExecuTorch: what stands in the way, and a pattern for the ids of the tests.
 OBSTACLES = {
     (1, 0): {
         "torchao 0.14 cannot rewrite patterns under torch 2.9.1": (
-            r"pt2e_qat_|pt2e_reference_|dropout_that_was_left_on|batch_norm_that_survives"
+            "pt2e_qat_|pt2e_reference_|dropout_that_was_left_on|batch_norm_that_survives|"
+            "stale_shapes_are_repaired"
         ),
         "Arm's serializer is not on PyPI": (
             r"test_arm|\[arm\]|_tosa|\[tosa\]|test_cortex_m|tables_name_arguments"
         ),
-        "a pass is never given the program": r"program_seen_by_pass",
-        "the committed snapshots are of what other versions built": r"test_baselines_afresh",
-    },
-    (1, 6): {
-        "lowering refuses a weight-only layer": (
-            r"twin_passes\[weight_only\]|quantize_that_only_one_side_has"
+        "torch 2.9 cannot save edge ops, and exir.save cannot save a view": (
+            r"equals_live_program\[(qnn_.*annotated|edge_manager)|cadence_live_and_saved|"
+            r"exir_save\[executorch_manager"
         ),
+        "the library raises before we are called": (
+            r"_seen_by_pass|has no data|test_vulkan$|four_bit_weights\[True|an_etrecord_gives|"
+            r"decomposition\[gru|torchs_own_spellings|shared_with_a_float_one|"
+            r"from_the_reference\[int8 dynamic"
+        ),
+        "the class, option or file that the test needs came later": (
+            "a_reduced_range|static_activation_of_torchao|an_mx_weight|static_cache_of_executorchs|"
+            "unknown_qnn_tensor_version|documented_pass|portable/functions|flatc_finds|"
+            "layer_that_matters|takes_no_more_than|written_plan_for_quantize|every_hook_is_there"
+        ),
+        "our tables are held against a later version's, which has more": (
+            "field_table_is_executorchs|vocabulary_is_torchs|argument_names_are_torchs"
+        ),
+        "Qualcomm's least scale is so large that the fault does not arise": (
+            r"snapshot\[bias-overflow-(positive|negative)|transposed_3d_convolution|"
+            r"16_to_8_bits|is_named\[moving average"
+        ),
+        "the library builds another graph than the test spells out": (
+            r"test_baselines_afresh|values\[(pt2e_x86|ao_int8_dynamic_vnni|qnn_8a8w_ep|qnn_multi)|"
+            r"alarm\[qnn_multi_output_annotated|their_names\[qnn_8a8w|whatever_is_dumped|"
+            "test_samsung|leaving_a_delegate|lists_its_fallbacks|what_holds_a_program|"
+            "in_a_loop_body_can|float16_floor_of_torchao"
+        ),
+        "torch 2.9 saves no name for an op with several results": (
+            r"test_invariants\[[01]\]|several_models_are_methods"
+        ),
+        "Python 3.10 keeps our wrapper in the traceback": "script_that_raises_midway",
+        **_WEIGHT_ONLY,
     },
+    (1, 6): _WEIGHT_ONLY,
 }
 
 

@@ -33,12 +33,19 @@ SAVABLE.remove("qnn_multi_output_annotated_ep")
 WITHOUT_TORCH = "import sys; sys.modules.update(torch=None, torchao=None, sympy=None)"
 
 
+def without_what_2_9_drops(graph):
+    """It saves neither which nodes a node came from, nor the name of one with several results."""
+    parts = [replace(t, name="", node="") if "." in t.id else t for t in graph.tensors]
+    ops = [replace(op, name="", lineage=()) for op in graph.ops]
+    return replace(graph, ops=tuple(ops), tensors=tuple(parts))
+
+
 def assert_same(program, path):
     live, stored = tgv.read(program), tgv.read(path)
     # torch.export.save drops debug handles.
     live = replace(live, ops=tuple(replace(op, debug_handle=None) for op in live.ops))
-    if torch.__version__ < "2.10":  # nor did it save which nodes a node came from
-        live = replace(live, ops=tuple(replace(op, lineage=()) for op in live.ops))
+    if torch.__version__ < "2.10":
+        live, stored = map(without_what_2_9_drops, (live, stored))
     assert saved.every_field(stored) == saved.every_field(live)
     assert run_checks(stored) == run_checks(live)
 

@@ -41,7 +41,7 @@ BROKEN = {
     "initial_state": ("unset-state", None, "unset-state"),
     "bias_overflow": ("bias-overflow", "bias-overflow", "weight-differs"),
 }
-MENDED_IN_1_6 = ("unquantized_edge", "unquantized_before_relu", "forgotten_output")
+NOT_IN_1_0_OR_1_6 = ("unquantized_edge", "unquantized_before_relu", "forgotten_output")
 
 
 def errors(findings):
@@ -65,7 +65,7 @@ def test_a_broken_file_fails_and_its_twin_passes(name):
     on_live, on_file, on_verify = BROKEN[name]
     broken, twin = r.RECIPES[name](True), r.RECIPES[name](False)
     sqnr = runtime_sqnr(broken)
-    if name in MENDED_IN_1_6 and stacks.EXECUTORCH >= (1, 6):
+    if name in NOT_IN_1_0_OR_1_6 and stacks.EXECUTORCH in ((1, 0), (1, 6)):
         assert sqnr > 35
         assert not errors(tgv.check(broken.manager)) | errors(tgv.check(broken.save()))
         assert tgv.verify("model.pte", broken.program).passed
@@ -212,12 +212,38 @@ def test_a_file_that_does_not_load_gives_the_runtimes_reason():
     assert "cannot load the file: Failed to create maxpool2d" in finding.message
 
 
+def unfolded(dtype, is_per_channel):
+    """A Linear whose weight is quantized at run time, by the portable kernels."""
+    model, inputs = nn.Sequential(nn.Linear(8, 4)).to(dtype), (torch.randn(2, 8).to(dtype),)
+    module = torch.export.export(model, inputs).module(check_guards=False)
+    prepared = r.prepare_pt2e(module, r.xnnpack(is_per_channel=is_per_channel))
+    prepared(*inputs)
+    program = torch.export.export(r.convert_pt2e(prepared, fold_quantize=False), inputs)
+    return r.shipped(program, inputs, partitioners=[])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_per_channel", "severities", "aborts"),
+    [
+        (torch.float32, False, set(), False),
+        (torch.float32, True, {"error"}, True),
+        (torch.bfloat16, False, {"warning"}, stacks.EXECUTORCH < (1, 6)),
+    ],
+)
+def test_a_portable_conversion_that_aborts_is_foretold(dtype, is_per_channel, severities, aborts):
+    shipped = unfolded(dtype, is_per_channel)
+    for source in (shipped.save(), shipped.manager):
+        assert {f.severity for f in tgv.check(source) if f.rule == "backend-refuses"} == severities
+    found = tgv.verify("model.pte", shipped.program, shipped.inputs)
+    assert ("runtime-failed" in errors(found.findings)) == aborts
+
+
 @pytest.mark.parametrize(
     ("ending", "said"),
     [("kill -SEGV $$", "it crashed"), ("exec sleep 60", "did not finish in 1 s")],
 )
 def test_a_crash_or_a_hang_is_a_finding(ending, said, monkeypatch):
-    """No file that we know does either, so a script stands in for the child's interpreter."""
+    """No file that we know hangs, so a script stands in for the child's interpreter."""
     stage = {"stage": "run", "backends": ["XnnpackBackend"]}
     Path("child").write_text(f"#!/bin/sh\necho '{json.dumps(stage)}' > progress\n{ending}\n")
     os.chmod("child", 0o755)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import recipes as r
+import stacks
 from evidence import reaching_dequantize, sheets, svg_text, workbook_parameters
 from ml_dtypes import bfloat16
 
@@ -19,6 +20,8 @@ pytestmark = pytest.mark.xdist_group("record")
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 RECORD = [sys.executable, "-m", "torchgraphviz", "record", "-o", "stages", "--json"]
 PARTS = ["xnnpack", "methods", "blocks", "arm", "qnn", "refusing"]
+if stacks.EXECUTORCH == (1, 0):
+    PARTS.remove("arm")  # Its serializer is not on PyPI.
 PT2E = ["exported", "prepared", "converted"]
 LOWERED = ["edge", "partitioned", "final"]
 LOWERINGS = {

@@ -5,6 +5,7 @@ quantizer chose in FOLDER/PART.json.
 """
 
 import copy
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -130,7 +131,11 @@ def qnn():
     module = converted("qnn", Net(last=nn.functional.glu), QnnQuantizer())
     program = capture_program(module, IMAGE).exported_program
     backend = QnnExecuTorchBackendType.kHtpBackend
-    wrappers = QnnBackend._build_op_wrappers(program, False, [], False, backend)
+    build = QnnBackend._build_op_wrappers
+    # ExecuTorch 1.0 takes only the first three.
+    wrappers = build(
+        *(program, False, [], False, backend)[: len(inspect.signature(build).parameters)]
+    )
     print([wrapper.GetOpWrapper().GetOpType() for wrapper in wrappers])
 
 

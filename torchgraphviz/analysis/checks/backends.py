@@ -42,6 +42,7 @@ def backend_refuses(context: Context) -> Iterator[Answer]:
         _weight_scale_not_positive,
         _scales_across_outputs,
         _scale_changed_by_move,
+        _conversion_aborts,
     ):
         yield from rule(context)
 
@@ -158,6 +159,34 @@ def _scale_changed_by_move(op: Op, context: Context) -> Fault | None:
                 f"{op.title} changes {encoding_text(before)} to {encoding_text(after)}",
                 f"{_DOES_NOT_LOAD}; share one observer between its input and its result.",
             )
+    return None
+
+
+def _portable_conversions(context: Context) -> Iterator[tuple[str, Op]]:
+    """The Q and DQ of a final program that no delegate took, each by the tensor that it is for."""
+    for op in context.graph.ops:
+        is_portable = op.target.startswith("quantized_decomposed.") and op.target.endswith("out")
+        if is_portable and op.family in ("quantize", "dequantize") and op.results:
+            yield context.shown_source(op.results[0]), op
+
+
+@for_each(_portable_conversions)
+def _conversion_aborts(op: Op, context: Context) -> Fault | None:
+    tensors = context.graph.tensor
+    dtypes = {name: tensors[id].dtype for name, id in op.references()}
+    if op.family == "quantize" and dtypes.get("scales") == "float32":
+        return Fault(
+            "error",
+            "It is quantized at run time with float32 scales for each channel",
+            "ExecuTorch's kernel takes only float64 ones, and aborts; convert with "
+            "fold_quantize=True.",
+        )
+    if "bfloat16" in (dtypes.get("input"), tensors[op.results[0]].dtype):
+        return Fault(
+            "warning",
+            "It is converted from or to bfloat16 outside any delegate",
+            "Before ExecuTorch 1.6 that kernel aborts; export in float32, or use a later runtime.",
+        )
     return None
 
 
