@@ -29,12 +29,13 @@ OBSTACLES = {
         "the library raises before we are called": (
             r"_seen_by_pass|has no data|test_vulkan$|four_bit_weights\[True|an_etrecord_gives|"
             r"decomposition\[gru|torchs_own_spellings|shared_with_a_float_one|"
-            r"from_the_reference\[int8 dynamic"
+            r"from_the_reference\[int8 dynamic|the_pass_sees_real|a_failure_in_the_pass"
         ),
         "the class, option or file that the test needs came later": (
             "a_reduced_range|static_activation_of_torchao|an_mx_weight|static_cache_of_executorchs|"
             "unknown_qnn_tensor_version|documented_pass|portable/functions|flatc_finds|"
-            "layer_that_matters|takes_no_more_than|written_plan_for_quantize|every_hook_is_there"
+            "layer_that_matters|takes_no_more_than|written_plan_for_quantize|every_hook_is_there|"
+            "runtime_is_compared_from_the_command_line"
         ),
         "our tables are held against a later version's, which has more": (
             "field_table_is_executorchs|vocabulary_is_torchs|argument_names_are_torchs"
@@ -50,7 +51,7 @@ OBSTACLES = {
             "in_a_loop_body_can|float16_floor_of_torchao"
         ),
         "torch 2.9 saves no name for an op with several results": (
-            r"test_invariants\[[01]\]|several_models_are_methods"
+            r"test_invariants\[[01]\]|several_models_are_methods|layout_of_torch_2_8"
         ),
         "Python 3.10 keeps our wrapper in the traceback": "script_that_raises_midway",
         **_WEIGHT_ONLY,

@@ -21,7 +21,8 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 RECORD = [sys.executable, "-m", "torchgraphviz", "record", "-o", "stages", "--json"]
 PARTS = ["xnnpack", "methods", "blocks", "arm", "qnn", "refusing"]
 if stacks.EXECUTORCH == (1, 0):
-    PARTS.remove("arm")  # Its serializer is not on PyPI.
+    # Arm's serializer is not on PyPI, and QNN raises on an op that it does not know.
+    PARTS = [part for part in PARTS if part not in ("arm", "refusing")]
 PT2E = ["exported", "prepared", "converted"]
 LOWERED = ["edge", "partitioned", "final"]
 LOWERINGS = {

@@ -33,6 +33,7 @@ _RUNS_ON_ANY_COMPUTER = {"XnnpackBackend"}
 _ALWAYS_BUILT_IN = ("aten", "dim_order_ops")
 _OUR_OWN = ("memory", "higher_order", "loop", "executorch_prim")
 _LOG_LINE = re.compile(r"\[\w+\.(?:cpp|h):\d+\] (.+)")
+_HARMLESS = ("cpuinfo", "verification requested but not available")
 _LONGEST_LOG = 1 << 16
 
 
@@ -124,9 +125,8 @@ def _run_child(folder: Path, timeout: float) -> _Child:
     for line in progress.read_text().splitlines() if progress.exists() else ():
         vars(child).update(json.loads(line))
     # The exception gives only a number. The runtime's first complaint gives the cause.
-    logged = [
-        found[1] for line in lines if "cpuinfo" not in line and (found := _LOG_LINE.search(line))
-    ]
+    complaints = (line for line in lines if not any(word in line for word in _HARMLESS))
+    logged = [found[1] for line in complaints if (found := _LOG_LINE.search(line))]
     child.failure = next(iter(logged or lines[-1:]), "").strip().rstrip(".")[:300]
     if status < 0:
         child.failure = "; ".join([f"it crashed ({signal.strsignal(-status)})", *logged[:1]])
