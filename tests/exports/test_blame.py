@@ -350,6 +350,9 @@ def test_a_mask_that_stretches_the_range(mask):
 
     entry = blame_function(run, noise(4, 16, 16)).tensors[0]
     assert entry.cause_kind == "mask" and entry.histogram.masked == 4 * 120
+    # The mask that it advises must put the highest score well below the lowest.
+    advised = float(entry.cause.rpartition("such as ")[2].rstrip("."))
+    assert advised < entry.histogram.low - entry.histogram.high - 5
     assert sum(entry.histogram.counts) == 4 * 136
 
 

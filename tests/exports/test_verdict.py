@@ -1,6 +1,7 @@
 """What a diff leads with: better or worse, then a line for each kind of change."""
 
 import copy
+import dataclasses
 import functools
 import json
 import pickle
@@ -56,6 +57,8 @@ def test_the_headline_has_quality_and_size():
     # Each layer has 64 weights, 8 float scales and 8 float biases.
     assert fewer_bits().packed_bytes == (3 * (64 + 32 + 32), 3 * (32 + 32 + 32))
     assert "packed size 384 B → 288 B (-25%)" in fewer_bits().headline
+    slight = dataclasses.replace(fewer_bits(), packed_bytes=(68_600_012, 68_600_000))
+    assert slight.size_text == "packed size 68.6 MB → 68.6 MB (-12 B)"
     undone = tgv.diff(with_bits(4), with_bits(8), inputs=iter([(X,)]), reference=f.three_layers())
     assert undone.verdict.outcome == "better"
 

@@ -175,7 +175,9 @@ class Difference:
         if old == new:
             return f"packed size {before}, unchanged" if old else ""
         share = ""
-        if old and new:
+        if old and new and abs(new / old - 1) < 0.001:
+            share = f" ({'+' if new > old else '-'}{bytes_text(abs(new - old))})"
+        elif old and new:
             share = (
                 f" (×{new / old:.1f})" if new > 1.9 * old else f" ({100 * (new / old - 1):+.2g}%)"
             )

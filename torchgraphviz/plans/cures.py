@@ -27,8 +27,9 @@ from torchgraphviz.ir.text import encoding_text
 from torchgraphviz.plans.changes import QUANTIZER_ACTIONS, Change, allowed_actions, merged
 from torchgraphviz.plans.examples import Examples, exported
 from torchgraphviz.plans.goal import Goal
-from torchgraphviz.plans.quantizer import ADDRESS, PlannedQuantizer, known_actions
+from torchgraphviz.plans.quantizer import ADDRESS, PlannedQuantizer, backends_of, known_actions
 from torchgraphviz.plans.search import Changes, Runner, Search, Trial
+from torchgraphviz.run.blaming.causes import MASK_MARGIN
 from torchgraphviz.run.blaming.trials import loss_of
 from torchgraphviz.run.model import Model, opened_model
 from torchgraphviz.run.reference import paired_inputs
@@ -38,8 +39,6 @@ _MINOR = 30
 """A culprit waits for a later round while another does this many times its damage."""
 _WORTH_KEEPING = 0.8
 """The share of the loss that may remain, for another observer throughout to be kept."""
-_MASK_MARGIN = 6.0
-"""How far a masked score ends up below every other. Softmax gives it 1/400 of their weight."""
 _REASONS = {"mask": "a mask", "shared": "a shared scale", "range": "a wide range"}
 _REASONS |= {"bits": "too few bits", "group": "one scale", "unknown": "rounding"}
 _Address = dict[str, Any]
@@ -112,7 +111,7 @@ class QuantizerSearch(Search):
             module = program if isinstance(program, GraphModule) else program.module(False)
             module = copy.deepcopy(module)
             with _silenced() if is_repeat else contextlib.nullcontext(), torch.no_grad():
-                quantizer = PlannedQuantizer(copy.deepcopy(self._quantizer), changes)
+                quantizer = PlannedQuantizer(self._fresh_quantizer(), changes)
                 prepared = prepare_pt2e(module, quantizer)
                 if any(isinstance(each, HistogramObserver) for each in prepared.modules()):
                     self._offered.add(Change(module="", action="observer", observer="histogram"))
@@ -124,6 +123,15 @@ class QuantizerSearch(Search):
                     buffer.copy_(first_value)
                 self._last = changes, opened_model(convert_pt2e(prepared))
         return self._last[1]
+
+    def _fresh_quantizer(self) -> Any:
+        """XNNPACK's spends seconds tracing its batch-norm patterns, even where none can match."""
+        quantizer = copy.deepcopy(self._quantizer)
+        has_batch_norm = any(op.family == "batch_norm" for op in self.original.graph.ops)
+        if backends_of(quantizer) == {"xnnpack"} and not has_batch_norm:
+            patterns = getattr(quantizer, "SUPPORTED_PATTERNS", ())
+            quantizer.SUPPORTED_PATTERNS = [each for each in patterns if "_bn" not in each.name]
+        return quantizer
 
     def _observer_throughout(self, culprits: Sequence[BlamedTensor]) -> Change | None:
         """It is free and takes one line, so it is tried once a third of the loss asks for it."""
@@ -185,7 +193,7 @@ def _ladder(culprit: BlamedTensor, model: Model) -> Iterator[list[Change]]:
                 yield [change(ops[0], "range", **{side: _rounded(low, high)})]
             elif writers and writers[0]["op"] == "add":
                 # The mask itself needs the range too, as no kernel adds scales so far apart.
-                ends = _rounded(low - high - _MASK_MARGIN, high)
+                ends = _rounded(low - high - MASK_MARGIN, high)
                 yield [change(writers[0], "range", input=ends, output=ends)]
         if any(op["op"] == "linear" for op in ops):
             yield [change(op, "dynamic" if op["op"] == "linear" else "float") for op in ops]

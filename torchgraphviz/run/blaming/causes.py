@@ -19,6 +19,8 @@ from torchgraphviz.run.blaming.evidence import Evidence
 from torchgraphviz.run.editing import Rounded
 from torchgraphviz.run.grids import Grid, fitted_grid
 
+MASK_MARGIN = 6.0
+"""How far a masked score ends up below every other. Softmax gives it 1/400 of their weight."""
 _WORTH_A_RUN = 1.5
 """How much finer a remedy must make the step."""
 _MOST_OUTLIERS = 8
@@ -106,7 +108,8 @@ def _stretched(evidence: Evidence, grid: Grid, sharing: Sequence[Evidence]) -> R
     if evidence.masked and start < low:
         seen = f"A mask stretches its range to {number_text(start)}"
         seen += f", so the other values, {own}, get a step of {step}"
-        advice = "Keep the op in float, or use a mask as small as -20."
+        enough = round(low - high - MASK_MARGIN)
+        advice = f"Keep the op in float, or use a milder mask, such as {enough}."
         return Remedy("mask", seen, "A range without the mask", refitted, advice)
     for other in sharing:
         ends = other.extremes.low or 0, other.extremes.high or 0
