@@ -463,6 +463,18 @@ def test_the_layer_that_matters_gets_the_bytes():
     assert plan.after.value == pytest.approx(kl.item(), rel=1e-3)
 
 
+def test_a_cheap_step_does_not_crowd_out_the_layer_that_matters():
+    """The small layer gains more for each byte, but the large one has most of the error."""
+    torch.manual_seed(0)
+    parts = nn.ModuleList(nn.Linear(128, rows, bias=False) for rows in (16, 640))
+    parts[0].weight.data *= 3
+    model = Net(lambda m, x: torch.cat([part(x) for part in m.parts], -1), parts=parts)
+    size = 16 * (128 // 2 + 4 * 4) + 640 * (128 + 4)
+    plan = suggest(model, int4(), batches_of(3, width=128), max_bytes=size, allow=["int8"])
+    assert formats(quantized(model, plan.apply(int4()))) == [(torch.int4, 32), (torch.int8, 128)]
+    assert plan.packed_bytes == size
+
+
 def test_a_target_takes_no_more_than_it_needs():
     model, batches = branches(), batches_of(3, width=128)
     config = ao.IntxWeightOnlyConfig(torch.int4, ao.PerAxis(0))
