@@ -1,7 +1,6 @@
 """Quantization parameters held outside the graph's ops: in observers and in backends' metadata."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,10 +37,8 @@ def observer_parameters(module: Any) -> Parameters | None:
     if _saw_no_data(module):
         return _parameters({**found, "saw_no_data": True})
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # Some observers store what they compute, and a derived one asks others to.
-            found["scale"], found["zero_point"] = _private(module).calculate_qparams()[:2]
+        # Some observers store what they compute, and a derived one asks others to.
+        found["scale"], found["zero_point"] = _private(module).calculate_qparams()[:2]
     except Exception as error:  # any observer's own code runs here
         found["unreadable"] = f"the observer raised {type(error).__name__}"
     return _parameters(found)
