@@ -23,7 +23,8 @@ CASES = {
     "xnnpack example": f"-m {EXAMPLES}.xnnpack.aot_compiler -m add_mul -d -q -o recorded".split(),
     "llama example": [
         *f"-m {EXAMPLES}.models.llama.export_llama -p recorded/llama.json -kv -X".split(),
-        *["-qmode", "8da4w", "-G", "32", "-d", "fp32", "-o", "recorded", "-n", "llama.pte"],
+        *["-c", "recorded/llama.pth", "-qmode", "8da4w", "-G", "32", "-d", "fp32"],
+        *["-o", "recorded", "-n", "llama"],
     ],
 }
 """Each writes one .pte into the folder `recorded`."""
@@ -40,6 +41,18 @@ def lower(name):
     print("ready", time.process_time())
     program = models.quantize_pt2e(model, inputs, linears_only=name == "distilbert")
     models.lower_to_xnnpack(program).to_executorch().save("recorded/model.pte")
+
+
+def save_tiny_llama():
+    """Without a checkpoint the example draws new weights in each run, so no two files are equal."""
+    import torch
+    from executorch.examples.models.llama.llama_transformer import construct_transformer
+    from executorch.examples.models.llama.model_args import ModelArgs
+
+    torch.manual_seed(0)
+    model = construct_transformer(ModelArgs(**TINY_LLAMA))
+    torch.save(model.state_dict(), FOLDER / "recorded" / "llama.pth")
+    (FOLDER / "recorded" / "llama.json").write_text(json.dumps(TINY_LLAMA))
 
 
 def cpu_seconds():
@@ -79,7 +92,7 @@ def compare(name, arguments):
 def main(words):
     os.environ["QNN_SDK_ROOT"] = ""
     (FOLDER / "recorded").mkdir(parents=True, exist_ok=True)
-    (FOLDER / "recorded" / "llama.json").write_text(json.dumps(TINY_LLAMA))
+    save_tiny_llama()
     for name, arguments in CASES.items():
         if not words or any(word in name for word in words):
             compare(name, arguments)
