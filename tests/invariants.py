@@ -324,7 +324,9 @@ def errors_foretell_the_runtime(case, lowered):
     import executorch.runtime  # noqa: F401  (the quantized kernels need it loaded first)
 
     importlib.import_module("executorch.kernels.quantized")
-    path, live_errors = case.folder / "model.pte", errors(tgv.check(lowered))
+    path, live = case.folder / "model.pte", tgv.check(lowered)
+    # Until the program is final, a portable kernel that would abort is only a warning.
+    live_errors = errors(live) | {each.rule for each in live if each.rule == "backend-refuses"}
     try:
         path.write_bytes(lowered.to_executorch().buffer)
     except Exception:

@@ -212,29 +212,58 @@ def test_a_file_that_does_not_load_gives_the_runtimes_reason():
     assert "cannot load the file: Failed to create maxpool2d" in finding.message
 
 
-def unfolded(dtype, is_per_channel):
-    """A Linear whose weight is quantized at run time, by the portable kernels."""
-    model, inputs = nn.Sequential(nn.Linear(8, 4)).to(dtype), (torch.randn(2, 8).to(dtype),)
-    module = torch.export.export(model, inputs).module(check_guards=False)
-    prepared = r.prepare_pt2e(module, r.xnnpack(is_per_channel=is_per_channel))
-    prepared(*inputs)
-    program = torch.export.export(r.convert_pt2e(prepared, fold_quantize=False), inputs)
-    return r.shipped(program, inputs, partitioners=[])
+class Converting(nn.Module):
+    """A sigmoid that XNNPACK takes, beside a conversion that is left to the portable kernels."""
+
+    def __init__(self, convert):
+        super().__init__()
+        self.convert = convert
+        self.register_buffer("scales", torch.full((2,), 0.05, dtype=torch.float64))
+        self.register_buffer("narrow_scales", self.scales.float())
+        self.register_buffer("zeros", torch.zeros(2, dtype=torch.int64))
+
+    def forward(self, x, y):
+        return self.convert(self, x).cumsum(1), y.sigmoid()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "is_per_channel", "severities", "aborts"),
-    [
-        (torch.float32, False, set(), False),
-        (torch.float32, True, {"error"}, True),
-        (torch.bfloat16, False, {"warning"}, stacks.EXECUTORCH < (1, 6)),
-    ],
-)
-def test_a_portable_conversion_that_aborts_is_foretold(dtype, is_per_channel, severities, aborts):
-    shipped = unfolded(dtype, is_per_channel)
+def per_tensor(x, out_dtype=torch.float32):
+    given = (0.05, 0, -128, 127, torch.int8)
+    integers = r.qd.quantize_per_tensor(x, *given)
+    return r.qd.dequantize_per_tensor(integers, *given, out_dtype=out_dtype)
+
+
+def per_channel(x, scales, zeros):
+    given = (scales, zeros, 0, -128, 127, torch.int8)
+    return r.qd.dequantize_per_channel(r.qd.quantize_per_channel(x, *given), *given)
+
+
+CONVERSIONS = {
+    "float32": (lambda m, x: per_tensor(x), False),
+    "float64 scales": (lambda m, x: per_channel(x, m.scales, m.zeros), False),
+    "float32 scales": (lambda m, x: per_channel(x, m.narrow_scales, m.zeros), True),
+    "from bfloat16": (lambda m, x: per_tensor(x.bfloat16()), True),
+    "to bfloat16": (lambda m, x: per_tensor(x, torch.bfloat16), True),
+}
+
+
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_a_portable_conversion_that_aborts_is_foretold(name):
+    def severities(source):
+        return {each.severity for each in tgv.check(source) if each.rule == "backend-refuses"}
+
+    convert, aborts = CONVERSIONS[name]
+    inputs = torch.randn(2, 8), torch.randn(2, 8)
+    program = torch.export.export(Converting(convert), inputs)
+    config = r.EdgeCompileConfig(_check_ir_validity=False)
+    partitioned = r.to_edge_transform_and_lower(
+        copy.deepcopy(program), partitioner=[r.XnnpackPartitioner()], compile_config=config
+    )
+    assert severities(program) == set()
+    assert severities(partitioned) == ({"warning"} if aborts else set())
+    shipped = r.Shipped(program, partitioned.to_executorch(), inputs)
     for source in (shipped.save(), shipped.manager):
-        assert {f.severity for f in tgv.check(source) if f.rule == "backend-refuses"} == severities
-    found = tgv.verify("model.pte", shipped.program, shipped.inputs)
+        assert severities(source) == ({"error"} if aborts else set())
+    found = tgv.verify("model.pte", program, inputs)
     assert ("runtime-failed" in errors(found.findings)) == aborts
 
 

@@ -152,6 +152,7 @@ def refusing():
         def partition(self, program):
             support = object.__new__(qnn.QnnOperatorSupport)
             vars(support).update(phase="QnnPartitioner", node_visitors={})
+            vars(support).update(warn_dilated_conv_vtcm=False)  # ExecuTorch 1.6 reads it.
             vars(support).update(skip_node_id_set=(), skip_node_op_set={"aten.cumsum.default"})
             for node in program.graph.nodes:
                 support.is_node_supported({}, node)

@@ -22,9 +22,11 @@ from torchgraphviz.analysis.checks.context import (
 from torchgraphviz.analysis.checks.delegate_edges import miswired
 from torchgraphviz.analysis.checks.layers import Layer, layers, output_axis
 from torchgraphviz.analysis.checks.usage import values_of
+from torchgraphviz.analysis.storage import has_delegate
 from torchgraphviz.dialects.xnnpack import BACKEND, KEEPS_ENCODING
 from torchgraphviz.ir.dtypes import is_real, normal_range, widened
 from torchgraphviz.ir.families import LAYERS
+from torchgraphviz.ir.finding import Severity
 from torchgraphviz.ir.flow import own_encoding, read_as
 from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.tensor import Tensor
@@ -163,29 +165,40 @@ def _scale_changed_by_move(op: Op, context: Context) -> Fault | None:
 
 
 def _portable_conversions(context: Context) -> Iterator[tuple[str, Op]]:
-    """The Q and DQ of a final program that no delegate took, each by the tensor that it is for."""
-    for op in context.graph.ops:
-        is_portable = op.target.startswith("quantized_decomposed.") and op.target.endswith("out")
-        if is_portable and op.family in ("quantize", "dequantize") and op.results:
+    """The Q and DQ of a lowered program that no delegate took, each by the tensor it is for."""
+    graph = context.graph
+    is_partitioned = has_delegate(graph)
+    for op in graph.ops:
+        if op.family not in ("quantize", "dequantize") or graph.scope[op.scope].backend:
+            continue
+        is_lowered = is_partitioned or _is_final(op)
+        if is_lowered and op.target.startswith("quantized_decomposed.") and op.results:
             yield context.shown_source(op.results[0]), op
+
+
+def _is_final(op: Op) -> bool:
+    """`to_executorch` turns each op that is left into its out variant."""
+    return op.target.endswith("out")
 
 
 @for_each(_portable_conversions)
 def _conversion_aborts(op: Op, context: Context) -> Fault | None:
     tensors = context.graph.tensor
     dtypes = {name: tensors[id].dtype for name, id in op.references()}
+    # Until the program is final, another partitioner or pass may still take the op away.
+    severity: Severity = "error" if _is_final(op) else "warning"
     if op.family == "quantize" and dtypes.get("scales") == "float32":
         return Fault(
-            "error",
+            severity,
             "It is quantized at run time with float32 scales for each channel",
             "ExecuTorch's kernel takes only float64 ones, and aborts; convert with "
             "fold_quantize=True.",
         )
     if "bfloat16" in (dtypes.get("input"), tensors[op.results[0]].dtype):
         return Fault(
-            "warning",
+            severity,
             "It is converted from or to bfloat16 outside any delegate",
-            "Before ExecuTorch 1.6 that kernel aborts; export in float32, or use a later runtime.",
+            "ExecuTorch's kernel aborts on that; export in float32.",
         )
     return None
 
