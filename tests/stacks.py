@@ -20,7 +20,7 @@ OBSTACLES = {
             "stale_shapes_are_repaired"
         ),
         "Arm's serializer is not on PyPI": (
-            r"test_arm|\[arm\]|_tosa|\[tosa\]|test_cortex_m|tables_name_arguments"
+            r"test_arm|\[arm\]|_tosa|\[tosa\]|test_cortex_m|tables_name_arguments|own_reasons\[arm"
         ),
         "torch 2.9 cannot save edge ops, and exir.save cannot save a view": (
             r"equals_live_program\[(qnn_.*annotated|edge_manager)|cadence_live_and_saved|"
@@ -29,7 +29,8 @@ OBSTACLES = {
         "the library raises before we are called": (
             r"_seen_by_pass|has no data|test_vulkan$|four_bit_weights\[True|an_etrecord_gives|"
             r"decomposition\[gru|torchs_own_spellings|shared_with_a_float_one|"
-            r"from_the_reference\[int8 dynamic|the_pass_sees_real|a_failure_in_the_pass"
+            r"from_the_reference\[int8 dynamic|the_pass_sees_real|a_failure_in_the_pass|"
+            r"own_reasons\[refusing"
         ),
         "the class, option or file that the test needs came later": (
             "a_reduced_range|static_activation_of_torchao|an_mx_weight|static_cache_of_executorchs|"
@@ -48,7 +49,11 @@ OBSTACLES = {
             r"test_baselines_afresh|values\[(pt2e_x86|ao_int8_dynamic_vnni|qnn_8a8w_ep|qnn_multi)|"
             r"alarm\[qnn_multi_output_annotated|their_names\[qnn_8a8w|whatever_is_dumped|"
             "test_samsung|leaving_a_delegate|lists_its_fallbacks|what_holds_a_program|"
-            "in_a_loop_body_can|float16_floor_of_torchao"
+            r"in_a_loop_body_can|float16_floor_of_torchao|own_reasons\[xnnpack|"
+            r"followed_to_the_end\[qnn|stage_that_brought_it"
+        ),
+        "a delegate dequantizes a weight apart from its layer, and then we lose its name": (
+            r"followed_to_the_end\[method1|pass_that_moved_a_scale"
         ),
         "torch 2.9 saves no name for an op with several results": (
             r"test_invariants\[[01]\]|several_models_are_methods|layout_of_torch_2_8"

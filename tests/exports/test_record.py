@@ -20,9 +20,6 @@ pytestmark = pytest.mark.xdist_group("record")
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 RECORD = [sys.executable, "-m", "torchgraphviz", "record", "-o", "stages", "--json"]
 PARTS = ["xnnpack", "methods", "blocks", "arm", "qnn", "refusing"]
-if stacks.EXECUTORCH == (1, 0):
-    # Arm's serializer is not on PyPI, and QNN raises on an op that it does not know.
-    PARTS = [part for part in PARTS if part not in ("arm", "refusing")]
 PT2E = ["exported", "prepared", "converted"]
 LOWERED = ["edge", "partitioned", "final"]
 LOWERINGS = {
@@ -34,6 +31,11 @@ LOWERINGS = {
     "qnn": [*PT2E, "edge", "transformed", "qnn"],
     "refusing": ["exported", "edge", "partitioned", "partitioned", "final"],
 }
+if stacks.EXECUTORCH == (1, 0):
+    # Arm's serializer is not on PyPI, and QNN raises on an op that it does not know.
+    for part in ("arm", "refusing"):
+        PARTS.remove(part)
+        del LOWERINGS[part]
 NUMBER = {name: number for number, name in enumerate(LOWERINGS, 1)}
 
 
@@ -82,7 +84,7 @@ def test_the_script_prints_and_writes_what_it_does_without_us(run):
     assert run.printed == plain.stdout.splitlines()
     stamp = re.compile(r"^W\d{4} [\d:.]+ \d+ ", re.MULTILINE)  # torch logs the time and process
     assert stamp.sub("", run.stderr.partition("Recorded ")[0]) == stamp.sub("", plain.stderr)
-    for name in ("xnnpack", "methods", "blocks", "arm", "refusing"):
+    for name in (part for part in PARTS if part != "qnn"):  # QNN writes no file without its SDK.
         assert (run.folder / f"{name}.pte").read_bytes() == Path(f"{name}.pte").read_bytes(), name
 
 
