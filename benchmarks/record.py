@@ -92,9 +92,10 @@ def compare(name, arguments):
 def main(words):
     os.environ["QNN_SDK_ROOT"] = ""
     (FOLDER / "recorded").mkdir(parents=True, exist_ok=True)
-    save_tiny_llama()
     for name, arguments in CASES.items():
         if not words or any(word in name for word in words):
+            if name == "llama example":
+                save_tiny_llama()
             compare(name, arguments)
 
 

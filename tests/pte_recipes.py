@@ -121,11 +121,15 @@ def quantized(model, inputs, quantizer):
     return export(convert_pt2e(prepared), inputs)
 
 
-def shipped(program, inputs, partitioners=None, config=None, **options):
+def partitioned(program, partitioners=None, **options):
     partitioners = [XnnpackPartitioner()] if partitioners is None else partitioners
     options.setdefault("compile_config", EdgeCompileConfig(_check_ir_validity=False))
     # Lowering writes into the program's metadata, and the tests want it as the user had it.
-    edge = to_edge_transform_and_lower(copy.deepcopy(program), partitioner=partitioners, **options)
+    return to_edge_transform_and_lower(copy.deepcopy(program), partitioner=partitioners, **options)
+
+
+def shipped(program, inputs, partitioners=None, config=None, **options):
+    edge = partitioned(program, partitioners, **options)
     return Shipped(program, edge.to_executorch(config), inputs)
 
 
@@ -135,9 +139,9 @@ def int4(model, inputs, **options):
     return export(model, inputs)
 
 
-def rounded(x, scale, zero_point=0, ends=(-128, 127), dtype=torch.int8):
+def rounded(x, scale, zero_point=0, ends=(-128, 127), dtype=torch.int8, **options):
     given = (scale, zero_point, *ends, dtype)
-    return qd.dequantize_per_tensor(qd.quantize_per_tensor(x, *given), *given)
+    return qd.dequantize_per_tensor(qd.quantize_per_tensor(x, *given), *given, **options)
 
 
 # ---------------------------------------------------------------- Healthy

@@ -226,23 +226,17 @@ class Converting(nn.Module):
         return self.convert(self, x).cumsum(1), y.sigmoid()
 
 
-def per_tensor(x, out_dtype=torch.float32):
-    given = (0.05, 0, -128, 127, torch.int8)
-    integers = r.qd.quantize_per_tensor(x, *given)
-    return r.qd.dequantize_per_tensor(integers, *given, out_dtype=out_dtype)
-
-
 def per_channel(x, scales, zeros):
     given = (scales, zeros, 0, -128, 127, torch.int8)
     return r.qd.dequantize_per_channel(r.qd.quantize_per_channel(x, *given), *given)
 
 
 CONVERSIONS = {
-    "float32": (lambda m, x: per_tensor(x), False),
+    "float32": (lambda m, x: r.rounded(x, 0.05), False),
     "float64 scales": (lambda m, x: per_channel(x, m.scales, m.zeros), False),
     "float32 scales": (lambda m, x: per_channel(x, m.narrow_scales, m.zeros), True),
-    "from bfloat16": (lambda m, x: per_tensor(x.bfloat16()), True),
-    "to bfloat16": (lambda m, x: per_tensor(x, torch.bfloat16), True),
+    "from bfloat16": (lambda m, x: r.rounded(x.bfloat16(), 0.05), True),
+    "to bfloat16": (lambda m, x: r.rounded(x, 0.05, out_dtype=torch.bfloat16), True),
 }
 
 
@@ -254,10 +248,7 @@ def test_a_portable_conversion_that_aborts_is_foretold(name):
     convert, aborts = CONVERSIONS[name]
     inputs = torch.randn(2, 8), torch.randn(2, 8)
     program = torch.export.export(Converting(convert), inputs)
-    config = r.EdgeCompileConfig(_check_ir_validity=False)
-    partitioned = r.to_edge_transform_and_lower(
-        copy.deepcopy(program), partitioner=[r.XnnpackPartitioner()], compile_config=config
-    )
+    partitioned = r.partitioned(program)
     assert severities(program) == set()
     assert severities(partitioned) == ({"warning"} if aborts else set())
     shipped = r.Shipped(program, partitioned.to_executorch(), inputs)

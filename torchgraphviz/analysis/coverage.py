@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchgraphviz.analysis.cost import macs_of, may_multiply
+from torchgraphviz.analysis.storage import has_delegate
 from torchgraphviz.ir.finding import SEVERITIES, Finding
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.listing import backend_of
@@ -92,7 +93,7 @@ def is_quantized(tensor: Tensor) -> bool:
 
 def fallback_ops(graph: Graph) -> list[Op]:
     """The ops outside every delegate, in a program that has one."""
-    if not any(scope.kind == "delegate" for scope in graph.scopes):
+    if not has_delegate(graph):
         return []
     return [op for op in graph.ops if op.is_shown and not backend_of(op, graph)]
 

@@ -188,3 +188,8 @@ def enclosing_paths(module: str) -> list[str]:
 def id_order(id: str) -> tuple[int, ...]:
     """A sort key that puts ids in graph order."""
     return tuple(map(int, id[1:].split(".")))
+
+
+def is_final(op: Op) -> bool:
+    """A backend's own op, or one that writes to memory which a runtime has planned."""
+    return op.spec.is_kernel or op.target.endswith((".out", "_out"))

@@ -7,7 +7,7 @@ from torchgraphviz.ir.dtypes import is_float, is_real
 from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, LAYOUT, PRODUCTS
 from torchgraphviz.ir.flow import fused_next, written_as
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op, Operand, OpRole, Precision
+from torchgraphviz.ir.op import Op, Operand, OpRole, Precision, is_final
 
 
 def judged_again(graph: Graph) -> Graph:
@@ -40,7 +40,7 @@ class _Judge:
         """Constants that are computed from a weight whose encoding cannot be read."""
         self._lowered = {scope.method for scope in graph.scopes if scope.kind == "delegate"}
         """Methods in which a backend has fused all that it will."""
-        self._lowered.update(graph.method_of(op) for op in graph.ops if _is_final(op))
+        self._lowered.update(graph.method_of(op) for op in graph.ops if is_final(op))
 
     def precision(self, op: Op) -> Precision:
         found = self._precision(op)
@@ -122,8 +122,3 @@ class _Judge:
         """As opposed to indices and flags."""
         tensor = self._graph.tensor[id]
         return tensor.dtype is None or is_float(tensor.dtype) or bool(tensor.encodings)
-
-
-def _is_final(op: Op) -> bool:
-    """A backend's own op, or one that writes to memory which a runtime has planned."""
-    return op.spec.is_kernel or op.target.endswith((".out", "_out"))

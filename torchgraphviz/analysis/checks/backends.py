@@ -28,7 +28,7 @@ from torchgraphviz.ir.dtypes import is_real, normal_range, widened
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.finding import Severity
 from torchgraphviz.ir.flow import own_encoding, read_as
-from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.op import Op, is_final
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import encoding_text, number_text, range_text
 from torchgraphviz.ir.values import sample_positions
@@ -171,14 +171,9 @@ def _portable_conversions(context: Context) -> Iterator[tuple[str, Op]]:
     for op in graph.ops:
         if op.family not in ("quantize", "dequantize") or graph.scope[op.scope].backend:
             continue
-        is_lowered = is_partitioned or _is_final(op)
+        is_lowered = is_partitioned or is_final(op)
         if is_lowered and op.target.startswith("quantized_decomposed.") and op.results:
             yield context.shown_source(op.results[0]), op
-
-
-def _is_final(op: Op) -> bool:
-    """`to_executorch` turns each op that is left into its out variant."""
-    return op.target.endswith("out")
 
 
 @for_each(_portable_conversions)
@@ -186,7 +181,7 @@ def _conversion_aborts(op: Op, context: Context) -> Fault | None:
     tensors = context.graph.tensor
     dtypes = {name: tensors[id].dtype for name, id in op.references()}
     # Until the program is final, another partitioner or pass may still take the op away.
-    severity: Severity = "error" if _is_final(op) else "warning"
+    severity: Severity = "error" if is_final(op) else "warning"
     if op.family == "quantize" and dtypes.get("scales") == "float32":
         return Fault(
             severity,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from msgspec import Struct
 
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops
+from torchgraphviz.analysis.storage import has_delegate
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.finding import Finding
 from torchgraphviz.ir.graph import Graph
@@ -105,7 +106,7 @@ def node_records(
         "ops": list(op_records.values()),
         "tensors": list(tensor_records.values()),
         "folded": _folded_records(graph, ops.keys() | tensors.keys()),
-        "is_lowered": any(scope.kind == "delegate" for scope in graph.scopes),
+        "is_lowered": has_delegate(graph),
     }
 
 
