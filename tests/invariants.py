@@ -324,17 +324,20 @@ def errors_foretell_the_runtime(case, lowered):
     import executorch.runtime  # noqa: F401  (the quantized kernels need it loaded first)
 
     importlib.import_module("executorch.kernels.quantized")
-    path, live = case.folder / "model.pte", tgv.check(lowered)
-    # Until the program is final, a portable kernel that would abort is only a warning.
-    live_errors = errors(live) | {each.rule for each in live if each.rule == "backend-refuses"}
+    path, early_errors = case.folder / "model.pte", errors(tgv.check(lowered))
     try:
-        path.write_bytes(lowered.to_executorch().buffer)
+        final = lowered.to_executorch()
+        path.write_bytes(final.buffer)
     except Exception:
         COUNTS["ExecuTorch could not write a file"] += 1
         return
     child = multiprocessing.get_context("fork").Process(target=run_file, args=(path, case))
     child.start()
     child.join()
+    # Only the final program shows which kernels are portable, and which state is stored.
+    live_errors = errors(tgv.check(final))
+    if early_errors - live_errors:
+        yield f"the final program no longer gives {sorted(early_errors - live_errors)}"
     found = {"check": live_errors, "verify": errors(tgv.verify(path, case.program).findings)}
     COUNTS["files that the runtime " + ("gets wrong" if child.exitcode else "gets right")] += 1
     for command, rules in found.items():

@@ -365,10 +365,10 @@ def uint8_activations(is_broken=True):
     return shipped(quantized(nn.Sequential(nn.Linear(64, 8)), inputs, quantizer), inputs)
 
 
-def _left_in_float(position, *between):
+def _left_in_float(position, *between, shape=(2, 64)):
     """Two layers, with the Q and DQ at this position taken out again."""
     model = nn.Sequential(nn.Linear(64, 16), *between, nn.Linear(16, 8))
-    inputs = (torch.randn(2, 64),)
+    inputs = (torch.randn(shape),)
     module = quantized(model, inputs, xnnpack(is_per_channel=True)).module()
     found = module.graph.find_nodes(op="call_function", target=qd.quantize_per_tensor.default)
     for quantize in found[position:][:1] if position is not None else ():
@@ -394,6 +394,33 @@ def unquantized_before_relu(is_broken=True):
 def forgotten_output(is_broken=True):
     """The last layer stays outside the delegate, which never writes what that layer reads."""
     return _left_in_float(-1) if is_broken else unquantized_edge(False)
+
+
+@recipe
+def undequantized_view(is_broken=True):
+    """The last layer stays outside the delegate, whose last view goes from int8 to float."""
+    return _left_in_float(-1 if is_broken else None, shape=(2, 3, 64))
+
+
+@recipe
+def padded(is_broken=True):
+    """XNNPACK's own pass makes a pad write int8, though the dequantize before it has a node."""
+
+    def run(m, x):
+        y = nn.functional.pad(m.conv(x), (0, 1, 0, 1))
+        return m.pool(y) if is_broken else m.after(y)
+
+    layers = {"conv": nn.Conv2d(4, 4, 3), "pool": nn.MaxPool2d(2), "after": nn.Conv2d(4, 4, 3)}
+    inputs = (torch.randn(1, 4, 8, 8),)
+    return shipped(quantized(Net(run, **layers), inputs, xnnpack(is_per_channel=True)), inputs)
+
+
+@recipe
+def half_precision(is_broken=True):
+    """The dequantize after the transpose that XNNPACK adds gives float32, whatever the model's."""
+    dtype = torch.float16 if is_broken else torch.float32
+    model, inputs = nn.Sequential(nn.Conv2d(4, 4, 3)), (torch.randn(1, 4, 8, 8, dtype=dtype),)
+    return shipped(quantized(model.to(dtype), inputs, xnnpack(is_per_channel=True)), inputs)
 
 
 @recipe

@@ -27,10 +27,7 @@ def assert_same(program, path):
 def test_exir_save(recipe):
     program = recipes.built(recipe).exported_program()
     exir.save(program, "model.pt2")
-    live = saved.every_field(tgv.read(program))
-    for op in live["ops"]:  # XNNPACK's mark on a Q or DQ is in `node.meta`, which is not saved.
-        op["arguments"] = [each for each in op["arguments"] if each != ("implicit", True)]
-    assert saved.every_field(tgv.read("model.pt2")) == live
+    assert_same(program, "model.pt2")
 
 
 def test_exir_save_with_an_infinity_and_a_dtype_of_its_own():

@@ -1,7 +1,9 @@
 """`check` and `verify` on files that ExecuTorch wrote, held against its real runtime."""
 
 import copy
+import faulthandler
 import json
+import multiprocessing
 import os
 import pickle
 import sys
@@ -13,6 +15,7 @@ import pytest
 import stacks
 import torch
 from click.testing import CliRunner
+from executorch import exir
 from executorch.runtime import Runtime
 from torch import nn
 
@@ -33,6 +36,9 @@ BROKEN = {
     "unquantized_edge": ("backend-misreads", "backend-misreads", "backend-misreads"),
     "unquantized_before_relu": ("backend-misreads", "backend-misreads", "backend-misreads"),
     "forgotten_output": ("backend-misreads", "backend-misreads", "backend-misreads"),
+    "undequantized_view": ("backend-misreads", "backend-misreads", "backend-misreads"),
+    "padded": ("backend-misreads", "backend-misreads", "backend-misreads"),
+    "half_precision": ("backend-misreads", "backend-misreads", "backend-misreads"),
     "pool_scales": ("backend-refuses", "backend-refuses", "backend-refuses"),
     "asymmetric_blocks": ("backend-misreads", None, "scale-differs"),
     "asymmetric_channels": ("backend-misreads", None, "scale-differs"),
@@ -49,15 +55,23 @@ def errors(findings):
 
 
 def runtime_sqnr(shipped):
-    """None if the runtime refuses the file."""
-    program = Runtime.get().load_program(shipped.save("oracle.pte"))
-    try:
+    """None if the runtime refuses the file or crashes. Some files write past their buffers."""
+    path = shipped.save("oracle.pte")
+    wanted = copy.deepcopy(shipped.program).module()(*shipped.inputs).detach().double()
+    forking = multiprocessing.get_context("fork")
+    sqnr = forking.Value("d")
+
+    def run():
+        faulthandler.disable()
+        program = Runtime.get().load_program(path)
         method = program.load_method("forward")
         (found,) = method.execute(shipped.inputs)
-    except RuntimeError:
-        return None
-    wanted = copy.deepcopy(shipped.program).module()(*shipped.inputs).detach().double()
-    return float(10 * torch.log10(wanted.square().sum() / (wanted - found).square().sum()))
+        sqnr.value = 10 * torch.log10(wanted.square().sum() / (wanted - found).square().sum())
+
+    child = forking.Process(target=run)
+    child.start()
+    child.join()
+    return None if child.exitcode else sqnr.value
 
 
 @pytest.mark.parametrize("name", BROKEN)
@@ -81,6 +95,33 @@ def test_a_broken_file_fails_and_its_twin_passes(name):
     assert runtime_sqnr(twin) > 35
     assert not errors(tgv.check(twin.manager)) | errors(tgv.check(twin.save()))
     assert tgv.verify("model.pte", twin.program).passed
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "said"),
+    [
+        ("padded", "constant_pad_nd", "reads float32 and writes int8"),
+        ("half_precision", "convolution", "float32 are read as float16"),
+    ],
+)
+def test_a_lost_conversion_is_found_before_the_file_is_written(name, op, said):
+    partitioned = r.partitioned(r.RECIPES[name](True).program)
+    tgv.draw_graph(partitioned, "lowered.json")
+    exir.save(partitioned.exported_program(), "lowered.pt2")
+    for source in (partitioned, "lowered.json", "lowered.pt2"):
+        finding = next(each for each in tgv.check(source) if each.severity == "error")
+        assert (tgv.read(source).producer(finding.id).kind, said in finding.message) == (op, True)
+        assert ("model in float32" in finding.message) == (name == "half_precision")
+
+
+@pytest.mark.parametrize("change", [lambda b: b.replace(b"XN01", b"XN09"), lambda b: b[:60]])
+def test_a_live_blob_that_cannot_be_read_is_not_checked(change):
+    partitioned = r.partitioned(r.xnnpack_cnn().program)
+    assert "backend-misreads" not in str(tgv.check(partitioned))
+    delegate = partitioned.exported_program().graph_module.lowered_module_0
+    delegate._processed_bytes = change(delegate.processed_bytes)
+    (note,) = (each for each in tgv.check(partitioned) if each.rule == "not-checked")
+    assert "backend-misreads could not run" in note.message
 
 
 def test_rounded_block_scales_are_reported_and_pass():

@@ -10,6 +10,7 @@ from torchgraphviz.dialects.rows import (
     layer,
     own_families,
 )
+from torchgraphviz.ir.dtypes import is_real
 from torchgraphviz.ir.families import OpSpec
 
 BACKEND = "XnnpackBackend"
@@ -32,11 +33,10 @@ QUANTIZED_FAMILIES = {
     )
 }
 """It takes other ops too, but dequantizes before them."""
-IMPLICIT_KEY, IMPLICIT = "IS_IMPLICIT_Q_DQ_TAG", "implicit"
-"""The key in the `meta` of a Q or DQ that will get no node, and the argument that we make of it."""
 KEEPS_ENCODING = frozenset({"max_pool", "concat", "transpose", "reshape"})
 """It runs these on the stored integers, and refuses one whose input and result differ in scale."""
 
+_QUANTIZED = ("int8", "uint8")
 _FAMILIES = {
     "requantize": "Convert",
     "reshape": "StaticReshape",
@@ -81,3 +81,10 @@ TABLES = {
     "memory": own_families("reinterpret undefined"),
     "executorch_prim": {"et_copy_index": OpSpec("write")},
 }
+
+
+def lacks_a_conversion(read: str | None, written: str | None, *, is_dynamic: bool) -> bool:
+    """For any node but Convert. It gives floats from integers only if their scale is dynamic."""
+    if read in _QUANTIZED:
+        return is_real(written) and not is_dynamic
+    return is_real(read) and written in _QUANTIZED

@@ -43,6 +43,16 @@ class Source(NamedTuple):
         return f"{self.file}:{self.line}: {self.code}"
 
 
+class Miswiring(NamedTuple):
+    """Where the two ends of a tensor in a delegate's blob do not agree, with the dtype of each."""
+
+    place: Literal["edge", "node", "unwritten", "unread blob"]
+    given: str | None = None
+    """What comes to the delegate's edge, or what the node reads."""
+    taken: str | None = None
+    """What the other side of the edge takes it for, or what the node writes."""
+
+
 @dataclass(frozen=True, slots=True)
 class Operand:
     """A tensor as an op reads it, once Q and DQ are folded."""
@@ -116,6 +126,8 @@ class Op:
     debug_handle: int | None = field(default=None, compare=False, repr=False)
     fallback_reason: str = ""
     """Why a backend refused it, in the backend's words, if that was recorded."""
+    miswiring: Miswiring | None = None
+    """Of an op in a live delegate, whose blob has no ops of its own in the graph."""
 
     @property
     def family(self) -> str:

@@ -17,7 +17,7 @@ from torchgraphviz.readers.archive_graph import ValuesOf, read_program
 from torchgraphviz.readers.archive_weights import Weights
 from torchgraphviz.readers.archive_zip import CURE, MAX_EXPANSION, Zip
 from torchgraphviz.readers.limits import DamageError, blaming, check_json_size, parsed_json
-from torchgraphviz.readers.raw import RawGraph
+from torchgraphviz.readers.raw import RawGraph, as_delegate
 
 ARCHIVE_VERSION = "0"
 TORCH_SCHEMA, EXECUTORCH_SCHEMA = 8, 5
@@ -188,8 +188,7 @@ def _delegate(archive: Zip, weights: Weights, depth: int, text: str) -> RawGraph
     values_of = _unpickled(weights, lowered.original_state_dict, lowered.original_constants)
     open_inner = partial(_delegate, archive, weights, depth + 1)
     raw = read_program(lowered.original_module, values_of, open_inner, depth)
-    raw.backend = lowered.backend_id
-    return raw
+    return as_delegate(raw, lowered.backend_id, lowered.processed_bytes)
 
 
 def _may_have_lost_scales(program: schema.Program) -> bool:

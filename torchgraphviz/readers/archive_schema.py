@@ -235,6 +235,7 @@ class LoweredModule(Struct):
     original_module: Program
     original_state_dict: bytes
     original_constants: bytes
+    processed_bytes: bytes = b""
 
 
 class UnknownSchemaError(Exception):

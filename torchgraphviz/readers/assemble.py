@@ -170,6 +170,7 @@ class _Assembler:
                 spec=spec,
                 lineage=node.lineage,
                 debug_handle=node.debug_handle,
+                miswiring=node.miswiring,
             )
             self._ops.insert(place, op)
 

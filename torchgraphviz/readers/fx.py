@@ -11,7 +11,6 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from torchgraphviz.dialects import metadata_fields
-from torchgraphviz.dialects.xnnpack import IMPLICIT, IMPLICIT_KEY
 from torchgraphviz.ir.op import Annotation, ModuleCall, Parameters, Ref
 from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.fx_annotations import (
@@ -27,6 +26,7 @@ from torchgraphviz.readers.raw import (
     RawNode,
     RawOutput,
     RawValue,
+    as_delegate,
     named_outputs,
     with_roles,
 )
@@ -145,7 +145,8 @@ class _FxReader:
         elif hasattr(value, "backend_id"):
             original = getattr(value, "original_module", None)
             inner = RawGraph([], []) if original is None else read_exported(original)
-            self._meanings[node] = replace(inner, backend=value.backend_id)
+            blob = getattr(value, "processed_bytes", b"")
+            self._meanings[node] = as_delegate(inner, value.backend_id, blob)
         else:
             self._add_source(node, _role_of(owner, name), str(node.target), value)
 
@@ -174,8 +175,6 @@ class _FxReader:
         order = [name for name in names if name in given] + [n for n in given if n not in names]
         raw = RawNode(node.name, target, [], handle=node, modules=self._module_calls(node))
         raw.arguments = {name: self._argument(given[name]) for name in order}
-        if node.meta.get(IMPLICIT_KEY):
-            raw.arguments[IMPLICIT] = True
         raw.source = source_line(node.meta.get("stack_trace"))
         raw.lineage, raw.debug_handle = _lineage(node), node.meta.get("debug_handle")
         raw.annotations = backend_annotations(node, positions)

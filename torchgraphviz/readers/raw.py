@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from torchgraphviz.ir.op import Annotation, ModuleCall, Ref, Source
+from torchgraphviz.dialects.xnnpack import BACKEND as XNNPACK
+from torchgraphviz.ir.op import Annotation, Miswiring, ModuleCall, Ref, Source
 from torchgraphviz.ir.sizes import Size
 from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.ir.values import Values
@@ -42,6 +43,7 @@ class RawNode:
     lineage: tuple[str, ...] = ()
     debug_handle: int | None = None
     starts_unset: bool = False
+    miswiring: Miswiring | None = None
 
 
 class RawOutput(NamedTuple):
@@ -64,6 +66,17 @@ class RawGraph:
     """Weights that the module holds and the graph no longer mentions."""
     size: int | None = None
     compile_specs: tuple[tuple[str, str], ...] = ()
+
+
+def as_delegate(inner: RawGraph, backend: str, blob: bytes) -> RawGraph:
+    """The graph that a backend was given, with what its blob shows to have gone wrong since."""
+    inner.backend = backend
+    if backend == XNNPACK:
+        # Most programs have no delegate, and need not wait for the readers of a .pte to import.
+        from torchgraphviz.readers.pte.miswiring import mark_miswirings
+
+        mark_miswirings(inner, blob)
+    return inner
 
 
 def dim_order_of(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

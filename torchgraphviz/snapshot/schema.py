@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from torchgraphviz.ir.encoding import Scheme
 from torchgraphviz.ir.finding import Severity
 from torchgraphviz.ir.graph import ScopeKind
-from torchgraphviz.ir.op import ModuleCall, OpRole, Precision, Source
+from torchgraphviz.ir.op import Miswiring, ModuleCall, OpRole, Precision, Source
 from torchgraphviz.ir.storage import Arena, Part, Slot
 from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.limits import MAX_RANK
@@ -135,6 +135,7 @@ class Op(Record, kw_only=True):
     lineage: tuple[str, ...] = ()
     debug_handle: Integer | None = None
     fallback_reason: str = ""
+    miswiring: Miswiring | None = None
 
 
 class Output(Record):

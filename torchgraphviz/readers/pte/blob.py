@@ -1,11 +1,14 @@
 """What the reader of a backend's blob is given, and what it gives back."""
 
+import struct
 from typing import NamedTuple
 
 from torchgraphviz.readers.pte.container import Container
 from torchgraphviz.readers.pte.spans import Span
 from torchgraphviz.readers.pte.wiring import Namer
 from torchgraphviz.readers.raw import RawNode, RawValue
+
+_HEADER = struct.Struct("<4x4s2xIIIQ")
 
 
 class Blob(NamedTuple):
@@ -24,3 +27,12 @@ class Opened(NamedTuple):
     """One for each of the call's last arguments."""
     converts: bool = False
     """The backend converts what crosses its edge, so the dtypes on the two sides may differ."""
+
+
+def split_blob(blob: Span, magic: bytes) -> tuple[Span, Span]:
+    """The flatbuffer and the constants of an XNNPACK or Vulkan blob."""
+    found, offset, size, start, length = _HEADER.unpack(blob.head(_HEADER.size))
+    if found != magic:  # early blobs are a bare flatbuffer
+        return blob, blob.part(0, 0, "")
+    graph = blob.part(offset, size, "a delegate's graph")
+    return graph, blob.part(start, length, "a delegate's data")

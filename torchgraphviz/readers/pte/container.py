@@ -27,7 +27,6 @@ HASH_KEY = re.compile(r"(?:scale_)?([0-9a-f]{64})")
 _MOST_REUSE = 16
 _PROGRAM_HEADER = struct.Struct("<4x4s4s4xQQ")
 _DATA_HEADER = struct.Struct("<4x4s4s4xQQQ")
-_BLOB_HEADER = struct.Struct("<4x4s2xIIIQ")
 
 
 class Claim(NamedTuple):
@@ -132,14 +131,6 @@ class Container:
             return item(self._segments, reference["index"], "segment")
         data: Span = item(self._inline_blobs, reference["index"], "delegate")["data"]
         return data
-
-    def open_blob(self, blob: Span, magic: bytes) -> tuple[Span, Span]:
-        """The flatbuffer and the constants of an XNNPACK or Vulkan blob."""
-        found, offset, size, start, length = _BLOB_HEADER.unpack(blob.head(_BLOB_HEADER.size))
-        if found != magic:  # early blobs are a bare flatbuffer
-            return blob, blob.part(0, 0, "")
-        graph = blob.part(offset, size, "a delegate's graph")
-        return graph, blob.part(start, length, "a delegate's data")
 
     def by_key(self, key: str, size: int) -> Span:
         if key in self.named:

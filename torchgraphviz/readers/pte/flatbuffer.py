@@ -89,6 +89,10 @@ class Table:
         self._offsets = buffer.numbers("H", vtable + 4, count)
         buffer.budget.spend(4)
 
+    @property
+    def field_names(self) -> list[str]:
+        return list(self._fields)
+
     def fields(self) -> dict[str, Any]:
         return {name: self[name] for name in self._fields}
 

@@ -28,6 +28,8 @@ class Span:
     """Tells whether the file is still the one that was read."""
     start: int
     length: int
+    data: bytes | None = None
+    """Stands for the file, where a live program holds the bytes."""
 
     @property
     def end(self) -> int:
@@ -36,10 +38,12 @@ class Span:
     def part(self, offset: int, length: int, what: str) -> "Span":
         if offset < 0 or length < 0 or offset + length > self.length:
             raise DamageError(f"{what} lies past the end, as when a file is cut short")
-        return Span(self.path, self.stamp, self.start + offset, length)
+        return Span(self.path, self.stamp, self.start + offset, length, self.data)
 
     def view(self) -> bytes | memoryview:
         """The bytes. Many are mapped, for as long as the result is kept."""
+        if self.data is not None:
+            return memoryview(self.data)[self.start : self.end]
         try:
             with open(self.path, "rb") as file:
                 if _stamp(os.fstat(file.fileno())) != self.stamp:
@@ -69,6 +73,10 @@ class Span:
 def whole_file(path: str) -> Span:
     status = os.stat(path)
     return Span(os.path.abspath(path), _stamp(status), 0, status.st_size)
+
+
+def in_memory(data: bytes) -> Span:
+    return Span(path="", stamp=(0, 0, 0), start=0, length=len(data), data=data)
 
 
 def checked_shape(sizes: Sequence[int]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchgraphviz.ir.op import Ref
 from torchgraphviz.readers.limits import DamageError
-from torchgraphviz.readers.pte.blob import Blob, Opened
+from torchgraphviz.readers.pte.blob import Blob, Opened, split_blob
 from torchgraphviz.readers.pte.flatbuffer import Table, item, root_table
 from torchgraphviz.readers.pte.kernels import argument_names, check_arguments
 from torchgraphviz.readers.pte.spans import Span, checked_shape
@@ -15,7 +15,7 @@ from torchgraphviz.readers.raw import RawNode, RawValue
 
 
 def read_vulkan(blob: Blob) -> Opened | None:
-    graph, constants = blob.container.open_blob(blob.span, b"VH00")
+    graph, constants = split_blob(blob.span, b"VH00")
     if graph.head(8)[4:] != b"VK00":
         return None
     root = root_table(graph, "vulkan", "VkGraph", blob.container.budget)

@@ -5,15 +5,15 @@ so the range is the dtype's, at which the kernels saturate.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchgraphviz.ir.dtypes import Array, numpy_dtype
 from torchgraphviz.ir.op import Annotation, Parameters, Ref
 from torchgraphviz.readers.limits import DamageError
-from torchgraphviz.readers.pte.blob import Blob, Opened
-from torchgraphviz.readers.pte.flatbuffer import Table, item, root_table
+from torchgraphviz.readers.pte.blob import Blob, Opened, split_blob
+from torchgraphviz.readers.pte.flatbuffer import Budget, Table, item, root_table
 from torchgraphviz.readers.pte.spans import Span, checked_shape
 from torchgraphviz.readers.raw import RawNode, RawValue
 
@@ -29,36 +29,73 @@ _DTYPES = {
 }
 _DTYPE_OF = {f"xnn_datatype_{n}": dtype for dtype, names in _DTYPES.items() for n in names.split()}
 _OPERANDS = {"input1": "input", "input2": "other", "filter": "weight"}
-_IS_INPUT, _IS_OUTPUT = 1, 2
+IS_INPUT, IS_OUTPUT = 1, 2
+DYNAMIC = "PerTokenDynamicQuant"
 _TRANSPOSES_WEIGHTS = 1
 _NO_VALUE = 2**32 - 1
 _NO_HANDLE = 65535
 
 
+class Tables(NamedTuple):
+    root: Table
+    constants: Span
+    values: dict[int, tuple[Table, Table | None]]
+    """By id: the tensor, and how it is quantized."""
+    steps: list[tuple[Table, Table]]
+    """Each node, and the table of its kind."""
+
+
 def read_xnnpack(blob: Blob) -> Opened | None:
-    graph, constants = blob.container.open_blob(blob.span, b"XH00")
+    tables = tables_of(blob.span, blob.container.budget)
+    return _Reader(blob, tables).read(tables.steps) if tables else None
+
+
+def tables_of(blob: Span, budget: Budget) -> Tables | None:
+    """None for a blob of a version that we do not know."""
+    graph, constants = split_blob(blob, b"XH00")
     if graph.head(8)[4:] not in _VERSIONS:
         return None
-    root = root_table(graph, "xnnpack", "XNNGraph", blob.container.budget)
+    root = root_table(graph, "xnnpack", "XNNGraph", budget)
     steps = [(node, node.required("xnode_union")) for node in root["xnodes"]]
     # Without the fields of a newer node, we could not tell what it reads and writes.
     if not steps or any(step.kind.startswith("unknown") for _, step in steps):
         return None
-    return _Reader(blob, root, constants).read(steps)
+    values = {}
+    for value in root["xvalues"]:
+        tensor, quantization = value.required("xvalue_union"), None
+        if tensor.kind == "XNNQuantizedTensorValue":
+            tensor, quantization = tensor.required("tensor_value"), tensor["quant_params"]
+        elif tensor.kind != "XNNTensorValue":
+            raise DamageError("an XNNPACK value is of a kind that we do not know")
+        values[tensor["id_out"]] = tensor, quantization
+    return Tables(root, constants, values, steps)
+
+
+def dtype_of(tensor: Table) -> str | None:
+    return _DTYPE_OF.get(tensor["datatype"])
+
+
+def read_and_written(step: Table) -> tuple[dict[str, int], list[int]]:
+    """The ids of the values that a node reads, by the operand's name, and of those it writes."""
+    fields = [name for name in step.field_names if name.endswith("_id")]
+    if step.kind.startswith("XNNConcatenate"):
+        # The five kinds of concatenation share a table, and leave the inputs beyond theirs unset.
+        fields = [f"input{number + 1}_id" for number in range(int(step.kind[-1]))] + ["output_id"]
+    read, written = {}, []
+    for field in fields:
+        id, name = step[field], field.removesuffix("_id")
+        if name.startswith("output"):
+            written.append(id)
+        elif id != _NO_VALUE:
+            read[_OPERANDS.get(name, name)] = id
+    return read, written
 
 
 class _Reader:
-    def __init__(self, blob: Blob, root: Table, constants: Span) -> None:
-        self._blob, self._container, self._constants = blob, blob.container, constants
-        self._data, self._inline = root["constant_data"], root["constant_buffer"]
-        self._tables: dict[int, tuple[Table, Table | None]] = {}
-        for value in root["xvalues"]:
-            tensor, quantization = value.required("xvalue_union"), None
-            if tensor.kind == "XNNQuantizedTensorValue":
-                tensor, quantization = tensor.required("tensor_value"), tensor["quant_params"]
-            elif tensor.kind != "XNNTensorValue":
-                raise DamageError("an XNNPACK value is of a kind that we do not know")
-            self._tables[tensor["id_out"]] = tensor, quantization
+    def __init__(self, blob: Blob, tables: Tables) -> None:
+        self._blob, self._container, self._constants = blob, blob.container, tables.constants
+        self._data, self._inline = tables.root["constant_data"], tables.root["constant_buffer"]
+        self._tables = tables.values
         self._nodes: list[RawNode] = []
         self._known: dict[int, RawValue] = {}
         self._inputs: dict[int, list[Parameters]] = {}
@@ -67,11 +104,11 @@ class _Reader:
         inputs = []
         outputs: dict[int, list[int]] = {}
         for id, (tensor, _) in self._tables.items():
-            if tensor["flags"] & _IS_INPUT:
+            if tensor["flags"] & IS_INPUT:
                 value = self._described(id)
                 inputs.append((tensor["external_id"], value))
                 self._inputs[id] = self._parameters(id, value)
-            elif tensor["flags"] & _IS_OUTPUT:
+            elif tensor["flags"] & IS_OUTPUT:
                 outputs.setdefault(tensor["external_id"], []).append(id)
         for node, step in steps:
             self._add_op(node, step)
@@ -91,18 +128,15 @@ class _Reader:
         return value
 
     def _add_op(self, node: Table, step: Table) -> None:
-        fields, written, notes = step.fields(), [], []
+        read, written = read_and_written(step)
         operands: dict[str, Any] = {}
-        for field in _id_fields(fields, step.kind):
-            id, name = fields.pop(field), field.removesuffix("_id")
-            if name.startswith("output"):
-                written.append(id)
-            elif id != _NO_VALUE:
-                name = _OPERANDS.get(name, name)
-                operands[name] = Ref(self._read(id, name).key)
-                # An input stands for a tensor outside, which other delegates may read otherwise.
-                notes += [Annotation(each, argument=name) for each in self._inputs.get(id, ())]
-        settings = {n: v for n, v in fields.items() if n != "num_dims" and not n.endswith("_id")}
+        notes = []
+        for name, id in read.items():
+            operands[name] = Ref(self._read(id, name).key)
+            # An input stands for a tensor outside, which other delegates may read otherwise.
+            notes += [Annotation(each, argument=name) for each in self._inputs.get(id, ())]
+        names = (n for n in step.field_names if n != "num_dims" and not n.endswith("_id"))
+        settings = {name: step[name] for name in names}
         if clamp := node["output_min_max"]:
             settings |= {"min": clamp["output_min"], "max": clamp["output_max"]}
         if "perm" in settings:
@@ -137,8 +171,7 @@ class _Reader:
         if id not in self._tables:
             raise DamageError(f"an XNNPACK node uses value {id}, which is not defined")
         tensor = self._tables[id][0]
-        dtype = _DTYPE_OF.get(tensor["datatype"])
-        self._known[id] = RawValue(self._container.new_key(), dtype, _shape(tensor))
+        self._known[id] = RawValue(self._container.new_key(), dtype_of(tensor), _shape(tensor))
         return self._known[id]
 
     def _span(self, index: int) -> Span:
@@ -160,7 +193,7 @@ class _Reader:
             return [Parameters(dtype=dtype, unreadable=reason)] if is_quantized else []
         if kind == "PerTensorQuant":
             return [Parameters(scale=given["scale"], zero_point=given["zero_point"], dtype=dtype)]
-        if kind == "PerTokenDynamicQuant":
+        if kind == DYNAMIC:
             outer = max(len(shape) - max(given["num_nonbatch_dims"], 0), 0)
             block = (1,) * outer + shape[outer:]
             return [Parameters(dtype=dtype, block_size=block, is_dynamic=True)]
@@ -189,11 +222,3 @@ class _Reader:
 
 def _shape(tensor: Table) -> tuple[int, ...]:
     return checked_shape(tensor["dims"])
-
-
-def _id_fields(fields: dict[str, Any], kind: str) -> list[str]:
-    """The five kinds of concatenation share a table, and leave the inputs beyond theirs unset."""
-    names = [name for name in fields if name.endswith("_id")]
-    if not kind.startswith("XNNConcatenate"):
-        return names
-    return [f"input{number + 1}_id" for number in range(int(kind[-1]))] + ["output_id"]
