@@ -12,10 +12,13 @@ from pathlib import Path
 import numpy as np
 import pte_recipes as r
 import pytest
+import random_models
 import stacks
 import torch
 from click.testing import CliRunner
 from executorch import exir
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
 from torch import nn
 
@@ -343,3 +346,36 @@ def test_bad_arguments_are_refused():
         tgv.verify("model.pte", shipped.program, timeout=0)
     with pytest.raises(tgv.TorchGraphvizError, match="no graph yet"):
         tgv.verify("model.pte", nn.Linear(2, 2))
+
+
+def test_an_op_is_not_taken_for_one_that_lowering_dropped():
+    """The model's unused add lies nearer to the input than the add that the file has."""
+    _, _, inputs, program = random_models.build(337)
+    first_value = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["m4"])])
+    shipped = r.shipped(program, inputs, config=first_value)
+    found = tgv.verify(shipped.save(), program, inputs)
+    assert (found.findings, found.passed) == ((), True)
+    assert found.outputs[0].sqnr_db > 35
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda add, x, a, b: add(add(x, x, a), x, b),
+        lambda add, x, a, b: (add(x, x, a), add(x, x, b)),
+        lambda add, x, a, b: (add(x, x, a).sin(), add(x, x, b).cumsum(1)),
+    ],
+    ids=["in a chain", "as outputs", "before float ops"],
+)
+def test_two_ops_that_have_swapped_scales_fail(run):
+    def program(*scales):
+        def add(first, second, scale):
+            return r.rounded(first + second, scale)
+
+        model = r.Net(lambda m, x: run(add, r.rounded(x, 0.03), *scales))
+        return torch.export.export(model, inputs)
+
+    inputs = (torch.randn(2, 8),)
+    path = r.shipped(program(0.06, 0.09), inputs).save()
+    assert tgv.verify(path, program(0.06, 0.09)).passed
+    assert "scale-differs" in errors(tgv.verify(path, program(0.09, 0.06)).findings)

@@ -8,9 +8,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from torchgraphviz.ir.dtypes import numpy_dtype
 from torchgraphviz.ir.families import LAYERS, LAYOUT
-from torchgraphviz.ir.flow import upstream
+from torchgraphviz.ir.flow import upstream, written_as
 from torchgraphviz.ir.graph import Graph, Output
 from torchgraphviz.ir.op import Operand
 from torchgraphviz.ir.sizes import element_count
@@ -36,6 +38,7 @@ _RULES = (
     _Rule("family scales", _ANYWHERE),
     _Rule("family node", 0),
     _Rule("family handle", 0),
+    _Rule("work writes", _ANYWHERE),
     _Rule(_SAME_LINE, 0),
     _Rule("call kind literals shape", 0),
     _Rule("unnumbered kind literals shape", 0),
@@ -112,7 +115,16 @@ def _traits(step: Step, graph: Graph, crosses_backend: bool) -> dict[str, Hashab
         if is_layer and weight
         else None,
         "handle": op.debug_handle if crosses_backend else None,
+        "writes": _written_scale(step, graph) if crosses_backend else None,
     }
+
+
+def _written_scale(step: Step, graph: Graph) -> Hashable:
+    """A backend keeps the scale of an op's result, which few other ops have."""
+    encoding = written_as(step.ops[-1], graph)
+    if not (encoding and encoding.summary) or encoding.scheme != "per-tensor":
+        return None
+    return np.float32(encoding.summary.scale_max), encoding.summary.zero_point_max
 
 
 def _fingerprint(weight: Tensor | None, crosses_backend: bool) -> Hashable:

@@ -8,8 +8,10 @@ from torchgraphviz.analysis.checks.context import channels_text
 from torchgraphviz.analysis.shipped.notes import NO_SCALES, Notes
 from torchgraphviz.ir.dtypes import Array, numpy_dtype
 from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.flow import read_as, written_as
+from torchgraphviz.ir.families import KEEPS_VALUES
+from torchgraphviz.ir.flow import read_as, upstream, written_as
 from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Operand
 from torchgraphviz.ir.text import encoding_text, range_text
 from torchgraphviz.match import Correspondence
 from torchgraphviz.match.pairing import paired_operands, paired_outputs
@@ -70,14 +72,22 @@ def _pairs(found: Correspondence) -> Iterator[_Pair]:
     program, shipped = found.old.graph, found.new.graph
     for link in found.links:
         for old, new in paired_operands(link):
-            yield new.tensor, read_as(old, program), read_as(new, shipped)
+            yield _read_pair(old, new, found)
         if link.new.results:
             written = written_as(link.old.ops[-1], program), written_as(link.new.ops[-1], shipped)
             yield link.new.results[0], *written
     for first, second in paired_outputs(program, shipped).values():
         if first and second and first.operand and second.operand:
-            pair = read_as(first.operand, program), read_as(second.operand, shipped)
-            yield second.operand.tensor, *pair
+            yield _read_pair(first.operand, second.operand, found)
+
+
+def _read_pair(old: Operand, new: Operand, found: Correspondence) -> _Pair:
+    wanted, kept = read_as(old, found.old.graph), read_as(new, found.new.graph)
+    if wanted and wanted.is_static and not kept:
+        # A backend has a node for the dequantize, so the scale is that of what this node reads.
+        before = upstream(new, found.new.graph, KEEPS_VALUES | {"requantize"})
+        kept = next((each.encoding for each in before if each.encoding), None)
+    return new.tensor, wanted, kept
 
 
 def _compare(id: str, old: Encoding, new: Encoding, notes: Notes) -> None:
