@@ -1,6 +1,7 @@
 """An op counts as quantized only on evidence, and a healthy model gets no error."""
 
 import faults
+import pte_recipes
 import pytest
 import recipes
 import torch
@@ -65,6 +66,31 @@ def test_what_a_backend_leaves_between_two_scales_is_float():
     lowered = recipes.lower_xnnpack(quantized(nn.Sequential(*layers), is_per_channel=True))
     found = [precision for _, precision in precisions(tgv.read(lowered))]
     assert found == [QUANTIZED, FLOAT, QUANTIZED, FLOAT, QUANTIZED]
+
+
+AROUND_A_VIEW = {
+    "pool": lambda x: rounded(x.mean((-1, -2), keepdim=True), 0.01).flatten(1),
+    "pool, view": lambda x: rounded(x.mean((-1, -2), keepdim=True).flatten(1), 0.01),
+    "add, relu": lambda x: rounded((x + x).relu(), 0.05),
+    "add, view, relu": lambda x: rounded((x + x).flatten(1).relu(), 0.05),
+    "add, relu, view": lambda x: rounded((x + x).relu().flatten(1), 0.05),
+    "view, mul": lambda x: rounded((y := x.flatten(1)) * y, 0.05),
+    "transpose, sub": lambda x: rounded(x.transpose(2, 3) - x, 0.05),
+}
+
+
+@pytest.mark.parametrize("case", AROUND_A_VIEW)
+def test_xnnpack_fuses_no_view_between_an_op_and_its_scale(case):
+    inputs = (torch.randn(1, 4, 6, 6),)
+    exported = program(lambda m, x: AROUND_A_VIEW[case](rounded(x, 0.03)), inputs)
+    shipped = pte_recipes.shipped(exported, inputs)
+    (in_file, *_), ours = (
+        [(op, graph.tensor[op.results[0]].dtype) for op in graph.ops if op.role == "compute"]
+        for graph in (tgv.read(shipped.save()), tgv.read(shipped.manager))
+    )
+    truth = QUANTIZED if in_file[1] == "int8" else FLOAT
+    assert truth == (QUANTIZED if case in ("pool", "add, relu") else FLOAT)
+    assert {op.precision for op, _ in ours} == {truth}
 
 
 def test_portable_kernels_compute_in_float():

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from torchgraphviz.dialects import identified, runs_quantized
+from torchgraphviz.dialects.xnnpack import BACKEND as XNNPACK
 from torchgraphviz.ir.dtypes import is_float, is_real
-from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, LAYOUT, PRODUCTS
-from torchgraphviz.ir.flow import fused_next, written_as
+from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, LAYOUT, PRODUCTS, REARRANGING
+from torchgraphviz.ir.flow import fused_next, read_as, written_as
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand, OpRole, Precision, is_final
 
@@ -97,11 +98,28 @@ class _Judge:
         scope = self._graph.scope[op.scope]
         if op.role == "mismatch" or scope.method not in self._lowered:
             return False
-        if scope.backend and (op.role != "compute" or runs_quantized(scope.backend, op.family)):
+        if scope.backend and op.role != "compute":
             return False
+        if scope.backend and runs_quantized(scope.backend, op.family):
+            return scope.backend == XNNPACK and self._is_apart_from_its_scales(op)
         # The tensors as the op takes them, before a DQ is folded away.
         taken = (self._graph.tensor[id] for id in (*op.results, *dict(op.references()).values()))
         return all(is_real(t.dtype) or t.dtype in ("int64", "bool") or not t.shape for t in taken)
+
+    def _is_apart_from_its_scales(self, op: Op) -> bool:
+        """XNNPACK fuses an op with a DQ and a Q that touch it, but no view that lies between.
+
+        A layer is the exception, since its views are pieces of it.
+        """
+        graph = self._graph
+        if op.family in PRODUCTS or op.spec.is_kernel:
+            return False
+        if any(not each.encoding and read_as(each, graph) for each in op.operands):
+            return True
+        later = fused_next(op, graph) if any(each.encoding for each in op.operands) else None
+        while later and later.family not in REARRANGING:
+            later = fused_next(later, graph)
+        return later is not None
 
     def _is_plainly_torch(self, op: Op) -> bool:
         """An op of torch's own that touches nothing quantized has no room to hide a scale."""
