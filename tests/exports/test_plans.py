@@ -304,6 +304,16 @@ def test_training_never_silently_loses_a_fake_quantizer():
 # Searching, with a PT2E quantizer
 
 
+def test_an_op_that_goes_to_float_between_two_scales_is_not_called_free():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(4, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4)
+    batches = [(torch.randn(4, 4, 16, 16),) for _ in range(3)]
+    plan = suggest(nn.Sequential(*layers).eval(), xnn(), batches, target_db=42, allow=["float"])
+    assert [(c.op, c.action, c.cost) for c in plan.changes] == [
+        ("average", "float", "float arithmetic")
+    ]
+
+
 def test_outliers_are_cured_proved_and_stay_cured_after_retraining():
     model, quantizer, batches = Outliers().eval(), xnn(), batches_of(6)
     program, state = export(model, batches[0]), copy.deepcopy(model.state_dict())

@@ -239,5 +239,8 @@ def _costs(change: Change, trial: Trial, without: Trial) -> Iterator[str]:
         yield "a range per run" if change.action == "dynamic" else "16-bit arithmetic"
     if (more := trial.float_ops - without.float_ops) > 0:
         yield counted(more, "float op")
+    elif change.action == "float":
+        # Its neighbours' scales still surround the op, but the backend is no longer asked to fuse.
+        yield "float arithmetic"
     if trial.size and without.size and trial.size > without.size:
         yield f"+{bytes_text(trial.size - without.size)}"
