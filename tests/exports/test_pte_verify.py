@@ -50,7 +50,14 @@ BROKEN = {
     "initial_state": ("unset-state", None, "unset-state"),
     "bias_overflow": ("bias-overflow", "bias-overflow", "weight-differs"),
 }
-NOT_IN_1_0_OR_1_6 = ("unquantized_edge", "unquantized_before_relu", "forgotten_output")
+UNQUANTIZED = {
+    "unquantized_edge",
+    "unquantized_before_relu",
+    "forgotten_output",
+    "undequantized_view",
+}
+# Other versions of ExecuTorch lower these correctly, and then they must pass.
+HEALTHY_HERE = {(1, 0): UNQUANTIZED | {"padded"}, (1, 6): UNQUANTIZED}.get(stacks.EXECUTORCH, ())
 
 
 def errors(findings):
@@ -82,7 +89,7 @@ def test_a_broken_file_fails_and_its_twin_passes(name):
     on_live, on_file, on_verify = BROKEN[name]
     broken, twin = r.RECIPES[name](True), r.RECIPES[name](False)
     sqnr = runtime_sqnr(broken)
-    if name in NOT_IN_1_0_OR_1_6 and stacks.EXECUTORCH in ((1, 0), (1, 6)):
+    if name in HEALTHY_HERE:
         assert sqnr > 35
         assert not errors(tgv.check(broken.manager)) | errors(tgv.check(broken.save()))
         assert tgv.verify("model.pte", broken.program).passed
@@ -112,7 +119,10 @@ def test_a_lost_conversion_is_found_before_the_file_is_written(name, op, said):
     tgv.draw_graph(partitioned, "lowered.json")
     exir.save(partitioned.exported_program(), "lowered.pt2")
     for source in (partitioned, "lowered.json", "lowered.pt2"):
-        finding = next(each for each in tgv.check(source) if each.severity == "error")
+        finding = next((each for each in tgv.check(source) if each.severity == "error"), None)
+        if name in HEALTHY_HERE:
+            assert finding is None
+            continue
         assert (tgv.read(source).producer(finding.id).kind, said in finding.message) == (op, True)
         assert ("model in float32" in finding.message) == (name == "half_precision")
 

@@ -86,7 +86,8 @@ def _read_pair(old: Operand, new: Operand, found: Correspondence) -> _Pair:
     if wanted and wanted.is_static and not kept:
         # A backend has a node for the dequantize, so the scale is that of what this node reads.
         before = upstream(new, found.new.graph, KEEPS_VALUES | {"requantize"})
-        kept = next((each.encoding for each in before if each.encoding), None)
+        new = next((each for each in before if each.encoding), new)
+        kept = new.encoding
     return new.tensor, wanted, kept
 
 
