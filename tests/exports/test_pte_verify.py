@@ -389,3 +389,6 @@ def test_two_ops_that_have_swapped_scales_fail(run):
     path = r.shipped(program(0.06, 0.09), inputs).save()
     assert tgv.verify(path, program(0.06, 0.09)).passed
     assert "scale-differs" in errors(tgv.verify(path, program(0.09, 0.06)).findings)
+    changes = tgv.diff(program(0.09, 0.06), path).changed
+    ratios = [change.ratio for change in changes if change.aspect == "scale"]
+    assert sorted(ratios) == pytest.approx([0.06 / 0.09, 0.09 / 0.06])

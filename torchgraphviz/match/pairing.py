@@ -12,7 +12,7 @@ import numpy as np
 
 from torchgraphviz.ir.dtypes import numpy_dtype
 from torchgraphviz.ir.families import LAYERS, LAYOUT
-from torchgraphviz.ir.flow import upstream, written_as
+from torchgraphviz.ir.flow import upstream
 from torchgraphviz.ir.graph import Graph, Output
 from torchgraphviz.ir.op import Operand
 from torchgraphviz.ir.sizes import element_count
@@ -38,7 +38,6 @@ _RULES = (
     _Rule("family scales", _ANYWHERE),
     _Rule("family node", 0),
     _Rule("family handle", 0),
-    _Rule("work writes", _ANYWHERE),
     _Rule(_SAME_LINE, 0),
     _Rule("call kind literals shape", 0),
     _Rule("unnumbered kind literals shape", 0),
@@ -107,7 +106,7 @@ def _traits(step: Step, graph: Graph, crosses_backend: bool) -> dict[str, Hashab
         "code": op.source.code if op.source else "",
         "encodings": result.encodings if result else (),
         "weight": weight.name if weight and weight.role == "parameter" else None,
-        "scales": _fingerprint(weight, crosses_backend),
+        "scales": _fingerprint(weight, crosses_backend, is_layer),
         # A .pte keeps no node names; its reader makes them up.
         "node": op.name if crosses_backend and not graph.parts else None,
         # Some backends run a linear as a convolution.
@@ -115,27 +114,30 @@ def _traits(step: Step, graph: Graph, crosses_backend: bool) -> dict[str, Hashab
         if is_layer and weight
         else None,
         "handle": op.debug_handle if crosses_backend else None,
-        "writes": _written_scale(step, graph) if crosses_backend else None,
     }
 
 
-def _written_scale(step: Step, graph: Graph) -> Hashable:
-    """A backend keeps the scale of an op's result, which few other ops have."""
-    encoding = written_as(step.ops[-1], graph)
-    if not (encoding and encoding.summary) or encoding.scheme != "per-tensor":
-        return None
-    return np.float32(encoding.summary.scale_max), encoding.summary.zero_point_max
-
-
-def _fingerprint(weight: Tensor | None, crosses_backend: bool) -> Hashable:
+def _fingerprint(weight: Tensor | None, crosses_backend: bool, is_layer: bool) -> Hashable:
     """A weight's scales tell it from the others, whatever its module is now called."""
     encoding = weight.encodings[0] if weight and weight.encodings else None
-    if not (encoding and encoding.summary) or encoding.summary.count == 1:
+    if not (encoding and encoding.summary):
         return None
+    if encoding.summary.count == 1:
+        # One scale is weak evidence, but a backend's form of a layer has little else.
+        return np.float32(encoding.summary.scale_max) if is_layer else None
     if crosses_backend and encoding.scales is not None:
         # XNNPACK rounds the scales of blocks.
         return len(encoding.scales), encoding.scales[:64].astype(numpy_dtype("bfloat16")).tobytes()
     return encoding.summary.digest
+
+
+def _unneeded(steps: list[Step], graph: Graph) -> list[Step]:
+    """Those from which no path leads to an output."""
+    needed = set(graph.returned)
+    for op in reversed(graph.ops):
+        if not op.results or needed.intersection(op.results):
+            needed.update(id for _, id in op.references())
+    return [step for step in steps if step.results and needed.isdisjoint(step.results)]
 
 
 class _Unpaired:
@@ -155,6 +157,9 @@ class _Unpaired:
         self._makers = {id: [step] for step in self.steps for id in step.results}
         self._readers = grouped((o.tensor, step) for step in self.steps for o in step.operands)
         self.partnered: set[str] = set()
+        # Lowering drops what no output needs, so that must not take the partner of an op it kept.
+        unneeded = _unneeded(list(self.steps), graph) if crosses_backend else []
+        self.postponed = {step: self.steps.pop(step) for step in unneeded}
 
     def place(self, scope: str) -> str | None:
         """Equal for methods that correspond, and None for one that is left out."""
@@ -214,6 +219,10 @@ class Pairing:
         self._frontier: list[tuple[str, str, bool]] = []
         self._pair_ports(inputs or {})
         self._spread()
+        if self._old.postponed or self._new.postponed:
+            for side in (self._old, self._new):
+                side.steps |= side.postponed
+            self._spread()
         # What is still ambiguous has identical twins, which only their order tells apart.
         for twins in self._alike(_SAME_LINE):
             for first, second in zip(*twins, strict=False):

@@ -47,7 +47,7 @@ class Tables(NamedTuple):
 
 def read_xnnpack(blob: Blob) -> Opened | None:
     tables = tables_of(blob.span, blob.container.budget)
-    return _Reader(blob, tables).read(tables.steps) if tables else None
+    return _Reader(blob, tables).read() if tables else None
 
 
 def tables_of(blob: Span, budget: Budget) -> Tables | None:
@@ -95,12 +95,12 @@ class _Reader:
     def __init__(self, blob: Blob, tables: Tables) -> None:
         self._blob, self._container, self._constants = blob, blob.container, tables.constants
         self._data, self._inline = tables.root["constant_data"], tables.root["constant_buffer"]
-        self._tables = tables.values
+        self._tables, self._steps = tables.values, tables.steps
         self._nodes: list[RawNode] = []
         self._known: dict[int, RawValue] = {}
         self._inputs: dict[int, list[Parameters]] = {}
 
-    def read(self, steps: list[tuple[Table, Table]]) -> Opened:
+    def read(self) -> Opened:
         inputs = []
         outputs: dict[int, list[int]] = {}
         for id, (tensor, _) in self._tables.items():
@@ -110,7 +110,7 @@ class _Reader:
                 self._inputs[id] = self._parameters(id, value)
             elif tensor["flags"] & IS_OUTPUT:
                 outputs.setdefault(tensor["external_id"], []).append(id)
-        for node, step in steps:
+        for node, step in self._steps:
             self._add_op(node, step)
         count = self._blob.argument_count
         if max(outputs, default=0) >= count:
