@@ -8,12 +8,7 @@ sys.path.insert(0, str(HERE.parent / "examples"))
 
 import models  # noqa: E402
 import torch  # noqa: E402
-from torchao.quantization import (  # noqa: E402
-    Int8DynamicActivationIntxWeightConfig,
-    PerAxis,
-    PerGroup,
-    quantize_,
-)
+from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerAxis, PerGroup, quantize_  # noqa: E402
 
 import torchgraphviz as tgv  # noqa: E402
 

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torchgraphviz.api import DEFAULT_FORMATS, FORMATS, draw_graph
+from torchgraphviz.api import DEFAULT_FORMATS, draw_graph
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.report import Report
 from torchgraphviz.write.files import output_paths
+from torchgraphviz.write.formats import FORMATS
 
 
 class DrawGraphPass:

@@ -268,3 +268,44 @@ def test_the_documented_pass_draws_inside_qualcomms_pass_list():
     assert {each for _, each in workbook_parameters(sheets("out/qnn_000.xlsx"))} == expected
     assert "convolution" in " ".join(svg_text("out/qnn_000.svg"))
     assert str(drawn.graph) == str(capture_program(module, inputs).exported_program.graph)
+
+
+EXPORTING = """
+import os, subprocess, sys, torch
+for _ in range(int(sys.argv[1])):
+    torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
+"""
+
+
+def test_only_our_own_files_are_replaced_and_only_by_a_recording():
+    def listed():
+        return {p.name: p.read_bytes() for p in Path("stages").iterdir() if p.is_file()}
+
+    Path("job.py").write_text(EXPORTING)
+    record("job.py", "3")
+    Path("stages/03-exported.svg").write_text("my own drawing")
+    before = listed()
+    assert record("-m", "no_such_module").status == 1
+    assert listed() == before
+    record("job.py", "1")
+    first = {"01-exported.json", "01-exported.svg", "lowering.md", "lowering.xlsx"}
+    assert listed().keys() == first | {"03-exported.svg"}
+    before = listed()
+    assert "it went into" in record("job.py", "3").stderr
+    assert listed() == before
+    assert len(list(Path("stages").glob("recording-*/*.svg"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        ("subprocess.run(['false', *sys.argv, os.getcwd(), 'SECRET'], check=True)", "CalledProc"),
+        ("raise OSError(f'Cannot log in with {sys.argv[2]} from {os.getcwd()}')", "with … from …"),
+    ],
+)
+def test_no_argument_or_folder_reaches_the_reports(ending, said):
+    Path("job.py").write_text(EXPORTING + ending)
+    run = record("job.py", "1", "--token=SECRET")
+    assert said in run.ending
+    for text in (run.markdown, str(run.book), run.ending):
+        assert "SECRET" not in text and Path.cwd().parent.name not in text

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -47,26 +48,94 @@ def test_a_script_sees_and_says_what_it_would_without_us(start, ending, status):
     assert recorded.stderr.startswith(plain.stderr + "warning: No stage was seen.")
 
 
-def test_a_signal_is_the_scripts_to_handle_and_the_report_is_still_written():
+COUNT_SIGNALS = """
+import signal, sys, time
+seen = []
+signal.signal(int(sys.argv[1]), lambda *_: seen.append(1))
+print("waiting", flush=True)
+while not seen:
+    time.sleep(0.01)
+time.sleep(1.5)
+sys.exit(len(seen))
+"""
+
+
+def started(*arguments):
+    """In a process group of its own, heeding the signals that a test runner may ignore."""
+
+    def heed():
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    options = {"stdout": subprocess.PIPE, "start_new_session": True, "preexec_fn": heed}
+    process = subprocess.Popen([*RECORD, *arguments], **options)
+    assert process.stdout.readline() == b"waiting\n"
+    time.sleep(0.3)
+    return process
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_ends_the_script_and_the_report_is_still_written(number):
     Path("job.py").write_text("import time; print('waiting', flush=True); time.sleep(60)")
-    with subprocess.Popen([*RECORD, "--json", "job.py"], stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"waiting\n"
-        process.terminate()
-        assert json.loads(process.stdout.read())["exit_status"] == 128 + signal.SIGTERM
-    assert process.returncode == 128 + signal.SIGTERM
-    assert "stopped by signal 15" in Path("stages/lowering.md").read_text("utf-8")
+    with started("--json", "job.py") as process:
+        process.send_signal(number)
+        assert json.loads(process.stdout.read())["exit_status"] == 128 + number
+    assert process.returncode == 128 + number
+    assert f"stopped by signal {number:d}" in Path("stages/lowering.md").read_text("utf-8")
+    assert sorted(os.listdir("stages")) == ["lowering.md", "lowering.xlsx"]
 
 
-def test_an_earlier_recording_is_replaced_only_once_there_is_a_script():
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_the_script_gets_a_signal_once(send):
+    Path("job.py").write_text(COUNT_SIGNALS)
+    with started("job.py", str(signal.SIGINT.value)) as process:
+        send(process.pid, signal.SIGINT)
+    assert process.returncode == 1
+
+
+def test_a_second_recording_in_one_folder_is_refused():
+    Path("job.py").write_text("import time; print('waiting', flush=True); time.sleep(60)")
+    with started("job.py") as first:
+        second = run([*RECORD, "job.py"])
+        first.terminate()
+    assert (second.returncode, second.stdout) == (2, "")
+    assert "Another recording is being made" in second.stderr
+
+
+def contents(folder="stages"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_the_users_files_stay():
     Path("stages").mkdir()
-    for name in ("09-final.svg", "lowering.md", "01-notes.json"):
-        Path("stages", name).write_text("old")
+    for name in ("09-final.svg", "2024-final.json", "20241229-converted.json"):
+        Path("stages", name).write_text("mine")
+    before = contents()
     refused = run([*RECORD, "job.py"])
     assert refused.returncode == 2 and "There is no script job.py" in refused.stderr
-    assert [path.read_text() for path in Path("stages").iterdir()] == ["old"] * 3
     Path("job.py").touch()
-    assert run([*RECORD, "job.py"]).returncode == 0
-    assert sorted(os.listdir("stages")) == ["01-notes.json", "lowering.md", "lowering.xlsx"]
+    for _ in range(2):
+        assert run([*RECORD, "job.py"]).returncode == 0
+        assert contents().keys() == {*before, "lowering.md", "lowering.xlsx"}
+        assert before.items() <= contents().items()
+
+
+@pytest.mark.parametrize("name", ["lowering.md", "lowering.xlsx"])
+@pytest.mark.parametrize("kind", ["link", "own", "edited"])
+def test_a_report_that_is_not_ours_stops_it_before_the_script_runs(name, kind):
+    Path("job.py").write_text("print('ran')")
+    run([*RECORD, "job.py"])
+    report = Path("stages", name)
+    if kind == "link":
+        report.rename("elsewhere")
+        report.symlink_to("../elsewhere")
+    else:
+        report.write_bytes(report.read_bytes()[:100] + b"my notes" if kind == "edited" else b"mine")
+    before = contents()
+    refused = run([*RECORD, "job.py"])
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert f"{name} is not as record wrote it" in refused.stderr
+    assert contents() == before
 
 
 def test_a_folder_that_cannot_be_written_is_found_before_the_script_runs():

@@ -11,7 +11,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-os.mkdir("stages/01-exported.json")
+os.mkdir("stages/.torchgraphviz-recording/01-exported.json")
 model = torch.nn.Sequential(torch.nn.Linear(4, 4))
 program = torch.export.export(model, (torch.ones(1, 4),))
 quantizer = x86.X86InductorQuantizer().set_global(

@@ -8,17 +8,7 @@ import numpy as np
 import pytest
 import recipes
 import torch
-from page_kit import (
-    QUANTIZED,
-    address,
-    card,
-    column,
-    facts,
-    filtered,
-    reading,
-    tower,
-    with_scales,
-)
+from page_kit import QUANTIZED, address, card, column, facts, filtered, reading, tower, with_scales
 from playwright.sync_api import expect
 from torch import nn
 from torch.export import export

@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
-from torchgraphviz.api import FORMATS, VIEWS, draw_graph
+from torchgraphviz.api import VIEWS, draw_graph
 from torchgraphviz.cli.options import names_option, progress, size_options, weights_option
 from torchgraphviz.cli.streams import show_finding
 from torchgraphviz.ir.text import printable
+from torchgraphviz.write.formats import FORMATS
 
 _MOST_FINDINGS = 20
 

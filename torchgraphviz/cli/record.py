@@ -50,12 +50,13 @@ def command(
     if not is_module and not os.path.exists(script):
         raise OptionError(f"There is no script {script}. To run a module, put -m before its name.")
     name = script if is_module else os.path.basename(os.path.abspath(script))
-    recording = record(name, ["-m" if is_module else "--", script, *args], output)
+    recording, folder = record(name, ["-m" if is_module else "--", script, *args], output)
     for warning in recording.warnings:
         complain("warning", shortened(warning, 500))
     for line in "\n".join(summary_lines(recording)).splitlines():
         click.echo(printable(shortened(line, 300)), err=True)
-    click.echo(f"See {printable(str(output / 'lowering.md'))}", err=True)
+    if folder:
+        click.echo(f"See {printable(str(folder / 'lowering.md'))}", err=True)
     if as_json:
         click.echo(json.dumps(_as_data(recording)))
     raise click.exceptions.Exit(recording.exit_status)

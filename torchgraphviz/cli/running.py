@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
-from torchgraphviz.api import DEFAULT_FORMATS, FORMATS, write_report
+from torchgraphviz.api import DEFAULT_FORMATS, write_report
 from torchgraphviz.cli.options import progress, size_options
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.measurement import METRICS
 from torchgraphviz.run import require_torch
 from torchgraphviz.run.input_lists import with_listed_files
 from torchgraphviz.write.files import output_paths, refuse_overwriting
+from torchgraphviz.write.formats import FORMATS
 
 if TYPE_CHECKING:
     from torchgraphviz.run.model import Model

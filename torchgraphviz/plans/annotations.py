@@ -15,9 +15,7 @@ from torchao.quantization.pt2e.prepare import (
     _get_edge_or_node_to_group_id,
     _get_edge_or_node_to_qspec,
 )
-from torchao.quantization.pt2e.quantizer import (
-    SharedQuantizationSpec,
-)
+from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from torchgraphviz.ir.families import CONVOLUTIONS, KEEPS_VALUES

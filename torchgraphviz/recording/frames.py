@@ -1,10 +1,12 @@
-"""Tells the script's own code from that of the libraries which it calls."""
+"""Says where a script is and why it stopped, without repeating its arguments, paths or tokens."""
 
 import linecache
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterable
+from itertools import groupby
 from types import FrameType
 
 from torchgraphviz.ir.op import Source
@@ -18,6 +20,8 @@ _LIBRARIES = (
 )
 """ExecuTorch's examples and its LLM export are not among them, since they act for the user."""
 _PLUMBING = ("torchgraphviz.recording.", "sitecustomize.", "contextlib.", "functools.", "runpy.")
+_TEXT = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1?""")
+_LONGEST_RAISE = 12
 
 Frames = Iterable[tuple[FrameType, int]]
 """The innermost first, each with its line number."""
@@ -41,9 +45,32 @@ def script_line(frames: Frames) -> str:
     for frame, number in frames:
         file = frame.f_code.co_filename
         if not _is_in(frame, _LIBRARIES + _PLUMBING) and not file.startswith("<"):
-            code = linecache.getline(file, number).strip()
+            code = _TEXT.sub('"…"', linecache.getline(file, number)).partition("#")[0].strip()
             return str(Source(os.path.basename(file), number, code))
     return ""
+
+
+def error_text(error: BaseException) -> str:
+    """Its type, and those words of its message that stand in the `raise` statement.
+
+    The other words were filled in at run time, and may be secrets. The traceback has them all.
+    """
+    statement = ""
+    for frame, first in list(traceback.walk_tb(error.__traceback__))[-1:]:
+        for number in range(first, first + _LONGEST_RAISE):
+            statement += linecache.getline(frame.f_code.co_filename, number)
+            if statement.count("(") <= statement.count(")"):
+                break
+    spelled_out = (
+        set(re.findall(r"\w+", statement)) if statement.split()[:1] == ["raise"] else set()
+    )
+    # `traceback` copes with an exception that cannot be printed.
+    message = str(traceback.TracebackException(type(error), error, None, compact=True))
+    words = message.strip().partition("\n")[0].split()
+    kept = [word if spelled_out.issuperset(re.findall(r"\w+", word)) else "…" for word in words]
+    if not any(re.search(r"\w", word) for word in kept):
+        return type(error).__name__
+    return f"{type(error).__name__}: {' '.join(word for word, _ in groupby(kept))}"
 
 
 def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torchgraphviz.ir.lowering import HookState, HookUse
 from torchgraphviz.recording import watchers as w
-from torchgraphviz.recording.frames import script_line
+from torchgraphviz.recording.frames import error_text, script_line
 from torchgraphviz.recording.journal import Failure, read_journal
 from torchgraphviz.recording.recorder import Recorder
 
@@ -137,7 +137,7 @@ def _wrapped(recorder: Recorder, hook: Hook, original: Callable[..., Any]) -> Ca
             result = original(*args, **kwargs)
         except BaseException as error:
             if call := recorder.thread.call:
-                recorder.journal.failure = Failure(_error_text(error), call.line, call.name)
+                recorder.journal.failure = Failure(error_text(error), call.line, call.name)
             if watch:
                 watch.close()
             # Our frame is left out of the script's traceback.
@@ -158,14 +158,8 @@ def _note_error(recorder: Recorder) -> None:
         return
     with recorder.guarded("where the script stopped"):
         frames, last = list(traceback.walk_tb(error.__traceback__)), recorder.journal.failure
-        failure = Failure(_error_text(error), script_line(reversed(frames)))
+        failure = Failure(error_text(error), script_line(reversed(frames)))
         if last and any(script_line([frame]) == last.line for frame in frames):
             failure = replace(failure, line=last.line, call=last.call)
         recorder.journal.failure = replace(failure, was_caught=False)
         recorder.save()
-
-
-def _error_text(error: BaseException) -> str:
-    """Its type and first line. `traceback` copes with an exception that cannot be printed."""
-    message = str(traceback.TracebackException(type(error), error, None, compact=True))
-    return f"{type(error).__name__}: {message.strip()}".splitlines()[0].removesuffix(": ")

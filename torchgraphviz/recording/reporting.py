@@ -7,66 +7,70 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 from torchgraphviz.analysis.checks import findings_of, record_checks
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.lowering import Lowering, Recording, Stage, StageKind
+from torchgraphviz.ir.lowering import Lowering, Recording, Stage
 from torchgraphviz.loading import collector_paused, read
+from torchgraphviz.recording.folder import checksums, draft_folder, has_stages, put_in_place
 from torchgraphviz.recording.following import History
 from torchgraphviz.recording.journal import Journal, read_journal
 from torchgraphviz.recording.running import ending, run_python
 from torchgraphviz.snapshot.writing import snapshot_text
 from torchgraphviz.view.marks import finding_marks
 from torchgraphviz.write.contents import Contents
-from torchgraphviz.write.files import replacing, write_file
+from torchgraphviz.write.files import write_file
 from torchgraphviz.write.formats import write_formats
 
-_OUR_FILE = re.compile(
-    rf"\d{{2,}}-({'|'.join(get_args(StageKind))})\.(json|svg|dot)|lowering\.(md|xlsx)"
-)
 _NO_STAGES = (
     "No stage was seen. The script must export or lower a model in its own process, and not in "
     "one that it starts."
 )
+_FOLDERS = re.compile(r"""(?<![\w.])(?:[A-Za-z]:)?[\\/](?:[^\\/:'"]+[\\/])+""")
+"""The start of an absolute path, which a report that gets published must not hold."""
 
 
-def record(script: str, arguments: Sequence[str], folder: Path) -> Recording:
-    """Runs `python ARGUMENTS`. Once that has started, a failure of ours is only a warning."""
-    folder = folder.absolute()
-    _clear(folder)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        journal = Journal(str(folder), scratch)
+def record(script: str, arguments: Sequence[str], folder: Path) -> tuple[Recording, Path | None]:
+    """Runs `python ARGUMENTS`, and returns the recording with the folder that holds it, if any.
+
+    Once the script has started, a failure of ours is only a warning.
+    """
+    with (
+        draft_folder(folder) as draft,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+    ):
+        journal = Journal(str(draft.absolute()), scratch)
         journal.save()
         status = run_python(arguments, journal)
         with _warning_on_failure("read what was recorded", journal.warnings):
             journal = read_journal(journal.path)
         with collector_paused():
-            recording = _studied(script, status, journal)
-    failures: list[str] = []
+            recording = _recording_of(script, status, journal)
+        problems: list[str] = []
+        home = None
+        with _warning_on_failure("write the reports", problems):
+            if recording.stages or not has_stages(folder):
+                _write_reports(recording, draft)
+                home = put_in_place(draft, folder)
+            else:
+                problems.append(f"The earlier recording in {folder} was left as it is.")
+        if home not in (None, folder):
+            problems.append(f"Other files have the names of its stages, so it went into {home}.")
+    return replace(recording, warnings=(*recording.warnings, *problems)), home
+
+
+def _write_reports(recording: Recording, draft: Path) -> None:
     # openpyxl is imported only now, so that it takes no memory while the script runs.
     from torchgraphviz.write.lowering_markdown import lowering_markdown
     from torchgraphviz.write.lowering_workbook import write_lowering_workbook
 
-    with _warning_on_failure("write lowering.xlsx", failures):
-        write_lowering_workbook(folder / "lowering.xlsx", recording)
-    with _warning_on_failure("write lowering.md", failures):
-        write_file(folder / "lowering.md", lowering_markdown(recording))
-    return replace(recording, warnings=(*recording.warnings, *failures))
+    write_file(draft / "lowering.md", lowering_markdown(recording))
+    write_lowering_workbook(draft / "lowering.xlsx", recording, checksums(draft))
 
 
-def _clear(folder: Path) -> None:
-    """An earlier recording's stages would pass for this one's. Other files stay."""
-    with replacing(folder / "lowering.md") as draft:
-        draft.touch()  # so that an unwritable folder is found before the script runs
-    for path in folder.iterdir():
-        if _OUR_FILE.fullmatch(path.name):
-            path.unlink()
-
-
-def _studied(script: str, status: int, journal: Journal) -> Recording:
+def _recording_of(script: str, status: int, journal: Journal) -> Recording:
     history, headlines, problems = History(), {}, list(_shortfalls(journal))
     stages = [journal.stages[number] for number in sorted(journal.stages)]
     for stage in stages:
@@ -92,7 +96,7 @@ def _studied(script: str, status: int, journal: Journal) -> Recording:
         headlines=headlines,
         lowerings=tuple(lowerings),
         hooks=tuple(journal.hooks.values()),
-        warnings=tuple(problems),
+        warnings=tuple(_FOLDERS.sub("", problem) for problem in problems),
     )
 
 

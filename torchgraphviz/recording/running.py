@@ -12,6 +12,7 @@ from pathlib import Path
 from torchgraphviz.recording.journal import Journal
 
 _STARTUP = Path(__file__).absolute().with_name("startup")
+_SECONDS_TO_END = 0.5
 
 
 def run_python(arguments: Sequence[str], journal: Journal) -> int:
@@ -31,20 +32,40 @@ def run_python(arguments: Sequence[str], journal: Journal) -> int:
 
 @contextlib.contextmanager
 def _signals_left_to(script: subprocess.Popen[bytes]) -> Iterator[None]:
-    """The script decides what a signal means, and we live on to write the report."""
+    """The script gets each signal once and decides what it means. We live on to write the report.
+
+    A terminal signals the whole process group, script included, and `kill` signals us alone. An
+    idle process in the group tells the two apart: it ends only in the first case.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = {
-        # A terminal sends Ctrl-C to the script as well.
-        signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
-        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: script.terminate()),
-    }
+    idlers = [_start_idler()]
+
+    def pass_on(number: int, _: object) -> None:
+        try:
+            idlers[-1].wait(_SECONDS_TO_END)
+            idlers.append(_start_idler())
+        except subprocess.TimeoutExpired:
+            script.send_signal(number)
+
+    wanted = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    # What the caller ignores, as nohup does, stays ignored.
+    heeded = [number for number in wanted if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, pass_on) for number in heeded}
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        for idler in idlers:
+            idler.communicate()
+
+
+def _start_idler() -> subprocess.Popen[bytes]:
+    """It waits for its input to close, and so never outlives us."""
+    command = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 
 def ending(status: int, journal: Journal) -> str:

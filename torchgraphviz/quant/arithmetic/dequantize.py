@@ -4,13 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import takewhile
 
 from torchgraphviz.ir.dtypes import is_narrow, is_real
-from torchgraphviz.ir.families import (
-    CONVERSIONS,
-    KEEPS_VALUES,
-    LAYERS,
-    PRODUCTS,
-    REARRANGING,
-)
+from torchgraphviz.ir.families import CONVERSIONS, KEEPS_VALUES, LAYERS, PRODUCTS, REARRANGING
 from torchgraphviz.ir.op import Argument, Op, Ref
 from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.quant.arithmetic.affine import ARITHMETIC, Affine, after, whole_bounds

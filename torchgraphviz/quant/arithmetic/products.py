@@ -4,11 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchgraphviz.ir.dtypes import is_narrow
-from torchgraphviz.ir.families import (
-    CONVOLUTIONS,
-    REARRANGING,
-    axes_of,
-)
+from torchgraphviz.ir.families import CONVOLUTIONS, REARRANGING, axes_of
 from torchgraphviz.ir.op import Argument, Op, Ref
 from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.quant.arithmetic.affine import Affine
