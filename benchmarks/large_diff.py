@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 import torchgraphviz as tgv
-from torchgraphviz.ir.encoding import Encoding, frozen_numbers
+from torchgraphviz.ir import Encoding
+from torchgraphviz.ir.encoding import frozen_numbers
 
 WIDTH, GROUP = 4096, 32
 SCALES = WIDTH * WIDTH // GROUP

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from torchgraphviz.analysis.checks import record_checks
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.values import Values
+from torchgraphviz.checks import record_checks
+from torchgraphviz.ir import Encoding, Values
 from torchgraphviz.snapshot.writing import snapshot_text
 
 

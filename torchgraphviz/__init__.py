@@ -2,19 +2,17 @@
 
 from torchgraphviz.api import draw_graph
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
-from torchgraphviz.ir.blame import Blame
-from torchgraphviz.ir.difference import Difference
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import Measurement
-from torchgraphviz.ir.verification import Verification
+from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.loading import read
 from torchgraphviz.passes import DrawGraphPass
 from torchgraphviz.plans import Plan, suggest
-from torchgraphviz.report import Report
-from torchgraphviz.review import check, diff, write_diff
+from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.difference import Difference
+from torchgraphviz.results.measurement import Measurement
+from torchgraphviz.results.report import Report
+from torchgraphviz.results.verification import Verification
+from torchgraphviz.review import check, diff, verify, write_diff
 from torchgraphviz.run import blame, extract, measure
-from torchgraphviz.verifying import verify
 
 __all__ = [
     "Blame",

@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from torchgraphviz.analysis.checks import run_checks
 from torchgraphviz.analysis.coverage import headline
+from torchgraphviz.checks import run_checks
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.blame import Blame
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import Measurement, Metric
+from torchgraphviz.ir import Graph
 from torchgraphviz.loading import DataFiles, collector_paused, data_paths, read
-from torchgraphviz.report import Report
+from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.measurement import Measurement, Metric
+from torchgraphviz.results.report import Report
 from torchgraphviz.view.focus import select
-from torchgraphviz.view.marks import finding_marks
+from torchgraphviz.view.picture import finding_marks
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.files import output_paths, refuse_overwriting
 from torchgraphviz.write.formats import FORMATS as FORMATS
@@ -129,16 +129,16 @@ def write_report(
     findings = run_checks(graph, ignore, measurement)
     summary, marks = headline(graph, findings), finding_marks(findings)
     if measurement:
-        from torchgraphviz.view.error_marks import error_marks
-        from torchgraphviz.write.error_sheet import add_error_sheet
+        from torchgraphviz.view.marks import error_marks
+        from torchgraphviz.write.measured_sheets import add_error_sheet
 
         marks += error_marks(measurement)
         more_sheets = [*more_sheets, partial(add_error_sheet, graph=graph, measurement=measurement)]
         summary += f" · output {measurement.score}" if measurement.score else ""
         summary += " · error measured on random data" if measurement.is_random else ""
     if blame:
-        from torchgraphviz.view.error_marks import blame_marks
-        from torchgraphviz.write.blame_sheet import add_blame_sheets
+        from torchgraphviz.view.marks import blame_marks
+        from torchgraphviz.write.measured_sheets import add_blame_sheets
 
         marks += blame_marks(blame)
         more_sheets = [*more_sheets, partial(add_blame_sheets, blame=blame)]

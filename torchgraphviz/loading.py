@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
-from torchgraphviz.analysis.storage import with_scale_parts
+from torchgraphviz.analysis.cost import with_scale_parts
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir import Graph
 from torchgraphviz.quant import recognise
 from torchgraphviz.readers.assemble import Assembly
 from torchgraphviz.readers.files import ONLY_FOR_PTE, read_file
@@ -34,7 +34,7 @@ def read(
     with collector_paused():
         graph = _graph_of(program, data_paths(weights))
         if names is not None:
-            from torchgraphviz.analysis.shipped.names import with_names
+            from torchgraphviz.compare.shipped_names import with_names
 
             graph = with_names(graph, _graph_of(names))
         return bind_sizes(graph, sizes)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchgraphviz.api import DEFAULT_FORMATS, draw_graph
 from torchgraphviz.errors import TorchGraphvizWarning
-from torchgraphviz.report import Report
+from torchgraphviz.results.report import Report
 from torchgraphviz.write.files import output_paths
 from torchgraphviz.write.formats import FORMATS
 

@@ -10,12 +10,10 @@ from typing import Any
 from graphviz import Digraph
 
 from torchgraphviz.api import write_report
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Graph, Tensor
 from torchgraphviz.loading import read
 from torchgraphviz.readers.qnn import listed_tensors
-from torchgraphviz.write.sheet_rows import MAX_CELL_CHARACTERS
-from torchgraphviz.write.sheets import Book, Column
+from torchgraphviz.write.sheets import MAX_CELL_CHARACTERS, Book, Column
 
 __all__ = ["DrawGraph"]
 

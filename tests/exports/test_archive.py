@@ -22,9 +22,11 @@ from torch.export import export
 from torch.export.pt2_archive._package import package_pt2
 
 import torchgraphviz as tgv
-from torchgraphviz.analysis.checks import run_checks
+from torchgraphviz.checks import run_checks
 from torchgraphviz.errors import ReadError
-from torchgraphviz.readers import archive_graph, archive_schema, archive_weights
+from torchgraphviz.readers.pt2 import graph as archive_graph
+from torchgraphviz.readers.pt2 import schema as archive_schema
+from torchgraphviz.readers.pt2 import weights as archive_weights
 
 # torch refuses these: graph modules, wrappers, delegates, out variants and lists from edge ops.
 SAVABLE = [name for name in recipes.RECIPES if name.endswith("_ep")]
@@ -132,7 +134,7 @@ def test_vocabulary_is_torchs():
 
 def test_edge_argument_names_are_torchs():
     recipes.built("edge_manager")  # registers the ops
-    for target, names in archive_graph._edge_arguments().items():
+    for target, names in archive_graph.edge_arguments().items():
         namespace, name, overload = target.split(".")
         op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
         assert names == tuple(argument.name for argument in op._schema.arguments)

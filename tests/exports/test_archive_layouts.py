@@ -13,8 +13,8 @@ from executorch.exir.serde import export_serialize
 from torch.export import export
 
 import torchgraphviz as tgv
-from torchgraphviz.readers.archive import weights_without_data
-from torchgraphviz.readers.archive_schema import DTYPES
+from torchgraphviz.readers.pt2 import weights_without_data
+from torchgraphviz.readers.pt2.schema import DTYPES
 
 
 def assert_same(program, path):

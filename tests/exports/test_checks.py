@@ -15,12 +15,11 @@ from hypothesis import strategies as st
 from recipes import Fn
 
 from torchgraphviz import draw_graph, read
-from torchgraphviz.analysis.checks import RULES, run_checks, usage
+from torchgraphviz.checks import RULES, run_checks
+from torchgraphviz.checks import weights as usage
 from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.values import Values
+from torchgraphviz.ir import Encoding, Tensor, Values
 from torchgraphviz.review import check
 from torchgraphviz.run import measure
 

@@ -14,7 +14,7 @@ from pte_evidence import PACKAGE, compare_xnnpack_scales, deserialized
 
 import torchgraphviz as tgv
 from torchgraphviz.readers.pte.flatbuffer import schemas
-from torchgraphviz.readers.pte.kernels import argument_names
+from torchgraphviz.readers.pte.values import argument_names
 
 pytestmark = pytest.mark.xdist_group("pte")
 FILES = Path(__file__).parents[1] / "files" / "pte"

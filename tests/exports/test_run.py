@@ -22,7 +22,7 @@ from torch.export import Dim, export
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
-from torchgraphviz.run.sources import opened
+from torchgraphviz.run.model import opened
 
 (IMAGE,) = IMAGES[0]
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import export
 
 import torchgraphviz as tgv
-from torchgraphviz.analysis.checks import run_checks
+from torchgraphviz.checks import run_checks
 
 qd = torch.ops.quantized_decomposed
 

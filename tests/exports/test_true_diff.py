@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from torchao import quantization as ao
 
 import torchgraphviz as tgv
-from torchgraphviz.match import match_changes, match_values
+from torchgraphviz.compare.pairing import match_changes
+from torchgraphviz.compare.values import match_values
 
 SEQUENCE = f.data(2, 4, 8)
 

@@ -20,7 +20,7 @@ import torchgraphviz as tgv
 from torchgraphviz.analysis.cost import op_costs, total_cost
 from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError, ReadError
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Tensor
 
 SNAPSHOT = committed.SMALL_SNAPSHOT
 ARCHIVES = committed.ARCHIVES

@@ -11,7 +11,7 @@ import saved
 
 import torchgraphviz as tgv
 from torchgraphviz.errors import ReadError
-from torchgraphviz.ir.storage import Arena, MemoryPlan, Part, Slot
+from torchgraphviz.ir.graph import Arena, MemoryPlan, Part, Slot
 
 VERSION_1 = committed.SMALL_SNAPSHOT
 

@@ -9,7 +9,7 @@ import pytest
 
 import torchgraphviz as tgv
 from torchgraphviz.view.choose import coarsest_picture, pictures
-from torchgraphviz.view.marks import Mark
+from torchgraphviz.view.picture import Mark
 
 
 def ancestors(graph):

@@ -19,7 +19,7 @@ from torchgraphviz import draw_graph, read
 from torchgraphviz.ir.text import printable
 from torchgraphviz.review import check, diff
 from torchgraphviz.run import measure
-from torchgraphviz.write.diff_markdown import diff_markdown
+from torchgraphviz.write.diff_text import diff_markdown
 from torchgraphviz.write.markdown import model_markdown
 from torchgraphviz.write.markdown_parts import code, table, text
 

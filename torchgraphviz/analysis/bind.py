@@ -8,11 +8,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from torchgraphviz.errors import OptionError, ReadError
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.graph import Graph, near_matches
-from torchgraphviz.ir.op import Operand
-from torchgraphviz.ir.sizes import Size, Symbol, substitute, symbols_in
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Encoding, Graph, Operand, Size, Tensor
+from torchgraphviz.ir.graph import near_matches
+from torchgraphviz.ir.sizes import Symbol, substitute, symbols_in
 from torchgraphviz.ir.text import shape_text
 
 Sizes = Mapping[str, int | Sequence[int]]

@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchgraphviz.analysis.cost import macs_of, may_multiply
-from torchgraphviz.analysis.storage import has_delegate
-from torchgraphviz.ir.finding import SEVERITIES, Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.listing import backend_of
-from torchgraphviz.ir.op import Op
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.analysis.cost import has_delegate, macs_of, may_multiply
+from torchgraphviz.ir import Finding, Graph, Op, Tensor
+from torchgraphviz.ir.finding import SEVERITIES
+from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted
 from torchgraphviz.ir.weights import packed_bytes
 

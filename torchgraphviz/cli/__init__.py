@@ -1,4 +1,4 @@
-"""The command line. Each command is the `command` of a module here, loaded only when needed.
+"""The command line. A command's module is loaded only when it is needed.
 
 In: arguments. Out: results on standard output, files, and an exit status. This file turns every
 error into one line and a status, so the commands simply raise.
@@ -16,18 +16,14 @@ from torchgraphviz.cli.streams import complain, prepare_streams
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
 from torchgraphviz.loading import collector_paused
 
-COMMANDS = (
-    "draw",
-    "dump",
-    "check",
-    "diff",
-    "verify",
-    "extract",
-    "run",
-    "measure",
-    "blame",
-    "record",
-)
+COMMANDS = {
+    **dict.fromkeys(["draw", "dump"], "draw"),
+    **dict.fromkeys(["check", "diff", "verify"], "review"),
+    **dict.fromkeys(["extract", "run"], "run"),
+    **dict.fromkeys(["measure", "blame"], "measure"),
+    "record": "record",
+}
+"""The module of each."""
 _BRIEF_COMMANDS = ("dump", "check", "diff")
 """They hold one or two large graphs and make no garbage worth collecting."""
 _COULD_NOT, _INTERRUPTED = 2, 130
@@ -40,7 +36,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        module = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:

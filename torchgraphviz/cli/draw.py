@@ -1,16 +1,35 @@
-"""`torchgraphviz draw`."""
+"""The commands that show one model: `draw` and `dump`."""
 
 from typing import Any
 
 import click
 
+from torchgraphviz.analysis.bind import Sizes
+from torchgraphviz.analysis.cost import (
+    NOT_PLANNED,
+    Cost,
+    arena_bytes,
+    bytes_by_kind,
+    has_delegate,
+    module_costs,
+    op_costs,
+    total_cost,
+    with_live_bytes,
+)
 from torchgraphviz.api import VIEWS, draw_graph
-from torchgraphviz.cli.options import names_option, progress, size_options, weights_option
-from torchgraphviz.cli.streams import show_finding
-from torchgraphviz.ir.text import printable
+from torchgraphviz.cli.options import names_option, size_options, weights_option
+from torchgraphviz.cli.streams import progress, show_finding
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir import Graph
+from torchgraphviz.ir.graph import aligned, listing
+from torchgraphviz.ir.text import counted, printable, type_text
+from torchgraphviz.loading import read
+from torchgraphviz.view.focus import select
 from torchgraphviz.write.formats import FORMATS
 
 _MOST_FINDINGS = 20
+_COST_COLUMNS = ("MACs", "parameter bytes")
+_MEMORY_COLUMNS = ("id", "name", "graph", "arena", "address", "bytes", "first", "last", "type")
 
 
 @click.command("draw")
@@ -60,7 +79,7 @@ _MOST_FINDINGS = 20
     help="How long one Graphviz layout may take.",
 )
 @click.option("--title", help="The heading of every file, in place of the model's name.")
-def command(model: str, output: str, formats: tuple[str, ...], **options: Any) -> None:
+def draw_command(model: str, output: str, formats: tuple[str, ...], **options: Any) -> None:
     """Write a diagram and a workbook of scales.
 
     \b
@@ -79,3 +98,97 @@ def command(model: str, output: str, formats: tuple[str, ...], **options: Any) -
         click.echo(f"... and {rest:,} more, which `torchgraphviz check` lists.")
     for path in report.files.values():
         click.echo(printable(f"Wrote {path}"))
+
+
+@click.command("dump")
+@click.argument("model")
+@click.option(
+    "--focus", help="Only a module path or glob, a name, an id, an op type or source text."
+)
+@click.option("--cost", is_flag=True, help="Add MACs and parameter bytes, per op and per module.")
+@click.option("--memory", is_flag=True, help="List a .pte's memory plan and its size instead.")
+@names_option
+@weights_option
+@size_options
+def dump_command(
+    model: str,
+    focus: str | None,
+    cost: bool,
+    memory: bool,
+    names: str | None,
+    weights: tuple[str, ...],
+    sizes: Sizes,
+) -> None:
+    """List the ops, with their ids, shapes and encodings.
+
+    \b
+    Examples:
+      torchgraphviz dump model.pt2
+      torchgraphviz dump model.pt2 --focus rotary
+      torchgraphviz dump model.pt2 --cost --set x_dim0=4
+      torchgraphviz dump model.pte --memory --names model.etrecord
+    """
+    if cost and memory:
+        raise OptionError("--cost and --memory give different tables. Ask for one at a time.")
+    with progress(f"Reading {model}"):
+        graph = read(model, sizes=sizes, names=names, weights=weights)
+    shown = {*graph.op, *graph.tensor} if focus is None else select(graph, focus)
+    if memory:
+        click.echo(_memory_text(graph, shown))
+        return
+    rows = listing(graph, shown)
+    click.echo(_with_costs(rows, graph, shown) if cost else aligned(rows))
+    for symbol in graph.symbols:
+        click.echo(printable(str(symbol)))
+
+
+def _with_costs(rows: list[list[str]], graph: Graph, shown: set[str]) -> str:
+    costs = op_costs(graph, shown)
+    cells = [_COST_COLUMNS, *(_cells(costs.get(row[0], Cost())) for row in rows[1:])]
+    by_op = [[*row[:-1], *added, row[-1]] for row, added in zip(rows, cells, strict=True)]
+    whole = total_cost(costs.values())
+    by_module = [[path, *_cells(cost)] for path, cost in module_costs(graph, costs).items()]
+    by_module = [row for row in by_module if any(row[1:])]
+    notes = ""
+    if whole.uncounted:
+        notes += f"\n? marks {counted(whole.uncounted, 'op')} whose MACs are unknown."
+    if any(scope.kind in ("branch", "loop") for scope in graph.scopes):
+        notes += "\nEvery branch and loop body is counted once."
+    totals = aligned([["module", *_COST_COLUMNS], *by_module, ["total", *_cells(whole)]])
+    return f"{aligned(by_op)}\n\n{totals}{notes}"
+
+
+def _cells(cost: Cost) -> tuple[str, str]:
+    macs = f"{cost.macs:,}" if isinstance(cost.macs, int) else cost.macs
+    stored = (f"{dtype} {count:,}" for dtype, count in cost.parameter_bytes.items())
+    return " + ".join(filter(None, (macs, "?" if cost.uncounted else ""))), "; ".join(stored)
+
+
+def _memory_text(graph: Graph, shown: set[str]) -> str:
+    if graph.memory is None:
+        raise OptionError(
+            f"{graph.name} has no memory plan, since only a .pte has one. Pass the .pte that "
+            "to_executorch() gives, or use --cost."
+        )
+    slots, rows = with_live_bytes(graph.memory), [list(_MEMORY_COLUMNS)]
+    for slot, _ in slots:
+        if (tensor := graph.tensor[slot.tensor]).id in shown or tensor.op_id in shown:
+            numbers = slot.arena, slot.address, slot.bytes, slot.first, slot.last
+            cells = tensor.id, tensor.name, slot.method, *(f"{n:,}" for n in numbers)
+            rows.append([*cells, type_text(tensor)])
+    lines = []
+    for method, size in arena_bytes(graph.memory).items():
+        arenas = counted(sum(arena.method == method for arena in graph.memory.arenas), "arena")
+        own = ((alive, slot.first) for slot, alive in slots if slot.method == method)
+        peak, position = max(own, key=lambda each: each[0], default=(0, 0))
+        lines.append(
+            f"{method} needs {size:,} bytes in {arenas}. "
+            f"At most {peak:,} are alive, at instruction {position:,}."
+        )
+    if has_delegate(graph):
+        lines.append(f"{NOT_PLANNED}: its inner tensors and packed weights come on top.")
+    for file in dict.fromkeys(part.file for part in graph.parts):
+        kinds = bytes_by_kind(part for part in graph.parts if part.file == file)
+        shares = ", ".join(f"{kind} {size:,}" for kind, size in kinds)
+        lines.append(f"{file} has {sum(size for _, size in kinds):,} bytes: {shares}.")
+    return "\n".join([aligned(rows), "", *map(printable, lines)])

@@ -1,4 +1,4 @@
-"""`torchgraphviz measure`."""
+"""The commands that find a model's error: `measure` and `blame`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,23 +7,36 @@ import click
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.analysis.coverage import packed_size
-from torchgraphviz.cli import running
+from torchgraphviz.cli.options import (
+    TRUST,
+    Ranges,
+    batches_for,
+    input_options,
+    json_fields,
+    json_text,
+    load_model,
+    report_options,
+    require_one_source,
+    require_report_options,
+    write_files,
+)
+from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.measurement import Measurement, plain_text
 from torchgraphviz.ir.text import bytes_text, counted
+from torchgraphviz.results.measurement import Measurement, plain_text
 from torchgraphviz.run import measure_each
 
 
-@click.command("measure", epilog=running.TRUST)
+@click.command("measure", epilog=TRUST)
 @click.argument("paths", nargs=-1, required=True, metavar="MODEL...")
-@running.input_options
-@running.report_options
-def command(
+@input_options
+@report_options
+def measure_command(
     paths: list[str],
     files: list[Path],
     is_random: bool,
     seed: int,
-    ranges: running.Ranges,
+    ranges: Ranges,
     method: str | None,
     sizes: Sizes,
     count: int | None,
@@ -45,22 +58,22 @@ def command(
       torchgraphviz measure model.pt2 --inputs a.npz --inputs b.npz -o out/error
       torchgraphviz measure int4.pt2 int8.pt2 --inputs x.npz --reference float.pt2 --metric kl
     """
-    running.require_one_source(files, is_random, ranges)
-    running.require_report_options(count, is_random, output, formats, [*paths, reference], files)
+    require_one_source(files, is_random, ranges)
+    require_report_options(count, is_random, output, formats, [*paths, reference], files)
     if len(paths) > 1 and output is not None:
         raise OptionError("-o draws one model. Give one, or redirect the table to a file.")
     if len(paths) > 1 and reference is None:
         raise OptionError("Several models need one thing to be compared with. Give --reference.")
-    models = [running.load_model(path, method, sizes) for path in paths]
-    batches = running.batches_for(models[0], files, count, seed, ranges)
+    models = [load_model(path, method, sizes) for path in paths]
+    batches = batches_for(models[0], files, count, seed, ranges)
     found = measure_each(models, batches, reference=reference, metric=metric)
     if len(paths) > 1:
         rows = list(zip(paths, (packed_size(model.graph) for model in models), found, strict=True))
         click.echo(_json(rows) if as_json else _table(rows))
         return
-    click.echo(running.json_text(running.json_fields(found[0])) if as_json else found[0].text())
+    click.echo(json_text(json_fields(found[0])) if as_json else found[0].text())
     if output is not None:
-        running.write_files(models[0], output, formats, measurement=found[0], title=title)
+        write_files(models[0], output, formats, measurement=found[0], title=title)
 
 
 _Row = tuple[str, int | None, Measurement]
@@ -68,10 +81,9 @@ _Row = tuple[str, int | None, Measurement]
 
 def _json(rows: Sequence[_Row]) -> str:
     models = [
-        {"model": path, "packed_bytes": size, **running.json_fields(found)}
-        for path, size, found in rows
+        {"model": path, "packed_bytes": size, **json_fields(found)} for path, size, found in rows
     ]
-    return running.json_text({"models": models})
+    return json_text({"models": models})
 
 
 def _table(rows: Sequence[_Row]) -> str:
@@ -89,3 +101,62 @@ def _table(rows: Sequence[_Row]) -> str:
         )
     heading = f"{counted(len(rows), 'model')} against the reference, on {rows[0][2].data_text}."
     return plain_text([heading], table, [])
+
+
+@click.command("blame", epilog=TRUST, short_help="Name the tensors that hurt the output, and why.")
+@click.argument("path", metavar="MODEL")
+@input_options
+@report_options
+@click.option(
+    "--top",
+    default=10,
+    type=click.IntRange(1),
+    metavar="N",
+    help="How many to explain; 10 by default.",
+)
+def blame_command(
+    path: str,
+    files: list[Path],
+    is_random: bool,
+    seed: int,
+    ranges: Ranges,
+    method: str | None,
+    sizes: Sizes,
+    count: int | None,
+    reference: str | None,
+    metric: str | None,
+    as_json: bool,
+    output: str | None,
+    formats: str | None,
+    title: str | None,
+    top: int,
+) -> None:
+    """Rank the quantized activations and weights by what each does to the output, and say why.
+
+    Ctrl-C prints what is known so far.
+
+    \b
+    Examples:
+      torchgraphviz blame model.pt2 --inputs x.npz -o out/blame
+      torchgraphviz blame llm.pt2 --inputs tokens.npz --reference float.pt2 --metric kl
+    """
+    require_one_source(files, is_random, ranges)
+    require_report_options(count, is_random, output, formats, [path, reference], files)
+    model = load_model(path, method, sizes)
+    from torchgraphviz.run.blaming import BlameSearch
+    from torchgraphviz.run.reference import opened_reference
+
+    with progress("Preparing"):
+        search = BlameSearch(model, opened_reference(reference, model), metric, top, progress=None)
+    try:
+        search.run(batches_for(model, files, count, seed, ranges))
+    except KeyboardInterrupt:
+        click.echo(_text(search.result(), as_json))
+        raise
+    click.echo(_text(found := search.result(), as_json))
+    if output is not None:
+        write_files(model, output, formats, blame=found, title=title)
+
+
+def _text(found: object, as_json: bool) -> str:
+    return json_text(json_fields(found)) if as_json else repr(found)

@@ -1,21 +1,31 @@
-"""What the commands share."""
+"""The options that several commands share, and what they load."""
 
-import contextlib
 import functools
+import json
+import math
 import re
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from torchgraphviz.analysis.bind import Sizes, bind_sizes
+from torchgraphviz.api import DEFAULT_FORMATS, write_report
+from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.text import printable, shortened
+from torchgraphviz.readers.files import with_listed_files
+from torchgraphviz.results.measurement import METRICS
+from torchgraphviz.run import require_torch
+from torchgraphviz.write.files import output_paths, refuse_overwriting
+from torchgraphviz.write.formats import FORMATS
+
+if TYPE_CHECKING:
+    from torchgraphviz.run.model import LiveProgram, Model
+    from torchgraphviz.run.signature import Inputs
 
 _NUMBER = "[0-9]{1,19}"
-_QUIET_SECONDS = 0.5
 
 weights_option = click.option(
     "--weights",
@@ -27,6 +37,18 @@ names_option = click.option(
     "--names",
     metavar="FILE",
     help="Give a .pte its module paths and source lines, from an ETRecord, a .pt2 or a snapshot.",
+)
+TRUST = (
+    "This command loads the model with torch, and running a model file trusts it: the file can "
+    "run any code on this computer. draw and dump never do, nor check and diff without inputs."
+)
+Ranges = dict[str, tuple[float, float]]
+JSON_INFINITY = 999.0
+"""Stands for an infinite SQNR, which JSON cannot hold, and sorts and compares as that would."""
+_RANDOM_BATCHES = 4
+
+metric_option = click.option(
+    "--metric", type=click.Choice(METRICS), help="What to judge the output by; sqnr by default."
 )
 
 
@@ -59,31 +81,6 @@ def size_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return with_sizes
 
 
-@contextlib.contextmanager
-def progress(text: str) -> Iterator[None]:
-    """Shows the text and the seconds so far on a terminal's standard error, if the work is long."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield
-        return
-    done, start = threading.Event(), time.monotonic()
-
-    def tick() -> None:
-        line = ""
-        while not done.wait(_QUIET_SECONDS):
-            line = f"{shortened(printable(text), 60)}... {time.monotonic() - start:.0f} s"
-            click.echo(f"\r{line}", nl=False, err=True)
-        if line:
-            click.echo(f"\r{' ' * len(line)}\r", nl=False, err=True)
-
-    ticker = threading.Thread(target=tick, daemon=True)
-    ticker.start()
-    try:
-        yield
-    finally:
-        done.set()
-        ticker.join()
-
-
 def _setting(text: str) -> tuple[str, int]:
     if not (found := re.fullmatch(f"([^=]+)=({_NUMBER})", text.replace(" ", ""))):
         raise OptionError(f"--set takes a name and a whole number, such as batch=4, not {text!r}.")
@@ -95,3 +92,156 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not (found := re.fullmatch(pattern, text.replace(" ", ""))):
         raise OptionError(f"--shape takes an input and its sizes, such as x=1,3,8,8, not {text!r}.")
     return found[1], tuple(map(int, re.findall(_NUMBER, found[2])))
+
+
+def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Passes the command `files`, `is_random`, `seed`, `ranges`, `method` and `sizes`."""
+    options: list[Callable[..., Any]] = [
+        click.option(
+            "--inputs",
+            "files",
+            multiple=True,
+            type=Path,
+            metavar="X.npz",
+            help="Arrays named after the inputs, or in order: .npz, .npy, .pt, .safetensors, "
+            "or a .raw file or .txt list of them.",
+        ),
+        click.option("--random", "is_random", is_flag=True, help="Use seeded random inputs."),
+        click.option(
+            "--seed",
+            default=0,
+            type=click.IntRange(0, 2**63 - 1),
+            metavar="N",
+            help="For --random.",
+        ),
+        click.option(
+            "--range",
+            "ranges",
+            multiple=True,
+            metavar="INPUT=LO..HI",
+            callback=lambda _context, _option, texts: dict(map(_range, texts)),
+            help="Draw a random input from LO to HI, both included. Repeatable.",
+        ),
+        click.option("--method", help="Which one to run, if the file holds several."),
+        size_options,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def report_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Passes `count`, `reference`, `metric`, `as_json`, `output`, `formats` and `title`."""
+    options: list[Callable[..., Any]] = [
+        click.option(
+            "--batches",
+            "count",
+            type=click.IntRange(1),
+            help=f"How many random batches; {_RANDOM_BATCHES} by default.",
+        ),
+        click.option("--reference", metavar="FLOAT", help="The float model, to compare with."),
+        metric_option,
+        click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+        click.option(
+            "-o", "--output", metavar="STEM", help="Also write the shaded diagram and workbook."
+        ),
+        click.option("-f", "--formats", metavar="svg,xlsx", help="For -o, as in the draw command."),
+        click.option("--title", help="For -o: the heading, in place of the model's name."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def require_report_options(
+    count: int | None,
+    is_random: bool,
+    output: str | None,
+    formats: str | None,
+    models: Sequence[str | None],
+    files: Sequence[Path],
+) -> None:
+    """Mistakes are found before the long work starts."""
+    if count and not is_random:
+        raise OptionError("--batches is for random inputs. Leave it out, or use --random.")
+    if output is not None:
+        read = [*models, *with_listed_files(files)]
+        refuse_overwriting(output_paths(output, formats, FORMATS, DEFAULT_FORMATS).values(), read)
+    elif formats:
+        raise OptionError("--formats is for the files that -o writes. Give -o STEM as well.")
+
+
+def write_files(model: "Model", output: str, formats: str | None, **shown: Any) -> None:
+    with progress("Drawing"):
+        report = write_report(
+            bind_sizes(model.graph, model.signature.sizes), output, formats, **shown
+        )
+    click.echo(f"Wrote {', '.join(map(str, report.files.values()))}", err=True)
+
+
+def require_one_source(files: Sequence[Path], is_random: bool, ranges: Ranges) -> None:
+    if bool(files) == is_random:
+        raise OptionError("Give either --inputs X.npz or --random.")
+    if ranges and not is_random:
+        raise OptionError("--range is for random inputs. Leave it out, or use --random.")
+    for path in files:
+        if not path.is_file():
+            raise OptionError(f"There is no file {path}. Write the inputs with numpy.savez.")
+
+
+def load(path: str) -> "LiveProgram":
+    require_torch()
+    with progress(f"Loading {path}"):
+        from torchgraphviz.run.model import opened
+
+        return opened(path)
+
+
+def load_model(path: str, method: str | None, sizes: Sizes) -> "Model":
+    source = load(path)
+    from torchgraphviz.run.model import Model
+
+    model = Model(source, method)
+    model.signature.sizes = sizes
+    return model
+
+
+def batches_for(
+    model: "Model", files: Sequence[Path], count: int | None, seed: int, ranges: Ranges
+) -> Iterable["Inputs"]:
+    """The batches in the files, read as they are needed, or else random ones."""
+    from torchgraphviz.run.arrays import batches_in
+    from torchgraphviz.run.random_inputs import RandomBatches
+
+    if not files:
+        return RandomBatches(model, count or _RANDOM_BATCHES, seed, ranges)
+    return (batch for path in files for batch in batches_in(path, model.signature))
+
+
+def json_fields(result: Any) -> dict[str, Any]:
+    """The fields of a dataclass, with stand-ins for the numbers that JSON cannot hold."""
+
+    def finite(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(fields)
+        for name, value in fields:
+            if isinstance(value, float) and not math.isfinite(value):
+                is_sqnr = name.endswith("_db") or (name == "value" and found["name"] == "sqnr")
+                found[name] = math.copysign(JSON_INFINITY, value) if is_sqnr else str(value)
+        return found
+
+    return asdict(result, dict_factory=finite)
+
+
+def json_text(fields: object) -> str:
+    return json.dumps(fields, indent=1, allow_nan=False)
+
+
+def _range(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, ends = text.partition("=")
+    try:
+        low, high = map(float, ends.split(".."))
+    except ValueError:
+        low = high = math.nan
+    if not -1e38 <= low <= high <= 1e38:
+        raise OptionError(f"--range takes an input and its ends, such as x=-1..1, not {text!r}.")
+    return name, (low, high)

@@ -8,10 +8,9 @@ import click
 
 from torchgraphviz.cli.streams import complain
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.lowering import Recording
 from torchgraphviz.ir.text import printable, shortened
 from torchgraphviz.recording.reporting import record
-from torchgraphviz.write.lowering_facts import firsts, followed, summary_lines
+from torchgraphviz.results.lowering import Recording, firsts, followed, summary_lines
 
 _FIRSTS = "first_move", "first_fallback", "first_finding"
 
@@ -34,7 +33,7 @@ _FIRSTS = "first_move", "first_fallback", "first_finding"
 @click.option("--json", "as_json", is_flag=True, help="Print a last line of JSON.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def command(
+def record_command(
     output: Path, is_module: bool, as_json: bool, script: str, args: tuple[str, ...]
 ) -> None:
     """Run SCRIPT as Python would, and write a snapshot and a diagram of each stage that it makes.

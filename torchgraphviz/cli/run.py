@@ -1,4 +1,4 @@
-"""`torchgraphviz run`."""
+"""The commands that give a model's values: `run` and `extract`."""
 
 from itertools import islice
 from pathlib import Path
@@ -8,23 +8,26 @@ import click
 import numpy as np
 
 from torchgraphviz.analysis.bind import Sizes
-from torchgraphviz.cli.options import progress
-from torchgraphviz.cli.running import (
+from torchgraphviz.cli.options import (
     TRUST,
     Ranges,
     batches_for,
     input_options,
+    load,
     load_model,
     require_one_source,
+    size_options,
 )
+from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.listing import aligned
-from torchgraphviz.ir.text import counted, number_text, printable, shape_text
-from torchgraphviz.run.input_lists import with_listed_files
-from torchgraphviz.write.files import refuse_overwriting
+from torchgraphviz.ir.graph import aligned
+from torchgraphviz.ir.text import counted, number_text, printable, shape_text, type_text
+from torchgraphviz.loading import read
+from torchgraphviz.readers.files import with_listed_files
+from torchgraphviz.write.files import refuse_overwriting, replacing
 
 if TYPE_CHECKING:
-    from torchgraphviz.run.golden import Expectation
+    from torchgraphviz.run.inspecting import Expectation
     from torchgraphviz.run.model import Model
 
 _SHOWN_VALUES = 6
@@ -55,7 +58,7 @@ _TOLERANCE = click.FloatRange(0)
     help="Absolute tolerance of --expect; by default one step of a quantized tensor, else 1e-5.",
 )
 @click.option("--profile", is_flag=True, help="Add the time per op and per module.")
-def command(
+def run_command(
     path: str,
     files: list[Path],
     is_random: bool,
@@ -81,18 +84,18 @@ def command(
     require_one_source(files, is_random, ranges)
     refuse_overwriting([output], [path, *with_listed_files([*files, expect])])
     model = load_model(path, method, sizes)
-    from torchgraphviz.run import arrays, golden, profiling, recording
+    from torchgraphviz.run import arrays, inspecting
 
     if output:
         arrays.require_writable(output)
     inputs, *more = islice(model.signature.batches(batches_for(model, files, 1, seed, ranges)), 2)
     if more:
         raise OptionError("run takes one batch. Give --inputs once, with one batch in it.")
-    named = recording.named_ids(model, keys)
-    expected = golden.expectations(expect, model) if expect else []
+    named = inspecting.named_ids(model, keys)
+    expected = inspecting.expectations(expect, model) if expect else []
     with progress("Running"):
         wanted = {*named.values(), *(each.id for each in expected if each.id)}
-        outputs, values = recording.recorded(model, inputs, wanted)
+        outputs, values = inspecting.recorded(model, inputs, wanted)
     if is_random:
         click.echo(f"On random inputs (seed {seed}), so the values say little about real data.\n")
     rows = [
@@ -107,12 +110,12 @@ def command(
         arrays.write_arrays(output, {key: values.get(id) for key, id in named.items()} | outputs)
     if profile:
         with progress("Timing"):
-            text = profiling.profile_text(model, inputs)
+            text = inspecting.profile_text(model, inputs)
         click.echo(f"\n{text}")
     if expect:
         found = (outputs[e.output] if e.output else values.get(e.id or "") for e in expected)
         verdicts = [
-            golden.departure(each, value, model, rtol, atol)
+            inspecting.departure(each, value, model, rtol, atol)
             for each, value in zip(expected, found, strict=True)
         ]
         click.echo("\n" + "\n".join(map(printable, _comparison(model, expected, verdicts))))
@@ -150,3 +153,43 @@ def _comparison(
     others = [expected[place].id or expected[place].key for place in later]
     rest = f"; after it {', '.join(others[:12])}{', …' * (len(others) > 12)}" if others else ""
     return [*lines, f"{len(departing)} of {len(expected)} depart{rest}."]
+
+
+@click.command("extract", epilog=TRUST)
+@click.argument("model")
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@click.option("-o", "--output", required=True, type=Path, metavar="OUT.pt2", help="Where to save.")
+@click.option(
+    "--from",
+    "cuts",
+    multiple=True,
+    metavar="ID",
+    help="Cut at the top too, making this tensor an input. Repeatable.",
+)
+@size_options
+def extract_command(
+    model: str, ids: list[str], output: Path, cuts: list[str], sizes: Sizes
+) -> None:
+    """Cut out a runnable program that returns the given tensors.
+
+    Dynamic sizes stay dynamic, unless --set or --shape binds them.
+
+    \b
+    Examples:
+      torchgraphviz extract model.pt2 %42 -o head.pt2
+      torchgraphviz extract model.pt2 %42 --from %37 -o reproducer.pt2
+    """
+    refuse_overwriting([output], [model])
+    source = load(model)
+    import torch
+
+    from torchgraphviz.run.extraction import extracted
+
+    with progress("Extracting"):
+        part = extracted(source, ids, cuts, sizes)
+        with replacing(output) as draft, draft.open("wb") as file:
+            torch.export.save(part, file)
+    graph = read(part)
+    inputs = [f"{t.name}: {type_text(t)}" for t in graph.tensors if t.role == "input"]
+    results = [type_text(graph.tensor[out.tensor]) for out in graph.outputs if out.tensor]
+    click.echo(printable(f"{output}: ({'; '.join(inputs)}) -> ({'; '.join(results)})"))

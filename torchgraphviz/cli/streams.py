@@ -1,21 +1,25 @@
 """Standard output and error that take any text, and outlive their reader; and a clean stop."""
 
 import codecs
+import contextlib
 import errno
 import io
 import os
 import signal
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.text import printable
+from torchgraphviz.ir import Finding
+from torchgraphviz.ir.text import printable, shortened
 
 _PLAIN = {"…": "...", "×": "x", "·": "-", "∞": "inf", "−": "-", "–": "-", "›": ">", "→": "->"}
 _STANDARD_ERROR = 2
+_QUIET_SECONDS = 0.5
 _COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
 
 
@@ -74,3 +78,28 @@ def _plainer(error: UnicodeError) -> tuple[str, int]:
         raise error
     characters = error.object[error.start : error.end]
     return "".join(_PLAIN.get(each) or ascii(each)[1:-1] for each in characters), error.end
+
+
+@contextlib.contextmanager
+def progress(text: str) -> Iterator[None]:
+    """Shows the text and the seconds so far on a terminal's standard error, if the work is long."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield
+        return
+    done, start = threading.Event(), time.monotonic()
+
+    def tick() -> None:
+        line = ""
+        while not done.wait(_QUIET_SECONDS):
+            line = f"{shortened(printable(text), 60)}... {time.monotonic() - start:.0f} s"
+            click.echo(f"\r{line}", nl=False, err=True)
+        if line:
+            click.echo(f"\r{' ' * len(line)}\r", nl=False, err=True)
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        ticker.join()

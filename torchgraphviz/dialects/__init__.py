@@ -12,8 +12,9 @@ from functools import cache
 from typing import Any
 
 from torchgraphviz.dialects.rows import TORCH_NAMESPACES, plain_name
+from torchgraphviz.ir import Argument, Op
 from torchgraphviz.ir.families import UNKNOWN, OpSpec
-from torchgraphviz.ir.op import Argument, Op, wrapped_target
+from torchgraphviz.ir.op import wrapped_target
 
 _BARE_NAMESPACES = frozenset([*TORCH_NAMESPACES.split(), "qnn", "tosa", "xnnpack"])
 

@@ -13,8 +13,13 @@ from torchgraphviz.dialects.rows import (
     prefixed,
     taking,
 )
-from torchgraphviz.ir.dtypes import Array
+from torchgraphviz.ir import Array
 from torchgraphviz.ir.families import RESULT, OpSpec, Packing, ScaleArguments
+
+# Samsung's backend keeps ATen's ops, and moves each encoding into the node's `meta`.
+METADATA = {
+    "quantize_attrs": {"scale": "scales", "zero_point": "zero_points", "dtype": "quant_dtype"}
+}
 
 
 def _beside_offsets(pairs: Array, channels: int) -> tuple[Array, Array]:

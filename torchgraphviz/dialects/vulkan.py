@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torchgraphviz.dialects.rows import RELU, Rows, kernels, layer, own_families, prefixed, taking
-from torchgraphviz.ir.dtypes import Array
+from torchgraphviz.ir import Array
 from torchgraphviz.ir.families import RESULT, OpSpec, Packing, ScaleArguments
 
 

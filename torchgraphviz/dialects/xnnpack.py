@@ -10,7 +10,7 @@ from torchgraphviz.dialects.rows import (
     layer,
     own_families,
 )
-from torchgraphviz.ir.dtypes import is_real
+from torchgraphviz.ir import is_real
 from torchgraphviz.ir.families import OpSpec
 
 BACKEND = "XnnpackBackend"

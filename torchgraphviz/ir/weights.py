@@ -10,8 +10,7 @@ import numpy as np
 
 from torchgraphviz.ir.dtypes import Array, is_real, storage_bits, widened
 from torchgraphviz.ir.sizes import element_count
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.values import Values, sample_positions
+from torchgraphviz.ir.tensor import Tensor, Values, sample_positions
 
 _PROBES = 64
 

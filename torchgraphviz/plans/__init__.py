@@ -1,6 +1,6 @@
 """Finds and applies fixes: a float model, its quantizer and batches come in, and a `Plan` goes out.
 
-`changes.py` and `plan.py` are the plan and its file. `quantizer.py` applies one to a PT2E quantizer
+`plan.py` is the plan and its file. `quantizer.py` applies one to a PT2E quantizer
 and `configs.py` to a config of `quantize_`. `search.py` tries plans for real, and `cures.py` and
 `allotting.py` propose them. Importing this package does not import torch.
 """
@@ -8,9 +8,9 @@ and `configs.py` to a config of `quantize_`. `search.py` tries plans for real, a
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torchgraphviz.ir.measurement import Metric
 from torchgraphviz.plans.goal import chosen_goal
 from torchgraphviz.plans.plan import Plan
+from torchgraphviz.results.measurement import Metric
 from torchgraphviz.run import require_torch
 
 __all__ = ["Plan", "suggest"]
@@ -30,7 +30,7 @@ def suggest(
     time_limit: float | None = None,
     progress: bool | None = None,
 ) -> Plan:
-    """Search for the changes to a quantizer that bring the model's output up to a goal.
+    """PlanSearch for the changes to a quantizer that bring the model's output up to a goal.
 
     Args:
         model: The float program or `nn.Module`. It is not changed.

@@ -18,9 +18,7 @@ from torchao.quantization import quantize_
 
 from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.blame import BlamedTensor
 from torchgraphviz.loading import read
-from torchgraphviz.plans.changes import CONFIG_ACTIONS, Change, allowed_actions, merged
 from torchgraphviz.plans.configs import (
     PlannedConfig,
     changed,
@@ -28,9 +26,18 @@ from torchgraphviz.plans.configs import (
     linear_layers,
     planned_config,
 )
-from torchgraphviz.plans.examples import Examples, exported, sharing_copy
 from torchgraphviz.plans.goal import Goal
-from torchgraphviz.plans.search import Changes, Runner, Search, Trial
+from torchgraphviz.plans.plan import CONFIG_ACTIONS, PlanChange, allowed_actions, merged
+from torchgraphviz.plans.search import (
+    Examples,
+    PlanChanges,
+    PlanSearch,
+    PlanTrial,
+    Runner,
+    exported,
+    sharing_copy,
+)
+from torchgraphviz.results.blame import BlamedTensor
 from torchgraphviz.run.blaming.trials import loss_of
 from torchgraphviz.run.model import opened_model
 
@@ -42,12 +49,12 @@ _REASONS = {"group": "too large a group", "int8": "too few bits", "float": "too 
 
 
 class _Option(NamedTuple):
-    change: Change | None
+    change: PlanChange | None
     size: int
     loss: float
 
 
-class WeightSearch(Search):
+class WeightSearch(PlanSearch):
     def __init__(
         self,
         model: object,
@@ -84,7 +91,7 @@ class WeightSearch(Search):
         graph = self._start.graph
         self._used = {op.module for op in graph.ops if op.family == "linear"} & set(self._layers)
 
-    def quantized(self, changes: Changes) -> tuple[Runner, int | None, int]:
+    def quantized(self, changes: PlanChanges) -> tuple[Runner, int | None, int]:
         module = self._module(changes)
 
         def run(examples: Examples) -> Iterator[list[Any]]:
@@ -97,11 +104,11 @@ class WeightSearch(Search):
         added = sum(self._added_bytes(name, configs[name]) for name in self._used)
         return run, (self._start_size or 0) + added, sum(each is None for each in configs.values())
 
-    def exported(self, changes: Changes, examples: list[Examples]) -> ExportedProgram:
+    def exported(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
         batches = [arguments for each in examples for arguments in each.arguments()]
         return exported(self._module(changes), batches)
 
-    def improve(self, start: Trial) -> None:
+    def improve(self, start: PlanTrial) -> None:
         found, losses = self.blamed(self._start, _CONFIRMED), defaultdict[str, float](float)
         for each in (*found.tensors, *found.others):
             for op in self._start.graph.consumers(each.id)[:1] if each.kind == "weight" else ():
@@ -116,8 +123,8 @@ class WeightSearch(Search):
             first = max(sorted(left_out), key=losses.__getitem__)
             self._take_enough_of(list(_steps(options, room, first)))
 
-    def _take_enough_of(self, steps: list[Change]) -> None:
-        def tried(count: int) -> Trial:
+    def _take_enough_of(self, steps: list[PlanChange]) -> None:
+        def tried(count: int) -> PlanTrial:
             latest = {change.module: change for change in steps[:count]}
             return self.tried(merged(latest[name] for name in self._layers if name in latest))
 
@@ -127,7 +134,7 @@ class WeightSearch(Search):
             middle = (low + high) // 2
             low, high = (low, middle) if self.is_enough(tried(middle)) else (middle, high)
 
-    def _module(self, changes: Changes) -> nn.Module:
+    def _module(self, changes: PlanChanges) -> nn.Module:
         module = sharing_copy(self._model)
         quantize_(module, planned_config(self._config, changes), filter_fn=None)
         return module
@@ -142,7 +149,7 @@ class WeightSearch(Search):
         found, error = [_Option(None, 0, loss)], _weight_error(layer, self._config)
         for each in settings:
             if each["action"] in self._allowed and error:
-                change = Change(module=name, why=_REASONS[each["action"]], **each)
+                change = PlanChange(module=name, why=_REASONS[each["action"]], **each)
                 config = changed(self._config, change)
                 left = loss * _weight_error(layer, config) / error
                 found.append(_Option(change, self._added_bytes(name, config), left))
@@ -163,7 +170,7 @@ class WeightSearch(Search):
         return self._sizes[key]
 
 
-def _steps(options: dict[str, list[_Option]], room: float, first: str = "") -> Iterator[Change]:
+def _steps(options: dict[str, list[_Option]], room: float, first: str = "") -> Iterator[PlanChange]:
     """Greedily, the move from a layer's option to another that gains most for each byte.
 
     The layer `first` makes one move before any other does.

@@ -13,7 +13,7 @@ from torchao.quantization.quant_api import _is_linear
 from torchao.quantization.transform_module import register_quantize_module_handler
 
 from torchgraphviz.errors import OptionError
-from torchgraphviz.plans.changes import CONFIG_ACTIONS, Change
+from torchgraphviz.plans.plan import CONFIG_ACTIONS, PlanChange
 
 
 @dataclass
@@ -21,7 +21,7 @@ class PlannedConfig(AOBaseConfig):  # type: ignore[misc]
     """It gets the whole model, since `FqnToConfig` ignores a name that matches nothing."""
 
     config: Any
-    changes: tuple[Change, ...]
+    changes: tuple[PlanChange, ...]
 
     def by_layer(self, model: nn.Module) -> dict[str, Any]:
         """The config of each linear layer, or None to leave it in float."""
@@ -53,7 +53,7 @@ def is_config(quantizer: object) -> bool:
     return isinstance(quantizer, AOBaseConfig)
 
 
-def planned_config(config: Any, changes: Sequence[Change]) -> Any:
+def planned_config(config: Any, changes: Sequence[PlanChange]) -> Any:
     if not hasattr(ao, "FqnToConfig"):
         raise OptionError(
             "A plan for quantize_ needs torchao's FqnToConfig, which 0.14 lacks. Upgrade torchao, "
@@ -76,7 +76,7 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if _is_linear(module)}
 
 
-def changed(config: Any, change: Change) -> Any:
+def changed(config: Any, change: PlanChange) -> Any:
     """Int8 has a scale for each channel, since XNNPACK runs groups only with four bits."""
     if change.action == "float":
         return None

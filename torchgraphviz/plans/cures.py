@@ -20,15 +20,21 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.blame import BlamedTensor
+from torchgraphviz.ir import Op
 from torchgraphviz.ir.families import LAYERS
-from torchgraphviz.ir.op import Op
 from torchgraphviz.ir.text import encoding_text
-from torchgraphviz.plans.changes import QUANTIZER_ACTIONS, Change, allowed_actions, merged
-from torchgraphviz.plans.examples import Examples, exported
 from torchgraphviz.plans.goal import Goal
+from torchgraphviz.plans.plan import QUANTIZER_ACTIONS, PlanChange, allowed_actions, merged
 from torchgraphviz.plans.quantizer import ADDRESS, PlannedQuantizer, backends_of, known_actions
-from torchgraphviz.plans.search import Changes, Runner, Search, Trial
+from torchgraphviz.plans.search import (
+    Examples,
+    PlanChanges,
+    PlanSearch,
+    PlanTrial,
+    Runner,
+    exported,
+)
+from torchgraphviz.results.blame import BlamedTensor
 from torchgraphviz.run.blaming.causes import MASK_MARGIN
 from torchgraphviz.run.blaming.trials import loss_of
 from torchgraphviz.run.model import Model, opened_model
@@ -44,7 +50,7 @@ _REASONS |= {"bits": "too few bits", "group": "one scale", "unknown": "rounding"
 _Address = dict[str, Any]
 
 
-class QuantizerSearch(Search):
+class QuantizerSearch(PlanSearch):
     def __init__(
         self,
         model: object,
@@ -58,10 +64,10 @@ class QuantizerSearch(Search):
         allow = known_actions(quantizer) if allow is None else allow
         self._allowed = allowed_actions(allow, QUANTIZER_ACTIONS)
         super().__init__(model, batches, goal, progress)
-        self._last: tuple[Changes, Model] | None = None
-        self._offered: set[Change] = set()
+        self._last: tuple[PlanChanges, Model] | None = None
+        self._offered: set[PlanChange] = set()
 
-    def quantized(self, changes: Changes) -> tuple[Runner, int | None, int]:
+    def quantized(self, changes: PlanChanges) -> tuple[Runner, int | None, int]:
         model = self._converted(changes)
         if not changes and not any(tensor.encodings for tensor in model.graph.tensors):
             raise OptionError(
@@ -77,12 +83,12 @@ class QuantizerSearch(Search):
         float_ops = sum(op.role == "compute" and op.precision == "float" for op in model.graph.ops)
         return run, packed_size(model.graph), float_ops
 
-    def exported(self, changes: Changes, examples: list[Examples]) -> ExportedProgram:
+    def exported(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
         batches = [arguments for each in examples for arguments in each.arguments()]
         return exported(self._converted(changes).program, batches)
 
-    def improve(self, start: Trial) -> None:
-        current, chosen = start, list[Change]()
+    def improve(self, start: PlanTrial) -> None:
+        current, chosen = start, list[PlanChange]()
         for _ in range(_ROUNDS):
             model = self._converted(current.changes)
             culprits = self.blamed(model, _CULPRITS).tensors
@@ -104,7 +110,7 @@ class QuantizerSearch(Search):
                 return
         self.notes.append(f"The search ended after {_ROUNDS} rounds.")
 
-    def _converted(self, changes: Changes) -> Model:
+    def _converted(self, changes: PlanChanges) -> Model:
         if self._last is None or self._last[0] != changes:
             is_repeat, program = self._last is not None, self.original.program
             # Quantizers write to the graph and even to constants, so they get a copy of both.
@@ -114,7 +120,9 @@ class QuantizerSearch(Search):
                 quantizer = PlannedQuantizer(self._fresh_quantizer(), changes)
                 prepared = prepare_pt2e(module, quantizer)
                 if any(isinstance(each, HistogramObserver) for each in prepared.modules()):
-                    self._offered.add(Change(module="", action="observer", observer="histogram"))
+                    self._offered.add(
+                        PlanChange(module="", action="observer", observer="histogram")
+                    )
                 written = self.original.schedule.written_attributes
                 state = [(b, b.clone()) for name, b in prepared.named_buffers() if name in written]
                 for args, kwargs in self.seen.arguments():
@@ -133,7 +141,7 @@ class QuantizerSearch(Search):
             quantizer.SUPPORTED_PATTERNS = [each for each in patterns if "_bn" not in each.name]
         return quantizer
 
-    def _observer_throughout(self, culprits: Sequence[BlamedTensor]) -> Change | None:
+    def _observer_throughout(self, culprits: Sequence[BlamedTensor]) -> PlanChange | None:
         """It is free and takes one line, so it is tried once a third of the loss asks for it."""
         losses: dict[Any, float] = defaultdict(float)
         for each in culprits:
@@ -141,7 +149,7 @@ class QuantizerSearch(Search):
             name = "minmax" if each.cause_kind == "clipping" else "histogram" if is_wide else None
             losses[name if each.kind == "activation" else None] += _loss(each)
         for name, why in (("minmax", "clipping"), ("histogram", "wide ranges")):
-            change = Change(module="", action="observer", observer=name, why=why)
+            change = PlanChange(module="", action="observer", observer=name, why=why)
             is_new = "observer" in self._allowed and change.bare not in self._offered
             if is_new and losses[name] > sum(losses.values()) / 3:
                 self._offered.add(change.bare)
@@ -150,9 +158,9 @@ class QuantizerSearch(Search):
 
     def _cures(
         self, culprits: Sequence[BlamedTensor], model: Model, loss: float
-    ) -> list[list[Change]]:
+    ) -> list[list[PlanChange]]:
         """The next cure of as many culprits as it should take to reach the aim."""
-        found: list[list[Change]] = []
+        found: list[list[PlanChange]] = []
         worst = 0.0
         for culprit in culprits:
             if found and (loss < self.aim or _loss(culprit) < worst / _MINOR):
@@ -173,14 +181,14 @@ class QuantizerSearch(Search):
         return light or found
 
 
-def _ladder(culprit: BlamedTensor, model: Model) -> Iterator[list[Change]]:
+def _ladder(culprit: BlamedTensor, model: Model) -> Iterator[list[PlanChange]]:
     """The cures that suit the cause, the cheapest first."""
     writers, readers = _ops_around(culprit, model)
     kind, seen = culprit.cause_kind or "unknown", culprit.histogram
     why = _REASONS.get(kind, kind)
 
-    def change(op: _Address, action: str, **settings: Any) -> Change:
-        return Change(**op, action=action, why=why, **settings)
+    def change(op: _Address, action: str, **settings: Any) -> PlanChange:
+        return PlanChange(**op, action=action, why=why, **settings)
 
     ops = writers + readers
     if culprit.kind == "activation" and "dynamic" not in culprit.encoding and ops:
@@ -222,9 +230,9 @@ def _ops_around(culprit: BlamedTensor, model: Model) -> tuple[list[_Address], li
     return addresses(writers), addresses(readers)
 
 
-def _plan(chosen: Sequence[Change]) -> Changes:
+def _plan(chosen: Sequence[PlanChange]) -> PlanChanges:
     """The cheapest first. An op keeps only its dearest change of precision, and its last range."""
-    kept: dict[object, Change] = {}
+    kept: dict[object, PlanChange] = {}
     for change in sorted(chosen, key=lambda each: QUANTIZER_ACTIONS.index(each.action)):
         place = change.module, change.op, change.call, change.index
         if change.action in ("dynamic", "float"):

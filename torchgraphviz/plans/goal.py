@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from numbers import Real
 
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.measurement import Metric, OutputMetric
 from torchgraphviz.ir.text import number_text
+from torchgraphviz.results.measurement import Metric, OutputMetric
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch.fx import GraphModule, Node
 from torchgraphviz.dialects import kind_of, spec_of
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.text import counted
-from torchgraphviz.plans.changes import Change
-from torchgraphviz.readers.provenance import module_calls
+from torchgraphviz.plans.plan import PlanChange
+from torchgraphviz.readers.raw import module_calls
 
 _WHOLE_MODEL = ("", 0)
 
@@ -25,7 +25,7 @@ class Names:
             for path, call in _calls(node):
                 self._inside[path][call].append(node)
 
-    def nodes(self, change: Change, position: int) -> list[Node]:
+    def nodes(self, change: PlanChange, position: int) -> list[Node]:
         """Raises unless there are some for each module that the change spells out."""
         found = []
         for paths in change.paths(position, self._inside, "module with float ops"):
@@ -103,7 +103,7 @@ def _calls(node: Node) -> list[tuple[str, int]]:
     return list(dict.fromkeys([_WHOLE_MODEL, *((c.path, c.call) for c in calls if c.path)]))
 
 
-def _near_misses(change: Change, path: str, calls: dict[int, list[Node]]) -> str:
+def _near_misses(change: PlanChange, path: str, calls: dict[int, list[Node]]) -> str:
     module = path or "the model"
     if change.call is not None and change.call not in calls:
         return f"{module} has {counted(len(calls), 'call')}, and `call` counts from 0."

@@ -10,8 +10,8 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.plans.annotations import Annotations
-from torchgraphviz.plans.changes import QUANTIZER_ACTIONS, Change
 from torchgraphviz.plans.naming import Names, holds_integers
+from torchgraphviz.plans.plan import QUANTIZER_ACTIONS, PlanChange
 
 ADDRESS = "torchgraphviz_address"
 """The key in a node's `meta` of the fields that name its op. It lasts through conversion."""
@@ -22,7 +22,7 @@ _BODIES: "weakref.WeakSet[GraphModule]" = weakref.WeakSet()
 
 
 class PlannedQuantizer(Quantizer):  # type: ignore[misc]
-    def __init__(self, quantizer: Any, changes: Sequence[Change]) -> None:
+    def __init__(self, quantizer: Any, changes: Sequence[PlanChange]) -> None:
         if not isinstance(quantizer, Quantizer):
             raise OptionError(
                 "The quantizer must be a torchao PT2E Quantizer, such as XNNPACKQuantizer(), or "
@@ -59,7 +59,7 @@ class PlannedQuantizer(Quantizer):  # type: ignore[misc]
         annotations = Annotations(model)
         if model not in _BODIES:
             self._assign(model, annotations)
-        by_action: dict[str, dict[Node, Change]] = defaultdict(dict)
+        by_action: dict[str, dict[Node, PlanChange]] = defaultdict(dict)
         # Where several entries set the same thing for an op, the last one counts.
         assigned = [
             (i, op) for n, op in annotations.op_of.items() for i in n.meta.get(_CHANGES, ())

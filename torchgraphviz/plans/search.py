@@ -1,32 +1,105 @@
-"""What both searches have in common: trying a plan for real, pruning the best, and the report."""
+"""What both searches have in common: trying a plan for real, pruning the best, and proving it."""
 
 import abc
+import copy
 import math
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
 from msgspec.structs import replace
-from torch.export import ExportedProgram
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.utils._pytree import tree_leaves, tree_map
 
-from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.blame import Blame
-from torchgraphviz.ir.measurement import OutputMetric
+from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir.text import bytes_text, counted, json_number
-from torchgraphviz.plans.changes import Change
-from torchgraphviz.plans.examples import Examples, opened_with_examples
 from torchgraphviz.plans.goal import Goal
-from torchgraphviz.plans.plan import Figures, Level, Plan, Proof, checksum
-from torchgraphviz.plans.proving import proved
+from torchgraphviz.plans.plan import Figures, Level, Plan, PlanChange, Proof, checksum
+from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.measurement import Metric, OutputMetric
+from torchgraphviz.review import verify
 from torchgraphviz.run import blame
 from torchgraphviz.run.blaming.trials import loss_of
-from torchgraphviz.run.isolation import first_line
-from torchgraphviz.run.metrics import metric_name
-from torchgraphviz.run.model import Model
-from torchgraphviz.run.progress import progress_bar
+from torchgraphviz.run.isolation import first_line, progress_bar, quietly_exported, snapshot
+from torchgraphviz.run.metrics import OutputComparison, metric_name
+from torchgraphviz.run.model import Model, opened_model
+from torchgraphviz.run.signature import Inputs, is_one_batch
 
-Changes = tuple[Change, ...]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Examples:
+    """They are kept, so that an iterator or a shuffling loader gives each plan the same."""
+
+    def __init__(self, model: Model, inputs: Sequence[Inputs]) -> None:
+        self._model, self.inputs, state = model, inputs, model.fresh_state()
+        self._expected = [list(map(snapshot, model.run(each, state=state))) for each in inputs]
+
+    def arguments(self) -> list[Arguments]:
+        """Copies, since a model may write to its input."""
+        nested = self._model.signature.as_arguments
+        return [nested(map(snapshot, each.values())) for each in self.inputs]
+
+    def metrics(self, outputs: Iterable[list[Any]], metric: Metric) -> tuple[OutputMetric, ...]:
+        comparison = OutputComparison(self._model, metric, is_brief=True)
+        for found, expected in zip(outputs, self._expected, strict=True):
+            comparison.add(found, expected)
+        if not any(each.name in ("sqnr", "kl") for each in comparison.metrics()):
+            raise OptionError("The model returns no float tensor to judge it by. Return one.")
+        return comparison.metrics()
+
+
+def opened_with_examples(model: object, batches: object) -> tuple[Model, Examples, Examples | None]:
+    """The float model, the batches to search with, and every third batch if there are three."""
+    if is_one_batch(batches):
+        batches = [batches]
+    if isinstance(model, nn.Module) and not isinstance(model, torch.fx.GraphModule):
+        if not isinstance(batches, Iterable) or not (batches := list(batches)):
+            raise OptionError("There are no batches to run. Give a list of argument tuples.")
+        model = exported(sharing_copy(model), list(map(_as_arguments, batches)))
+    opened = opened_model(model)
+    if any(tensor.encodings and not tensor.is_weight for tensor in opened.graph.tensors):
+        raise OptionError("The model is quantized already. Pass the float model.")
+    inputs = [tree_map(snapshot, each) for each in opened.signature.batches(batches)]
+    seen, unseen = [each for i, each in enumerate(inputs) if i % 3 != 2], inputs[2::3]
+    return opened, Examples(opened, seen), Examples(opened, unseen) if unseen else None
+
+
+def sharing_copy(module: nn.Module) -> nn.Module:
+    """A copy in eval mode with the same parameters, which quantizing replaces but never writes."""
+    return copy.deepcopy(module, {id(each): each for each in module.parameters()}).eval()
+
+
+def exported(module: nn.Module, batches: Sequence[Arguments]) -> ExportedProgram:
+    """Each size in which the batches differ can vary, up to the largest."""
+    tensors = [[leaf for leaf in tree_leaves(each) if isinstance(leaf, Tensor)] for each in batches]
+    largest = max(range(len(batches)), key=lambda i: sum(t.numel() for t in tensors[i]))
+    shapes = ShapesCollection()
+    for alike in zip(*tensors, strict=False):
+        sizes = enumerate(zip(*(each.shape for each in alike), strict=False))
+        if axes := {axis: Dim.AUTO(max=max(seen)) for axis, seen in sizes if len(set(seen)) > 1}:
+            shapes[alike[largest]] = axes
+    try:
+        return quietly_exported(module, *batches[largest], shapes if len(shapes) else None)
+    except Exception as error:  # tracing runs the module's own code
+        raise OptionError(
+            f"The model cannot be exported with these batches: {first_line(error)}. Check that "
+            "torch.export.export takes it. A language model needs use_cache=False."
+        ) from error
+
+
+def _as_arguments(batch: object) -> Arguments:
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    return tuple(batch) if isinstance(batch, tuple | list) else (batch,), {}
+
+
+PlanChanges = tuple[PlanChange, ...]
 Runner = Callable[[Examples], Iterable[list[Any]]]
 """Gives a quantized model's outputs for each batch."""
 _MARGIN, _MARGIN_FOR_FEW, _FEW_VALUES = 1.25, 4.0, 200
@@ -39,10 +112,10 @@ _NEGLIGIBLE = 1.02
 
 
 @dataclass(frozen=True)
-class Trial:
+class PlanTrial:
     """A plan that was applied, converted and run."""
 
-    changes: Changes
+    changes: PlanChanges
     score: OutputMetric
     guide: OutputMetric
     """KL or SQNR, which change smoothly where a count or a caller's function may not."""
@@ -60,25 +133,25 @@ class _OutOfTimeError(Exception):
     pass
 
 
-class Search(abc.ABC):
+class PlanSearch(abc.ABC):
     def __init__(self, model: object, batches: object, goal: Goal, progress: bool | None) -> None:
         self.goal, self._progress = goal, progress
         self._guide = "kl" if metric_name(goal.metric) in ("kl", "top1") else "sqnr"
         self.original, self.seen, self._unseen = opened_with_examples(model, batches)
         self.notes: list[str] = []
-        self._trials: dict[Changes, Trial] = {}
-        self._best: Trial | None = None
+        self._trials: dict[PlanChanges, PlanTrial] = {}
+        self._best: PlanTrial | None = None
 
     @abc.abstractmethod
-    def quantized(self, changes: Changes) -> tuple[Runner, int | None, int]:
+    def quantized(self, changes: PlanChanges) -> tuple[Runner, int | None, int]:
         """The model under these changes, its packed size, and how many of its ops are float."""
 
     @abc.abstractmethod
-    def exported(self, changes: Changes, examples: list[Examples]) -> ExportedProgram:
+    def exported(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
         """That model as a program that takes all these batches."""
 
     @abc.abstractmethod
-    def improve(self, start: Trial) -> None:
+    def improve(self, start: PlanTrial) -> None:
         """Tries plans until one is enough, or none is left."""
 
     def run(self, lower: Callable[[Any], object] | None) -> Plan:
@@ -100,7 +173,7 @@ class Search(abc.ABC):
         return self._plan(start, level)
 
     @property
-    def best(self) -> Trial:
+    def best(self) -> PlanTrial:
         assert self._best is not None
         return self._best
 
@@ -112,17 +185,17 @@ class Search(abc.ABC):
         margin = _MARGIN_FOR_FEW if self.best.guide.count < _FEW_VALUES else _MARGIN
         return loss_of(OutputMetric(self._guide, "", self.goal.target, 0)) / margin
 
-    def is_enough(self, trial: Trial) -> bool:
+    def is_enough(self, trial: PlanTrial) -> bool:
         is_met = self.goal.fits(trial.size) and self.goal.is_met_by(trial.score)
         return is_met and trial.loss <= (self.aim or math.inf)
 
-    def tried(self, changes: Changes) -> Trial:
+    def tried(self, changes: PlanChanges) -> PlanTrial:
         if changes not in self._trials:
             self._check_time()
             run, size, float_ops = self.quantized(changes)
             metrics = self.seen.metrics(run(self.seen), self.goal.metric)
             unseen = self._unseen and self._unseen.metrics(run(self._unseen), self.goal.metric)
-            trial = self._trials[changes] = Trial(
+            trial = self._trials[changes] = PlanTrial(
                 changes=changes,
                 score=metrics[0],
                 guide=next((each for each in metrics if each.name == self._guide), metrics[0]),
@@ -136,7 +209,7 @@ class Search(abc.ABC):
             self._bar.update()
         return self._trials[changes]
 
-    def attempted(self, changes: Changes) -> Trial | None:
+    def attempted(self, changes: PlanChanges) -> PlanTrial | None:
         """None if the quantizer refuses the plan, or it is too large."""
         try:
             trial = self.tried(changes)
@@ -160,7 +233,7 @@ class Search(abc.ABC):
         if self._best and time.monotonic() > self.goal.deadline:
             raise _OutOfTimeError
 
-    def _merit(self, trial: Trial) -> tuple[float, ...]:
+    def _merit(self, trial: PlanTrial) -> tuple[float, ...]:
         """Of the plans that are enough, the smallest is best. Of the others, the most accurate."""
         if self.is_enough(trial):
             dear = sum(change.action not in _FREE for change in trial.changes)
@@ -178,7 +251,7 @@ class Search(abc.ABC):
                 if trial and self.goal.target is not None and self._is_as_good(trial, found):
                     self._best = trial
 
-    def _is_as_good(self, trial: Trial, other: Trial) -> bool:
+    def _is_as_good(self, trial: PlanTrial, other: PlanTrial) -> bool:
         keeps_goal = self.is_enough(trial) >= self.is_enough(other)
         keeps_goal &= self.goal.is_met_by(trial.score) >= self.goal.is_met_by(other.score)
         return keeps_goal and trial.loss <= other.loss * _NEGLIGIBLE
@@ -191,7 +264,7 @@ class Search(abc.ABC):
         self.notes += [note] if note else []
         return level
 
-    def _plan(self, start: Trial, level: Level) -> Plan:
+    def _plan(self, start: PlanTrial, level: Level) -> Plan:
         best, goal = self.best, self.goal
         changes = tuple(map(self._with_figures, best.changes))
         is_met = goal.target is None or goal.is_met_by(best.reported)
@@ -217,7 +290,7 @@ class Search(abc.ABC):
         )
         return Plan(changes, proof)
 
-    def _with_figures(self, change: Change) -> Change:
+    def _with_figures(self, change: PlanChange) -> PlanChange:
         """The plan against itself without this change, if there was time to try that."""
         best = self.best
         if (other := self._trials.get(_without(best.changes, change))) is None:
@@ -226,15 +299,15 @@ class Search(abc.ABC):
         return replace(change, gain=gain, cost=", ".join(_costs(change, best, other)) or "none")
 
 
-def _without(changes: Changes, change: Change) -> Changes:
+def _without(changes: PlanChanges, change: PlanChange) -> PlanChanges:
     return tuple(each for each in changes if each != change)
 
 
-def _figures(trial: Trial) -> Figures:
+def _figures(trial: PlanTrial) -> Figures:
     return Figures(json_number(trial.reported.value), trial.size)  # type: ignore[arg-type]
 
 
-def _costs(change: Change, trial: Trial, without: Trial) -> Iterator[str]:
+def _costs(change: PlanChange, trial: PlanTrial, without: PlanTrial) -> Iterator[str]:
     if change.action in ("dynamic", "int16"):
         yield "a range per run" if change.action == "dynamic" else "16-bit arithmetic"
     if (more := trial.float_ops - without.float_ops) > 0:
@@ -244,3 +317,28 @@ def _costs(change: Change, trial: Trial, without: Trial) -> Iterator[str]:
         yield "float arithmetic"
     if trial.size and without.size and trial.size > without.size:
         yield f"+{bytes_text(trial.size - without.size)}"
+
+
+def proved(
+    program: ExportedProgram, lower: Callable[[Any], Any], batches: object
+) -> tuple[Level, str]:
+    """How far the program got, and what stopped it. A failure must not cost the caller the plan."""
+    try:
+        # Some backends rewrite the program that they are given.
+        lowered = lower(copy.deepcopy(program))
+        lowered = lowered.to_executorch() if hasattr(lowered, "to_executorch") else lowered
+    except Exception as error:  # the caller's own code runs here
+        return "simulation", f"Lowering FAILED: {type(error).__name__}: {first_line(error)}."
+    if not hasattr(lowered, "write_tensor_data_to_file"):
+        return "lowering", ""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "plan.pte")
+        path.write_bytes(lowered.buffer)
+        lowered.write_tensor_data_to_file(folder)
+        try:
+            found = verify(path, program, batches)
+        except TorchGraphvizError as error:
+            return "lowering", f"Its .pte could not be verified: {first_line(error)}."
+    if found.failed:
+        return "simulation", f"It lowers, but its .pte FAILS verify: {found.findings[0].message}"
+    return "runtime" if found.outputs else "lowering", " ".join(found.not_checked)

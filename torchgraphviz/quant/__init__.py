@@ -8,20 +8,16 @@ which `x` has an encoding, `linear` reads `x` under it, and the two ops between 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Annotation, id_order
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.quant.annotations import annotations
-from torchgraphviz.quant.arithmetic.dequantize import dequantizes
-from torchgraphviz.quant.arithmetic.quantize import quantizes
-from torchgraphviz.quant.evidence import Evidence
-from torchgraphviz.quant.facts import Conversion, Fact
+from torchgraphviz.ir import Graph, Tensor, id_order
+from torchgraphviz.ir.op import Annotation
+from torchgraphviz.quant.arithmetic import dequantizes, quantizes
+from torchgraphviz.quant.evidence import Conversion, Evidence, Fact
 from torchgraphviz.quant.fold import fold
 from torchgraphviz.quant.integers import with_integers_marked
 from torchgraphviz.quant.names import restore_names
-from torchgraphviz.quant.operators import operators
+from torchgraphviz.quant.parameters import subclasses
 from torchgraphviz.quant.precision import with_precision
-from torchgraphviz.quant.subclasses import subclasses
+from torchgraphviz.quant.stated import annotations, operators
 
 
 class Recognition(NamedTuple):

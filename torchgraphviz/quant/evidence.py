@@ -1,16 +1,49 @@
-"""What recognisers look at: a graph before its Q and DQ are folded. They never change it."""
+"""What recognisers look at, a graph before its Q and DQ are folded, and the facts they report."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
+from torchgraphviz.ir import Argument, Encoding, Graph, Op, Ref, Tensor, Values
 from torchgraphviz.ir.families import REARRANGING, SELECTIONS
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Annotation, Argument, Op, Ref, refs_in
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.values import Values
+from torchgraphviz.ir.op import Annotation, refs_in
 
 _NOT_MUTATING = ("detach_", "requires_grad_")
 _VIEWS = SELECTIONS | {"reshape", "transpose"}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """`result` is `source` in another form. A fake quantize goes there and back in one step."""
+
+    direction: Literal["quantize", "dequantize", "fake_quantize", "same"]
+    source: str
+    result: str
+    encoding: Encoding | None = None
+    unread: tuple[str, ...] = ()
+    """Ids of parameters without known values, which a Q and its DQ must share."""
+    through: tuple[str, ...] = ()
+    """Ids of the views that lie between the two."""
+
+
+@dataclass(frozen=True)
+class Stated:
+    """`tensor` is read under `encoding`: by the op with the name `consumer`, or else by all."""
+
+    tensor: str
+    encoding: Encoding
+    consumer: str | None = None
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """A stored tensor is really `tensor`, with another dtype, shape or name than it reports."""
+
+    tensor: Tensor
+
+
+Fact = Conversion | Stated | Unpacked
 
 
 class Evidence:

@@ -8,16 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from torchgraphviz.ir import Encoding, Graph, Op, Operand, Ref, Tensor
 from torchgraphviz.ir.dtypes import SCALAR_TYPES
-from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.families import LAYERS, REARRANGING
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op, Operand, OpRole, Ref
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.quant.evidence import Evidence, ids_in
-from torchgraphviz.quant.facts import Conversion, Fact, Stated, Unpacked
+from torchgraphviz.ir.op import OpRole
+from torchgraphviz.quant.evidence import Conversion, Evidence, Fact, Stated, Unpacked, ids_in
+from torchgraphviz.quant.parameters import stated_encoding, with_stored_values
 from torchgraphviz.quant.precision import shown_role
-from torchgraphviz.quant.subclasses import stated_encoding, with_stored_values
 
 _NEVER_HIDDEN = LAYERS | {"attention", "control", "delegate", "unknown"}
 

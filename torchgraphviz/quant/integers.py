@@ -7,14 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchgraphviz.ir.dtypes import full_range, is_float, is_narrow, is_real
-from torchgraphviz.ir.encoding import Encoding, frozen_numbers
+from torchgraphviz.ir import Encoding, Graph, Op, Operand, Tensor, element_count, is_float, is_real
+from torchgraphviz.ir.dtypes import full_range, is_narrow
+from torchgraphviz.ir.encoding import frozen_numbers
 from torchgraphviz.ir.families import KEEPS_VALUES, PRODUCTS
 from torchgraphviz.ir.flow import same_axis
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op, Operand
-from torchgraphviz.ir.sizes import element_count
-from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.quant.parameters import unreadable
 
 _KEEPS_SCALE = KEEPS_VALUES | {"clamp", "carry", "write"}

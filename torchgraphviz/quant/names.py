@@ -5,9 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op, Operand
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Graph, Op, Operand, Tensor
 from torchgraphviz.ir.weights import FloatOriginals, is_quantized_from
 
 _GENERATED = re.compile(r"_frozen_param\d+|_prop_tensor_constant\d+|aten_\w+_weight_[a-z]+")

@@ -1,21 +1,35 @@
-"""Builds an encoding from what a program says about it."""
+"""Builds an encoding from what a program says about it, or from what a torchao subclass holds."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from torchgraphviz.ir.dtypes import Array, full_range
-from torchgraphviz.ir.encoding import Encoding, frozen_numbers
+from torchgraphviz.ir import Array, Encoding, Ref, Size, Tensor
+from torchgraphviz.ir.dtypes import full_range
+from torchgraphviz.ir.encoding import frozen_numbers
 from torchgraphviz.ir.families import REARRANGING
 from torchgraphviz.ir.flow import same_axis
-from torchgraphviz.ir.op import Parameters, Ref
-from torchgraphviz.ir.sizes import Size
+from torchgraphviz.ir.op import Parameters
+from torchgraphviz.ir.tensor import Subclass
 from torchgraphviz.quant.constants import value_of
-from torchgraphviz.quant.evidence import Evidence, first_argument
+from torchgraphviz.quant.evidence import (
+    Conversion,
+    Evidence,
+    Fact,
+    Unpacked,
+    first_argument,
+    part_name,
+)
 
 Shape = tuple[Size, ...] | None
 _INTEGER_DTYPES = ("int8", "uint8", "int16", "uint16", "int32")
+# Others pack or permute their data, so that the same field names would mislead.
+_PLAIN_LAYOUTS = ("Int8Tensor", "IntxUnpackedToInt8Tensor", "Float8Tensor")
+_PLAIN_INNER_LAYOUTS = ("PlainAQTTensorImpl", "QDQTensorImpl")
+_STORED_PARTS = ("qdata", "int_data")
 
 
 def encoding_from(given: Parameters, shape: Shape, evidence: Evidence) -> Encoding:
@@ -138,3 +152,74 @@ def _simplest(form: Encoding, shape: Shape, scales: Array) -> Encoding:
         if len(split) == 1 and form.block[split[0]] == 1:
             return replace(form, scheme="per-channel", axis=split[0], block=None)
     return form
+
+
+def subclasses(evidence: Evidence) -> Iterator[Fact]:
+    """The stored numbers inside a parameter stand for the parameter."""
+    for op in evidence.graph.ops:
+        if op.family == "unpack" and part_name(op) in _STORED_PARTS and op.results:
+            data = evidence.graph.tensor[op.results[0]]
+            whole = whole_of(data, evidence)
+            if whole is not data and whole.shape == data.shape:
+                yield Unpacked(replace(whole, dtype=data.dtype))
+                yield Conversion("same", whole.id, data.id)
+
+
+def whole_of(part: Tensor, evidence: Evidence) -> Tensor:
+    """The parameter that a tensor was unpacked from, or the tensor itself."""
+    op = evidence.graph.producer(part.id)
+    outer = evidence.tensor(first_argument(op)) if op and op.family == "unpack" else None
+    return whole_of(outer, evidence) if outer else part
+
+
+def _plain(tensor: Tensor) -> Subclass | None:
+    """The subclass, if we know its layout. Older torchao nests up to three, which become one."""
+    subclass = tensor.values.subclass if tensor.values else None
+    if subclass and subclass.name == "LinearActivationQuantizedTensor":
+        subclass = subclass.parts["original_weight_tensor"].subclass
+    if subclass is None or subclass.name != "AffineQuantizedTensor":
+        return subclass if subclass and subclass.name in _PLAIN_LAYOUTS else None
+    inner = subclass.parts["tensor_impl"].subclass
+    if not inner or inner.name not in _PLAIN_INNER_LAYOUTS or subclass.attributes["float_offset"]:
+        return None
+    parts = {**inner.parts, "qdata": inner.parts["int_data"]}
+    return Subclass(subclass.name, parts, {**inner.attributes, **subclass.attributes})
+
+
+def stated_range(tensor: Tensor) -> tuple[int, int] | None:
+    if (subclass := _plain(tensor)) is None:
+        return None
+    stated = dict[str, Any](subclass.attributes)
+    if "quant_min" in stated and "quant_max" in stated:
+        return stated["quant_min"], stated["quant_max"]
+    extent = full_range(str(stated.get("target_dtype") or stated.get("dtype")))
+    return (extent[0] // 2, extent[1] // 2) if extent and stated.get("reduce_range") else extent
+
+
+def stated_encoding(tensor: Tensor, evidence: Evidence) -> Encoding | None:
+    """The encoding that a subclass holds, for one whose use in the graph did not reveal it."""
+    subclass = _plain(tensor) or (tensor.values.subclass if tensor.values else None)
+    if subclass is None:
+        return None
+    extent, stated = stated_range(tensor), dict[str, Any](subclass.attributes)
+    parts = {n: part.load() for n, part in subclass.parts.items() if n in ("scale", "zero_point")}
+    if extent is None or "scale" not in parts or any(part is None for part in parts.values()):
+        return unreadable(None, f"the scales inside this {subclass.name} cannot be read")
+    given = Parameters(
+        scale=parts["scale"],
+        zero_point=parts.get("zero_point"),
+        dtype=stated["dtype"],
+        quant_min=extent[0],
+        quant_max=extent[1],
+        block_size=stated.get("block_size"),
+        scale_dtype=stated.get("scale_dtype"),
+    )
+    return encoding_from(given, tensor.shape, evidence)
+
+
+def with_stored_values(tensor: Tensor) -> Tensor:
+    """The tensor with the dtype and values of its `qdata`."""
+    subclass = _plain(tensor)
+    if subclass is None or stated_range(tensor) is None:
+        return tensor
+    return replace(tensor, dtype=str(subclass.attributes["dtype"]), values=subclass.parts["qdata"])

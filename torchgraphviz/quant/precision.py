@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from torchgraphviz.dialects import identified, runs_quantized
 from torchgraphviz.dialects.xnnpack import BACKEND as XNNPACK
-from torchgraphviz.ir.dtypes import is_float, is_real
+from torchgraphviz.ir import Graph, Op, Operand, is_float, is_real
 from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, LAYOUT, PRODUCTS, REARRANGING
 from torchgraphviz.ir.flow import fused_next, read_as, written_as
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op, Operand, OpRole, Precision, is_final
+from torchgraphviz.ir.op import OpRole, Precision, is_final
 
 
 def judged_again(graph: Graph) -> Graph:

@@ -6,21 +6,28 @@ symbolic sizes never turned into numbers, since either could pin a size in the c
 
 import contextlib
 import operator
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from sympy import srepr
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 from torch.fx.passes.shape_prop import TensorMetadata
 
-from torchgraphviz.ir.sizes import Size
+from torchgraphviz.ir import Array, Size, Values
+from torchgraphviz.ir.dtypes import numpy_dtype
+from torchgraphviz.ir.sizes import symbols_in
+from torchgraphviz.ir.tensor import Subclass
 from torchgraphviz.readers.raw import RawValue, dim_order_of
-from torchgraphviz.readers.torch_values import torch_name
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SCALAR_NAMES = {bool: "SymBool", int: "SymInt", float: "SymFloat"}
+_Bounds = dict[str, tuple[int | None, int | None]]
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
 
 
 class _Example(NamedTuple):
@@ -150,3 +157,92 @@ def _shapes(value: Any) -> object:
     if is_sequence(value):
         return [_shapes(item) for item in value]
     return getattr(_example(value), "shape", None)
+
+
+def symbol_facts(graph: Any, constraints: Mapping[Any, Any]) -> tuple[_Bounds, dict[str, str]]:
+    ranges = {}
+    names: dict[str, str] = {}
+    if environment := _shape_environment(graph):
+        ranges = dict(environment.var_to_range)
+        given_names = getattr(environment, "source_name_to_debug_name", {})
+        for symbol, sources in environment.var_to_sources.items():
+            for source in sources:
+                source_name = source.name() if callable(source.name) else source.name
+                given = given_names.get(source_name, "")
+                if given.isidentifier():
+                    names.setdefault(str(symbol), given)
+        for node in graph.find_nodes(op="placeholder"):
+            for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+                # The root of a derived size such as `2*half` is named nowhere else.
+                given = symbols_in(given_names.get(f"L['{node.name}'].size()[{axis}]", 0))
+                if isinstance(size, torch.SymInt) and len(given) == 1:
+                    for symbol in size.node.expr.free_symbols:
+                        names.setdefault(str(symbol), given[0])
+    bounds = {
+        str(symbol): (_finite(extent.lower), _finite(extent.upper))
+        for symbol, extent in {**ranges, **constraints}.items()
+    }
+    return bounds, names
+
+
+def _shape_environment(graph: Any) -> Any:
+    for node in graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        if mode := getattr(value, "fake_mode", None):
+            return mode.shape_env
+    return None
+
+
+def _finite(bound: Any) -> int | None:
+    return int(bound) if getattr(bound, "is_Integer", False) and abs(bound) < 2**62 else None
+
+
+def torch_name(value: object) -> str:
+    """A dtype, layout or memory format without the prefix."""
+    return str(value).removeprefix("torch.")
+
+
+def values_of(tensor: torch.Tensor) -> Values:
+    if isinstance(tensor, FakeTensor) or not hasattr(tensor, "__tensor_flatten__"):
+        return Values(lambda: array_of(tensor))
+    parts = {name: values_of(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]}
+    return Values(subclass=Subclass(type(tensor).__name__, parts, _attributes(tensor)))
+
+
+def array_of(tensor: torch.Tensor) -> Array | None:
+    """A read-only view of the tensor's memory, or None if it has no plain data."""
+    dtype = numpy_dtype(torch_name(tensor.dtype))
+    has_no_data = tensor.is_meta or isinstance(tensor, FakeTensor)
+    if dtype is None or has_no_data or tensor.layout != torch.strided:
+        return None
+    # A pass may call us under a fake or tracing mode, which must not see these calls.
+    with torch.utils._python_dispatch._disable_current_modes():
+        plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+        if plain.is_floating_point() and dtype.itemsize in _SAME_WIDTH:
+            plain = plain.view(_SAME_WIDTH[dtype.itemsize])
+        try:
+            # `numpy()` would pin the caller's storage, which an observer still has to resize.
+            array: Array = np.from_dlpack(plain).view(dtype)
+        except (RuntimeError, BufferError):  # a subclass that keeps its data to itself
+            return None
+    array.flags.writeable = False
+    return array
+
+
+def _attributes(tensor: Any) -> Mapping[str, object]:
+    found: dict[str, object] = {}
+    if isinstance(block := getattr(tensor, "block_size", None), list | tuple):
+        found["block_size"] = tuple(block)
+    if isinstance(scale := getattr(tensor, "scale", None), torch.Tensor):
+        found["scale_dtype"] = torch_name(scale.dtype)
+    found["reduce_range"] = getattr(tensor, "reduce_range", False)
+    if hasattr(tensor, "target_dtype"):
+        found["target_dtype"] = torch_name(tensor.target_dtype)
+    for name in ("qdata", "int_data"):
+        if hasattr(tensor, name):
+            found["dtype"] = torch_name(getattr(tensor, name).dtype)
+    for name in ("quant_min", "quant_max"):
+        if isinstance(limit := getattr(tensor, name, None), int):
+            found[name] = limit
+    found["float_offset"] = str(getattr(tensor, "zero_point_domain", "")).endswith("FLOAT")
+    return found

@@ -10,9 +10,10 @@ from typing import Any
 
 from torchgraphviz.dialects import spec_of
 from torchgraphviz.errors import ReadError
+from torchgraphviz.ir import Ref
 from torchgraphviz.ir.dtypes import full_range
 from torchgraphviz.ir.families import CONVOLUTIONS
-from torchgraphviz.ir.op import UNREAD, Annotation, Parameters, Ref
+from torchgraphviz.ir.op import UNREAD, Annotation, Parameters
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
 
 _TENSOR_VERSION = 2

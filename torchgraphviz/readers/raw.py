@@ -1,14 +1,25 @@
 """What a reader reports: nodes that refer to each other by local keys, before any has an id."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from torchgraphviz.dialects.xnnpack import BACKEND as XNNPACK
-from torchgraphviz.ir.op import Annotation, Miswiring, ModuleCall, Ref, Source
-from torchgraphviz.ir.sizes import Size
+from torchgraphviz.ir import Ref, Size, Values
+from torchgraphviz.ir.op import Annotation, Miswiring, ModuleCall, Source
 from torchgraphviz.ir.tensor import TensorRole
-from torchgraphviz.ir.values import Values
+
+_FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9})[^\n]*\n?(?!\s*File ")([^\n]*)')
+_LIBRARY_FILE = re.compile(
+    r"^<eval_with_key>|-packages/(torch|torchao|executorch/exir)/|/torch/(nn|fx|export|_\w+)/"
+)
+_FORWARDING = "(*args, **kwargs)"
+_TRACING_WRAPPER = re.compile(
+    r"^torch\.(export|fx|_)|^torchao.*\.WrapperModule$|_empty_nn_module_stack"
+)
 
 
 class RawValue(NamedTuple):
@@ -68,17 +79,6 @@ class RawGraph:
     compile_specs: tuple[tuple[str, str], ...] = ()
 
 
-def as_delegate(inner: RawGraph, backend: str, blob: bytes) -> RawGraph:
-    """The graph that a backend was given, with what its blob shows to have gone wrong since."""
-    inner.backend = backend
-    if backend == XNNPACK:
-        # Most programs have no delegate, and need not wait for the readers of a .pte to import.
-        from torchgraphviz.readers.pte.miswiring import mark_miswirings
-
-        mark_miswirings(inner, blob)
-    return inner
-
-
 def dim_order_of(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """Axes of one element could lie anywhere, so a tensor counts as contiguous where it can."""
     steps = [stride for size, stride in zip(sizes, strides, strict=True) if size > 1 and stride]
@@ -117,3 +117,70 @@ def named_outputs(outputs: list[RawOutput], keys: object) -> list[RawOutput]:
         return outputs
     names = map(str, keys)
     return [out._replace(name=next(names)) if out.role == "output" else out for out in outputs]
+
+
+def module_calls(stack: Iterable[tuple[str, str, str]]) -> tuple[ModuleCall, ...]:
+    """From the key, path and class of each `nn_module_stack` entry. The root has an empty path."""
+    calls = []
+    for key, path, class_name in stack:
+        if not _TRACING_WRAPPER.search(class_name):
+            repeat = re.search(r"@(\d{1,9})$", key)
+            call = int(repeat[1]) if repeat else 0
+            calls.append(ModuleCall(_plain_path(path), class_name.rpartition(".")[2], call))
+    return tuple(calls)
+
+
+@lru_cache(maxsize=4096)
+def source_line(stack_trace: str | None) -> Source | None:
+    """The innermost frame that is the model's own code, and not a decorator passing a call on."""
+    for file, line, code in reversed(_FRAME.findall(stack_trace or "")):
+        path = file.replace("\\", "/")
+        if not _LIBRARY_FILE.search(path) and _FORWARDING not in code:
+            return Source(path.rpartition("/")[2], int(line), code.strip())
+    return None
+
+
+def _plain_path(path: str) -> str:
+    """Undo Dynamo's spelling, and the slice that iterating over `layers[:n]` leaves."""
+    path = re.sub(r"^L\['self'\]\.?", "", path)
+    return re.sub(r"\.slice\(None, \w+, None\)(\._modules)?", "", path)
+
+
+@cache
+def edge_arguments() -> Mapping[str, tuple[str, ...]]:
+    """By target. Both a saved edge program and a .pte leave these names out."""
+    lines = Path(__file__).with_name("edge_arguments.txt").read_text("ascii").splitlines()
+    pairs = (line.split(":") for line in lines if not line.startswith("#"))
+    return {op: tuple(names.split()) for ops, names in pairs for op in ops.split()}
+
+
+class Namer:
+    """A .pte names next to nothing, so nodes are numbered as fx would: `add`, `add_1`."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._taken: set[str] = set()
+
+    def __call__(self, word: str) -> str:
+        word = re.sub(r"\W", "_", word).strip("_")[:64] or "op"
+        name = word
+        while name in self._taken:
+            self._counts[word] += 1
+            name = f"{word}_{self._counts[word]}"
+        self._taken.add(name)
+        return name
+
+    def op(self, target: str, arguments: dict[str, Any], results: list[RawValue]) -> RawNode:
+        title = target.split(".")[1] if "." in target else target
+        word = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", title).lower()
+        many = len(results) > 1
+        return RawNode(self(word), target, results, returns_many=many, arguments=arguments)
+
+    def stored(self, word: str, value: RawValue, name: str = "") -> RawNode:
+        """The file does not say which constants were parameters, so that goes by shape and use."""
+        is_learnt = word in ("weight", "bias") or len(value.shape or ()) > 1
+        node = self(word if word.isidentifier() and word not in _ANY_OPERAND else "constant")
+        return RawNode(node, name or node, [value], "parameter" if is_learnt else "constant")
+
+
+_ANY_OPERAND = ("self", "input", "other", "mat1", "mat2", "tensors", "delegate")

@@ -2,19 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from torchgraphviz.analysis.diff.encodings import _downstream, encoding_changes
-from torchgraphviz.analysis.diff.findings import finding_changes
-from torchgraphviz.analysis.diff.gaps import Gaps
-from torchgraphviz.analysis.diff.ops import op_changes
-from torchgraphviz.analysis.shipped.names import named_after
-from torchgraphviz.ir.difference import DEFAULT_TOLERANCE, Change
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.compare.correspondence import Correspondence, Side, correspondence
+from torchgraphviz.compare.diff_encodings import _downstream, encoding_changes
+from torchgraphviz.compare.diff_findings import finding_changes
+from torchgraphviz.compare.diff_gaps import Gaps
+from torchgraphviz.compare.diff_ops import op_changes
+from torchgraphviz.compare.pairing import Pairing
+from torchgraphviz.compare.shipped_names import named_after
+from torchgraphviz.ir import Finding, Graph, Tensor
 from torchgraphviz.ir.text import counted
-from torchgraphviz.match import Correspondence, Side
-from torchgraphviz.match.correspondence import correspondence
-from torchgraphviz.match.pairing import Pairing
+from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Change
 
 _NAMED = 4
 

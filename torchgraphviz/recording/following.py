@@ -10,10 +10,8 @@ root to a leaf. A backend's form of one delegate hangs beside the path:
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.lowering import Appearance, Fallback, Lowering, Move, Place, Stage, Track
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.match.steps import has_provenance
+from torchgraphviz.compare.steps import has_provenance
+from torchgraphviz.ir import Graph, Tensor
 from torchgraphviz.recording.comparing import (
     Transition,
     findings_in,
@@ -22,6 +20,7 @@ from torchgraphviz.recording.comparing import (
     renamed,
     transition,
 )
+from torchgraphviz.results.lowering import Appearance, Fallback, Lowering, Move, Place, Stage, Track
 
 
 class History:

@@ -12,11 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchgraphviz.ir.lowering import HookState, HookUse
 from torchgraphviz.recording import watchers as w
-from torchgraphviz.recording.frames import error_text, script_line
-from torchgraphviz.recording.journal import Failure, read_journal
+from torchgraphviz.recording.journal import Failure, error_text, read_journal, script_line
 from torchgraphviz.recording.recorder import Recorder
+from torchgraphviz.results.lowering import HookState, HookUse
 
 
 class Hook(NamedTuple):

@@ -15,14 +15,13 @@ from typing import Any
 
 import torch
 
-from torchgraphviz.ir.lowering import Place, Stage, StageKind
 from torchgraphviz.loading import read, recognised
 from torchgraphviz.readers.assemble import assemble
 from torchgraphviz.readers.fx import read_exported
 from torchgraphviz.readers.live import methods_of
-from torchgraphviz.recording.frames import callers, is_called_by_library, script_line
-from torchgraphviz.recording.recorder import Call, Recorder, write_snapshot
-from torchgraphviz.recording.refusals import backend_in
+from torchgraphviz.recording.journal import callers, is_called_by_library, script_line
+from torchgraphviz.recording.recorder import Call, Recorder, backend_in, write_snapshot
+from torchgraphviz.results.lowering import Place, Stage, StageKind
 
 Watch = Generator[None, Any, None]
 

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from torchgraphviz.errors import TorchGraphvizError
-from torchgraphviz.ir.blame import Blame
-from torchgraphviz.ir.measurement import Measurement, Metric
+from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.measurement import Measurement, Metric
+from torchgraphviz.run.blaming import BlameSearch
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -30,7 +31,7 @@ def extract(
     require_torch()
     from torchgraphviz.run.extraction import extracted
     from torchgraphviz.run.isolation import plain_torch
-    from torchgraphviz.run.sources import opened
+    from torchgraphviz.run.model import opened
 
     cuts = [inputs] if isinstance(inputs, str | int) else list(inputs)
     with plain_torch():
@@ -108,14 +109,15 @@ def blame(
         progress: Whether to show progress bars. By default, only on a terminal.
     """
     require_torch()
-    from torchgraphviz.run.blaming.search import Search
     from torchgraphviz.run.isolation import plain_torch
     from torchgraphviz.run.model import opened_model
     from torchgraphviz.run.reference import opened_reference
 
     with plain_torch():
         model = opened_model(program, method)
-        return Search(model, opened_reference(reference, model), metric, top, progress).run(batches)
+        return BlameSearch(model, opened_reference(reference, model), metric, top, progress).run(
+            batches
+        )
 
 
 def require_torch() -> None:

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from torchgraphviz.errors import OptionError, ReadError
-from torchgraphviz.ir.dtypes import Array, numpy_dtype, widened
+from torchgraphviz.ir import Array, widened
+from torchgraphviz.ir.dtypes import numpy_dtype
 from torchgraphviz.ir.text import type_text
-from torchgraphviz.readers.torch_values import array_of, torch_name
-from torchgraphviz.run.input_lists import is_list, listed_files
+from torchgraphviz.readers.files import is_list, listed_files
+from torchgraphviz.readers.fx_types import array_of, torch_name
 from torchgraphviz.run.signature import Inputs, Signature
 from torchgraphviz.write.files import replacing
 

@@ -15,15 +15,20 @@ import torch
 from torch import Tensor
 
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.op import Ref
-from torchgraphviz.run.decisions import Decision, carrying_stored_numbers, grouped, switchable
+from torchgraphviz.ir import Encoding, Ref
 from torchgraphviz.run.execution import Changes, Replacement, State
 from torchgraphviz.run.grids import Grid, fitted_grid, grid_of
 from torchgraphviz.run.model import Model
-from torchgraphviz.run.roundings import Rounding, roundings
+from torchgraphviz.run.reference import FloatWeights
+from torchgraphviz.run.roundings import (
+    Decision,
+    Rounding,
+    carrying_stored_numbers,
+    grouped,
+    roundings,
+    switchable,
+)
 from torchgraphviz.run.tallies import widen
-from torchgraphviz.run.weights import FloatWeights
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,16 +13,17 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map
 
+from torchgraphviz import ir
 from torchgraphviz.errors import TorchGraphvizError
-from torchgraphviz.ir import graph as ir
-from torchgraphviz.run.control_flow import CONTROL_FLOW
 from torchgraphviz.run.flattening import ENTER_AUTOCAST, EXIT_AUTOCAST, ID
 from torchgraphviz.run.isolation import PrivateRandom, first_line, snapshot
-from torchgraphviz.run.schedule import Schedule, Step
+from torchgraphviz.run.schedule import Instruction, Schedule
 
 Visitor = Callable[[str, Any], object]
 """Gets each id and its value."""
 State = dict[str, Any]
+_Body = Callable[..., Any]
+_Values = Sequence[Any]
 
 
 class Replacement(NamedTuple):
@@ -129,7 +130,7 @@ class Run:
         self._execute(self._schedule.steps[graph], values)
         return map_arg(graph.output_node().args[0], values.__getitem__)
 
-    def _execute(self, steps: list[Step], values: dict[Node, Any]) -> None:
+    def _execute(self, steps: list[Instruction], values: dict[Node, Any]) -> None:
         changes, autocasts = self._changes, []
         try:
             for node, spent in steps:
@@ -216,3 +217,35 @@ def _as_float(value: object) -> object:
 def described(id: str, graph: ir.Graph) -> str:
     named = graph.tensor.get(id) or graph.op[id]
     return f"{id} {named.name}" + (f" in {named.module}" if named.module else "")
+
+
+# Branches and loops run in plain Python. torch's versions trace their bodies, hiding the values.
+def _cond(predicate: Any, if_true: _Body, if_false: _Body, operands: _Values) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def _while_loop(condition: _Body, body: _Body, carried: _Values, extra: _Values) -> _Values:
+    while condition(*carried, *extra):
+        carried = body(*carried, *extra)
+    return tuple(carried)
+
+
+def _scan(body: _Body, carried: _Values, sequences: _Values, extra: _Values) -> _Values:
+    count, turns = len(carried), []
+    for items in zip(*sequences, strict=True):
+        results = body(*carried, *items, *extra)
+        carried = results[:count]
+        turns.append(results[count:])
+    return (*carried, *map(torch.stack, zip(*turns, strict=True)))
+
+
+def _map(body: _Body, sequences: _Values, extra: _Values) -> _Values:
+    return _scan(body, (), sequences, extra)
+
+
+CONTROL_FLOW: dict[str, _Body] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "scan": _scan,
+    "map_impl": _map,
+}

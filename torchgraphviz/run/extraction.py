@@ -13,21 +13,19 @@ from torch.utils._pytree import tree_structure, tree_unflatten
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.errors import OptionError, TorchGraphvizError
-from torchgraphviz.ir.sizes import Size
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Size, Tensor
 from torchgraphviz.run.flattening import ID
 from torchgraphviz.run.isolation import first_line, quietly_exported, snapshot
-from torchgraphviz.run.model import Model
+from torchgraphviz.run.model import LiveProgram, Model
 from torchgraphviz.run.random_inputs import example_inputs
+from torchgraphviz.run.schedule import Memory, needed_nodes
 from torchgraphviz.run.signature import Inputs
-from torchgraphviz.run.slicing import Memory, needed_nodes
-from torchgraphviz.run.sources import Opened
 
 Key = str | int
 
 
 def extracted(
-    source: Opened, keys: Sequence[Key], cut_keys: Sequence[Key], sizes: Sizes | None = None
+    source: LiveProgram, keys: Sequence[Key], cut_keys: Sequence[Key], sizes: Sizes | None = None
 ) -> ExportedProgram:
     if not keys:
         raise OptionError("Give the id of at least one tensor to extract, such as '%42'.")

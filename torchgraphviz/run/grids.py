@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgraphviz.ir.dtypes import Array, is_float, widened
-from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir import Array, Encoding, is_float, widened
 
 _ROUNDING = 0.501
 """Steps beyond the range that cost no more than rounding. Symmetric schemes put values there."""

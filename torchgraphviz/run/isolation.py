@@ -2,12 +2,14 @@
 
 import contextlib
 import io
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from tqdm import tqdm
 
 _GENERATOR_LOCK = threading.RLock()
 
@@ -58,3 +60,10 @@ def snapshot(value: Any) -> Any:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(".")
+
+
+def progress_bar(text: str, total: int | None, unit: str, is_shown: bool | None) -> Any:
+    """It shows on a terminal unless `is_shown` says otherwise. A process may have no stderr."""
+    is_open = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
+    is_shown = is_open and (sys.stderr.isatty() if is_shown is None else is_shown)
+    return tqdm(desc=text, total=total, unit=unit, leave=False, disable=not is_shown)

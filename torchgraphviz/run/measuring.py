@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
-from torchgraphviz.ir.measurement import Measurement, Metric, TensorError
-from torchgraphviz.ir.op import id_order
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Tensor, id_order
+from torchgraphviz.results.measurement import Measurement, Metric, TensorError
 from torchgraphviz.run.editing import EditableModel, Rounded
 from torchgraphviz.run.grids import Grid, as_tensor, grid_of
+from torchgraphviz.run.inspecting import keeping
+from torchgraphviz.run.isolation import progress_bar
 from torchgraphviz.run.metrics import OutputComparison
 from torchgraphviz.run.model import Model
-from torchgraphviz.run.progress import progress_bar
 from torchgraphviz.run.random_inputs import RandomBatches
-from torchgraphviz.run.recording import keeping
 from torchgraphviz.run.reference import compared, paired_inputs
 from torchgraphviz.run.roundings import UNBOUNDED, activation_bounds, maskable
 from torchgraphviz.run.signature import Inputs, batch_count
-from torchgraphviz.run.tallies import MASKED, Tally, decibels, widen
+from torchgraphviz.run.tallies import MASKED, ErrorSums, decibels, widen
 
 
 def measured(
@@ -62,7 +61,7 @@ class _Meter:
             t.id: partners[t.id] for t in self._tensors if t.id in partners and not t.is_stored
         }
         self._maskable = maskable(graph)
-        self._tallies: dict[tuple[str, int], Tally] = defaultdict(Tally)
+        self._tallies: dict[tuple[str, int], ErrorSums] = defaultdict(ErrorSums)
         # A tensor may be quantized for each of its readers in the same way; the first counts.
         firsts = {
             (r.tensor, r.read): r for r in reversed(editable.roundings) if r.source or r.restored
@@ -154,7 +153,7 @@ class _Meter:
 
     def _add(
         self,
-        tally: Tally,
+        tally: ErrorSums,
         id: str,
         values: torch.Tensor,
         restored: torch.Tensor,
@@ -190,12 +189,12 @@ class _Meter:
         if truth is not None:
             tally.total.compare(truth, restored)
 
-    def _tally(self, weight: Tensor, index: int) -> Tally:
+    def _tally(self, weight: Tensor, index: int) -> ErrorSums:
         """A weight that no op was seen to dequantize is dequantized as its encoding says."""
         tally = self._tallies.get((weight.id, index))
         if tally or not weight.is_stored or weight.role == "state":
-            return tally or Tally()
-        tally, array = Tally(), weight.values.load() if weight.values else None
+            return tally or ErrorSums()
+        tally, array = ErrorSums(), weight.values.load() if weight.values else None
         stored = None if array is None else as_tensor(array)
         grid = (
             None
@@ -222,7 +221,7 @@ def _only(grid: Grid, kept: torch.Tensor) -> Grid:
     return replace(grid, blocks=(int(kept.sum()),), scale=scale, zero_point=zero_point)
 
 
-def _row(tensor: Tensor, index: int, tally: Tally) -> TensorError:
+def _row(tensor: Tensor, index: int, tally: ErrorSums) -> TensorError:
     count, steps = tally.local.count, tally.squared_steps
     return TensorError(
         id=tensor.id,

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torchgraphviz.errors import OptionError
+from torchgraphviz.ir import Graph, Output
 from torchgraphviz.ir.families import LAYOUT
-from torchgraphviz.ir.graph import Graph, Output, near_matches
-from torchgraphviz.ir.measurement import METRICS, Metric, OutputMetric
+from torchgraphviz.ir.graph import near_matches
+from torchgraphviz.results.measurement import METRICS, Metric, OutputMetric
 from torchgraphviz.run.grids import grid_of
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model

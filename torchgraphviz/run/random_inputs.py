@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from torchgraphviz.errors import OptionError, UnsupportedProgramError
+from torchgraphviz.ir import Graph, Op, Ref, Size, Tensor
 from torchgraphviz.ir.dtypes import full_range, is_narrow
 from torchgraphviz.ir.families import LAYOUT
-from torchgraphviz.ir.graph import Graph, near_matches
-from torchgraphviz.ir.op import Op, Ref
-from torchgraphviz.ir.sizes import Size, substitute, symbols_in
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.graph import near_matches
+from torchgraphviz.ir.sizes import substitute, symbols_in
 from torchgraphviz.quant.evidence import first_argument
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model

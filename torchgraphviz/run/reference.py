@@ -1,22 +1,155 @@
-"""The float model that a quantized one is compared with."""
+"""The float model that a quantized one is compared with, and the float values of its weights."""
 
 import warnings
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx import Node
+from torch.fx.node import map_arg
 
+from torchgraphviz.compare.correspondence import Correspondence, Link
+from torchgraphviz.compare.values import match_values
 from torchgraphviz.errors import OptionError, TorchGraphvizWarning
+from torchgraphviz.ir import Op, Ref, Tensor, is_real
+from torchgraphviz.ir.families import REARRANGING, SELECTIONS
+from torchgraphviz.ir.weights import FloatOriginals
 from torchgraphviz.loading import collector_paused
-from torchgraphviz.match import match_values
+from torchgraphviz.run.flattening import ID
+from torchgraphviz.run.grids import as_tensor
 from torchgraphviz.run.isolation import first_line, quietly_exported
-from torchgraphviz.run.model import Model
+from torchgraphviz.run.model import Model, opened
 from torchgraphviz.run.random_inputs import example_inputs
 from torchgraphviz.run.signature import Inputs
-from torchgraphviz.run.sources import opened
-from torchgraphviz.run.weights import FloatWeights
 
 _DIFFER_IN_TRAINING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
+
+
+class FloatWeights:
+    """The tensors that it gives may be the caller's own, and must never be written to."""
+
+    def __init__(
+        self, model: Model, reference: Model | None, matches: Correspondence | None
+    ) -> None:
+        self._model, self._reference, self._matches = model, reference, matches
+        # Conversion leaves them behind unused, and a tied weight may live on under its other name.
+        plain = [t for t in model.graph.tensors if not t.encodings and not t.is_folded]
+        own = (
+            t
+            for t in plain + model.assembly.spare_weights
+            if model.graph.method_of(t) == model.method
+        )
+        self._own = FloatOriginals(own)
+        others = reference.graph.tensors if reference else ()
+        self._named = {t.name: t for t in others if t.is_stored}
+        self._found: dict[str, torch.Tensor | None] = {}
+
+    def of(self, weight: Tensor) -> torch.Tensor | None:
+        """The program's own comes first, since that is what the quantizer saw."""
+        if weight.id not in self._found:
+            own = _floats(self._own.of(weight), self._model)
+            self._found[weight.id] = self.in_reference(weight) if own is None else own
+        return self._found[weight.id]
+
+    def in_reference(self, weight: Tensor) -> torch.Tensor | None:
+        if self._reference is None or self._matches is None:
+            return None
+        partner = self._reference.graph.tensor.get(self._matches.new.partner.get(weight.id, ""))
+        fitting = (
+            t for t in (self._named.get(weight.name), partner) if t and t.shape == weight.shape
+        )
+        values = _floats(next(fitting, None), self._reference)
+        for op in self._model.graph.consumers(weight.id)[:1]:
+            link = self._matches.new.link.get(op.id)
+            if norm := _absorbed_norm(link):
+                return _folded(values, weight, op, norm, self._reference)
+            if values is None and link and weight.shape == ():
+                return _literal(weight, op, link.old.op)
+        return values
+
+
+def _literal(weight: Tensor, op: Op, original: Op) -> torch.Tensor | None:
+    """A quantizer turns the number in `x * 0.125` into a tensor, in order to quantize it."""
+    name = next((each.name for each in op.operands if each.tensor == weight.id), "")
+    number = original.arguments.get(name) if original.family == op.family else None
+    return torch.tensor(float(number)) if isinstance(number, int | float) else None
+
+
+def _absorbed_norm(link: Link | None) -> Op | None:
+    """The reference's batch norm, if the layer before it has taken it in."""
+    if link is None or any(op.family == "batch_norm" for op in link.new.ops):
+        return None
+    return next((op for op in link.old.ops[1:] if op.family == "batch_norm"), None)
+
+
+def _floats(tensor: Tensor | None, model: Model) -> torch.Tensor | None:
+    if tensor is None or not is_real(tensor.dtype) or (tensor.values and tensor.values.subclass):
+        return None
+    node = model.flat.nodes.get(tensor.id)
+    if node is not None and (tensor.is_stored or tensor.is_static):
+        values = _computed(node, model, {})
+        return values.detach() if isinstance(values, torch.Tensor) else None
+    array = tensor.values.load() if tensor.values else None
+    return None if array is None else as_tensor(array)
+
+
+def _computed(node: Node, model: Model, known: dict[Node, Any]) -> Any:
+    """A stored tensor, or a constant made from some, which converting folds into one weight.
+
+    Attention splits its packed projection so, and an encoder looks up its position embeddings.
+    """
+    if node.op == "get_attr":
+        return model.flat.attributes[str(node.target)]
+    if node.op != "call_function" or not _is_pure(node, model):
+        return None
+    for each in node.all_input_nodes:
+        if each not in known:
+            known[each] = _computed(each, model, known)
+        if known[each] is None:
+            return None
+    function: Any = node.target
+    args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
+    with torch.no_grad():
+        return function(*args, **kwargs)
+
+
+def _is_pure(node: Node, model: Model) -> bool:
+    """Whether it can be run on the caller's own tensors, and gives what it would in a run."""
+    op, schedule = model.graph.producer(node.meta.get(ID, "")), model.schedule
+    is_written = not schedule.volatile.isdisjoint([node, *node.all_input_nodes])
+    is_view = op is not None and op.family in REARRANGING | SELECTIONS
+    return is_view or not (is_written or node in schedule.drawing)
+
+
+def _folded(
+    values: torch.Tensor | None, weight: Tensor, op: Op, norm: Op, reference: Model
+) -> torch.Tensor | None:
+    """The reference's weight or bias, with the batch norm after it folded in."""
+
+    def given(name: str) -> torch.Tensor | None:
+        argument = norm.arguments.get(name)
+        return (
+            _floats(reference.graph.tensor[argument.id], reference)
+            if isinstance(argument, Ref)
+            else None
+        )
+
+    mean, variance, gain, shift = map(given, ("running_mean", "running_var", "weight", "bias"))
+    epsilon, shape = norm.arguments.get("eps", 1e-5), weight.shape or ()
+    if mean is None or variance is None or not isinstance(epsilon, float):
+        return None
+    factor = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
+    if shape == tuple(factor.shape):
+        return ((0 if values is None else values) - mean) * factor + (0 if shift is None else shift)
+    if values is None:
+        return None
+    if op.family == "transposed_convolution":
+        groups = len(factor) // values.shape[1]
+        grouped = values.reshape(groups, -1, values.shape[1], values[0, 0].numel())
+        return (grouped * factor.reshape(groups, 1, -1, 1)).reshape(values.shape)
+    fits = len(values) == len(factor)
+    return values * factor.reshape(-1, *[1] * (values.ndim - 1)) if fits else None
 
 
 def opened_reference(reference: object, model: Model) -> Model | None:

@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import decibels_text
+from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.ir.text import counted, shape_text
-from torchgraphviz.ir.verification import OutputDistance, Tally
+from torchgraphviz.results.measurement import decibels_text
+from torchgraphviz.results.verification import OutputDistance, Tally
 from torchgraphviz.run import measure
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.signature import Inputs

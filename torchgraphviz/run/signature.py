@@ -10,11 +10,10 @@ from torch.utils._pytree import TreeSpec, tree_leaves
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.dtypes import is_float, widened
-from torchgraphviz.ir.graph import Graph, near_matches
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Graph, Tensor, is_float, widened
+from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.text import counted, type_text
-from torchgraphviz.readers.torch_values import torch_name
+from torchgraphviz.readers.fx_types import torch_name
 
 Inputs = dict[str, Any]
 """A value for each input of the graph, by name and in order."""

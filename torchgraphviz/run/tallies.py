@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgraphviz.ir.dtypes import is_float
-from torchgraphviz.ir.measurement import Observer
+from torchgraphviz.ir import is_float
+from torchgraphviz.results.measurement import Observer
 from torchgraphviz.run.grids import Grid
 
 MASKED = -9000.0
@@ -120,7 +120,7 @@ class Extremes:
 
 
 @dataclass
-class Tally:
+class ErrorSums:
     """Everything about one tensor under one encoding."""
 
     local: Ratio = field(default_factory=Ratio)

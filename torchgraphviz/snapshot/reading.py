@@ -13,14 +13,24 @@ import numpy as np
 from msgspec.structs import asdict
 
 from torchgraphviz.errors import ReadError
-from torchgraphviz.ir.encoding import Encoding, ScaleSummary, frozen_numbers
-from torchgraphviz.ir.finding import CheckRecord, Finding
-from torchgraphviz.ir.graph import Graph, Output, Scope
-from torchgraphviz.ir.op import Argument, Op, Operand, Ref
+from torchgraphviz.ir import (
+    Argument,
+    Encoding,
+    Finding,
+    Graph,
+    Op,
+    Operand,
+    Output,
+    Ref,
+    Scope,
+    Tensor,
+    Values,
+)
+from torchgraphviz.ir.encoding import ScaleSummary, frozen_numbers
+from torchgraphviz.ir.finding import CheckRecord
+from torchgraphviz.ir.graph import MemoryPlan
 from torchgraphviz.ir.sizes import Symbol, substitute
-from torchgraphviz.ir.storage import MemoryPlan
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.values import Stats, Values
+from torchgraphviz.ir.tensor import Stats
 from torchgraphviz.quant.precision import judged_again
 from torchgraphviz.readers.assemble import MAX_SUBGRAPH_DEPTH
 from torchgraphviz.readers.limits import MAX_ARGUMENT_DEPTH, DamageError, blaming, parsed_json
@@ -49,7 +59,7 @@ def read_snapshot(path: str, data: bytes) -> Graph:
             snapshot = msgspec.convert(document, schema.Snapshot)
         except (msgspec.ValidationError, UnicodeError) as error:
             raise DamageError(str(error)[:300]) from None
-        return judged_again(_Reader(snapshot).graph())
+        return judged_again(_SnapshotReader(snapshot).graph())
 
 
 def _restored(kind: type[_T], record: schema.Record, /, *left_out: str, **given: object) -> _T:
@@ -78,7 +88,7 @@ class _Keys(dict[str, _T]):
         return None if key is None else self[key]
 
 
-class _Reader:
+class _SnapshotReader:
     def __init__(self, snapshot: schema.Snapshot) -> None:
         self._snapshot = snapshot
         nodes = _Keys[str]("a node")

@@ -8,11 +8,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from torchgraphviz.ir import Severity
 from torchgraphviz.ir.encoding import Scheme
-from torchgraphviz.ir.finding import Severity
-from torchgraphviz.ir.graph import ScopeKind
+from torchgraphviz.ir.graph import Arena, Part, ScopeKind, Slot
 from torchgraphviz.ir.op import Miswiring, ModuleCall, OpRole, Precision, Source
-from torchgraphviz.ir.storage import Arena, Part, Slot
 from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.limits import MAX_RANK
 

@@ -10,12 +10,20 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from torchgraphviz.ir.dtypes import Array
-from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir import (
+    Argument,
+    Array,
+    Encoding,
+    Graph,
+    Op,
+    Operand,
+    Output,
+    Ref,
+    Scope,
+    Tensor,
+    id_order,
+)
 from torchgraphviz.ir.finding import CheckRecord
-from torchgraphviz.ir.graph import Graph, Output, Scope
-from torchgraphviz.ir.op import Argument, Op, Operand, Ref, id_order
-from torchgraphviz.ir.tensor import Tensor
 from torchgraphviz.ir.text import json_number
 from torchgraphviz.snapshot import schema
 

@@ -3,17 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from torchgraphviz.ir import Graph, Op, Output
 from torchgraphviz.ir.families import PRODUCTS
-from torchgraphviz.ir.graph import Graph, Output
-from torchgraphviz.ir.listing import dim_order_text
-from torchgraphviz.ir.op import Op
+from torchgraphviz.ir.graph import dim_order_text
 from torchgraphviz.ir.text import arguments_text, counted, encoding_text, shortened, type_text
 from torchgraphviz.view import rows as words
 from torchgraphviz.view.grid import is_layer_weight
 from torchgraphviz.view.picture import Card, CardKind
 from torchgraphviz.view.rows import Row
-from torchgraphviz.view.tree import Group
-from torchgraphviz.view.units import Unit, joined_titles
+from torchgraphviz.view.units import Group, Unit, joined_titles
 
 _MOST_ROWS = 14
 _LONGEST_TITLE = 34

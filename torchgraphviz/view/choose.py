@@ -1,22 +1,19 @@
 """Offers pictures of a graph, from the most detailed to the coarsest."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import count
+from itertools import accumulate, count
 
+from torchgraphviz.ir import Graph
 from torchgraphviz.ir.families import PRODUCTS
-from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.text import counted
-from torchgraphviz.view.compose import Composer
-from torchgraphviz.view.marks import Mark, pressing_first
-from torchgraphviz.view.picture import Picture
-from torchgraphviz.view.repeats import bundle_long_groups, fold_repeats, id_span
-from torchgraphviz.view.split import split_if_long
-from torchgraphviz.view.structures import Structures
-from torchgraphviz.view.tree import Group, Item, build_tree, units_in
-from torchgraphviz.view.units import Detail, Unit, units_of
+from torchgraphviz.view.compose import Composer, with_references
+from torchgraphviz.view.picture import Card, Frame, Mark, Picture, pressing_first
+from torchgraphviz.view.repeats import Structures, bundle_long_groups, fold_repeats, id_span
+from torchgraphviz.view.units import Detail, Group, Item, Unit, build_tree, units_in, units_of
 
 _MOST_READABLE_CARDS = 200
 _MOST_EDGES_A_CARD = 2
@@ -24,6 +21,8 @@ _MOST_FRAMED_DELEGATES = 3
 _MOST_CHANGES_OPENED = 10
 _SMALL_MODULE = 24
 _COARSEST_CARDS = 12
+_LARGEST_WHOLE = 450
+_PART_SIZES = range(120, 260)
 
 
 def whole_picture(
@@ -203,3 +202,37 @@ def _notes(picture: Picture) -> tuple[str, ...]:
     if folded or any(len(card.ids) > 2 for card in picture.cards):
         notes.append('Runs of ops without scales may share a card. view="full" draws every op.')
     return tuple(notes)
+
+
+def split_if_long(picture: Picture, graph: Graph) -> Picture:
+    if len(picture.cards) <= _LARGEST_WHOLE:
+        return picture
+    cards = picture.cards
+    place = {card.key: index for index, card in enumerate(cards)}
+    change = [0] * (len(cards) + 1)
+    for edge in picture.edges:
+        first, last = sorted((place[edge.source], place[edge.target]))
+        change[first + 1] += 1
+        change[last + 1] -= 1
+    crossing = list(accumulate(change))
+    cuts = [0]
+    while len(cards) - cuts[-1] > _PART_SIZES.stop + _PART_SIZES.start // 2:
+        options = (cuts[-1] + size for size in _PART_SIZES)
+        cuts.append(min(options, key=lambda cut: (crossing[cut], _shared_frames(picture, cut))))
+    framed: dict[str, Card] = {}
+    for number, (start, end) in enumerate(zip(cuts, [*cuts[1:], len(cards)], strict=True), 1):
+        part = Frame(f"part {number}", "part", f"part {number} of {len(cuts)}")
+        framed |= {c.key: replace(c, frames=(part, *c.frames)) for c in cards[start:end]}
+    edges = []
+    by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for edge in picture.edges:
+        if framed[edge.source].frames[0] == framed[edge.target].frames[0]:
+            edges.append(edge)
+        else:
+            by_name[edge.target] += [(edge.source, id) for id in edge.ids]
+    note = f"Laid out in {len(cuts)} parts, left to right; ↑ and ↓ rows join them."
+    return Picture(with_references(framed, by_name, graph), tuple(edges), (*picture.notes, note))
+
+
+def _shared_frames(picture: Picture, cut: int) -> int:
+    return len(set(picture.cards[cut - 1].frames) & set(picture.cards[cut].frames))

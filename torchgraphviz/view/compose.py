@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 
-from torchgraphviz.analysis.storage import has_delegate
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.listing import backend_of
-from torchgraphviz.ir.op import Op, id_order
+from torchgraphviz.analysis.cost import has_delegate
+from torchgraphviz.ir import Graph, Op, id_order
+from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted, shortened
 from torchgraphviz.view.cards import (
     entry_card,
@@ -18,10 +17,8 @@ from torchgraphviz.view.cards import (
     relative_path,
     unit_card,
 )
-from torchgraphviz.view.marks import Mark, pressing_first
-from torchgraphviz.view.picture import Card, Edge, Frame, Picture
-from torchgraphviz.view.tree import Group, units_in
-from torchgraphviz.view.units import Unit, readers_of
+from torchgraphviz.view.picture import Card, Edge, Frame, Mark, Picture, pressing_first
+from torchgraphviz.view.units import Group, Unit, readers_of, units_in
 
 _MANY_LAYERS = 4
 _OPS_APART = 15

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.graph import Graph, near_matches
-from torchgraphviz.ir.op import Op, id_order
+from torchgraphviz.ir import Graph, Op, id_order
+from torchgraphviz.ir.graph import near_matches
 
 _STEPS_AROUND = 2
 _MOST_CONSUMERS = 8

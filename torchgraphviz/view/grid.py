@@ -12,12 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from torchgraphviz.ir.dtypes import is_float
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import Measurement
-from torchgraphviz.ir.op import Op, Operand, enclosing_paths
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Encoding, Graph, Op, Operand, Tensor, is_float
+from torchgraphviz.ir.op import enclosing_paths
+from torchgraphviz.results.measurement import Measurement
 
 OTHER = "other"
 """The column for a block's quantized tensors that no layer reads or writes."""
@@ -46,7 +43,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Row:
+class GridRow:
     block: str
     """A module's path."""
     cells: tuple[Cell | None, ...]
@@ -54,12 +51,12 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Grid:
+class BlockGrid:
     path: str
     """Such as `model.layers.*`."""
     layers: tuple[str, ...]
     """The heads of the columns: the shortest ends of the layers' paths that tell them apart."""
-    rows: tuple[Row, ...]
+    rows: tuple[GridRow, ...]
 
     @property
     def cells(self) -> list[Cell]:
@@ -75,7 +72,7 @@ class Grid:
         columns = zip(*(row.cells for row in self.rows), strict=True)
         return any(len({c.text for c in column if c and c.weights}) > 1 for column in columns)
 
-    def runs(self) -> list[Row]:
+    def runs(self) -> list[GridRow]:
         """Neighbours that have the same widths and errors as one row, named like `1–6`."""
         names = _distinct_parts([row.block for row in self.rows])
         rows = (replace(row, block=name) for row, name in zip(self.rows, names, strict=True))
@@ -86,7 +83,7 @@ class Grid:
         return runs
 
 
-def block_grids(graph: Graph, measurement: Measurement | None = None) -> list[Grid]:
+def block_grids(graph: Graph, measurement: Measurement | None = None) -> list[BlockGrid]:
     """One for each family of blocks that has something quantized, the largest first."""
     layers: dict[str, list[_Reading]] = defaultdict(list)
     for op in graph.ops:
@@ -154,7 +151,7 @@ def _grid(
     layers: Mapping[str, list[_Reading]],
     graph: Graph,
     errors: Mapping[str, float],
-) -> Grid:
+) -> BlockGrid:
     names = list(_layer_counts(blocks))
     others = _other_tensors(blocks, layers, graph)
     rows = []
@@ -167,9 +164,9 @@ def _grid(
             cells.append(cell and _with_worst(cell, ids, errors))
         if others:
             cells.append(_other_cell(others[block], errors) if block in others else None)
-        rows.append(Row(block, tuple(cells)))
+        rows.append(GridRow(block, tuple(cells)))
     heads = [*_distinct_ends(names), *([OTHER] if others else [])]
-    return Grid(pattern, tuple(heads), tuple(rows))
+    return BlockGrid(pattern, tuple(heads), tuple(rows))
 
 
 def _layer_cell(readings: Sequence[_Reading], graph: Graph) -> Cell:

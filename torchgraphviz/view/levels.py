@@ -5,13 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir import Graph
 from torchgraphviz.view.compose import Composer, with_references
 from torchgraphviz.view.picture import Picture
-from torchgraphviz.view.repeats import bundle_long_groups, fold_repeats, id_span
-from torchgraphviz.view.structures import Structures
-from torchgraphviz.view.tree import Group, Item, build_tree, groups_in
-from torchgraphviz.view.units import Detail, Unit, units_of
+from torchgraphviz.view.repeats import Structures, bundle_long_groups, fold_repeats, id_span
+from torchgraphviz.view.units import Detail, Group, Item, Unit, build_tree, groups_in, units_of
 
 _CARDS_ON_A_SCREEN = 16
 _DOMINANT_SHARE = 0.9

@@ -1,36 +1,103 @@
-"""Remarks that a picture shows on the card of an op or tensor."""
+"""A result as remarks on the cards: what changed, the measured error, or the blame."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.difference import Change, ChangeGroup, Difference
+from torchgraphviz.results.measurement import Measurement, TensorError, decibels_text
+from torchgraphviz.results.scale_shift import distance
+from torchgraphviz.view.picture import Mark, finding_marks
 
-from torchgraphviz.ir.finding import Finding
-
-Tone = Literal["error", "warning", "added", "changed", "removed", "info"]
-TONES: tuple[Tone, ...] = ("error", "warning", "added", "changed", "removed", "info")
-"""Most pressing first: a folded card carries the first that it holds."""
-
-
-@dataclass(frozen=True)
-class Mark:
-    id: str
-    tone: Tone
-    text: str
-    heat: float | None = None
-    """From 0 to 1; shades the card, and ranks marks of one tone."""
+_MOST_MARKED_ALIKE = 8
+GOOD_DB, BAD_DB = 40.0, 10.0
+"""Eight bits give a bell-shaped tensor about 40 dB; at 10 dB a third of the amplitude is noise."""
+_NOTABLE_CLIPPING = 0.001
 
 
-def pressing_first(mark: Mark) -> tuple[int, float]:
-    return TONES.index(mark.tone), -(mark.heat or 0)
+def diff_marks(difference: Difference) -> list[Mark]:
+    marks = finding_marks(difference.new_findings)
+    for group in difference.groups:
+        for change in _worth_marking(group, difference):
+            if change.aspect == "added":
+                marks.append(Mark(change.new_id, "added", f"added: {change.name}"))
+            elif change.aspect != "removed":
+                marks.append(Mark(change.new_id, "changed", _text(change), _weight(change)))
+            elif change.near_id:
+                text = f"removed next to this: {change.name} {change.module}"
+                marks.append(Mark(change.near_id, "removed", text))
+    return marks
 
 
-def finding_marks(findings: Iterable[Finding]) -> list[Mark]:
-    return [Mark(f.id, f.severity, _brief(f)) for f in findings if f.id]
+def _worth_marking(group: ChangeGroup, difference: Difference) -> tuple[Change, ...]:
+    """A change that is nearly everywhere would colour the whole picture, and point at nothing.
+
+    Its exceptions are marked, or else one example.
+    """
+    first, graph = group.changes[0], difference.new
+    if first.aspect == "encoding" and first.kind == "tensor":
+        is_weight = graph.tensor[first.new_id].is_weight
+        peers = sum(bool(t.encodings) and t.is_weight == is_weight for t in graph.tensors)
+        is_everywhere = 2 * len(group.changes) > peers
+    else:
+        is_everywhere = first.aspect in ("scale", "op")
+    if is_everywhere and len(group.changes) > _MOST_MARKED_ALIKE:
+        return group.notable or group.changes[:1]
+    return group.changes
 
 
-def _brief(finding: Finding) -> str:
-    """Mere information does not earn the room to say what was seen."""
-    seen = (
-        "" if finding.severity == "info" else f": {finding.summary or finding.message}".rstrip(".")
-    )
-    return f"{finding.severity}: {finding.rule}{seen}"
+def _text(change: Change) -> str:
+    """The card shows the new encoding already."""
+    if change.kind == "op" or change.aspect not in ("scale", "encoding"):
+        return f"{change.aspect}: {change.old} → {change.new}"
+    name = change.name.removeprefix(f"{change.module}.")
+    return f"{name} {change.size_text}{', ' if change.size_text else ''}was {change.old}"
+
+
+def _weight(change: Change) -> float:
+    """Decides which changes are opened when not all fit."""
+    if change.ratio is not None:
+        return 0.9 - 0.8 / float(distance(change.ratio))
+    return {"Fallbacks": 1.0, "Encodings": 0.9}.get(change.section, 0.1)
+
+
+def error_marks(measurement: Measurement) -> list[Mark]:
+    """The shade follows local error: accumulated error would stain all that follows a fault."""
+    worst: dict[str, TensorError] = {}
+    for tensor in measurement.tensors:
+        worst.setdefault(tensor.id, tensor)
+    return [
+        Mark(tensor.id, "info", _error_text(tensor, sqnr), _heat(sqnr))
+        for tensor in worst.values()
+        if (sqnr := tensor.local_sqnr_db) is not None
+    ]
+
+
+def blame_marks(blame: Blame) -> list[Mark]:
+    """The shade follows the output's SQNR, but never against the order of the ranking."""
+    marks, heat = [], 1.0
+    for rank, entry in enumerate(blame.tensors, 1):
+        if entry.alone_sqnr_db is not None:
+            heat = min(heat, _heat(entry.alone_sqnr_db) if rank > 1 else 1.0)
+        cause = f", {entry.cause_kind}" if entry.cause_kind else ""
+        text = f"{_label(entry.id, entry.name)} blame #{rank}{cause}: output {entry.alone_text}"
+        marks.append(Mark(entry.id, "info", text, heat))
+    return marks
+
+
+def _label(id: str, name: str) -> str:
+    """A card holds several tensors, and shows the ids of its ops but not those of its weights."""
+    slot = name.rpartition(".")[2]
+    return slot if slot in ("weight", "bias") else id
+
+
+def _heat(sqnr: float) -> float:
+    return min(max((GOOD_DB - sqnr) / (GOOD_DB - BAD_DB), 0.0), 1.0)
+
+
+def _error_text(tensor: TensorError, sqnr: float) -> str:
+    parts = [f"{_label(tensor.id, tensor.name)} SQNR {decibels_text(sqnr)}"]
+    if tensor.total_sqnr_db is not None and decibels_text(tensor.total_sqnr_db) != decibels_text(
+        sqnr
+    ):
+        parts.append(f"total {decibels_text(tensor.total_sqnr_db)}")
+    if (share := tensor.clipped_share or 0) >= _NOTABLE_CLIPPING:
+        parts.append(f"{share:.1%} clipped")
+    return ", ".join(parts)

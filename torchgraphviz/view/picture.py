@@ -1,14 +1,43 @@
-"""What a picture shows, before any layout."""
+"""What a picture shows, before any layout: cards, the remarks on them, frames and edges."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from torchgraphviz.view.marks import Mark
+from torchgraphviz.ir import Finding
 
+Tone = Literal["error", "warning", "added", "changed", "removed", "info"]
+TONES: tuple[Tone, ...] = ("error", "warning", "added", "changed", "removed", "info")
+"""Most pressing first: a folded card carries the first that it holds."""
 CardKind = Literal[
     "quantized", "float", "mixed", "integer", "unknown", "port", "state", "outside", "mismatch"
 ]
 FrameKind = Literal["module", "method", "delegate", "subgraph", "part"]
+
+
+@dataclass(frozen=True)
+class Mark:
+    id: str
+    tone: Tone
+    text: str
+    heat: float | None = None
+    """From 0 to 1; shades the card, and ranks marks of one tone."""
+
+
+def pressing_first(mark: Mark) -> tuple[int, float]:
+    return TONES.index(mark.tone), -(mark.heat or 0)
+
+
+def finding_marks(findings: Iterable[Finding]) -> list[Mark]:
+    return [Mark(f.id, f.severity, _brief(f)) for f in findings if f.id]
+
+
+def _brief(finding: Finding) -> str:
+    """Mere information does not earn the room to say what was seen."""
+    seen = (
+        "" if finding.severity == "info" else f": {finding.summary or finding.message}".rstrip(".")
+    )
+    return f"{finding.severity}: {finding.rule}{seen}"
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from torchgraphviz.ir.dtypes import is_float, is_narrow
-from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir import Encoding, Graph, Op, Operand, Scope, Tensor, is_float
+from torchgraphviz.ir.dtypes import is_narrow
 from torchgraphviz.ir.families import KEEPS_VALUES
-from torchgraphviz.ir.graph import Graph, Scope
-from torchgraphviz.ir.listing import dim_order_text, opaque_delegate
-from torchgraphviz.ir.op import Op, Operand, refs_in
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.graph import dim_order_text, opaque_delegate
+from torchgraphviz.ir.op import refs_in
 from torchgraphviz.ir.text import (
     argument_text,
     bytes_text,

@@ -4,14 +4,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torchgraphviz.ir.blame import Blame
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import Measurement
-from torchgraphviz.view.marks import Mark
+from torchgraphviz.ir import Finding, Graph
+from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.measurement import Measurement
+from torchgraphviz.view.picture import Mark
 
 if TYPE_CHECKING:
-    from torchgraphviz.ir.difference import Difference
+    from torchgraphviz.results.difference import Difference
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,19 @@ from typing import Any
 from openpyxl.styles import Alignment, Font
 
 from torchgraphviz.analysis.coverage import headline
-from torchgraphviz.ir.difference import Change, Difference, findings_by_rule
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Encoding, Tensor
 from torchgraphviz.ir.text import counted, dtype_text, scheme_text
-from torchgraphviz.write.columns import FINDING_COLUMNS
-from torchgraphviz.write.sheet_rows import Link
-from torchgraphviz.write.sheets import BOLD, HEADER_FILL, SCALE_FORMAT, Column, cell, new_workbook
-from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT
+from torchgraphviz.results.difference import Change, Difference, findings_by_rule
+from torchgraphviz.write.sheets import (
+    BOLD,
+    HEADER_FILL,
+    SCALE_FORMAT,
+    CellLink,
+    Column,
+    cell,
+    new_workbook,
+)
+from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, FINDING_COLUMNS
 
 Row = Sequence[object]
 _MOST_NOTABLE = 10
@@ -150,7 +155,7 @@ def _encoding_row(change: Change, difference: Difference, channel_row: int | Non
     count = change.shift.count if change.shift else None
     tensors = difference.old.tensor[change.old_id], difference.new.tensor[change.new_id]
     sides = zip(*map(_numbers, change.encodings, tensors), strict=True)
-    moved = Link(count, "Channels", channel_row) if channel_row else count
+    moved = CellLink(count, "Channels", channel_row) if channel_row else count
     both = (value for pair in sides for value in pair)
     return (
         change.name,

@@ -9,9 +9,8 @@ import graphviz
 
 from torchgraphviz.ir.text import printable, shortened
 from torchgraphviz.view.grid import LEGEND as GRID_LEGEND
-from torchgraphviz.view.grid import Grid, width_colour
-from torchgraphviz.view.marks import Mark, Tone
-from torchgraphviz.view.picture import Card, CardKind, Frame, FrameKind, Picture
+from torchgraphviz.view.grid import BlockGrid, width_colour
+from torchgraphviz.view.picture import Card, CardKind, Frame, FrameKind, Mark, Picture, Tone
 
 # Arial and its stand-ins share their widths, so text fits its card on every machine.
 _FONT = "Arial,Helvetica,sans-serif"
@@ -54,7 +53,7 @@ _MARK_COLUMNS = 62
 class Heading:
     title: str
     headline: str
-    grids: Sequence[Grid] = ()
+    grids: Sequence[BlockGrid] = ()
 
 
 def dot_source(
@@ -140,7 +139,7 @@ def _heading(heading: Heading, notes: Sequence[str]) -> str:
     return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="1">{rows}</TABLE>>'
 
 
-def _grid_table(grid: Grid) -> str:
+def _grid_table(grid: BlockGrid) -> str:
     def label(text: str) -> str:
         return f"<TD>{_coloured(shortened(text, 20), _MUTED)}</TD>"
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchgraphviz.analysis.checks import record_checks
+from torchgraphviz.checks import record_checks
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.files import write_file
 
@@ -34,7 +34,7 @@ def _markdown(path: Path, contents: Contents) -> None:
             model_markdown(contents.graph, contents.findings, contents.measurement, contents.blame),
         )
     else:
-        from torchgraphviz.write.diff_markdown import diff_markdown
+        from torchgraphviz.write.diff_text import diff_markdown
 
         write_file(path, diff_markdown(contents.difference, contents.headline))
 

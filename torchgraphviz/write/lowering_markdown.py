@@ -5,8 +5,12 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from torchgraphviz.ir.finding import SEVERITIES
-from torchgraphviz.ir.lowering import Appearance, Fallback, Lowering, Recording, Track
-from torchgraphviz.write.lowering_facts import (
+from torchgraphviz.results.lowering import (
+    Appearance,
+    Fallback,
+    Lowering,
+    Recording,
+    Track,
     encodings_text,
     firsts,
     followed,

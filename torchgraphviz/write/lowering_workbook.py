@@ -5,17 +5,17 @@ from pathlib import Path
 
 from openpyxl.packaging.custom import StringProperty
 
-from torchgraphviz.ir.lowering import Lowering, Recording
 from torchgraphviz.ir.text import dtype_text, scheme_text
-from torchgraphviz.write.lowering_facts import (
+from torchgraphviz.results.lowering import (
+    Lowering,
+    Recording,
     encodings_text,
     firsts,
     followed,
     move_text,
     source_names,
 )
-from torchgraphviz.write.sheet_rows import Shaded
-from torchgraphviz.write.sheets import SCALE_FORMAT, Book, Column, new_workbook
+from torchgraphviz.write.sheets import SCALE_FORMAT, Book, Column, Shaded, new_workbook
 
 _Rows = Iterator[list[object]]
 _MOVED = "FFE7D1"

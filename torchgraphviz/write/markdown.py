@@ -1,20 +1,17 @@
 """One model as Markdown for a pull request. The budgets of its parts add up to under 60,000."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops, headline, packed_size
-from torchgraphviz.ir.blame import Blame
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.measurement import LOCAL_ERROR_NOTE, Measurement, share_text
-from torchgraphviz.ir.op import Op
-from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.text import bytes_text, counted, encoding_text, shape_text
-from torchgraphviz.view.error_marks import blame_marks, error_marks
-from torchgraphviz.view.grid import LEGEND, Cell, Grid, block_grids
-from torchgraphviz.view.marks import finding_marks
-from torchgraphviz.write.blame_markdown import blame_blocks
+from torchgraphviz.ir import Finding, Graph, Op, Tensor
+from torchgraphviz.ir.text import bytes_text, counted, encoding_text, number_text, shape_text
+from torchgraphviz.results.blame import Blame, BlamedTensor, Histogram
+from torchgraphviz.results.measurement import LOCAL_ERROR_NOTE, Measurement, share_text
+from torchgraphviz.view.grid import LEGEND, BlockGrid, Cell, block_grids
+from torchgraphviz.view.marks import blame_marks, error_marks
+from torchgraphviz.view.picture import finding_marks
 from torchgraphviz.write.markdown_parts import (
     code,
     document,
@@ -31,6 +28,9 @@ _MOST_GRIDS, _MOST_LAYERS = 3, 24
 _GRID_BYTES = 9_000
 _MOST_OPEN_ROWS = 40
 _WORST_CELLS = 3
+_BARS = "▁▂▃▄▅▆▇█"
+_BINS_A_BAR = 2
+_LEGEND = "In a histogram, `[` and `]` mark the quantized range, and heights are logarithmic."
 
 
 def model_markdown(
@@ -103,7 +103,7 @@ def _decibels(value: float | None) -> str:
     return "" if value is None else f"{value:.1f}"
 
 
-def _grids(grids: Sequence[Grid]) -> list[str]:
+def _grids(grids: Sequence[BlockGrid]) -> list[str]:
     shown = [grid for grid in grids if len(grid.layers) <= _MOST_LAYERS][:_MOST_GRIDS]
     blocks = ["### Blocks"] if grids else []
     for grid in shown:
@@ -123,7 +123,7 @@ def _grids(grids: Sequence[Grid]) -> list[str]:
     return blocks
 
 
-def _grid_rows(grid: Grid) -> list[list[str]]:
+def _grid_rows(grid: BlockGrid) -> list[list[str]]:
     """In bold are the widths that differ from most in their column, and the worst errors."""
     usual = [
         Counter(cell.text for cell in column if cell).most_common(1)[0][0]
@@ -184,3 +184,39 @@ def _encodings(title: str, tensors: Sequence[Tensor]) -> str:
     )
     body = table(("Tensor", "Shape", "Encoding"), rows, len(tensors), 5_500)
     return folded(title, len(tensors), body)
+
+
+def blame_blocks(blame: Blame) -> list[str]:
+    rows = (
+        [str(rank), place(each.id, each.name, each.module), text(each.alone_text), _cause(each)]
+        for rank, each in enumerate(blame.tensors, 1)
+    )
+    headers = "Rank", "Tensor", "Output, with it alone quantized", "Cause, and its values"
+    legend = [_LEGEND] if any(each.histogram for each in blame.tensors) else []
+    return [
+        "### What hurts the output",
+        f"**{text(str(blame.departure), 700)}**" if blame.departure else "",
+        " ".join(map(text, blame.opening())),
+        table(headers, rows, len(blame.tensors), 6_500, 20) if blame.tensors else "",
+        " ".join([*map(text, blame.closing()), *legend]),
+    ]
+
+
+def _cause(entry: BlamedTensor) -> str:
+    if (histogram := entry.histogram) is None:
+        return text(entry.cause)
+    line = f"{number_text(histogram.low)} {_sparkline(histogram)} {number_text(histogram.high)}"
+    return f"{text(entry.cause)}<br>{code(line)}" + " steps" * (histogram.unit == "step")
+
+
+def _sparkline(histogram: Histogram) -> str:
+    """Such as `[▂▆█▃]···▁`. An end of the range that lies beyond the bins has no bracket."""
+    starts = range(0, len(histogram.counts), _BINS_A_BAR)
+    counts = [sum(histogram.counts[start : start + _BINS_A_BAR]) for start in starts]
+    tallest = math.log(max(counts) + 1)
+    bars = [_BARS[int(len(_BARS) * math.log(n) / tallest)] if n else "·" for n in counts]
+    for bracket, end in (("]", histogram.range_high), ("[", histogram.range_low)):
+        if histogram.low <= end <= histogram.high:
+            share = (end - histogram.low) / (histogram.high - histogram.low)
+            bars.insert(round(share * len(counts)), bracket)
+    return "".join(bars)

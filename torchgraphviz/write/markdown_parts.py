@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from torchgraphviz.ir.finding import Finding, place_text
-from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir import Finding, Graph
+from torchgraphviz.ir.finding import place_text
 from torchgraphviz.ir.text import printable, shortened
-from torchgraphviz.view.marks import Mark
+from torchgraphviz.view.picture import Mark
 from torchgraphviz.write.mermaid import flowchart
 
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import counted, printable, shortened
 from torchgraphviz.view.choose import pictures
-from torchgraphviz.view.marks import Mark
-from torchgraphviz.view.picture import Card, Frame
+from torchgraphviz.view.picture import Card, Frame, Mark
 
 MAX_BYTES = 16_000
 _MOST_CARDS = 24

@@ -8,17 +8,16 @@ from openpyxl.chart import BarChart, LineChart, Reference
 from openpyxl.chart.series_factory import SeriesFactory
 from openpyxl.utils import get_column_letter
 
-from torchgraphviz.analysis.coverage import fallback_ops
-from torchgraphviz.analysis.storage import (
+from torchgraphviz.analysis.cost import (
     NOT_PLANNED,
     arena_bytes,
     bytes_by_kind,
     has_delegate,
     with_live_bytes,
 )
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Op
-from torchgraphviz.ir.storage import MemoryPlan, Part
+from torchgraphviz.analysis.coverage import fallback_ops
+from torchgraphviz.ir import Graph, Op
+from torchgraphviz.ir.graph import MemoryPlan, Part
 from torchgraphviz.ir.text import counted, type_text
 from torchgraphviz.write.sheets import Book, Column, add_chart
 

@@ -1,4 +1,4 @@
-"""The rows of the workbook's plain tables."""
+"""The workbook's plain tables. What a reviewer needs comes first, within 1,280 pixels."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -6,19 +6,82 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torchgraphviz.analysis.cost import op_costs
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.listing import backend_of, dim_order_text
-from torchgraphviz.ir.op import Argument, Op, Ref
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Argument, Encoding, Finding, Graph, Op, Ref, Tensor
+from torchgraphviz.ir.graph import backend_of, dim_order_text
 from torchgraphviz.ir.text import arguments_text, samples_text, shape_text
 from torchgraphviz.ir.weights import packed_bytes
 from torchgraphviz.view.rows import integer_dtype
-from torchgraphviz.write.columns import ACTIVATION_COLUMNS, WEIGHT_COLUMNS
-from torchgraphviz.write.sheet_rows import Link, Shaded
-from torchgraphviz.write.sheets import MAX_ROWS, Column
+from torchgraphviz.write.sheets import MAX_ROWS, SCALE_FORMAT, CellLink, Column, Shaded
 
+_COUNT_FORMAT = "#,##0"
+_ID = Column("id", 7)
+_SCALE = Column("scale", 13, SCALE_FORMAT, colour_scale=True)
+_SCALE_RANGE = (Column("scale_min", 13, SCALE_FORMAT), Column("scale_max", 13, SCALE_FORMAT))
+_DTYPE, _BITS, _SCHEME = Column("dtype", 9), Column("bits", 6), Column("scheme", 12)
+_OFFSET, _FINDINGS = Column("offset", 8), Column("findings", 18)
+_DETAILS = (
+    Column("shape", 20),
+    Column("zero_point"),
+    Column("real_min", 12),
+    Column("real_max", 12),
+    Column("qmin", 8),
+    Column("qmax", 8),
+    Column("count", 8),
+    Column("axis", 6),
+    Column("block", 9),
+    Column("stored_dtype"),
+    Column("dim_order", 12),
+    Column("op", 26),
+    Column("graph", 16),
+    Column("role", 11),
+)
+_NOTE = Column("note", 40)
+
+ACTIVATION_COLUMNS = (
+    *(_ID, Column("name", 24), Column("module", 40), _DTYPE, _SCALE, _OFFSET, _FINDINGS),
+    *(_BITS, _SCHEME, *_DETAILS, *_SCALE_RANGE, _NOTE),
+)
+WEIGHT_COLUMNS = (
+    *(_ID, Column("name", 38), Column("module", 22), _DTYPE, _BITS, _SCALE, *_SCALE_RANGE),
+    *(_OFFSET, _FINDINGS, _SCHEME, Column("packed_bytes", 12, _COUNT_FORMAT), *_DETAILS, _NOTE),
+    Column("min"),
+    Column("max"),
+    Column("samples", 50),
+    Column("bytes", 12, _COUNT_FORMAT),
+    Column("node", 26),
+)
+CHANNEL_COLUMNS = (
+    Column("id", 8),
+    Column("name", 44),
+    Column("index", 8),
+    Column("scale", 14, SCALE_FORMAT, colour_scale=True),
+    Column("zero_point"),
+    Column("offset", 8),
+)
+OP_COLUMNS = (
+    Column("id", 8),
+    Column("name", 28),
+    Column("op", 36),
+    Column("module", 34),
+    Column("precision"),
+    Column("backend", 18),
+    Column("role", 9),
+    Column("inputs", 16),
+    Column("macs", 14, _COUNT_FORMAT),
+    Column("parameter_bytes", 14, _COUNT_FORMAT),
+    Column("graph", 16),
+    Column("arguments", 60),
+    Column("source", 70),
+)
+FINDING_COLUMNS = (
+    Column("severity"),
+    Column("rule", 22),
+    Column("id", 8),
+    Column("name", 30),
+    Column("message", 110),
+    Column("module", 30),
+    Column("source", 70),
+)
 CHANNEL_ROW_LIMIT = 100_000
 ROWS_PER_SHEET = MAX_ROWS - 1
 _FINDING_COLOURS = {"error": "FFC7CE", "warning": "FFF1CC"}
@@ -128,10 +191,10 @@ class Tables:
                 yield [*named, backend, op.role, inputs, *spent, op.scope, arguments, op.source]
 
     @cached_property
-    def links(self) -> dict[str, Link]:
+    def links(self) -> dict[str, CellLink]:
         """To the first row of each tensor, by its id."""
         return {
-            entry.tensor.id: Link(entry.tensor.id, sheet, row)
+            entry.tensor.id: CellLink(entry.tensor.id, sheet, row)
             for sheet, entries in (("Activations", self.activations), ("Weights", self.weights))
             for row, entry in reversed(list(enumerate(entries, 2)))
         }
@@ -147,7 +210,7 @@ class Tables:
             return None
         row, first = next(iter(found.items()))
         rules = ", ".join(finding.rule for finding in found.values())
-        return _by_severity(Link(rules, "Findings", row), first.severity)
+        return _by_severity(CellLink(rules, "Findings", row), first.severity)
 
     def _row(
         self, entry: Entry, columns: Sequence[Column], more: Mapping[str, object]
@@ -172,7 +235,7 @@ class Tables:
         if encoding:
             cells |= _encoding_cells(encoding)
             if (start := self.listed.get((tensor.id, encoding))) is not None:
-                cells["count"] = Link(entry.channel_count, *channel_sheet(start))
+                cells["count"] = CellLink(entry.channel_count, *channel_sheet(start))
             elif entry.channel_count:
                 cells["note"] = f"not on Channels; see Summary. {cells['note']}".strip()
         return [cells.get(column.name) for column in columns]

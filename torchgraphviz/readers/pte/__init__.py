@@ -9,15 +9,16 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torchgraphviz.ir.op import Ref
-from torchgraphviz.ir.storage import Arena, MemoryPlan, Slot
+from torchgraphviz.dialects import xnnpack
+from torchgraphviz.ir import Ref
+from torchgraphviz.ir.graph import Arena, MemoryPlan, Slot
 from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.limits import DamageError, blaming
-from torchgraphviz.readers.pte.container import Claim, Container, DataFile
+from torchgraphviz.readers.pte.container import Claim, Container, DataFile, parts_of
 from torchgraphviz.readers.pte.method import Method
-from torchgraphviz.readers.pte.parts import parts_of
-from torchgraphviz.readers.pte.plan_values import layout_of
 from torchgraphviz.readers.pte.spans import CURE, stored_values
+from torchgraphviz.readers.pte.values import layout_of
+from torchgraphviz.readers.pte.xnnpack import mark_miswirings
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
 
 
@@ -101,3 +102,11 @@ def _memory_plan(methods: Sequence[Method], ids: Mapping[str, str]) -> MemoryPla
         if life.key in ids
     ]
     return MemoryPlan(tuple(arenas), tuple(slots))
+
+
+def as_delegate(inner: RawGraph, backend: str, blob: bytes) -> RawGraph:
+    """The graph that a backend was given, with what its blob shows to have happened to it since."""
+    inner.backend = backend
+    if backend == xnnpack.BACKEND:
+        mark_miswirings(inner, blob)
+    return inner

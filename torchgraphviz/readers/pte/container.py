@@ -1,4 +1,4 @@
-"""The outside of a .pte and of its .ptd files: headers, segments and data by key.
+"""The outside of a .pte and of its .ptd files: headers, segments, blobs, and whose each byte is.
 
 Both are a flatbuffer, and after it segments that hold the weights and the delegates' blobs.
 """
@@ -6,7 +6,9 @@ Both are a flatbuffer, and after it segments that hold the weights and the deleg
 import os
 import re
 import struct
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -14,19 +16,22 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgraphviz.errors import ReadError
-from torchgraphviz.ir.dtypes import Array, numpy_dtype
-from torchgraphviz.ir.storage import PartKind
+from torchgraphviz.ir import Array, Values
+from torchgraphviz.ir.dtypes import numpy_dtype
+from torchgraphviz.ir.graph import Part, PartKind
 from torchgraphviz.ir.text import printable, shortened
-from torchgraphviz.ir.values import Values
 from torchgraphviz.readers.limits import DamageError, blaming
 from torchgraphviz.readers.pte.flatbuffer import Budget, Table, item, root_table
 from torchgraphviz.readers.pte.spans import CURE, Span, stored_values, whole_file
+from torchgraphviz.readers.raw import Namer, RawNode, RawValue
 
 HASH_KEY = re.compile(r"(?:scale_)?([0-9a-f]{64})")
 """XNNPACK and Vulkan name their data after its SHA-256."""
 _MOST_REUSE = 16
 _PROGRAM_HEADER = struct.Struct("<4x4s4s4xQQ")
 _DATA_HEADER = struct.Struct("<4x4s4s4xQQQ")
+_HEADER = struct.Struct("<4x4s2xIIIQ")
+_LONGEST_PADDING = 1 << 16
 
 
 class Claim(NamedTuple):
@@ -203,3 +208,57 @@ def _by_key(entries: Sequence[Table], segments: Sequence[Span]) -> dict[str, Spa
     if len(found) < len(entries):
         raise DamageError("two pieces of data have one key")
     return found
+
+
+class Blob(NamedTuple):
+    span: Span
+    argument_count: int
+    """Of the call: its inputs, then its outputs."""
+    container: Container
+    name: Namer
+
+
+class BlobGraph(NamedTuple):
+    inputs: list[tuple[int, RawValue]]
+    """Each with its position among the call's arguments, of which a blob may ignore some."""
+    nodes: list[RawNode]
+    outputs: list[RawValue]
+    """One for each of the call's last arguments."""
+    converts: bool = False
+    """The backend converts what crosses its edge, so the dtypes on the two sides may differ."""
+
+
+def split_blob(blob: Span, magic: bytes) -> tuple[Span, Span]:
+    """The flatbuffer and the constants of an XNNPACK or Vulkan blob."""
+    found, offset, size, start, length = _HEADER.unpack(blob.head(_HEADER.size))
+    if found != magic:  # early blobs are a bare flatbuffer
+        return blob, blob.part(0, 0, "")
+    graph = blob.part(offset, size, "a delegate's graph")
+    return graph, blob.part(start, length, "a delegate's data")
+
+
+def parts_of(file: Span, claims: Sequence[Claim], ids: Mapping[str, str]) -> Iterator[Part]:
+    """A byte belongs to the innermost claim on it: a weight, say, in a blob in the flatbuffer.
+
+    Of claims on the very same bytes, the first gives the kind. `ids` gives tensor ids by key.
+    """
+    same = defaultdict(list)
+    for claim in claims:
+        if claim.span.path == file.path and claim.span.length:
+            same[claim.span.start, claim.span.end].append(claim)
+    totals: Counter[Part] = Counter()
+    name = os.path.basename(file.path)
+    open_parts, position = [(file.length, Part(name, "padding", 0))], 0
+    for start, end in [*sorted(same, key=lambda ends: (ends[0], -ends[1])), (file.length,) * 2]:
+        while position < start:
+            stop, part = open_parts[-1]
+            step = max(min(stop, start) - position, 0)
+            is_gap = part.kind == "padding" and step > _LONGEST_PADDING
+            totals[Part(name, "other data", 0, "never referred to") if is_gap else part] += step
+            position += step
+            if stop <= position and len(open_parts) > 1:
+                open_parts.pop()
+        if found := same.get((start, end)):
+            tensors = tuple(dict.fromkeys(ids[claim.key] for claim in found if claim.key in ids))
+            open_parts.append((end, Part(name, found[0].kind, 0, found[0].name, tensors)))
+    return (replace(part, bytes=size) for part, size in totals.items() if size)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchgraphviz.errors import ReadError, TorchGraphvizWarning
-from torchgraphviz.ir.dtypes import Array, numpy_dtype, storage_bits
-from torchgraphviz.ir.values import Values
+from torchgraphviz.ir import Array, Values
+from torchgraphviz.ir.dtypes import numpy_dtype, storage_bits
 from torchgraphviz.readers.limits import MAX_RANK, DamageError
 
 CURE = "Copy or download it again, or write it again with ExecuTorch."

@@ -5,11 +5,10 @@ Float scales are gone from it. Only their ratios remain, as each RESCALE's multi
 
 from typing import Any
 
-from torchgraphviz.ir.dtypes import widened
-from torchgraphviz.ir.op import Annotation, Parameters, Ref
+from torchgraphviz.ir import Ref, widened
+from torchgraphviz.ir.op import Annotation, Parameters
 from torchgraphviz.readers.limits import DamageError
-from torchgraphviz.readers.pte.blob import Blob, Opened
-from torchgraphviz.readers.pte.container import Claim
+from torchgraphviz.readers.pte.container import Blob, BlobGraph, Claim
 from torchgraphviz.readers.pte.flatbuffer import Table, item, root_table
 from torchgraphviz.readers.pte.spans import Span, checked_shape, stored_values
 from torchgraphviz.readers.raw import RawNode, RawValue
@@ -32,7 +31,7 @@ _INPUTS = {
 _NO_SCALE = "TOSA keeps only the ratios of scales, as multipliers and shifts"
 
 
-def read_tosa(blob: Blob) -> Opened | None:
+def read_tosa(blob: Blob) -> BlobGraph | None:
     if blob.span.head(8)[4:] != b"TOSA":
         return None
     regions = root_table(blob.span, "tosa", "TosaGraph", blob.container.budget)["regions"]
@@ -40,11 +39,11 @@ def read_tosa(blob: Blob) -> Opened | None:
     # The blocks of COND_IF and WHILE_LOOP are not read, and half a graph would mislead.
     if len(regions) > 1 or len(blocks) != 1:
         return None
-    opened = _Reader(blob, blocks[0]).read(blocks[0])
+    opened = _TosaReader(blob, blocks[0]).read(blocks[0])
     return opened if opened.nodes else None
 
 
-class _Reader:
+class _TosaReader:
     def __init__(self, blob: Blob, block: Table) -> None:
         self._blob = blob
         self._tensors = {tensor["name"]: tensor for tensor in block["tensors"]}
@@ -52,7 +51,7 @@ class _Reader:
         self._nodes: list[RawNode] = []
         self._known: dict[str, RawValue] = {}
 
-    def read(self, block: Table) -> Opened:
+    def read(self, block: Table) -> BlobGraph:
         inputs = [(place, self._described(name)) for place, name in enumerate(block["inputs"])]
         for operator in block["operators"]:
             if operator["op"] not in ("CONST", "CONST_SHAPE"):
@@ -60,7 +59,7 @@ class _Reader:
         outputs = [self._tensor(name, "output") for name in block["outputs"]]
         if len(inputs) + len(outputs) > self._blob.argument_count:
             raise DamageError("a TOSA delegate has more inputs and outputs than arguments")
-        return Opened(inputs, self._nodes, outputs, converts=True)
+        return BlobGraph(inputs, self._nodes, outputs, converts=True)
 
     def _add_op(self, operator: Table) -> None:
         kind, arguments = operator["op"], {}

@@ -5,31 +5,31 @@ Scales are among the arguments, where the table in `dialects/` finds them.
 
 from typing import Any
 
-from torchgraphviz.ir.op import Ref
+from torchgraphviz.ir import Ref
 from torchgraphviz.readers.limits import DamageError
-from torchgraphviz.readers.pte.blob import Blob, Opened, split_blob
+from torchgraphviz.readers.pte.container import Blob, BlobGraph, split_blob
 from torchgraphviz.readers.pte.flatbuffer import Table, item, root_table
-from torchgraphviz.readers.pte.kernels import argument_names, check_arguments
 from torchgraphviz.readers.pte.spans import Span, checked_shape
+from torchgraphviz.readers.pte.values import argument_names, check_arguments
 from torchgraphviz.readers.raw import RawNode, RawValue
 
 
-def read_vulkan(blob: Blob) -> Opened | None:
+def read_vulkan(blob: Blob) -> BlobGraph | None:
     graph, constants = split_blob(blob.span, b"VH00")
     if graph.head(8)[4:] != b"VK00":
         return None
     root = root_table(graph, "vulkan", "VkGraph", blob.container.budget)
-    return _Reader(blob, root, constants).read(root) if root["chain"] else None
+    return _VulkanReader(blob, root, constants).read(root) if root["chain"] else None
 
 
-class _Reader:
+class _VulkanReader:
     def __init__(self, blob: Blob, root: Table, constants: Span) -> None:
         self._blob, self._constants, self._data = blob, constants, root["constants"]
         self._values = [value["value"] for value in root["values"]]
         self._nodes: list[RawNode] = []
         self._known: dict[int, RawValue] = {}
 
-    def read(self, root: Table) -> Opened:
+    def read(self, root: Table) -> BlobGraph:
         inputs = [(place, self._described(id)) for place, id in enumerate(root["input_ids"])]
         for call in root["chain"]:
             self._add_op(call)
@@ -37,7 +37,7 @@ class _Reader:
         if len(inputs) + len(ids) > self._blob.argument_count:
             raise DamageError("a Vulkan delegate has more inputs and outputs than arguments")
         outputs = [self._tensor(id, "output") for id in ids]
-        return Opened(inputs, self._nodes, outputs, converts=True)
+        return BlobGraph(inputs, self._nodes, outputs, converts=True)
 
     def _add_op(self, call: Table) -> None:
         target, given = call["name"], call["args"]

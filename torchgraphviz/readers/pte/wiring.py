@@ -1,55 +1,20 @@
 """Turns values that are read and written by index into nodes that refer to each other."""
 
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchgraphviz.ir.op import Ref
+from torchgraphviz.ir import Ref
 from torchgraphviz.readers.pte.container import Container
-from torchgraphviz.readers.pte.lifetimes import Lifetimes
-from torchgraphviz.readers.pte.plan_values import Indices, PlanTensor, PlanValues
-from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
-
-
-class Namer:
-    """A .pte names next to nothing, so nodes are numbered as fx would: `add`, `add_1`."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._taken: set[str] = set()
-
-    def __call__(self, word: str) -> str:
-        word = re.sub(r"\W", "_", word).strip("_")[:64] or "op"
-        name = word
-        while name in self._taken:
-            self._counts[word] += 1
-            name = f"{word}_{self._counts[word]}"
-        self._taken.add(name)
-        return name
-
-    def op(self, target: str, arguments: dict[str, Any], results: list[RawValue]) -> RawNode:
-        title = target.split(".")[1] if "." in target else target
-        word = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", title).lower()
-        many = len(results) > 1
-        return RawNode(self(word), target, results, returns_many=many, arguments=arguments)
-
-    def stored(self, word: str, value: RawValue, name: str = "") -> RawNode:
-        """The file does not say which constants were parameters, so that goes by shape and use."""
-        is_learnt = word in ("weight", "bias") or len(value.shape or ()) > 1
-        node = self(word if word.isidentifier() and word not in _ANY_OPERAND else "constant")
-        return RawNode(node, name or node, [value], "parameter" if is_learnt else "constant")
-
-
-_ANY_OPERAND = ("self", "input", "other", "mat1", "mat2", "tensors", "delegate")
+from torchgraphviz.readers.pte.values import Indices, Lifetimes, PlanTensor, PlanValues
+from torchgraphviz.readers.raw import Namer, RawGraph, RawNode, RawOutput
 
 
 @dataclass
-class Body:
+class Block:
     """The method, or a branch or loop in it, which takes what it needs from around it."""
 
-    parent: "Body | None" = None
+    parent: "Block | None" = None
     carried: frozenset[int] = frozenset()
     """The values that a loop writes, and so may read from its last turn."""
     nodes: list[RawNode] = field(default_factory=list)
@@ -62,7 +27,7 @@ class Wiring:
     def __init__(self, values: PlanValues, lifetimes: Lifetimes, container: Container) -> None:
         self.values, self.lifetimes, self._container = values, lifetimes, container
         self.name = Namer()
-        self.top = self.body = Body()
+        self.top = self.body = Block()
         self.position = 0
         self._states: dict[int, RawNode] = {}
         self._defined: set[int] = set()
@@ -86,7 +51,7 @@ class Wiring:
         self.body.current[target] = self.read(source)
         self._defined.add(target)
 
-    def closed(self, body: Body, inputs: Sequence[int], results: Sequence[int]) -> RawGraph:
+    def closed(self, body: Block, inputs: Sequence[int], results: Sequence[int]) -> RawGraph:
         """The body as a subgraph that takes and returns these values."""
         self._container.budget.spend(len(inputs))
         nodes = [body.taken[i][0] if i in body.taken else self._input(i) for i in inputs]
@@ -110,7 +75,7 @@ class Wiring:
         self.lifetimes.read(index, self.position)
         return found
 
-    def _read_in(self, body: Body, index: int, use: str) -> Any:
+    def _read_in(self, body: Block, index: int, use: str) -> Any:
         if index in body.current:
             return body.current[index]
         tensor = self.values.tensor(index)
@@ -130,7 +95,7 @@ class Wiring:
         name = self.name(word)
         return RawNode(name, name, [self.values.described(index)], "input")
 
-    def _unwritten(self, body: Body, index: int, tensor: PlanTensor, use: str) -> RawNode:
+    def _unwritten(self, body: Block, index: int, tensor: PlanTensor, use: str) -> RawNode:
         """A constant, a view, or memory that a kernel needs for itself."""
         value = self.values.described(index)
         if tensor.data is not None:
@@ -157,7 +122,7 @@ class Wiring:
             node.values = self._container.weights(tensor.data, value.key, *layout, kind="state")
         self._states[index] = self._add(node, [index])
 
-    def _add(self, node: RawNode, written: Sequence[int], body: Body | None = None) -> RawNode:
+    def _add(self, node: RawNode, written: Sequence[int], body: Block | None = None) -> RawNode:
         body = body or self.body
         body.nodes.append(node)
         for index, value in zip(written, node.results, strict=True):

@@ -5,17 +5,20 @@ so the range is the dtype's, at which the kernels saturate.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchgraphviz.ir.dtypes import Array, numpy_dtype
-from torchgraphviz.ir.op import Annotation, Parameters, Ref
+from torchgraphviz.dialects.xnnpack import lacks_a_conversion
+from torchgraphviz.ir import Array, Ref
+from torchgraphviz.ir.dtypes import numpy_dtype
+from torchgraphviz.ir.op import Annotation, Miswiring, Parameters, refs_in
 from torchgraphviz.readers.limits import DamageError
-from torchgraphviz.readers.pte.blob import Blob, Opened, split_blob
+from torchgraphviz.readers.pte.container import Blob, BlobGraph, split_blob
 from torchgraphviz.readers.pte.flatbuffer import Budget, Table, item, root_table
-from torchgraphviz.readers.pte.spans import Span, checked_shape
-from torchgraphviz.readers.raw import RawNode, RawValue
+from torchgraphviz.readers.pte.spans import Span, checked_shape, in_memory
+from torchgraphviz.readers.raw import RawGraph, RawNode, RawValue
 
 _VERSIONS = (b"XN00", b"XN01")
 _DTYPES = {
@@ -34,9 +37,11 @@ DYNAMIC = "PerTokenDynamicQuant"
 _TRANSPOSES_WEIGHTS = 1
 _NO_VALUE = 2**32 - 1
 _NO_HANDLE = 65535
+_Found = tuple[RawNode | None, Miswiring]
+_UNREAD: list[_Found] = [(None, Miswiring("unread blob"))]
 
 
-class Tables(NamedTuple):
+class XnnpackTables(NamedTuple):
     root: Table
     constants: Span
     values: dict[int, tuple[Table, Table | None]]
@@ -45,12 +50,12 @@ class Tables(NamedTuple):
     """Each node, and the table of its kind."""
 
 
-def read_xnnpack(blob: Blob) -> Opened | None:
+def read_xnnpack(blob: Blob) -> BlobGraph | None:
     tables = tables_of(blob.span, blob.container.budget)
-    return _Reader(blob, tables).read() if tables else None
+    return _XnnpackReader(blob, tables).read() if tables else None
 
 
-def tables_of(blob: Span, budget: Budget) -> Tables | None:
+def tables_of(blob: Span, budget: Budget) -> XnnpackTables | None:
     """None for a blob of a version that we do not know."""
     graph, constants = split_blob(blob, b"XH00")
     if graph.head(8)[4:] not in _VERSIONS:
@@ -68,7 +73,7 @@ def tables_of(blob: Span, budget: Budget) -> Tables | None:
         elif tensor.kind != "XNNTensorValue":
             raise DamageError("an XNNPACK value is of a kind that we do not know")
         values[tensor["id_out"]] = tensor, quantization
-    return Tables(root, constants, values, steps)
+    return XnnpackTables(root, constants, values, steps)
 
 
 def dtype_of(tensor: Table) -> str | None:
@@ -91,8 +96,8 @@ def read_and_written(step: Table) -> tuple[dict[str, int], list[int]]:
     return read, written
 
 
-class _Reader:
-    def __init__(self, blob: Blob, tables: Tables) -> None:
+class _XnnpackReader:
+    def __init__(self, blob: Blob, tables: XnnpackTables) -> None:
         self._blob, self._container, self._constants = blob, blob.container, tables.constants
         self._data, self._inline = tables.root["constant_data"], tables.root["constant_buffer"]
         self._tables, self._steps = tables.values, tables.steps
@@ -100,7 +105,7 @@ class _Reader:
         self._known: dict[int, RawValue] = {}
         self._inputs: dict[int, list[Parameters]] = {}
 
-    def read(self) -> Opened:
+    def read(self) -> BlobGraph:
         inputs = []
         outputs: dict[int, list[int]] = {}
         for id, (tensor, _) in self._tables.items():
@@ -117,7 +122,7 @@ class _Reader:
             raise DamageError("an XNNPACK delegate has more outputs than arguments")
         places = range(min(outputs, default=count), count)
         results = [self._output(outputs.get(place, [])) for place in places]
-        return Opened(inputs, self._nodes, results)
+        return BlobGraph(inputs, self._nodes, results)
 
     def _output(self, ids: list[int]) -> RawValue:
         """Lowering can declare an output twice and write one of the two, or forget it."""
@@ -222,3 +227,62 @@ class _Reader:
 
 def _shape(tensor: Table) -> tuple[int, ...]:
     return checked_shape(tensor["dims"])
+
+
+def mark_miswirings(graph: RawGraph, blob: bytes) -> None:
+    """Each goes on the op that is nearest to it, or else on the delegate's last."""
+    ops = [node for node in graph.nodes if node.role == "activation" and node.results]
+    if not ops:
+        return
+    try:
+        tables = tables_of(in_memory(blob), Budget(len(blob)))
+        found = list(_miswirings(tables, graph, ops)) if tables else _UNREAD
+    except DamageError:
+        found = _UNREAD
+    # Of two on one op, the earlier is the cause of the other, so it is written last.
+    for op, miswiring in reversed(found):
+        (op or ops[-1]).miswiring = miswiring
+
+
+def _miswirings(tables: XnnpackTables, graph: RawGraph, ops: list[RawNode]) -> Iterator[_Found]:
+    tensors = {id: tensor for id, (tensor, _) in tables.values.items()}
+    dtypes = {id: dtype_of(tensor) for id, tensor in tensors.items()}
+    flags = {id: tensor["flags"] for id, tensor in tensors.items()}
+    constants = {id for id, tensor in tensors.items() if tensor["constant_buffer_idx"]}
+    dynamic = {id for id, (_, how) in tables.values.items() if how and how.kind == DYNAMIC}
+    filled = constants | {id for id in tensors if flags[id] & IS_INPUT}
+    by_handle = {op.debug_handle: op for op in reversed(ops)}
+    for node, step in tables.steps:
+        read, written = read_and_written(step)
+        op, first = by_handle.get(node["debug_handle"]), next(iter(read.values()), None)
+        if not filled.issuperset(read.values()):
+            yield op, Miswiring("unwritten")
+        elif step.kind != "XNNConvert" and written and first is not None and first not in constants:
+            given, taken = dtypes.get(first), dtypes.get(written[0])
+            if lacks_a_conversion(given, taken, is_dynamic=first in dynamic):
+                yield op, Miswiring("node", given, taken)
+        filled.update(written)
+
+    # The blob numbers the call's inputs, and then its outputs.
+    crossing = (id for id in tensors if flags[id] & (IS_INPUT | IS_OUTPUT) and id in filled)
+    inside = {tensors[id]["external_id"]: dtypes[id] for id in crossing}
+    inputs = [node.results[0] for node in graph.nodes if node.role == "input"]
+    for place, value in enumerate(inputs):
+        if _differ(value.dtype, inside.get(place)):
+            yield _first_reader(value, ops), Miswiring("edge", value.dtype, inside[place])
+    made = {Ref(value.key): (op, value) for op in ops for value in op.results}
+    for place, output in enumerate(graph.outputs, len(inputs)):
+        if isinstance(output.value, Ref) and output.value in made:
+            op, value = made[output.value]
+            if place not in inside:
+                yield op, Miswiring("unwritten")
+            elif _differ(inside[place], value.dtype):
+                yield op, Miswiring("edge", inside[place], value.dtype)
+
+
+def _differ(given: str | None, taken: str | None) -> bool:
+    return None not in (given, taken) and given != taken
+
+
+def _first_reader(value: RawValue, ops: list[RawNode]) -> RawNode | None:
+    return next((op for op in ops if Ref(value.key) in refs_in(tuple(op.arguments.values()))), None)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgraphviz.ir.blame import CauseKind
-from torchgraphviz.ir.dtypes import is_float
-from torchgraphviz.ir.measurement import clipping_advice, share_text
+from torchgraphviz.ir import is_float
 from torchgraphviz.ir.text import counted, dtype_text, number_text, range_text
-from torchgraphviz.run.blaming.evidence import Evidence
+from torchgraphviz.results.blame import CauseKind
+from torchgraphviz.results.measurement import clipping_advice, share_text
+from torchgraphviz.run.blaming.evidence import ValueStatistics
 from torchgraphviz.run.editing import Rounded
 from torchgraphviz.run.grids import Grid, fitted_grid
 
@@ -44,7 +44,7 @@ class Remedy(NamedTuple):
         return self.requantize(rounded.values, rounded.restored, grid) if grid else rounded.restored
 
 
-def remedies(evidence: Evidence, sharing: Sequence[Evidence]) -> Iterator[Remedy]:
+def remedies(evidence: ValueStatistics, sharing: Sequence[ValueStatistics]) -> Iterator[Remedy]:
     """The most particular first. `sharing` holds the other tensors that have this scale."""
     if (grid := evidence.grid) is None:
         return
@@ -58,7 +58,7 @@ def remedies(evidence: Evidence, sharing: Sequence[Evidence]) -> Iterator[Remedy
     yield from filter(None, [*found, _bits(grid)])
 
 
-def _mismatch(evidence: Evidence) -> Remedy | None:
+def _mismatch(evidence: ValueStatistics) -> Remedy | None:
     if evidence.off_grid_noise <= evidence.noise / 4 < math.inf:
         return None
     if evidence.rounding.read != evidence.rounding.written:
@@ -72,7 +72,7 @@ def _mismatch(evidence: Evidence) -> Remedy | None:
     return Remedy("mismatch", seen, "Exact rounding", lambda values, _, grid: grid.nearest(values))
 
 
-def _clipping(evidence: Evidence, grid: Grid) -> Remedy | None:
+def _clipping(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
     if not evidence.clipped or evidence.clipping_noise < evidence.noise / 100:
         return None
     share = share_text(evidence.clipped / evidence.count)
@@ -93,7 +93,9 @@ def _clipping(evidence: Evidence, grid: Grid) -> Remedy | None:
     return Remedy("clipping", seen, "Not clipping", unclipped, advice)
 
 
-def _stretched(evidence: Evidence, grid: Grid, sharing: Sequence[Evidence]) -> Remedy | None:
+def _stretched(
+    evidence: ValueStatistics, grid: Grid, sharing: Sequence[ValueStatistics]
+) -> Remedy | None:
     """The range is wider than the values need, because of a mask, a neighbour or calibration."""
     low, high = evidence.extremes.low, evidence.extremes.high
     if low is None or high is None or _gain(grid, low, high) < _WORTH_A_RUN:
@@ -128,7 +130,7 @@ def _stretched(evidence: Evidence, grid: Grid, sharing: Sequence[Evidence]) -> R
     return Remedy("range", seen, "A range that fits", refitted, advice)
 
 
-def _outliers(evidence: Evidence, grid: Grid) -> Remedy | None:
+def _outliers(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
     """A few indices along an axis hold all the values that set the scale. The largest is first."""
     found = []
     for axis, (lows, highs) in evidence.slices.items():
@@ -178,7 +180,7 @@ def _outliers(evidence: Evidence, grid: Grid) -> Remedy | None:
     return Remedy("outliers", seen, "A scale without them", without_outliers)
 
 
-def _loud_tokens(evidence: Evidence) -> str:
+def _loud_tokens(evidence: ValueStatistics) -> str:
     """Where the outliers are, if they keep to a few tokens."""
     count = evidence.loud_tokens.total()
     if not 0 < count <= evidence.tokens / _FEW_TOKENS:
@@ -187,7 +189,7 @@ def _loud_tokens(evidence: Evidence) -> str:
     return f", on {count:,} of {evidence.tokens:,} tokens (most often at position {places}),"
 
 
-def _group(evidence: Evidence, grid: Grid) -> Remedy | None:
+def _group(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
     """Too many values share a scale."""
     encoding, block = grid.encoding, grid.encoding.block_shape(grid.shape)
     is_weight = evidence.tensor.is_weight

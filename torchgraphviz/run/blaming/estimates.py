@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgraphviz.run.decisions import Decision
 from torchgraphviz.run.editing import EditableModel, Rounded
 from torchgraphviz.run.metrics import are_probabilities
+from torchgraphviz.run.roundings import Decision
 from torchgraphviz.run.signature import Inputs
 from torchgraphviz.run.tallies import energy, widen
 

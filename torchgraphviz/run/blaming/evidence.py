@@ -6,12 +6,10 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from torchgraphviz.ir.blame import Histogram
-from torchgraphviz.ir.dtypes import is_float
+from torchgraphviz.ir import Graph, Operand, is_float
 from torchgraphviz.ir.families import CONVOLUTIONS, LAYOUT
 from torchgraphviz.ir.flow import upstream
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.op import Operand
+from torchgraphviz.results.blame import Histogram
 from torchgraphviz.run.editing import Rounded
 from torchgraphviz.run.grids import Grid
 from torchgraphviz.run.roundings import UNBOUNDED, Rounding, activation_bounds
@@ -27,7 +25,7 @@ _LEFT_OUT_BY_SOFTMAX = 64
 """A score this far below the best of its row has no weight, as under a mask such as -100."""
 
 
-class Evidence:
+class ValueStatistics:
     """`glance` sees every batch first, since `study` needs the range for its histogram."""
 
     def __init__(self, rounding: Rounding, graph: Graph, is_maskable: bool) -> None:

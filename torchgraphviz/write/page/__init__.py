@@ -19,8 +19,8 @@ import msgspec
 from torchgraphviz.ir.text import printable
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.page.drawings import drawing_records
-from torchgraphviz.write.page.measured import blame_record, grid_records, measurement_record
 from torchgraphviz.write.page.nodes import node_records
+from torchgraphviz.write.page.records import blame_record, grid_records, measurement_record
 
 _STYLES = ("page", "graph", "panel", "lists")
 _IMPORTS_AND_EXPORTS = re.compile(r"^import [^;]+;\n|^export ", re.MULTILINE)

@@ -5,21 +5,21 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
+from torchgraphviz.analysis.cost import has_delegate
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops
-from torchgraphviz.analysis.storage import has_delegate
-from torchgraphviz.ir.encoding import Encoding
-from torchgraphviz.ir.finding import Finding
-from torchgraphviz.ir.graph import Graph
-from torchgraphviz.ir.listing import backend_of, dim_order_text, opaque_delegate
-from torchgraphviz.ir.measurement import Measurement
-from torchgraphviz.ir.op import Argument, Op, Operand, Ref
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir import Argument, Encoding, Finding, Graph, Op, Operand, Ref, Tensor
+from torchgraphviz.ir.graph import backend_of, dim_order_text, opaque_delegate
 from torchgraphviz.ir.text import argument_text, encoding_text, printable, shape_text
 from torchgraphviz.ir.weights import packed_bytes
+from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.view.grid import is_layer_weight
-from torchgraphviz.write.page.measured import error_records
-from torchgraphviz.write.page.records import Record, number
-from torchgraphviz.write.page.scales import encoding_record, kept_in_full
+from torchgraphviz.write.page.records import (
+    Record,
+    encoding_record,
+    error_records,
+    kept_in_full,
+    number,
+)
 
 
 class _Input(Struct, omit_defaults=True):

@@ -1,14 +1,25 @@
-"""How values are written for the page's script to read."""
+"""Numbers, encodings and measured results, as the page's script reads them."""
 
 import base64
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
 
 import numpy as np
 
-from torchgraphviz.ir.dtypes import Array
+from torchgraphviz.ir import Array, Encoding, Finding, Graph, Tensor
+from torchgraphviz.ir.dtypes import normal_range
+from torchgraphviz.ir.encoding import ScaleSummary
+from torchgraphviz.ir.text import dtype_text, printable, shape_text
+from torchgraphviz.results.blame import Blame, BlamedTensor
+from torchgraphviz.results.measurement import Measurement
+from torchgraphviz.view.grid import LEGEND, BlockGrid, Cell, block_grids
+from torchgraphviz.view.marks import BAD_DB, GOOD_DB
 
 Record = dict[str, object]
+_MOST_SCALES_IN_FULL = 250_000
+_MOST_RUNS = 128
 
 
 def number(value: float | None) -> float | str | None:
@@ -29,3 +40,189 @@ def packed(numbers: Array, dtype: str) -> Record:
 
 def present(record: Mapping[str, object]) -> Record:
     return {name: value for name, value in record.items() if value is not None}
+
+
+def error_records(measurement: Measurement | None) -> dict[str, list[Record]]:
+    """By the id of the tensor."""
+    errors = defaultdict(list)
+    for error in measurement.tensors if measurement else ():
+        numbers = {k: number(v) for k, v in asdict(error).items() if not isinstance(v, str)}
+        errors[error.id].append(present(numbers))
+    return errors
+
+
+def measurement_record(measurement: Measurement) -> Record:
+    return {
+        "data": measurement.data_text,
+        "baseline": measurement.baseline_text,
+        "metrics": [
+            (printable(metric.label), printable(metric.output), metric.value_text)
+            for metric in measurement.metrics
+            # Each of `outputs` has its SQNR, and a link as well.
+            if metric.name != "sqnr" or not measurement.outputs
+        ],
+        "outputs": [
+            (output.id, printable(output.name), number(output.total_sqnr_db))
+            for output in measurement.outputs
+        ],
+        "good_db": GOOD_DB,
+        "bad_db": BAD_DB,
+        "unmatched": measurement.unmatched,
+        "weights_not_measured": measurement.weights_not_measured,
+    }
+
+
+def grid_records(graph: Graph, measurement: Measurement | None) -> Record:
+    grids = [_grid_record(grid) for grid in block_grids(graph, measurement)]
+    return {"grids": grids, "grid_legend": LEGEND}
+
+
+def _grid_record(grid: BlockGrid) -> Record:
+    rows = [
+        {
+            "block": printable(row.block),
+            "cells": [cell and _cell_record(cell) for cell in row.cells],
+        }
+        for row in grid.rows
+    ]
+    return {"path": printable(grid.path), "layers": [*map(printable, grid.layers)], "rows": rows}
+
+
+def _cell_record(cell: Cell) -> Record:
+    return present(asdict(cell) | {"sqnr_db": number(cell.sqnr_db)})
+
+
+def blame_record(blame: Blame) -> Record:
+    entries = [_blamed_record(each, rank) for rank, each in enumerate(blame.tensors, 1)]
+    return {
+        "departure": printable(str(blame.departure or "")),
+        "opening": [*map(printable, blame.opening())],
+        "closing": [*map(printable, blame.closing())],
+        "entries": entries + [_blamed_record(each, None) for each in blame.others],
+    }
+
+
+def _blamed_record(entry: BlamedTensor, rank: int | None) -> Record:
+    histogram = entry.histogram
+    return present(
+        {
+            "rank": rank,
+            "id": entry.id,
+            "ids": entry.ids,
+            "name": printable(entry.name),
+            "names": [*map(printable, entry.names)],
+            "module": printable(entry.module),
+            "encoding": printable(entry.encoding),
+            "alone": printable(entry.alone_text),
+            "estimate": entry.estimate_text,
+            "cause": printable(entry.cause),
+            "cause_kind": entry.cause_kind,
+            "histogram": histogram and asdict(histogram) | {"caption": histogram.caption},
+        }
+    )
+
+
+def kept_in_full(tensors: Collection[Tensor], findings: Sequence[Finding]) -> set[Encoding]:
+    """Those with findings first, and then the smallest, while there is room."""
+    flagged = {finding.id for finding in findings if finding.severity != "info"}
+    candidates = [
+        (tensor.id not in flagged, len(encoding.scales), encoding)
+        for tensor in tensors
+        for encoding in tensor.encodings
+        if encoding.scales is not None
+    ]
+    kept, room = set(), _MOST_SCALES_IN_FULL
+    for _, count, encoding in sorted(candidates, key=lambda candidate: candidate[:2]):
+        if count <= room and encoding not in kept:
+            kept.add(encoding)
+            room -= count
+    return kept
+
+
+def encoding_record(encoding: Encoding, is_whole: bool) -> Record:
+    names = ("scheme", "bits", "axis", "qmin", "qmax")
+    record: Record = {name: getattr(encoding, name) for name in names}
+    record["dtype"] = encoding.dtype and printable(encoding.dtype)
+    record["type"] = printable(dtype_text(encoding))
+    record["block"] = printable(shape_text(encoding.block)) or None
+    record["note"] = printable(encoding.note) or None
+    record["is_off"] = encoding.is_off or None
+    summary, others = encoding.summary, encoding.without_nan.summary
+    if not summary or not others:
+        return present(record)
+    record |= {name: number(value) for name, value in vars(summary).items() if name != "digest"}
+    for name in ("scale_min", "scale_max", "real_min", "real_max"):
+        record[name] = number(getattr(others, name))
+    faults = _faults(encoding, summary)
+    is_counted = encoding.scales is not None
+    counts = [(name, int(mask.sum()) if is_counted else None) for name, mask in faults.items()]
+    record["faults"] = counts or None
+    scales, zero_points = encoding.scales, encoding.zero_points
+    if scales is not None and zero_points is not None and len(scales) > 1:
+        has_own = summary.zero_point_min != summary.zero_point_max
+        record |= _plot_record(scales, zero_points if has_own else None, faults, is_whole)
+    return present(record)
+
+
+def _faults(encoding: Encoding, summary: ScaleSummary) -> dict[str, Array]:
+    """Which scales the rule `invalid-scale` objects to, by what is wrong with them, worst first."""
+    tiny, huge = normal_range(encoding.scale_dtype)
+    if tiny <= summary.scale_min and summary.scale_max <= huge:
+        return {}
+    ends = np.array([summary.scale_min, summary.scale_max])
+    scales = ends if encoding.scales is None else encoding.scales.astype(np.float64)
+    sizes = abs(scales)
+    is_subnormal = (sizes > 0) & (sizes < tiny)
+    is_half = encoding.scale_dtype == "float16"
+    masks = {
+        "nan": np.isnan(scales),
+        "inf": np.isinf(scales),
+        "zero": scales == 0,
+        "subnormal": is_subnormal & (not is_half),
+        "too large": (sizes > huge) & np.isfinite(scales),
+        "negative": (scales <= -tiny) & (scales >= -huge),
+        "subnormal in float16": is_subnormal & is_half,
+    }
+    return {name: mask for name, mask in masks.items() if mask.any()}
+
+
+def _plot_record(
+    scales: Array, zero_points: Array | None, faults: dict[str, Array], is_whole: bool
+) -> Record:
+    """`marks` number each scale's fault from 1. With `step`, only `indices` are kept."""
+    record: Record = {}
+    if is_whole or len(scales) <= _MOST_RUNS:
+        kept = np.arange(len(scales))
+    else:
+        step = -(-len(scales) // _MOST_RUNS)
+        kept = _extremes(scales, faults, step)
+        record |= {"step": step, "indices": packed(kept, "u4")}
+    # In float32, a scale that is too small or too large for it would read 0 or inf.
+    record["scales"] = packed(scales[kept], "f8" if faults or _is_wide(scales[kept]) else "f4")
+    if zero_points is not None:
+        record["zero_points"] = packed(zero_points[kept[kept < len(zero_points)]], "f8")
+    if faults:
+        marks = np.select([mask[kept] for mask in faults.values()], range(1, len(faults) + 1))
+        record["marks"] = packed(marks, "u1")
+    return record
+
+
+def _is_wide(scales: Array) -> bool:
+    tiny, huge = normal_range("float32")
+    return float(scales.min()) < tiny or float(scales.max()) > huge
+
+
+def _extremes(scales: Array, faults: dict[str, Array], step: int) -> Array:
+    """The indices of each run's lowest and highest scale, and of its first with each fault."""
+    nan = faults.get("nan")
+    for_lowest = scales if nan is None else np.where(nan, np.inf, scales)
+    for_highest = scales if nan is None else np.where(nan, -np.inf, scales)
+    whole = len(scales) // step * step
+    searches = [(for_lowest, np.argmin), (for_highest, np.argmax)]
+    searches += [(mask, np.argmax) for mask in faults.values()]
+    found = []
+    for values, search in searches:
+        found.append(search(values[:whole].reshape(-1, step), axis=1) + np.arange(0, whole, step))
+        if whole < len(scales):
+            found.append([whole + search(values[whole:])])
+    return np.asarray(np.unique(np.concatenate(found)))

@@ -1,0 +1,248 @@
+"""What the rules look at, and the form of their answers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from torchgraphviz.ir import Array, Encoding, Graph, Op, Operand, Severity, Tensor
+from torchgraphviz.ir.encoding import ScaleSummary
+from torchgraphviz.ir.families import KEEPS_VALUES, PRODUCTS, axes_of
+from torchgraphviz.ir.flow import same_axis
+from torchgraphviz.results.measurement import Measurement, TensorError
+
+_SHARES_AN_OBSERVER = KEEPS_VALUES | {"concat", "average"}
+_SAME_SCALE = 1e-6
+_CHANNELS_NAMED = 4
+
+
+class CannotCheck(Exception):
+    """A rule lacks the numbers that it needs."""
+
+
+class Fault(NamedTuple):
+    """`seen` has no full stop, since a card shows it alone."""
+
+    severity: Severity
+    seen: str
+    advice: str
+
+
+class Answer(NamedTuple):
+    """`fault` is None where the rule could not run."""
+
+    id: str
+    fault: Fault | None
+
+
+class Encoded(NamedTuple):
+    tensor: Tensor
+    encoding: Encoding
+
+
+class Context:
+    def __init__(self, graph: Graph, measurement: Measurement | None) -> None:
+        self.graph, self.measurement = graph, measurement
+        self.ops = [op for op in graph.ops if op.role in ("compute", "layout") and op.results]
+
+    @cached_property
+    def encodings(self) -> list[Encoded]:
+        """Each tensor under each encoding. Of those that share an observer, only the first."""
+        every = [Encoded(t, encoding) for t in self.graph.tensors for encoding in t.encodings]
+        place = {(tensor.id, encoding): i for i, (tensor, encoding) in enumerate(every)}
+        leader = list(range(len(every)))
+
+        def first(i: int) -> int:
+            while leader[i] != i:
+                leader[i] = leader[leader[i]]
+                i = leader[i]
+            return i
+
+        for op in self.ops:
+            if op.family in _SHARES_AN_OBSERVER:
+                for source, result in ((o, id) for o in op.operands for id in op.results):
+                    if source.encoding and (result, source.encoding) in place:
+                        keys = (source.tensor, source.encoding), (result, source.encoding)
+                        ends = [first(place[key]) for key in keys if key in place]
+                        leader[max(ends)] = min(ends)
+        return [encoded for i, encoded in enumerate(every) if leader[i] == i]
+
+    @cached_property
+    def has_static_activations(self) -> bool:
+        return any(e.scheme != "dynamic" and not t.is_weight for t, e in self.encodings)
+
+    @cached_property
+    def is_prepared(self) -> bool:
+        """Whether it only observes or imitates quantization, and is yet to be converted."""
+        return any(op.family == "fake_quantize" for op in self.graph.ops)
+
+    @cached_property
+    def _observed(self) -> dict[str, TensorError]:
+        is_real = self.measurement and not self.measurement.is_random
+        return {t.id: t for t in self.measurement.tensors} if self.measurement and is_real else {}
+
+    def observed_range(self, id: str) -> tuple[float, float] | None:
+        """What real data showed. Random data says nothing about a model's ranges."""
+        seen = self._observed.get(id)
+        if seen is None or seen.observed_min is None or seen.observed_max is None:
+            return None
+        return seen.observed_min, seen.observed_max
+
+    def shown_source(self, id: str) -> str:
+        """The tensor itself, or the one that it stands for if it is part of a Q or DQ."""
+        graph = self.graph
+        while graph.tensor[id].is_folded and (op := graph.producer(id)) and op.references():
+            id = op.references()[0][1]
+        return id
+
+    def has_values(self, tensor: Tensor) -> bool:
+        """Lets a rule go on without a tensor's values.
+
+        In a snapshot it stops the rule instead, whose answer from the real values was recorded.
+        """
+        if tensor.values and tensor.values.load() is not None:
+            return True
+        if self.graph.record and tensor.is_stored:
+            raise CannotCheck
+        return False
+
+
+Rule = Callable[[Context], Iterable[Answer]]
+_Item = TypeVar("_Item")
+
+
+def for_each(
+    items: Callable[[Context], Iterable[tuple[str, _Item]]],
+) -> Callable[[Callable[[_Item, Context], Fault | None]], Rule]:
+    """Makes a rule of a function that judges one item. `items` gives each its tensor id."""
+
+    def as_rule(judge: Callable[[_Item, Context], Fault | None]) -> Rule:
+        def rule(context: Context) -> Iterator[Answer]:
+            for id, item in items(context):
+                try:
+                    if fault := judge(item, context):
+                        yield Answer(id, fault)
+                except CannotCheck:
+                    yield Answer(id, None)
+
+        return rule
+
+    return as_rule
+
+
+def stored_encodings(context: Context) -> Iterator[tuple[str, Encoded]]:
+    """Those whose scales are fixed, whether or not they could be read."""
+    return ((e.tensor.id, e) for e in context.encodings if e.encoding.scheme != "dynamic")
+
+
+def ops_of(*families: str) -> Callable[[Context], Iterator[tuple[str, Op]]]:
+    return lambda context: ((op.results[0], op) for op in context.ops if op.family in families)
+
+
+def opaque_results(graph: Graph) -> list[str]:
+    """The first result of each delegate that could not be opened."""
+    opaque = {scope.caller for scope in graph.scopes if scope.kind == "delegate"}
+    return [op.results[0] for op in graph.ops if op.id in opaque and op.results]
+
+
+def summary_of(encoding: Encoding) -> ScaleSummary:
+    if encoding.summary is None:
+        raise CannotCheck
+    return encoding.summary
+
+
+def numbers_of(encoding: Encoding) -> tuple[Array, Array]:
+    """Scales and zero points."""
+    if encoding.scales is None or encoding.zero_points is None:
+        raise CannotCheck
+    return encoding.scales, encoding.zero_points
+
+
+def step_count(encoding: Encoding) -> int:
+    if encoding.qmin is None or encoding.qmax is None or encoding.qmin >= encoding.qmax:
+        raise CannotCheck
+    return encoding.qmax - encoding.qmin
+
+
+def real_range(encoding: Encoding) -> tuple[float, float]:
+    summary = summary_of(encoding)
+    if summary.real_min is None or summary.real_max is None:
+        raise CannotCheck
+    return summary.real_min, summary.real_max
+
+
+def single_scale(encoding: Encoding | None) -> float | None:
+    """None unless it is per-tensor, with a scale that `invalid-scale` leaves to other rules."""
+    if encoding is None or encoding.scheme not in ("per-tensor", "unreadable"):
+        return None
+    scale = summary_of(encoding).scale_max
+    return scale if 0 < scale < np.inf else None
+
+
+def have_same_numbers(first: Encoding, second: Encoding) -> bool:
+    if summary_of(first).digest == summary_of(second).digest:
+        return True
+    (scales, zeros), (other_scales, other_zeros) = numbers_of(first), numbers_of(second)
+    if scales.shape != other_scales.shape or not np.array_equal(zeros, other_zeros):
+        return False
+    return bool(np.allclose(scales, other_scales, rtol=_SAME_SCALE, atol=0, equal_nan=True))
+
+
+def channels_text(flagged: Array, encoding: Encoding | None = None) -> str:
+    """Such as ` in 2 of 64 channels (3, 17)`; nothing if there is only one."""
+    if flagged.size == 1:
+        return ""
+    indices = np.flatnonzero(flagged)
+    named = ", ".join(map(str, indices[:_CHANNELS_NAMED]))
+    more = ", …" if len(indices) > _CHANNELS_NAMED else ""
+    noun = "blocks" if encoding and encoding.scheme == "per-block" else "channels"
+    return f" in {len(indices):,} of {flagged.size:,} {noun} ({named}{more})"
+
+
+class Layer(NamedTuple):
+    """A product with one quantized weight."""
+
+    op: Op
+    input: Operand
+    weight: Operand
+    encoding: Encoding
+    bias: Operand | None
+
+    @property
+    def is_grouped_transposed(self) -> bool:
+        is_transposed = self.op.family == "transposed_convolution"
+        return is_transposed and self.op.arguments.get("groups", 1) != 1
+
+
+def layers(context: Context) -> Iterator[Layer]:
+    tensors = context.graph.tensor
+    for op in context.ops:
+        if op.family not in PRODUCTS or len(pair := op.factors) != 2 or op.family == "einsum":
+            continue
+        is_static = [tensors[operand.tensor].is_static for operand in pair]
+        input, weight = pair[::-1] if is_static == [True, False] else pair
+        if any(is_static) and weight.encoding and not weight.encoding.is_off:
+            bias = op.operand("bias")
+            is_fixed = bias and tensors[bias.tensor].is_static
+            yield Layer(op, input, weight, weight.encoding, bias if is_fixed else None)
+
+
+def output_axis(layer: Layer, graph: Graph) -> int:
+    """The axis of the weight, as it is stored, along which the output channels lie."""
+    op, weight = layer.op, layer.weight
+    views = [graph.tensor[id] for id in (weight.tensor, *weight.through)]
+    shape = views[-1].shape or ()
+    # On the left of a matrix product, a weight's outputs are where its inputs would be.
+    letter = "O" if weight == op.operand("weight") else "I"
+    axes = axes_of(letter, op.spec.weight_layout or "", len(shape))
+    axes = tuple(axis for axis in axes if shape[axis] != 1) or axes[:1]
+    axis = axes[0] if len(axes) == 1 else None
+    for before, after in reversed(list(pairwise(views))):
+        if axis is not None:
+            view = graph.op[after.op_id]
+            axis = same_axis(axis, view, after.shape or (), before.shape or (), backwards=True)
+    if axis is None:
+        raise CannotCheck
+    return axis

@@ -1,0 +1,103 @@
+"""Rules about what a run on data showed: a ruined output, and values that were clipped."""
+
+from collections.abc import Iterator
+
+from torchgraphviz.checks.context import Answer, Context, Fault
+from torchgraphviz.ir import Graph, Severity, id_order
+from torchgraphviz.ir.finding import place_text
+from torchgraphviz.ir.text import range_text
+from torchgraphviz.results.measurement import (
+    Measurement,
+    clipping_advice,
+    decibels_text,
+    share_text,
+)
+
+RUINED_DB, POOR_DB = 3.0, 6.0
+"""At 3 dB the noise has half the signal's energy. A usable 4-bit language model has about 8 dB."""
+STILL_AGREES, RARELY_AGREES = 0.9, 0.5
+_FEWEST_PREDICTIONS = 16
+_SOUND_DB = 20.0
+HARMLESS_CLIPPING_DB = 30.0
+"""About what clipping one in two hundred values leaves of a bell-shaped tensor."""
+_HALF_THE_ERROR_DB = 3.01
+
+
+def ruined_output(context: Context) -> Iterator[Answer]:
+    if (measurement := context.measurement) is None:
+        return
+    agreements = {each.output: each for each in measurement.metrics if each.name == "top1"}
+    sqnrs = {each.output: each for each in measurement.metrics if each.name == "sqnr"}
+    ids = {
+        out.name: out.operand.tensor
+        for out in context.graph.outputs
+        if out.operand and out.scope == measurement.method
+    }
+    for output in {**sqnrs, **agreements}:
+        sqnr, agreement = sqnrs.get(output), agreements.get(output)
+        share = agreement.value if agreement and agreement.count >= _FEWEST_PREDICTIONS else None
+        severity: Severity
+        # A softmax ignores an offset in the scores, which SQNR counts.
+        if sqnr and sqnr.value < RUINED_DB and (share is None or share < STILL_AGREES):
+            severity = "error"
+        elif (sqnr and sqnr.value < POOR_DB) or (share is not None and share < RARELY_AGREES):
+            severity = "warning"
+        else:
+            continue
+        figures = ", ".join(str(each) for each in (sqnr, agreement) if each)
+        name = output if output.startswith("output") else f"output {output}"
+        seen = f"The {name} has {figures} against {measurement.baseline_text}"
+        if measurement.is_random:
+            severity = "warning" if severity == "error" else "info"
+            fault = Fault(severity, f"{seen}, on random data", "Measure real inputs to be sure.")
+        else:
+            fault = Fault(
+                severity, seen, _first_loss(measurement, context.graph) + "`blame` names the cause."
+            )
+        yield Answer(ids.get(output, ""), fault)
+
+
+def _first_loss(measurement: Measurement, graph: Graph) -> str:
+    lost = [
+        each
+        for each in measurement.tensors
+        if each.total_sqnr_db is not None
+        and each.total_sqnr_db < POOR_DB
+        and not graph.tensor[each.id].is_weight
+    ]
+    if not lost:
+        return ""
+    first = min(lost, key=lambda each: id_order(each.id))
+    text = (
+        f"The first tensor below {POOR_DB:g} dB is {place_text(first.id, first.name, first.module)}"
+    )
+    if first.local_sqnr_db is not None and first.local_sqnr_db > _SOUND_DB:
+        text += f", whose own rounding is sound ({decibels_text(first.local_sqnr_db)})"
+    return f"{text}. "
+
+
+def clipping(context: Context) -> Iterator[Answer]:
+    """A count would miss one huge value, and blame many that lie just outside."""
+    if (measurement := context.measurement) is None:
+        return
+    # One observer's fingerprint shows that these are the calibration batches, for every tensor.
+    cut_by = next((each.range_cut_by for each in measurement.tensors if each.range_cut_by), None)
+    for seen in measurement.tensors:
+        left, local = seen.clipping_sqnr_db, seen.local_sqnr_db
+        if left is None or local is None or seen.id not in context.graph.tensor:
+            continue
+        if left >= HARMLESS_CLIPPING_DB or left > local + _HALF_THE_ERROR_DB:
+            continue
+        share = share_text(seen.clipped_share or 0)
+        text = f"Clipping {share} of its values leaves {decibels_text(left)}"
+        if context.graph.tensor[seen.id].is_weight:
+            fault = Fault("warning", text, "Widen the weight's range.")
+        elif measurement.is_random:
+            fault = Fault(
+                "info", f"{text}, on random data", "Measure real inputs to see if it matters."
+            )
+        else:
+            ends = context.observed_range(seen.id)
+            reach = f"The data spans {range_text(*ends)}. " if ends else ""
+            fault = Fault("warning", text, reach + clipping_advice(seen.range_cut_by or cut_by))
+        yield Answer(seen.id, fault)

@@ -1,0 +1,184 @@
+"""Rules about ops, whatever their scales: those left in float, in training mode or unknown."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from torchgraphviz.analysis.coverage import Share, compute_ops, used_weights, weight_size
+from torchgraphviz.checks.context import Answer, Context, Fault, opaque_results
+from torchgraphviz.ir import Graph, Op, element_count, id_order, is_real
+from torchgraphviz.ir.families import CONVERSIONS, PRODUCTS
+from torchgraphviz.ir.flow import read_as
+from torchgraphviz.ir.text import counted
+
+LARGE_WEIGHT_SHARE, LARGE_WEIGHT_ELEMENTS = 0.1, 16_384
+_KINDS_NAMED = 4
+_COVER_IT = (
+    "The rest of the program is quantized; check that the quantizer covers this op and that no "
+    "filter leaves it out."
+)
+
+
+def unknown_op(context: Context) -> Iterator[Answer]:
+    graph, alike = context.graph, defaultdict[str, list[Op]](list)
+    for op in context.ops:
+        if op.precision == "unknown" and op.family == "unknown":
+            alike[op.kind].append(op)
+    for kind, ops in alike.items():
+        ids = (id for op in ops for id in (*op.results, *(o.tensor for o in op.operands)))
+        meets_scales = any(graph.tensor[id].encodings for id in ids)
+        times = f" ({counted(len(ops), 'call')})" if len(ops) > 1 else ""
+        fault = Fault(
+            "warning" if meets_scales else "info",
+            f"We do not know the op {kind}{times}",
+            "It counts as neither quantized nor float, and no rule has looked inside it.",
+        )
+        yield Answer(ops[0].results[0], fault)
+
+
+def training_mode(context: Context) -> Iterator[Answer]:
+    if not context.encodings or context.is_prepared:
+        return
+    advice = "Call move_exported_model_to_eval on the converted model, or export it in eval mode."
+    for op in context.ops:
+        is_training = op.arguments.get("train", op.arguments.get("training")) is True
+        if is_training and op.family == "dropout" and op.arguments.get("p") != 0:
+            seen = f"{op.title} is in training mode, and zeroes values at random"
+            yield Answer(op.results[0], Fault("error", seen, advice))
+        elif is_training and op.family == "batch_norm" and op.arguments.get("running_mean"):
+            seen = f"{op.title} is in training mode, and ignores its running statistics"
+            yield Answer(op.results[0], Fault("error", seen, advice))
+
+
+def stranded_quantize(context: Context) -> Iterator[Answer]:
+    """A backend takes a dynamic quantize only together with the layer that it feeds."""
+    graph = context.graph
+    lowered = {scope.method for scope in graph.scopes if scope.kind == "delegate"}
+    for op in graph.ops if lowered else ():
+        scope = graph.scope[op.scope]
+        if op.family not in CONVERSIONS or scope.backend or scope.method not in lowered:
+            continue
+        makers = [graph.producer(id) for _, id in op.references()]
+        if any(maker and maker.family == "choose_scales" for maker in makers):
+            fault = Fault(
+                "warning",
+                f"Its dynamic {op.title} is outside every delegate",
+                'to_executorch fails with "Missing out variants" unless the quantized kernels are '
+                "loaded, and the layer runs in float; leave this layer unquantized.",
+            )
+            yield Answer(context.shown_source(op.results[0]), fault)
+
+
+def left_in_float(context: Context) -> Iterator[Answer]:
+    graph = context.graph
+    if not context.encodings:
+        if (ops := compute_ops(graph)) and not opaque_results(graph):
+            cure = "if there should be, pass the program from after quantization."
+            cure = _subgraph_advice([op for op in ops if op.family in PRODUCTS], graph) or cure
+            seen = f"0 of {counted(len(ops), 'op')} quantized"
+            yield Answer("", Fault("info", seen, f"There are no scales to check; {cure}"))
+        return
+    derived, reported = _quantized_constants(context), set[str]()
+    for op in context.ops:
+        if reason := _float_layer(op, derived, context):
+            reported.update(operand.tensor for operand in op.operands)
+            cure = _subgraph_advice([op], graph)
+            advice = f"The rest of the program is quantized, but {cure}" if cure else _COVER_IT
+            yield Answer(op.results[0], Fault("warning", reason, advice))
+    yield from _large_weights(graph, reported)
+    if context.has_static_activations:
+        yield from _islands(context)
+
+
+def _subgraph_advice(ops: list[Op], graph: Graph) -> str:
+    """Empty unless all the ops are in regions, branches or loops."""
+    scopes = [graph.scope[op.scope] for op in ops]
+    if not scopes or any(scope.kind in ("method", "delegate") for scope in scopes):
+        return ""
+    first, cure = scopes[0], "quantize what it calls apart"
+    if first.kind == "region":
+        cure = "take it out of forward, or call run_decompositions({}) before preparing"
+    return f"quantizers may not enter the {first.label} {first.kind} {first.caller}: {cure}."
+
+
+def _quantized_constants(context: Context) -> set[str]:
+    """Quantized weights, and what is computed from them before any input arrives."""
+    found = {t.id for t in context.graph.tensors if t.is_static and t.encodings and not t.is_stored}
+    for op in context.ops:
+        is_static = context.graph.tensor[op.results[0]].is_static
+        if is_static and any(o.encoding or o.tensor in found for o in op.operands):
+            found.update(op.results)
+    return found
+
+
+def _float_layer(op: Op, derived: set[str], context: Context) -> str | None:
+    tensors = context.graph.tensor
+    if op.precision != "float" or tensors[op.results[0]].is_static:
+        return None
+    if op.family == "batch_norm" and context.has_static_activations and not context.is_prepared:
+        return f"{op.title} was not folded into a layer, and runs in float"
+    if op.family not in PRODUCTS:
+        return None
+    weights = [o for o in op.factors if tensors[o.tensor].is_static]
+    if any(o.encoding or o.tensor in derived for o in weights):
+        return None
+    # The neighbours' Q and DQ surround a skipped layer too, so only its weight gives it away.
+    for weight in (tensors[o.tensor] for o in weights):
+        if weight.role == "parameter" and is_real(weight.dtype):
+            return f"{op.title} has a float weight"
+    if any(read_as(operand, context.graph) for operand in op.operands):
+        return None
+    # Weight-only and dynamic schemes leave products of two activations alone by design.
+    is_expected = not context.has_static_activations and not any(
+        tensors[o.tensor].is_stored for o in weights
+    )
+    return None if is_expected else f"{op.title} has no quantized operand"
+
+
+def _large_weights(graph: Graph, reported: set[str]) -> Iterator[Answer]:
+    """Weights that one kind of op reads count together, since every block has its own."""
+    weights = used_weights(graph)
+    total, by_reader = sum(map(weight_size, weights)), defaultdict(list)
+    for weight in weights:
+        is_large = (element_count(weight.shape) or 0) >= LARGE_WEIGHT_ELEMENTS
+        is_float = any(
+            operand.tensor == weight.id and not operand.encoding
+            for op in graph.consumers(weight.id)
+            for operand in op.operands
+        )
+        if is_large and is_float and is_real(weight.dtype) and weight.id not in reported:
+            by_reader[graph.consumers(weight.id)[0].title].append(weight)
+    for title, alike in by_reader.items():
+        if (size := sum(weight.nbytes or 0 for weight in alike)) >= total * LARGE_WEIGHT_SHARE:
+            others = f" with {counted(len(alike) - 1, 'other')}" if len(alike) > 1 else ""
+            share = Share(min(size, total), total)
+            seen = f"This float weight of {title}{others} takes {share} of the weight bytes"
+            advice = "Quantize it too if size matters; quantizers often skip all but linears."
+            yield Answer(max(alike, key=weight_size).id, Fault("warning", seen, advice))
+
+
+def _islands(context: Context) -> Iterator[Answer]:
+    """One answer for all islands of the same ops, since every block of a model repeats them."""
+    graph = context.graph
+    left = {op.id: op for op in context.ops if op.precision == "float"}
+    left = {id: op for id, op in left.items() if not graph.tensor[op.results[0]].is_static}
+    alike: dict[tuple[tuple[str, int], ...], list[Op]] = defaultdict(list)
+    for seed in list(left):
+        island = [left.pop(seed)] if seed in left else []
+        is_entered = is_left = False
+        for op in island:
+            before = [found for o in op.operands if (found := graph.producer(o.tensor))]
+            after = [found for id in op.results for found in graph.consumers(id)]
+            is_entered |= any(other.precision == "quantized" for other in before)
+            is_left |= any(other.precision == "quantized" for other in after)
+            island += [left.pop(other.id) for other in before + after if other.id in left]
+        computing = sorted((o for o in island if o.role == "compute"), key=lambda o: id_order(o.id))
+        if is_entered and is_left and computing:
+            alike[tuple(Counter(op.title for op in computing).items())].append(computing[0])
+    for counts, firsts in alike.items():
+        titles = [title for title, _ in counts]
+        named = ", ".join(titles[:_KINDS_NAMED]) + (", …" if len(titles) > _KINDS_NAMED else "")
+        others = f", as in {counted(len(firsts) - 1, 'other place')}" if len(firsts) > 1 else ""
+        ops = counted(sum(count for _, count in counts), "float op")
+        seen = f"{ops} between quantized ones ({named}){others}"
+        advice = "Each crossing takes time; quantize them if the backend can."
+        yield Answer(firsts[0].results[0], Fault("info", seen, advice))

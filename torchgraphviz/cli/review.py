@@ -1,0 +1,273 @@
+"""The commands that judge a model: `check`, `diff` and `verify`."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from torchgraphviz.analysis.bind import Sizes
+from torchgraphviz.analysis.coverage import headline
+from torchgraphviz.checks import run_checks
+from torchgraphviz.cli.options import (
+    Ranges,
+    batches_for,
+    input_options,
+    json_fields,
+    json_text,
+    load_model,
+    metric_option,
+    names_option,
+    require_one_source,
+    weights_option,
+)
+from torchgraphviz.cli.streams import coloured, complain, progress, show_finding
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir import Finding
+from torchgraphviz.ir.finding import SEVERITIES
+from torchgraphviz.ir.text import printable
+from torchgraphviz.loading import read
+from torchgraphviz.readers.files import with_listed_files
+from torchgraphviz.results.difference import DEFAULT_TOLERANCE
+from torchgraphviz.review import (
+    DEFAULT_DIFF_FORMATS,
+    DEFAULT_TIMEOUT,
+    DIFF_FORMATS,
+    compared,
+    opened_pair,
+    require_tolerance,
+    verify,
+    write_diff,
+)
+from torchgraphviz.run import measure
+from torchgraphviz.write.diff_text import diff_json
+from torchgraphviz.write.files import output_paths, refuse_overwriting, write_file
+
+_MOST_OF_A_RULE = 20
+_MOST_UNDER_A_HEADING = 20
+TRUST_WITH_INPUTS = (
+    "With --inputs or --random, the models are loaded with torch and run, which trusts them: a "
+    "model file can run any code on this computer."
+)
+_FINDINGS_PRINTED = 20
+_TRUST = (
+    "With --inputs or --random, this command loads PROGRAM with torch and runs both files, which "
+    "trusts them: they can run any code on this computer. Without these, it never does."
+)
+
+
+@click.command("check", short_help="Name the bad scales.", epilog=TRUST_WITH_INPUTS)
+@click.argument("model")
+@click.option("--json", "as_json", is_flag=True, help="Print every finding as JSON.")
+@click.option(
+    "--fail-on",
+    type=click.Choice([*SEVERITIES, "never"]),
+    default="error",
+    show_default=True,
+    help="The least severity that gives exit status 1.",
+)
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="RULE[:GLOB]",
+    help="Skip a rule, everywhere or for matching tensors and modules. Repeatable.",
+)
+@click.option("--reference", metavar="FLOAT", help="The float model, to judge the output by.")
+@names_option
+@weights_option
+@input_options
+def check_command(
+    model: str,
+    as_json: bool,
+    fail_on: str,
+    ignore: Sequence[str],
+    reference: str | None,
+    names: str | None,
+    weights: Sequence[str],
+    files: list[Path],
+    is_random: bool,
+    seed: int,
+    ranges: Ranges,
+    method: str | None,
+    sizes: Sizes,
+) -> None:
+    """Look for faults in the quantization of MODEL. Inputs add the rules that need data.
+
+    \b
+    Examples:
+      torchgraphviz check model.pt2
+      torchgraphviz check model.pt2 --fail-on warning --ignore left-in-float:lm_head
+      torchgraphviz check model.pt2 --inputs x.npz --reference float.pt2
+    """
+    source: object = model
+    measurement = None
+    if files or is_random or reference or method or ranges:
+        require_one_source(files, is_random, ranges)
+        opened = load_model(model, method, sizes)
+        batches = batches_for(opened, files, None, seed, ranges)
+        source, measurement = opened.graph, measure(opened, batches, reference=reference)
+    with progress(f"Checking {model}"):
+        graph = read(source, sizes=sizes, names=names, weights=weights)
+        findings = run_checks(graph, ignore, measurement)
+    if as_json:
+        click.echo(json.dumps({"findings": list(map(asdict, findings))}, indent=2))
+    else:
+        _show(findings)
+        click.echo(printable(headline(graph, findings)) + ("" if findings else " · no findings"))
+    levels: Sequence[str] = SEVERITIES
+    failing = levels[: levels.index(fail_on) + 1] if fail_on in levels else ()
+    if any(finding.severity in failing for finding in findings):
+        raise click.exceptions.Exit(1)
+
+
+def _show(findings: Sequence[Finding]) -> None:
+    totals = Counter((finding.severity, finding.rule) for finding in findings)
+    shown: Counter[tuple[str, str]] = Counter()
+    for finding in findings:
+        shown[key := (finding.severity, finding.rule)] += 1
+        if shown[key] <= _MOST_OF_A_RULE:
+            show_finding(finding)
+        elif shown[key] == totals[key]:
+            rest = f"… and {totals[key] - _MOST_OF_A_RULE:,} more; --json lists them all"
+            click.echo(f"{coloured(finding.severity)}: {finding.rule}: {rest}")
+
+
+@click.command("diff", short_help="Show what changed between two models.", epilog=TRUST_WITH_INPUTS)
+@click.argument("old")
+@click.argument("new")
+@click.option("--json", "as_json", is_flag=True, help="Print every change as JSON.")
+@click.option("-o", "--output", metavar="STEM", help="Also write STEM.md, STEM.svg and STEM.xlsx.")
+@click.option(
+    "-f", "--formats", "lists", multiple=True, metavar="LIST", help=f"Of {', '.join(DIFF_FORMATS)}."
+)
+@click.option("--focus", help="Limit the files to a module, an op type, or around an id of NEW.")
+@click.option("--title", help="The heading of the files.")
+@click.option(
+    "--tolerance",
+    type=float,
+    default=DEFAULT_TOLERANCE,
+    show_default=True,
+    help="The relative change of a scale that counts as none: 0.05 is 5%.",
+)
+@click.option("--reference", metavar="FLOAT", help="The float model that both should be close to.")
+@metric_option
+@input_options
+def diff_command(
+    old: str,
+    new: str,
+    as_json: bool,
+    output: str | None,
+    lists: tuple[str, ...],
+    focus: str | None,
+    title: str | None,
+    tolerance: float,
+    reference: str | None,
+    metric: str | None,
+    files: list[Path],
+    is_random: bool,
+    seed: int,
+    ranges: Ranges,
+    method: str | None,
+    sizes: Sizes,
+) -> None:
+    """Compare the structure, encodings and findings of OLD and NEW. Exits 1 if they differ.
+
+    With inputs, it first says whether NEW is better or worse.
+
+    \b
+    Examples:
+      torchgraphviz diff baseline.json model.pt2
+      torchgraphviz diff old.pt2 new.pt2 --inputs x.npz --reference float.pt2 -o out/diff
+    """
+    stem, formats = output or "diff", ",".join(lists) or None
+    # Bad options fail before the slow part.
+    paths = output_paths(stem, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)
+    require_tolerance(tolerance)
+    if output or formats:
+        refuse_overwriting(paths.values(), [old, new, reference, *with_listed_files(files)])
+    elif focus or title:
+        raise OptionError("--focus and --title are for the files that -o writes. Give -o STEM too.")
+    if files or is_random or reference or metric or method or ranges:
+        require_one_source(files, is_random, ranges)
+        with progress("Loading the models"):
+            models = opened_pair(old, new, method)
+        first = next(filter(None, models))
+        first.signature.sizes = sizes
+        batches = batches_for(first, files, None, seed, ranges)
+        difference = compared(
+            old, new, tolerance, sizes, models, batches, reference=reference, metric=metric
+        )
+    else:
+        with progress(f"Comparing {new}"):
+            difference = compared(old, new, tolerance, sizes)
+    click.echo(diff_json(difference) if as_json else difference.text(_MOST_UNDER_A_HEADING))
+    if output or formats:
+        with progress("Writing"):
+            written = write_diff(difference, stem, formats=formats, focus=focus, title=title)
+        for path in written.values():
+            click.echo(f"Wrote {printable(str(path))}", err=True)
+    if difference:
+        raise click.exceptions.Exit(1)
+
+
+@click.command("verify", short_help="Compare a .pte with the program it came from.", epilog=_TRUST)
+@click.argument("path", metavar="MODEL.pte")
+@click.argument("program")
+@input_options
+@weights_option
+@click.option(
+    "--timeout",
+    type=float,
+    default=DEFAULT_TIMEOUT,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long the runtime may take in all.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("-o", "--output", type=Path, metavar="FILE", help="Also write the whole report.")
+def verify_command(
+    path: str,
+    program: str,
+    files: list[Path],
+    is_random: bool,
+    seed: int,
+    ranges: Ranges,
+    method: str | None,
+    sizes: Sizes,
+    weights: tuple[str, ...],
+    timeout: float,
+    as_json: bool,
+    output: Path | None,
+) -> None:
+    """Compare the scales and weights of MODEL.pte with those of PROGRAM, which it was lowered from.
+
+    With inputs, also run it on ExecuTorch's runtime and compare the outputs. The exit status is 1
+    if it differs, and 2 if nothing could be checked.
+
+    \b
+    Examples:
+      torchgraphviz verify model.pte model.pt2
+      torchgraphviz verify model.pte model.pt2 --inputs x.npz
+    """
+    beside = (each for model in (path, program) for each in Path(model).parent.glob("*.ptd"))
+    refuse_overwriting([output], [path, program, *with_listed_files(files), *weights, *beside])
+    source: object = program
+    batches = None
+    if files or is_random or ranges:
+        require_one_source(files, is_random, ranges)
+        source = model = load_model(program, method, sizes)
+        batches = batches_for(model, files, None, seed, ranges)
+    with progress(f"Verifying {path}"):
+        found = verify(path, source, batches, weights=weights, method=method, timeout=timeout)
+    as_data = json_text({"passed": found.passed, **json_fields(found)})
+    click.echo(as_data if as_json else found.text(_FINDINGS_PRINTED))
+    if output:
+        write_file(
+            output, (as_data if as_json or output.suffix == ".json" else found.text()) + "\n"
+        )
+    if not found.passed:
+        if not found.failed:
+            complain("error", "Nothing could be checked, for the reasons given.")
+        raise click.exceptions.Exit(1 if found.failed else 2)

@@ -1,0 +1,221 @@
+"""Which quantization decisions hurt the output, and why."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from torchgraphviz.ir.finding import place_text
+from torchgraphviz.ir.graph import aligned
+from torchgraphviz.ir.text import counted, number_text, printable, range_text
+from torchgraphviz.results.measurement import (
+    OutputMetric,
+    Parts,
+    data_text,
+    decibels_text,
+    notebook_html,
+)
+
+CauseKind = Literal[
+    "mismatch", "mask", "clipping", "shared", "range", "outliers", "group", "bits", "unknown"
+]
+_IDS_PRINTED, _NAMES_PRINTED, _ROWS_PRINTED = 8, 3, 10
+_TEXT_WIDTH = 94
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """A tensor's values before rounding, in equal bins from `low` to `high`."""
+
+    unit: Literal["value", "step"]
+    """With several scales there is no one range, so each value is in steps of its own scale."""
+    low: float
+    high: float
+    counts: tuple[int, ...]
+    clipped: tuple[int, ...]
+    """How many of each bin's values lie outside the quantized range."""
+    range_low: float
+    range_high: float
+    """The ends of the quantized range, in the same unit. They may lie far outside the bins."""
+    step: float | None
+    """Between neighbouring levels. None for a float dtype, whose steps differ."""
+    masked: int = 0
+    """How many values were a mask's, and are left out."""
+
+    @property
+    def caption(self) -> str:
+        text = f"Range {range_text(self.range_low, self.range_high)}"
+        if self.unit == "step":
+            text += ", each value in steps of its own scale"
+        elif self.step is not None:
+            text += f", step {number_text(self.step)}"
+        text += f"; {sum(self.clipped):,} of {counted(sum(self.counts), 'value')} clipped"
+        return text + (f"; {self.masked:,} masked ones left out." if self.masked else ".")
+
+
+@dataclass(frozen=True)
+class BlamedTensor:
+    """One quantization decision, under the id, name and module of the first tensor that has it."""
+
+    id: str
+    name: str
+    module: str
+    names: tuple[str, ...]
+    """Every tensor that shares the decision."""
+    ids: tuple[str, ...]
+    kind: Literal["activation", "weight"]
+    encoding: str
+    alone_sqnr_db: float | None = None
+    """Measured: the output's SQNR with only this decision applied, against that with none."""
+    alone: OutputMetric | None = None
+    """From the same run, by the chosen metric."""
+    estimated_sqnr_db: float | None = None
+    estimated_kl: float | None = None
+    """Not measured, but taken from gradients. Only the one that guided the search is given."""
+    local_sqnr_db: float | None = None
+    cause: str = ""
+    """What was seen, and what the run that tested it gave."""
+    cause_kind: CauseKind | None = None
+    histogram: Histogram | None = None
+
+    @property
+    def place(self) -> str:
+        return place_text(self.id, self.name, self.module)
+
+    @property
+    def alone_text(self) -> str:
+        """Such as `8.4 dB`, or `KL 0.12, 8.4 dB`."""
+        if self.alone_sqnr_db is None or self.alone is None:
+            return str(self.alone or "")
+        sqnr = decibels_text(self.alone_sqnr_db)
+        return sqnr if self.alone.name == "sqnr" else f"{self.alone}, {sqnr}"
+
+    @property
+    def estimate_text(self) -> str:
+        if self.estimated_kl is not None:
+            return f"estimated KL {self.estimated_kl:.2g}"
+        return (
+            "" if self.estimated_sqnr_db is None else f"estimated {self.estimated_sqnr_db:.0f} dB"
+        )
+
+
+@dataclass(frozen=True)
+class Departure:
+    """The model differs from its reference even with no quantization applied."""
+
+    output: OutputMetric
+    id: str = ""
+    """The result of the first op that departs. Empty if no tensor could be compared."""
+    name: str = ""
+    module: str = ""
+    sqnr_db: float | None = None
+    source: str = ""
+    is_still_quantized: bool = False
+    """The op reads a tensor that could not be switched off, which may be all that differs."""
+
+    def __str__(self) -> str:
+        text = "With no quantization applied, the model still differs from its reference: "
+        text += f"{self.output}."
+        if self.id and self.sqnr_db is not None:
+            place = place_text(self.id, self.name, self.module)
+            text += f" The first op to depart is {place}, at {decibels_text(self.sqnr_db)}"
+            text += f" ({self.source})." if self.source else "."
+        if self.is_still_quantized:
+            return f"{text} It reads a tensor that could not be switched off."
+        return f"{text} No scale will mend that. Check the reference, and what was folded."
+
+
+@dataclass(frozen=True, repr=False)
+class Blame:
+    """All figures compare the program with itself unquantized, other than `against_reference`."""
+
+    tensors: tuple[BlamedTensor, ...]
+    """The worst decisions, worst first. Each was measured, and its cause tested."""
+    others: tuple[BlamedTensor, ...] = ()
+    """The rest, with no cause: those that were measured, then those that were only estimated."""
+    not_switched: tuple[str, ...] = ()
+    """Ids of tensors that stayed quantized on both sides, for lack of their float values."""
+    whole: OutputMetric | None = None
+    """With every decision applied."""
+    without_listed: OutputMetric | None = None
+    """With every decision applied but those in `tensors`."""
+    explained_share: float | None = None
+    """How much of the whole loss goes when those are switched off, from 0 to 1."""
+    against_reference: OutputMetric | None = None
+    departure: Departure | None = None
+    batches: int = 0
+    is_random: bool = False
+    is_complete: bool = True
+    """False after an interruption, when figures may be missing or cover fewer batches."""
+
+    @property
+    def data_text(self) -> str:
+        return data_text(self.batches, self.is_random)
+
+    def opening(self) -> Iterator[str]:
+        """What to say before the ranking, and after any `departure`."""
+        if not self.is_complete:
+            yield "Interrupted: this is what was known so far."
+        decisions = counted(len(self.tensors) + len(self.others), "decision")
+        if self.whole:
+            text = f"With all {decisions} applied, on {self.data_text}: {self.whole}"
+            if self.against_reference and str(self.against_reference) != str(self.whole):
+                text += f", and {self.against_reference.value_text} against the reference"
+            yield f"{text}."
+        if self.is_random:
+            yield "Real data may give a very different ranking."
+
+    def closing(self) -> Iterator[str]:
+        """What to say after it."""
+        if self.without_listed and self.tensors:
+            listed = f"these {len(self.tensors)}" if len(self.tensors) > 1 else "this one"
+            share = self.explained_share
+            yield f"With {listed} in float: {self.without_listed}." + (
+                "" if share is None else f" That explains {share:.0%} of the loss."
+            )
+        if self.others and self.batches:
+            measured = sum(each.alone is not None for each in self.others)
+            yield (
+                f"Of the other {len(self.others):,}, {measured:,} were measured and "
+                f"{len(self.others) - measured:,} only estimated."
+            )
+        if ids := self.not_switched:
+            advice = " For weights, give the float model as the reference."
+            yield (
+                f"Not ranked: {counted(len(ids), 'tensor')} that stayed quantized throughout "
+                f"({' '.join(ids[:_IDS_PRINTED])}{' …' * (len(ids) > _IDS_PRINTED)})."
+            ) + ("" if self.against_reference else advice)
+
+    def __repr__(self) -> str:
+        before, rows, after = self._parts()
+        lines: list[str] = []
+        # A cause is too long for a column, so it goes below its row.
+        for line, row in zip(aligned([row[:-1] for row in rows]).splitlines(), rows, strict=True):
+            cause = textwrap.indent(textwrap.fill(printable(row[-1]), _TEXT_WIDTH), " " * 6)
+            lines += [line, cause] if cause and lines else [line]
+        blocks = (
+            "\n".join(map(printable, before)),
+            "\n".join(lines),
+            "\n".join(map(printable, after)),
+        )
+        return "\n\n".join(filter(None, blocks))
+
+    def _repr_html_(self) -> str:
+        return notebook_html(*self._parts())
+
+    def _parts(self) -> Parts:
+        """Estimates stand in for what an interruption left unmeasured."""
+        estimated = [] if self.is_complete else [each for each in self.others if each.estimate_text]
+        rows = [
+            [
+                each.id,
+                each.alone_text or each.estimate_text,
+                ", ".join(each.names[:_NAMES_PRINTED]) + ", …" * (len(each.names) > _NAMES_PRINTED),
+                "" if each.name.startswith(f"{each.module}.") else each.module,
+                each.cause,
+            ]
+            for each in (*self.tensors, *estimated[: max(_ROWS_PRINTED - len(self.tensors), 0)])
+        ]
+        heading = ["id", "output, alone", "tensors", "module", "cause"]
+        before = [str(self.departure)] if self.departure else []
+        return [*before, *self.opening()], [heading, *rows] if rows else [], [*self.closing()]

@@ -1,0 +1,201 @@
+"""One run, looked into: the values of chosen tensors, against golden ones, and each op's time."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir import Array, Encoding, id_order
+from torchgraphviz.ir.graph import aligned
+from torchgraphviz.ir.op import enclosing_paths
+from torchgraphviz.ir.text import shape_text
+from torchgraphviz.run.arrays import as_array, by_position, read_arrays
+from torchgraphviz.run.execution import CONTROL_FLOW, Visitor
+from torchgraphviz.run.grids import as_tensor, grid_of
+from torchgraphviz.run.isolation import snapshot
+from torchgraphviz.run.model import Model
+from torchgraphviz.run.signature import Inputs
+
+DEFAULT_ATOL = 1e-5
+_ONE_STEP = 1.001
+RUNS = 5
+_CONVERSIONS = "(quantize, dequantize and their scales)"
+
+
+def output_names(model: Model) -> list[str]:
+    return [output.name.replace("output ", "output_") for output in model.outputs]
+
+
+def named_ids(model: Model, keys: Sequence[str]) -> dict[str, str]:
+    """A tensor's id for each name that it goes by: the key as given, if that means one tensor."""
+    found = {}
+    for key in keys:
+        if key == "all":
+            tensors = (
+                model.graph.tensor[id]
+                for id in sorted(model.flat.nodes.keys() & model.graph.tensor.keys(), key=id_order)
+            )
+            shown = (t.id for t in tensors if not (t.is_folded or t.is_stored or t.role == "input"))
+            found.update({id: id for id in shown if not model.enclosing(id, ("loop",))})
+            continue
+        ids = model.tensor_ids(key)
+        if loops := model.enclosing(ids[0], ("loop",)):
+            caller = model.graph.scope[loops[-1]].caller
+            raise OptionError(
+                f"{model.described(ids[0])} is inside the loop {caller}, so it has a value for "
+                f"each turn. Take {caller} instead, or the tensors that go into it."
+            )
+        found.update({key: ids[0]} if len(ids) == 1 else {id: id for id in ids})
+    return found
+
+
+def recorded(model: Model, inputs: Inputs, ids: Collection[str]) -> tuple[Inputs, dict[str, Any]]:
+    """The outputs by name, and the values by id. A branch that does not run gives none."""
+    values: dict[str, list[Any]] = {}
+    outputs = model.run(inputs, visit=keeping(ids, values))
+    named = dict(zip(output_names(model), outputs, strict=True))
+    return named, {id: turns[-1] for id, turns in values.items()}
+
+
+def keeping(ids: Collection[str], into: dict[str, list[Any]]) -> Visitor:
+    """Notes each value that these tensors take, which in a loop is one for each turn."""
+
+    def keep(id: str, value: Any) -> None:
+        if id in ids:
+            into.setdefault(id, []).append(snapshot(value))
+
+    return keep
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """`output` is set if the key names one. `id` is None for an output that is a literal."""
+
+    key: str
+    id: str | None
+    output: str | None
+    values: Array
+
+
+def expectations(path: Path, model: Model) -> list[Expectation]:
+    """In graph order."""
+    outputs = dict(zip(output_names(model), model.outputs, strict=True))
+    found = []
+    for key, values in by_position(read_arrays(path), list(outputs)).items():
+        if values.dtype.kind not in "biufc":
+            raise OptionError(f"{key!r} in {path} holds {values.dtype}. Save numbers only.")
+        if key in outputs:
+            found.append(Expectation(key, outputs[key].tensor, key, values))
+            continue
+        try:
+            ids = list(named_ids(model, [key]).values())
+        except OptionError as error:
+            raise OptionError(f"In {path}: {error} Outputs are {', '.join(outputs)}.") from None
+        if len(ids) != 1:
+            raise OptionError(f"In {path}: {key!r} has several results. Name one, as in {ids[0]}.")
+        found.append(Expectation(key, ids[0], None, values))
+    if not found:
+        raise OptionError(f"{path} holds no arrays, so there is nothing to compare with.")
+    return sorted(found, key=lambda each: id_order(each.id) if each.id else (math.inf,))
+
+
+def departure(
+    expected: Expectation, value: Any, model: Model, rtol: float, atol: float | None
+) -> str | None:
+    """How the value departs from what was expected, if it does."""
+    if value is None:
+        return "it has no value in this run"
+    ours, golden = as_tensor(as_array(value)), as_tensor(expected.values)
+    is_flat = golden.ndim <= 1 and golden.numel() == ours.numel()
+    if golden.shape != ours.shape and not is_flat:
+        return f"its shape is {shape_text(ours.shape)}, not {shape_text(golden.shape)}"
+    golden = golden.reshape(ours.shape)
+    wide = torch.complex128 if ours.is_complex() or golden.is_complex() else torch.float64
+    # Each way to read the golden values: what they are compared with, they, and the leeway.
+    readings: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
+    for encoding in _encodings(expected, model) if ours.is_floating_point() else ():
+        if grid := grid_of(encoding, ours):
+            steps = grid.scale.abs().expand(grid.blocks).reshape(grid.shape)
+            is_stored = not golden.is_floating_point()
+            real = (
+                grid.real(grid.split(golden.float())).reshape(grid.shape) if is_stored else golden
+            )
+            leeway = (
+                steps
+                * _ONE_STEP
+                * (encoding.qmax is not None and "float" not in str(encoding.dtype))
+            )
+            readings.append((grid.nearest(ours.float()), real, leeway if atol is None else atol))
+    if golden.is_floating_point() or not readings:
+        readings.append((ours, golden, DEFAULT_ATOL if atol is None else atol))
+    is_exact = not (ours.is_floating_point() or ours.is_complex())
+    verdicts = [
+        _beyond(a.to(wide), b.to(wide), leeway, 0 if is_exact else rtol)
+        for a, b, leeway in readings
+    ]
+    return min(verdicts)[1]
+
+
+def _encodings(expected: Expectation, model: Model) -> tuple[Encoding, ...]:
+    if expected.output is None:
+        return model.graph.tensor[expected.id or ""].encodings
+    operand = model.outputs[output_names(model).index(expected.output)].operand
+    return (operand.encoding,) if operand and operand.encoding else ()
+
+
+def _beyond(
+    ours: torch.Tensor, golden: torch.Tensor, atol: Any, rtol: float
+) -> tuple[int, str | None]:
+    gap = (ours - golden).abs()
+    is_same = (ours == golden) | (ours.isnan() & golden.isnan())
+    departs = ~(is_same | (gap.isfinite() & (gap <= atol + rtol * golden.abs())))
+    if not (count := int(departs.sum())):
+        return 0, None
+    worst = torch.where(departs, gap.nan_to_num(math.inf), -1).argmax()
+    place = [int(index) for index in torch.unravel_index(worst, ours.shape)] if ours.ndim else []
+    got, wanted = (f"{each.flatten()[worst].item():.7g}" for each in (ours, golden))
+    return count, (
+        f"{count:,} of {ours.numel():,} values differ, most at {shape_text(place)}: "
+        f"{got}, expected {wanted}"
+    )
+
+
+def profile_text(model: Model, inputs: Inputs) -> str:
+    """Medians over several runs, each from the program's own state."""
+    runs = []
+    for _ in range(RUNS):
+        run = model.start(inputs)
+        run.finish()
+        runs.append(run.seconds)
+    # The time of a branch or loop is that of the ops inside it.
+    ops = [op for op in model.graph.ops if op.id in runs[0] and op.kind not in CONTROL_FLOW]
+    seconds = {op.id: statistics.median(run[op.id] for run in runs) for op in ops}
+    total = sum(seconds.values())
+    modules: dict[str, float] = defaultdict(float)
+    for op in ops:
+        # Containers such as ModuleList are never called, so they are in no stack.
+        paths = {path for call in op.modules for path in enclosing_paths(call.path)}
+        for path in paths or [_CONVERSIONS if op.role == "folded" else "(top level)"]:
+            modules[path] += seconds[op.id]
+
+    def timed(time: float) -> list[str]:
+        return [f"{time * 1e3:9.3f}", f"{time / (total or 1):6.1%}"]
+
+    header = [f"{'ms':>9}", f"{'share':>6}"]
+    ops.sort(key=lambda op: -seconds[op.id])
+    by_op = [[*timed(seconds[op.id]), op.id, op.title, op.module] for op in ops]
+    by_module = [[*timed(modules[p]), p] for p in sorted(modules, key=lambda p: (-modules[p], p))]
+    return "\n\n".join(
+        [
+            f"{total * 1e3:.3f} ms in all, by the median of {RUNS} runs of each op. These are "
+            "PyTorch's kernels on this computer, not a device's.",
+            aligned([[*header, "id", "op", "module"], *by_op]),
+            aligned([[*header, "module"], *by_module]),
+        ]
+    )

@@ -1,0 +1,154 @@
+"""A difference as JSON, and as Markdown whose parts' budgets add up to under 60,000 bytes."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import accumulate, chain, zip_longest
+
+from torchgraphviz.ir.text import bytes_text, json_number
+from torchgraphviz.results.difference import Change, Difference, Verdict, findings_by_rule
+from torchgraphviz.view.marks import diff_marks
+from torchgraphviz.write.markdown_parts import (
+    code,
+    document,
+    findings_blocks,
+    findings_table,
+    folded,
+    overview_blocks,
+    place,
+    table,
+    text,
+)
+
+_DETAIL_BYTES = 15_000
+_MOST_GROUPS = 15
+_MOST_METRICS = 12
+_MOST_NOTABLE = 10
+_OUTCOMES = {"better": "better", "worse": "**worse**", "same": "about the same", "unknown": ""}
+_MOST_CHANNELS = 32
+
+
+def diff_markdown(difference: Difference, headline: str = "") -> str:
+    """`headline` replaces its own, where it was cut down to a focus."""
+    fixed, verdict = difference.fixed_findings, difference.verdict
+    blocks = [
+        f"## {text(difference.title, 200)}",
+        f"**{text(headline or difference.headline, 700)}**",
+    ]
+    if verdict:
+        blocks += [_quality(verdict, difference), text(" ".join(verdict.notes))]
+    blocks += findings_blocks("New findings", difference.new_findings)
+    if fixed:
+        blocks += ["### Fixed findings", _bullets(findings_by_rule(fixed), _MOST_GROUPS)]
+    if groups := difference.groups:
+        blocks += ["### Changes", _bullets([group.text for group in groups], _MOST_GROUPS)]
+        # Each kind gets its turn, so that a hundred of one do not hide one of another.
+        in_turn = list(filter(None, chain(*zip_longest(*(group.notable for group in groups)))))
+        chosen = set(in_turn[:_MOST_NOTABLE])
+        notable = [change for group in groups for change in group.notable if change in chosen]
+        is_all = len(notable) == sum(len(group.changes) for group in groups)
+        if notable:
+            blocks += ["" if is_all else "These stand out:", _changes(notable, len(in_turn), 5_000)]
+    if difference.not_compared:
+        blocks += ["### Not compared", _bullets(difference.not_compared, _MOST_GROUPS)]
+    if groups:
+        blocks += overview_blocks(difference.new, diff_marks(difference), fold_unmarked=True)
+        sections = {} if is_all else difference.sections()
+        for title, changes in sections.items():
+            listed = _changes(changes, len(changes), _DETAIL_BYTES // len(sections))
+            blocks.append(folded(title, len(changes), listed))
+    return document([*blocks, folded("Fixed findings", len(fixed), findings_table(fixed, 2_000))])
+
+
+def _quality(verdict: Verdict, difference: Difference) -> str:
+    rows = [
+        [text(verdict.label(each), 80), *each.texts, _OUTCOMES[each.outcome]]
+        for each in verdict.metrics[:_MOST_METRICS]
+    ]
+    old, new = difference.packed_bytes
+    outcome = ""
+    if old is not None and new is not None:
+        outcome = "same" if old == new else "larger" if new > old else "smaller"
+    sizes = ("?" if size is None else bytes_text(size) for size in (old, new))
+    rows.append(["Packed size", *sizes, outcome])
+    return table(("", "Old", "New", ""), rows, len(verdict.metrics) + 1, 2_000)
+
+
+def _bullets(lines: Sequence[str], most: int) -> str:
+    """Under 2,500 bytes, whatever the lines hold."""
+    bullets = [f"- {text(line, 300)}" for line in lines[:most]]
+    ends = accumulate(len(bullet.encode()) + 1 for bullet in bullets)
+    bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < 2_400]
+    left_out = len(lines) - len(bullets)
+    return "\n".join(bullets + [f"- … and {left_out:,} more, in the workbook"] * bool(left_out))
+
+
+def _changes(changes: Sequence[Change], total: int, most_bytes: int) -> str:
+    rows = (
+        [
+            place(change.new_id or change.old_id, change.name, change.module),
+            f"{change.aspect} {change.size_text}".strip(),
+            code(change.old, 160),
+            code(change.new, 160),
+        ]
+        for change in changes
+    )
+    return table(("Where", "Change", "Old", "New"), rows, total, most_bytes)
+
+
+def diff_json(difference: Difference) -> str:
+    old_size, new_size = difference.packed_bytes
+    content = {
+        "headline": difference.headline,
+        "verdict": _verdict(difference.verdict) if difference.verdict else None,
+        "packed_bytes": {"old": old_size, "new": new_size},
+        "summary": [
+            {
+                "text": group.text,
+                "count": len(group.changes),
+                "notable": [change.new_id or change.old_id for change in group.notable],
+            }
+            for group in difference.groups
+        ],
+        "added": list(map(_entry, difference.added)),
+        "removed": list(map(_entry, difference.removed)),
+        "changed": list(map(_entry, difference.changed)),
+        "new_findings": list(map(asdict, difference.new_findings)),
+        "fixed_findings": list(map(asdict, difference.fixed_findings)),
+        "not_compared": difference.not_compared,
+    }
+    return json.dumps(content, indent=2, allow_nan=False)
+
+
+def _verdict(verdict: Verdict) -> dict[str, object]:
+    return {
+        "outcome": verdict.outcome,
+        "measures_disagree": verdict.measures_disagree,
+        "metrics": [
+            {
+                "name": each.known.name,
+                "output": each.known.output,
+                "old": json_number(each.old.value) if each.old else None,
+                "new": json_number(each.new.value) if each.new else None,
+                "outcome": each.outcome,
+            }
+            for each in verdict.metrics
+        ],
+        "notes": verdict.notes,
+    }
+
+
+def _entry(change: Change) -> dict[str, object]:
+    names = "kind", "aspect", "name", "module", "old_id", "new_id", "old", "new"
+    entry: dict[str, object] = {name: getattr(change, name) for name in names}
+    if change.shift:
+        entry["ratio"] = json_number(change.ratio)
+        entry["channels_changed"] = change.shift.count
+        entry["channels"] = [
+            {name: json_number(value) for name, value in channel._asdict().items()}
+            for channel in change.shift.channels(_MOST_CHANNELS)
+        ]
+    elif change.real_ranges:
+        for side, ends in zip(("old", "new"), change.real_ranges, strict=True):
+            entry[f"{side}_range"] = list(map(json_number, ends))
+    return entry
