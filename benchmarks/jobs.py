@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parent.parent / name) for name in ("examples", "tests")]
+sys.path[:0] = [str(Path(__file__).parent.parent / name) for name in ("examples", "tests/support")]
 
 import models  # noqa: E402
 import psutil  # noqa: E402

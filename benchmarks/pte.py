@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-sys.path.extend(str(Path(__file__).parent.parent / name) for name in ("examples", "tests"))
+sys.path.extend(str(Path(__file__).parent.parent / name) for name in ("examples", "tests/support"))
 
 import models
 import numpy as np

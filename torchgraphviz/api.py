@@ -12,7 +12,7 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import DataFiles, collector_paused, data_paths, read
 from torchgraphviz.results.blame import Blame
-from torchgraphviz.results.measurement import Measurement, Metric
+from torchgraphviz.results.measurement import Measurement, Metric, metric_name
 from torchgraphviz.results.report import Report
 from torchgraphviz.view.focus import select
 from torchgraphviz.view.picture import finding_marks
@@ -181,8 +181,7 @@ def _require_measurement_of(graph: Graph, measurement: object) -> None:
 def _led_by(metric: Metric, measurement: Measurement | Blame) -> Measurement:
     if isinstance(measurement, Blame):
         raise OptionError("The ranking has its metric already. Pass metric= to blame() instead.")
-    called = getattr(metric, "__name__", type(metric).__name__)
-    name = metric if isinstance(metric, str) else f"{called}()"
+    name = metric_name(metric)
     chosen = [each for each in measurement.metrics if each.name == name]
     if not chosen:
         raise OptionError(f"The measurement has no {name}. Pass metric= to measure() as well.")

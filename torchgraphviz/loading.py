@@ -34,7 +34,7 @@ def read(
     with collector_paused():
         graph = _graph_of(program, data_paths(weights))
         if names is not None:
-            from torchgraphviz.compare.shipped_names import with_names
+            from torchgraphviz.compare.names import with_names
 
             graph = with_names(graph, _graph_of(names))
         return bind_sizes(graph, sizes)

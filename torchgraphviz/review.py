@@ -88,26 +88,28 @@ def diff(
     """
     _require_inputs(inputs, reference=reference, metric=metric, method=method)
     require_tolerance(tolerance)
-    models = [None, None] if inputs is None else opened_pair(old, new, method)
-    return compared(old, new, tolerance, sizes, models, inputs, reference=reference, metric=metric)
+    models = [None, None] if inputs is None else open_pair(old, new, method)
+    return diff_models(
+        old, new, tolerance, sizes, models, inputs, reference=reference, metric=metric
+    )
 
 
-def opened_pair(old: object, new: object, method: str | None) -> list["Model | None"]:
+def open_pair(old: object, new: object, method: str | None) -> list["Model | None"]:
     """None for a side that cannot be run, such as a committed snapshot. The other still can."""
     require_torch()
-    from torchgraphviz.run.model import opened_model
+    from torchgraphviz.run.model import open_model
 
     try:
-        first = opened_model(old, method)
+        first = open_model(old, method)
     except UnsupportedProgramError:
-        return [None, opened_model(new, method)]
+        return [None, open_model(new, method)]
     try:
-        return [first, opened_model(new, method)]
+        return [first, open_model(new, method)]
     except UnsupportedProgramError:
         return [first, None]
 
 
-def compared(
+def diff_models(
     old: object,
     new: object,
     tolerance: float,
@@ -118,9 +120,8 @@ def compared(
     reference: object = None,
     metric: Metric | None = None,
 ) -> Difference:
-    """`models` is what `opened_pair` gave. The command opens them first, to read their inputs."""
-    from torchgraphviz.compare.diff_init import compare
-    from torchgraphviz.compare.diff_quality import verdict_of
+    """`models` is what `open_pair` gave. The command opens them first, to read their inputs."""
+    from torchgraphviz.compare.diff import difference_between, verdict_of
 
     pairs = zip((old, new), models, strict=True)
     before, after = (read(model.graph if model else given, sizes=sizes) for given, model in pairs)
@@ -130,7 +131,7 @@ def compared(
             reference = old
         found = measure_each(runnable, inputs, reference=reference, metric=metric)
         first, second = found[0] if models[0] else None, found[-1] if models[1] else None
-    difference = compare(before, after, float(tolerance), (first, second))
+    difference = difference_between(before, after, float(tolerance), (first, second))
     if runnable:
         verdict = verdict_of(difference, first, second, is_chosen=metric is not None)
         difference = replace(difference, verdict=verdict)
@@ -156,7 +157,7 @@ def write_diff(
         focus: Show only the changes in this part of the new program, as for `draw_graph`.
         title: The heading of each file.
     """
-    from torchgraphviz.compare.diff_init import focused
+    from torchgraphviz.compare.diff import focused
     from torchgraphviz.view.marks import diff_marks
 
     if not isinstance(difference, Difference):
@@ -232,10 +233,10 @@ def verify(
         from torchgraphviz.run import require_torch
 
         require_torch()
-        from torchgraphviz.run.model import opened_model
+        from torchgraphviz.run.model import open_model
         from torchgraphviz.run.runtime import compare_on_runtime
 
-        model = opened_model(program, method)
+        model = open_model(program, method)
         tally = _compared(shipped, model.graph)
         data = _data_files(os.fspath(path), data_paths(weights), shipped)
         compare_on_runtime(os.fspath(path), data, shipped, model, batches, timeout, tally)
@@ -251,9 +252,12 @@ def verify(
 
 
 def _compared(shipped: Graph, program: Graph) -> Tally:
-    from torchgraphviz.compare.shipped_comparison import compare_shipped
+    from torchgraphviz.compare.pairing import paired_methods
+    from torchgraphviz.compare.verify import Audit
 
-    return compare_shipped(shipped, program)
+    audit = Audit(program, shipped, paired_methods(program, shipped))
+    hidden = audit.ledger.sentences(audit.hidden())
+    return Tally(audit.findings(), [], hidden, audit.count("encoding"), audit.count("value"))
 
 
 def _is_pte(path: Any) -> bool:

@@ -1,7 +1,8 @@
-"""A snapshot that the first release wrote does not differ from its model, built afresh."""
+"""A snapshot that a release wrote does not differ from its model, built afresh."""
 
 import committed
 import faults
+import pte_recipes
 import pytest
 import recipes
 import torch
@@ -15,8 +16,11 @@ UNSEEDED = ("group_and_token_ep", "cond_qdq_inside_ep")
 
 
 def assert_unchanged(name, program):
-    difference = tgv.diff(committed.snapshot(name), program, tolerance=TOLERANCE)
-    assert not difference, str(difference)
+    versions = [version for version, named in committed.BY_VERSION.items() if name in named]
+    assert versions
+    for version in versions:
+        difference = tgv.diff(committed.snapshot(name, version), program, tolerance=TOLERANCE)
+        assert not difference, f"version {version}: {difference}"
 
 
 @pytest.mark.parametrize("recipe", [n for n in committed.SNAPSHOTS if n in recipes.RECIPES])
@@ -24,6 +28,12 @@ def test_recipes(recipe):
     torch.manual_seed(0)
     program = recipes.RECIPES[recipe]() if recipe in UNSEEDED else recipes.built(recipe)
     assert_unchanged(recipe, program)
+
+
+@pytest.mark.xdist_group("pte")
+@pytest.mark.parametrize("name", ["xnnpack_cnn", "xnnpack_blocks", "portable_cnn", "dynamic_batch"])
+def test_files(name):
+    assert_unchanged(f"pte_{name}", pte_recipes.RECIPES[name]().save())
 
 
 def test_a_mismatch():

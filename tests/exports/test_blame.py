@@ -25,8 +25,8 @@ import torchgraphviz as tgv
 from torchgraphviz.cli import main
 from torchgraphviz.run.blaming import trials
 from torchgraphviz.run.editing import EditableModel
-from torchgraphviz.run.model import opened_model
-from torchgraphviz.run.reference import compared
+from torchgraphviz.run.model import open_model
+from torchgraphviz.run.reference import match_reference
 
 
 def noise(*shape, seed=0):
@@ -272,8 +272,8 @@ def test_inside_a_loop_and_where_there_is_no_gradient():
 
 def test_a_decision_can_be_given_another_encoding():
     x = noise(100)
-    model = opened_model(export(Fn(lambda m, x: requantized(requantized(x, 0.5).sin(), 0.1)), (x,)))
-    editable = EditableModel(model, compared(model, None)[1])
+    model = open_model(export(Fn(lambda m, x: requantized(requantized(x, 0.5).sin(), 0.1)), (x,)))
+    editable = EditableModel(model, match_reference(model, None)[1])
     first, second = editable.decisions
 
     def output(edits):

@@ -219,5 +219,5 @@ def test_what_cannot_run_is_refused(build, message):
 
 def test_importing_does_not_load_torch():
     modules = "torchgraphviz.run, torchgraphviz.cli.run, torchgraphviz.cli.measure"
-    code = f"import sys, {modules}, torchgraphviz.cli.extract; assert 'torch' not in sys.modules"
+    code = f"import sys, {modules}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

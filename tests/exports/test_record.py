@@ -146,9 +146,8 @@ def test_the_pass_that_moved_a_scale_is_named(run):
     assert f"| A scale moved | {moved_at} | fc.weight: ×2 |" in run.markdown
 
 
-def test_after_quantize_the_backends_rounding_is_the_first_move(run):
-    (move,) = rows(run, "Moves", "blocks")
-    assert (move["stage"], move["name"]) == (stage(run, "blocks", "final"), "fc.weight")
+def test_the_backends_own_rounding_of_scales_is_listed_and_is_no_move(run):
+    assert rows(run, "Moves", "blocks") == []
     scales = np.float32(chosen(run, "blocks")["fc.weight"])
     weights = [row for row in rows(run, "Encodings", "blocks") if row["name"] == "fc.weight"]
     expected = [scales.max()] * 3 + [np.float32(scales.astype(bfloat16).max())]

@@ -22,7 +22,7 @@ from torch.export import Dim, export
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
-from torchgraphviz.run.model import opened
+from torchgraphviz.run.model import open_program
 
 (IMAGE,) = IMAGES[0]
 
@@ -72,7 +72,7 @@ def test_help_says_that_running_trusts_the_file(name):
 def test_a_file_runs_under_the_ids_that_it_shows_and_gives_torchs_outputs(name):
     program = built(name)
     torch.export.save(program, "m.pt2")
-    assert str(opened("m.pt2").graph) == str(tgv.read("m.pt2"))
+    assert str(open_program("m.pt2").graph) == str(tgv.read("m.pt2"))
     np.savez("x.npz", *program.example_inputs[0])
     command("run m.pt2 --inputs x.npz -o out.npz")
     results = torch.export.load("m.pt2").module()(*program.example_inputs[0])

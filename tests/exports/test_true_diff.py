@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from torchao import quantization as ao
 
 import torchgraphviz as tgv
-from torchgraphviz.compare.pairing import match_changes
-from torchgraphviz.compare.values import match_values
+from torchgraphviz.compare import correspond
+from torchgraphviz.compare.equal_values import match_values
 
 SEQUENCE = f.data(2, 4, 8)
 
@@ -74,7 +74,7 @@ def test_to_edge_changes_only_the_form_of_ops(run):
 
 
 def test_one_op_stands_for_its_pieces():
-    found = match_changes(tgv.read(quantized(swiglu)), lowered(swiglu))
+    found = correspond(tgv.read(quantized(swiglu)), lowered(swiglu))
     pieces = {link.old.op.name: [op.kind for op in link.new.ops] for link in found.links}
     assert pieces["silu"] == ["sigmoid", "mul"] and pieces["mul"] == ["mul"]
     assert pieces["linear"] == ["view", "addmm", "view"]
@@ -233,5 +233,5 @@ def test_values_that_are_paired_within_a_lowering_are_equal(other):
 def test_a_diff_pairs_changed_ops_and_measuring_does_not(old, new):
     graphs = tgv.read(plain(old)), tgv.read(plain(new))
     result = graphs[1].outputs[0].tensor
-    assert result in match_changes(*graphs).new.partner
+    assert result in correspond(*graphs).new.partner
     assert result not in match_values(*graphs).new.partner

@@ -68,7 +68,12 @@ def test_an_unchanged_model_is_the_same_and_retrained_weights_are_not():
     assert not same and same.headline.startswith("About the same: ")
     retrained = f.three_layers()
     retrained.b.weight.data *= 2
-    assert not tgv.diff(reference(), f.exported(retrained))
+    (change,) = tgv.diff(reference(), f.exported(retrained)).changed
+    assert (change.aspect, change.name, change.extent) == (
+        "values",
+        "b.weight",
+        "in 64 of 64 values",
+    )
     assert tgv.diff(reference(), f.exported(retrained), inputs=(X,)).verdict.outcome == "worse"
 
 
@@ -169,7 +174,8 @@ def test_a_scale_that_views_share_is_listed_once():
         return f.xnnpack(Fn(lambda m, x: m.fc(x).view(8, 16).permute(1, 0), fc=f.dense(bias=gain)))
 
     difference = tgv.diff(model(0.0), model(5.0))
-    (group,) = difference.groups
+    group, bias = difference.groups
+    assert [change.name for change in bias.changes] == ["fc.bias"]
     assert len(group.changes) == 3 and [each.name for each in group.notable] == ["linear"]
 
 

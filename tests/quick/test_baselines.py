@@ -1,4 +1,4 @@
-"""Every snapshot that the first release wrote opens whole, and equals its unchanged model."""
+"""Every snapshot that a release wrote opens whole, and equals its unchanged model."""
 
 import json
 
@@ -24,11 +24,12 @@ def read_numbers(encoding):
     return encoding.scales.tolist(), encoding.zero_points.tolist()
 
 
-@pytest.mark.parametrize("name", committed.SNAPSHOTS)
-def test_it_opens_whole(name):
-    written = json.loads(committed.SNAPSHOTS[name])
-    graph = tgv.read(committed.snapshot(name))
-    assert written["version"] == 1
+@pytest.mark.parametrize(("name", "version"), committed.EVERY_SNAPSHOT)
+def test_it_opens_whole(name, version):
+    written = json.loads(committed.BY_VERSION[version][name])
+    graph = tgv.read(committed.snapshot(name, version))
+    assert written["version"] == version
+    assert [part.bytes for part in graph.parts] == [p["bytes"] for p in written.get("parts", [])]
     assert [op.target for op in graph.ops] == [op["target"] for op in written["ops"]]
     assert [(s.name, s.kind) for s in graph.scopes] == [
         (scope["name"], scope["kind"]) for scope in written["scopes"]

@@ -1,4 +1,4 @@
-"""Small .pte files from tests/pte_recipes.py, read with torch blocked: whole, cut and fuzzed."""
+"""Small .pte files from pte_recipes.py, read with torch blocked: whole, cut and fuzzed."""
 
 import os
 import random

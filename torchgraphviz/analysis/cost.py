@@ -6,14 +6,13 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from torchgraphviz.ir import Graph, Op, Size
-from torchgraphviz.ir.families import CONVOLUTIONS, PRODUCTS, axes_of
+from torchgraphviz.ir.families import CONVOLUTIONS, MAY_MULTIPLY, axes_of
 from torchgraphviz.ir.graph import MemoryPlan, Part, Slot
 from torchgraphviz.ir.op import enclosing_paths
 from torchgraphviz.ir.sizes import product, total
 
 Shape = tuple[Size, ...]
 
-_MAY_MULTIPLY = PRODUCTS | {"attention", "recurrent", "delegate", "unknown"}
 NOT_PLANNED = "A delegate's own memory is not in the plan"
 
 
@@ -67,7 +66,7 @@ def total_cost(costs: Iterable[Cost]) -> Cost:
 
 
 def may_multiply(op: Op) -> bool:
-    return op.family in _MAY_MULTIPLY
+    return op.family in MAY_MULTIPLY
 
 
 def macs_of(op: Op, graph: Graph) -> Size | None:

@@ -60,13 +60,27 @@ def used_weights(graph: Graph) -> list[Tensor]:
     for op in reversed(graph.ops if made_into else ()):
         if not made_into.isdisjoint(op.results):
             made_into.update(operand.tensor for operand in op.operands)
-    return [
+    weights = [
         tensor
         for tensor in graph.tensors
         if tensor.is_static and not (tensor.is_folded or tensor.is_unused)
         if (tensor.encodings or tensor.role == "parameter")
         and any(made_into.isdisjoint(op.results) for op in graph.consumers(tensor.id))
     ]
+    return _once_for_all_methods(weights, graph) if len(graph.methods) > 1 else weights
+
+
+def _once_for_all_methods(weights: list[Tensor], graph: Graph) -> list[Tensor]:
+    """A file stores equal weights of several methods once."""
+    parts = {id: part for part in graph.parts if part.kind == "weights" for id in part.tensors}
+    owners: dict[object, str] = {}
+    kept = []
+    for weight in weights:
+        # Before there is a file, the same numbers under one shape are the same weight.
+        key = parts.get(weight.id) or (weight.shape, weight.encodings, weight.stats or weight.id)
+        if owners.setdefault(key, graph.method_of(weight)) == graph.method_of(weight):
+            kept.append(weight)
+    return kept
 
 
 def packed_size(graph: Graph) -> int | None:

@@ -5,7 +5,7 @@ takes a `Context` and yields an `Answer` for each tensor that is faulty or that 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -26,7 +26,7 @@ from torchgraphviz.ir import Finding, Graph, id_order
 from torchgraphviz.ir.finding import SEVERITIES, CheckRecord
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.op import enclosing_paths
-from torchgraphviz.ir.text import counted
+from torchgraphviz.ir.text import counted, listed
 from torchgraphviz.results.measurement import Measurement
 
 RULES: Mapping[str, Rule] = {
@@ -74,13 +74,15 @@ def run_checks(
     return findings_of(record_checks(graph, measurement), graph, is_ignored)
 
 
-def record_checks(graph: Graph, measurement: Measurement | None = None) -> CheckRecord:
+def record_checks(
+    graph: Graph, measurement: Measurement | None = None, only: Collection[str] = RULES
+) -> CheckRecord:
     context = Context(graph, measurement)
     found: dict[tuple[str, str], Finding] = {}
     skipped = dict.fromkeys((_EVERY_RULE, id) for id in opaque_results(graph))
     with np.errstate(all="ignore"):
-        for rule, answers in RULES.items():
-            for id, fault in answers(context):
+        for rule in only:
+            for id, fault in RULES[rule](context):
                 known = found.get((rule, id))
                 if fault is None:
                     skipped[rule, id] = None
@@ -88,7 +90,7 @@ def record_checks(graph: Graph, measurement: Measurement | None = None) -> Check
                     known.severity
                 ):
                     found[rule, id] = finding_for(rule, id, fault, graph)
-    revisions = tuple((rule, _REVISIONS.get(rule, 1)) for rule in RULES)
+    revisions = tuple((rule, _REVISIONS.get(rule, 1)) for rule in only)
     unchecked = [key for key in skipped if key not in found]
     if graph.record:
         # What an earlier revision found still counts, but does not make the tensor checked.
@@ -102,7 +104,11 @@ def record_checks(graph: Graph, measurement: Measurement | None = None) -> Check
         found.values(),
         key=lambda f: (SEVERITIES.index(f.severity), place[f.rule], id_order(f.id) if f.id else ()),
     )
-    return CheckRecord(tuple(findings), tuple(unchecked), revisions)
+    # Where a backend refuses what a general rule warns of, the graver finding says it all.
+    distinct: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        distinct.setdefault((finding.id, finding.summary or finding.message), finding)
+    return CheckRecord(tuple(distinct.values()), tuple(unchecked), revisions)
 
 
 def findings_of(
@@ -134,8 +140,7 @@ def finding_for(rule: str, id: str, fault: Fault, graph: Graph) -> Finding:
 
 
 def _not_checked(rules: list[str], ids: Sequence[str], graph: Graph) -> Finding:
-    names = ", ".join(f"{id} {graph.tensor[id].name}" for id in ids[:_TENSORS_NAMED])
-    names += ", …" if len(ids) > _TENSORS_NAMED else ""
+    names = listed((f"{id} {graph.tensor[id].name}" for id in ids), _TENSORS_NAMED)
     if rules == [_EVERY_RULE]:
         seen = f"No rule could run inside {counted(len(ids), 'delegate')} ({names})"
         advice = "Their contents are compiled; check the program from before lowering."

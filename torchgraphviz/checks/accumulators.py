@@ -19,6 +19,8 @@ from torchgraphviz.checks.context import (
     summary_of,
 )
 from torchgraphviz.checks.weights import on_floor, values_of
+from torchgraphviz.dialects import backend_running
+from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Array, Encoding, Operand, Tensor, is_float, is_real, widened
 from torchgraphviz.ir.families import ACTIVATIONS
 from torchgraphviz.ir.flow import read_as, result_bounds, written_as
@@ -28,7 +30,7 @@ from torchgraphviz.ir.weights import FloatOriginals
 # A saturated bias lands within float32 rounding of 2^31, on either side.
 BIAS_ERROR_STEPS, BIAS_WARNING_STEPS = 2**31 * (1 - 1e-6), 2**30
 BIAS_SCALE_WARNING, BIAS_SCALE_ERROR = 1e-3, 2e-2
-MULTIPLIER_LIMIT = 256
+MULTIPLIER_LIMIT = XNNPACK.largest_multiplier
 
 
 def _biased_layers(context: Context) -> Iterator[tuple[str, tuple[Layer, Operand]]]:
@@ -79,7 +81,8 @@ def bias_overflow(item: tuple[Layer, Operand], context: Context) -> Fault | None
     seen = "overflows int32" if overflows.any() else "takes over half of int32"
     where = channels_text(overflows if overflows.any() else is_near)
     # A float bias may stay float, but XNNPACK rounds it to int32 as it compiles the delegate.
-    is_damaged = overflows.any() and (not is_real(tensor.dtype) or _is_on_xnnpack(layer, context))
+    is_rounded = not is_real(tensor.dtype) or backend_running(layer.op, context.graph).rounds_bias
+    is_damaged = overflows.any() and is_rounded
     why = "Input scale × weight scale is too small for it"
     if is_damaged and _relu_hides(layer, tensor, real, overflows, context):
         is_damaged, why = False, "It is negative there, so the ReLU hides it unless the sum wraps"
@@ -88,10 +91,6 @@ def bias_overflow(item: tuple[Layer, Operand], context: Context) -> Fault | None
         f"The bias {seen}{where}",
         f"{why}; raise the weight observer's eps, or prune channels whose weights are near zero.",
     )
-
-
-def _is_on_xnnpack(layer: Layer, context: Context) -> bool:
-    return context.graph.scope[layer.op.scope].backend == "XnnpackBackend"
 
 
 def _relu_hides(layer: Layer, bias: Tensor, real: Array, flagged: Array, context: Context) -> bool:
@@ -156,7 +155,9 @@ def multiplier(layer: Layer, context: Context) -> Fault | None:
         return None
     flagged = numbers_of(layer.encoding)[0].astype(float) * input_scale / output_scale
     return Fault(
-        "error" if _is_on_xnnpack(layer, context) else "warning",
+        "error"
+        if largest >= backend_running(layer.op, context.graph).largest_multiplier
+        else "warning",
         f"Input scale × weight scale / output scale reaches {number_text(largest)}"
         f"{channels_text(flagged >= MULTIPLIER_LIMIT)}",
         f"XNNPACK refuses {MULTIPLIER_LIMIT} or more; the result was probably near constant in "

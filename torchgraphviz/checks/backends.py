@@ -24,16 +24,16 @@ from torchgraphviz.checks.context import (
     summary_of,
 )
 from torchgraphviz.checks.weights import values_of
-from torchgraphviz.dialects.xnnpack import BACKEND, KEEPS_ENCODING, lacks_a_conversion
+from torchgraphviz.dialects.xnnpack import XNNPACK, lacks_a_conversion
 from torchgraphviz.ir import Graph, Op, Severity, Tensor, is_real, widened
 from torchgraphviz.ir.dtypes import normal_range
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import own_encoding, read_as
-from torchgraphviz.ir.op import Miswiring, is_final
+from torchgraphviz.ir.op import Miswiring
 from torchgraphviz.ir.tensor import sample_positions
 from torchgraphviz.ir.text import encoding_text, number_text, range_text
 
-_INT8 = (-128, 127)
+_INT8 = XNNPACK.activation_range
 _PROBES = 256
 _DOES_NOT_LOAD = "XNNPACK does not load that"
 
@@ -57,17 +57,17 @@ def backend_misreads(context: Context) -> Iterator[Answer]:
 
 def _ops(context: Context) -> Iterator[tuple[str, Op]]:
     scopes = context.graph.scope
-    return ((op.results[0], op) for op in context.ops if scopes[op.scope].backend == BACKEND)
+    return ((op.results[0], op) for op in context.ops if scopes[op.scope].backend == XNNPACK.name)
 
 
 def _layers(context: Context) -> Iterator[tuple[str, Layer]]:
     scopes = context.graph.scope
-    inside = (layer for layer in layers(context) if scopes[layer.op.scope].backend == BACKEND)
+    inside = (layer for layer in layers(context) if scopes[layer.op.scope].backend == XNNPACK.name)
     return ((layer.weight.tensor, layer) for layer in inside)
 
 
 def _activations(context: Context) -> Iterator[tuple[str, Encoded]]:
-    """Those with one fixed scale that XNNPACK reads or writes."""
+    """The activations with one fixed scale that XNNPACK reads or writes."""
     tensors = context.graph.tensor
     for result, op in _ops(context):
         touched = [(each.tensor, each.encoding) for each in op.operands]
@@ -149,7 +149,7 @@ def _scales_across_outputs(layer: Layer, context: Context) -> Fault | None:
 
 @for_each(_ops)
 def _scale_changed_by_move(op: Op, context: Context) -> Fault | None:
-    after = own_encoding(op, context.graph) if op.family in KEEPS_ENCODING else None
+    after = own_encoding(op, context.graph) if op.family in XNNPACK.keeps_encoding else None
     read = [each.encoding for each in (op.operands if op.family == "concat" else op.operands[:1])]
     # With a float operand, or a second reader of its result, the op runs in float.
     if after is None or not all(read) or len(context.graph.tensor[op.results[0]].encodings) > 1:
@@ -171,7 +171,7 @@ def _portable_conversions(context: Context) -> Iterator[tuple[str, Op]]:
     for op in graph.ops:
         if op.family not in ("quantize", "dequantize") or graph.scope[op.scope].backend:
             continue
-        is_lowered = is_partitioned or is_final(op)
+        is_lowered = is_partitioned or graph.stage != "program"
         if is_lowered and op.target.startswith("quantized_decomposed.") and op.results:
             yield context.shown_source(op.results[0]), op
 
@@ -181,7 +181,7 @@ def _conversion_aborts(op: Op, context: Context) -> Fault | None:
     tensors = context.graph.tensor
     dtypes = {name: tensors[id].dtype for name, id in op.references()}
     # Until the program is final, another partitioner or pass may still take the op away.
-    severity: Severity = "error" if is_final(op) else "warning"
+    severity: Severity = "warning" if context.graph.stage == "program" else "error"
     if op.family == "quantize" and dtypes.get("scales") == "float32":
         return Fault(
             severity,
@@ -272,7 +272,7 @@ def _in_file(op: Op, graph: Graph) -> Miswiring | None:
         result = graph.tensor[op.results[0]]
         is_read = result.encodings or graph.consumers(result.id) or result.id in graph.returned
         return Miswiring("unwritten") if is_read else None
-    is_xnnpack_node = op.spec.is_kernel and graph.scope[op.scope].backend == BACKEND
+    is_xnnpack_node = op.spec.is_kernel and graph.scope[op.scope].backend == XNNPACK.name
     if not op.operands or not (is_xnnpack_node or op.family == "reinterpret"):
         return None
     source, result = graph.tensor[op.references()[0][1]], graph.tensor[op.results[0]]

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from torchgraphviz.ir import Array, Encoding, Graph, Op, Operand, Severity, Tensor
-from torchgraphviz.ir.encoding import ScaleSummary
-from torchgraphviz.ir.families import KEEPS_VALUES, PRODUCTS, axes_of
-from torchgraphviz.ir.flow import same_axis
+from torchgraphviz.ir.encoding import ScaleSummary, have_same_scales
+from torchgraphviz.ir.families import PRODUCTS
+from torchgraphviz.ir.sharing import SharedScales, maskable
+from torchgraphviz.ir.text import listed
+from torchgraphviz.ir.weights import stored_axis
 from torchgraphviz.results.measurement import Measurement, TensorError
 
-_SHARES_AN_OBSERVER = KEEPS_VALUES | {"concat", "average"}
-_SAME_SCALE = 1e-6
 _CHANNELS_NAMED = 4
 
 
@@ -49,25 +48,14 @@ class Context:
 
     @cached_property
     def encodings(self) -> list[Encoded]:
-        """Each tensor under each encoding. Of those that share an observer, only the first."""
-        every = [Encoded(t, encoding) for t in self.graph.tensors for encoding in t.encodings]
-        place = {(tensor.id, encoding): i for i, (tensor, encoding) in enumerate(every)}
-        leader = list(range(len(every)))
+        """Each tensor under each encoding. Of those that share a scale, only the first."""
+        shared = SharedScales(self.graph)
+        every = (Encoded(t, encoding) for t in self.graph.tensors for encoding in t.encodings)
+        return [e for e in every if shared.first(e.tensor.id, e.encoding)[0] == e.tensor.id]
 
-        def first(i: int) -> int:
-            while leader[i] != i:
-                leader[i] = leader[leader[i]]
-                i = leader[i]
-            return i
-
-        for op in self.ops:
-            if op.family in _SHARES_AN_OBSERVER:
-                for source, result in ((o, id) for o in op.operands for id in op.results):
-                    if source.encoding and (result, source.encoding) in place:
-                        keys = (source.tensor, source.encoding), (result, source.encoding)
-                        ends = [first(place[key]) for key in keys if key in place]
-                        leader[max(ends)] = min(ends)
-        return [encoded for i, encoded in enumerate(every) if leader[i] == i]
+    @cached_property
+    def maskable(self) -> set[str]:
+        return maskable(self.graph)
 
     @cached_property
     def has_static_activations(self) -> bool:
@@ -133,7 +121,7 @@ def for_each(
 
 
 def stored_encodings(context: Context) -> Iterator[tuple[str, Encoded]]:
-    """Those whose scales are fixed, whether or not they could be read."""
+    """The encodings whose scales are fixed, whether or not they could be read."""
     return ((e.tensor.id, e) for e in context.encodings if e.encoding.scheme != "dynamic")
 
 
@@ -182,12 +170,9 @@ def single_scale(encoding: Encoding | None) -> float | None:
 
 
 def have_same_numbers(first: Encoding, second: Encoding) -> bool:
-    if summary_of(first).digest == summary_of(second).digest:
-        return True
-    (scales, zeros), (other_scales, other_zeros) = numbers_of(first), numbers_of(second)
-    if scales.shape != other_scales.shape or not np.array_equal(zeros, other_zeros):
-        return False
-    return bool(np.allclose(scales, other_scales, rtol=_SAME_SCALE, atol=0, equal_nan=True))
+    if (answer := have_same_scales(first, second)) is None:
+        raise CannotCheck
+    return answer
 
 
 def channels_text(flagged: Array, encoding: Encoding | None = None) -> str:
@@ -195,10 +180,9 @@ def channels_text(flagged: Array, encoding: Encoding | None = None) -> str:
     if flagged.size == 1:
         return ""
     indices = np.flatnonzero(flagged)
-    named = ", ".join(map(str, indices[:_CHANNELS_NAMED]))
-    more = ", …" if len(indices) > _CHANNELS_NAMED else ""
+    named = listed(map(str, indices), _CHANNELS_NAMED)
     noun = "blocks" if encoding and encoding.scheme == "per-block" else "channels"
-    return f" in {len(indices):,} of {flagged.size:,} {noun} ({named}{more})"
+    return f" in {len(indices):,} of {flagged.size:,} {noun} ({named})"
 
 
 class Layer(NamedTuple):
@@ -230,19 +214,7 @@ def layers(context: Context) -> Iterator[Layer]:
 
 
 def output_axis(layer: Layer, graph: Graph) -> int:
-    """The axis of the weight, as it is stored, along which the output channels lie."""
-    op, weight = layer.op, layer.weight
-    views = [graph.tensor[id] for id in (weight.tensor, *weight.through)]
-    shape = views[-1].shape or ()
-    # On the left of a matrix product, a weight's outputs are where its inputs would be.
-    letter = "O" if weight == op.operand("weight") else "I"
-    axes = axes_of(letter, op.spec.weight_layout or "", len(shape))
-    axes = tuple(axis for axis in axes if shape[axis] != 1) or axes[:1]
-    axis = axes[0] if len(axes) == 1 else None
-    for before, after in reversed(list(pairwise(views))):
-        if axis is not None:
-            view = graph.op[after.op_id]
-            axis = same_axis(axis, view, after.shape or (), before.shape or (), backwards=True)
+    axis = stored_axis("O", layer.weight, layer.op, graph)
     if axis is None:
         raise CannotCheck
     return axis

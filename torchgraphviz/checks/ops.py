@@ -8,7 +8,7 @@ from torchgraphviz.checks.context import Answer, Context, Fault, opaque_results
 from torchgraphviz.ir import Graph, Op, element_count, id_order, is_real
 from torchgraphviz.ir.families import CONVERSIONS, PRODUCTS
 from torchgraphviz.ir.flow import read_as
-from torchgraphviz.ir.text import counted
+from torchgraphviz.ir.text import counted, listed
 
 LARGE_WEIGHT_SHARE, LARGE_WEIGHT_ELEMENTS = 0.1, 16_384
 _KINDS_NAMED = 4
@@ -176,7 +176,7 @@ def _islands(context: Context) -> Iterator[Answer]:
             alike[tuple(Counter(op.title for op in computing).items())].append(computing[0])
     for counts, firsts in alike.items():
         titles = [title for title, _ in counts]
-        named = ", ".join(titles[:_KINDS_NAMED]) + (", …" if len(titles) > _KINDS_NAMED else "")
+        named = listed(titles, _KINDS_NAMED)
         others = f", as in {counted(len(firsts) - 1, 'other place')}" if len(firsts) > 1 else ""
         ops = counted(sum(count for _, count in counts), "float op")
         seen = f"{ops} between quantized ones ({named}){others}"

@@ -20,9 +20,9 @@ from torchgraphviz.checks.context import (
 from torchgraphviz.checks.weights import peak_steps
 from torchgraphviz.ir import Array, Encoding, Tensor, element_count, is_float
 from torchgraphviz.ir.dtypes import full_range, normal_range
+from torchgraphviz.ir.families import ROUNDS
 from torchgraphviz.ir.text import counted, encoding_text, number_text, shape_text
 
-_GIVES_WHOLE_NUMBERS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floor_divide"})
 _FILLS_THE_RANGE = 16
 
 
@@ -82,6 +82,8 @@ def inconsistent_encoding(context: Context) -> Iterator[Answer]:
 
 @for_each(lambda context: ((e.tensor.id, e) for e in context.encodings))
 def _contradiction(item: Encoded, context: Context) -> Fault | None:
+    if _lacks_channels(item, context):
+        return None
     seen = _bad_range(item.encoding) or _bad_count(*item) or _bad_zero_point(item.encoding)
     advice = "Backends reject or misread this; check the quantization spec and later passes."
     return Fault("error", seen, advice) if seen else None
@@ -190,7 +192,8 @@ def uncalibrated(context: Context) -> Iterator[Answer]:
             yield Answer(tensor.id, Fault("info", seen, doubt))
         else:
             seen += "" if encoding.saw_no_data else ", as an observer gives without data"
-            yield Answer(tensor.id, Fault("error" if is_general else "warning", seen, advice))
+            is_sure = is_general or _lacks_channels(Encoded(tensor, encoding), context)
+            yield Answer(tensor.id, Fault("error" if is_sure else "warning", seen, advice))
 
 
 def _is_default(item: Encoded, context: Context) -> bool:
@@ -211,7 +214,14 @@ def _is_default(item: Encoded, context: Context) -> bool:
         source = context.graph.tensor[op.operands[0].tensor]
         if source.dtype and not is_float(source.dtype) and not source.encodings:
             return False
-    return op is None or op.family not in _GIVES_WHOLE_NUMBERS
+    return op is None or op.family not in ROUNDS
+
+
+def _lacks_channels(item: Encoded, context: Context) -> bool:
+    """An observer that saw no data gives one scale, however many channels there are."""
+    summary = item.encoding.summary
+    is_single = summary is not None and summary.count == 1
+    return is_single and _is_default(item, context) and _bad_count(*item) is not None
 
 
 def unreadable(context: Context) -> Iterator[Answer]:

@@ -20,7 +20,7 @@ from torchgraphviz.checks.context import (
 from torchgraphviz.checks.parameters import unequal_pairs
 from torchgraphviz.checks.weights import on_floor
 from torchgraphviz.ir import Encoding, Op, Operand
-from torchgraphviz.ir.families import KEEPS_VALUES, MOVES, SQUASHING
+from torchgraphviz.ir.families import KEEPS_VALUES, MOVES, NEVER_WIDENS, SQUASHING
 from torchgraphviz.ir.flow import read_as, result_bounds, upstream, written_as
 from torchgraphviz.ir.text import encoding_text, number_text, range_text
 
@@ -28,8 +28,6 @@ BLOWN_RANGE = 1e8
 COARSE_LOGITS_8_BIT, COARSE_LOGITS_16_BIT = 2.0, 0.25
 DROWNED_WARNING_LEVELS, DROWNED_ERROR_LEVELS = 16, 2
 BOUNDED_SHARE = 1 / 8
-
-_NEVER_WIDENS = KEEPS_VALUES | {"relu", "average", "upsample", "requantize"}
 
 
 def range_blown(context: Context) -> Iterator[Answer]:
@@ -55,27 +53,29 @@ def _huge_range(item: Encoded, context: Context) -> Fault | None:
     )
 
 
-def _softmax_inputs(context: Context) -> Iterator[tuple[str, Encoding]]:
+def _softmax_inputs(context: Context) -> Iterator[tuple[str, Encoded]]:
     for op in context.ops:
         if op.family == "softmax" and op.operands:
             for operand in upstream(op.operands[0], context.graph, KEEPS_VALUES):
                 if operand.encoding:
-                    yield operand.tensor, operand.encoding
+                    yield (
+                        operand.tensor,
+                        Encoded(context.graph.tensor[operand.tensor], operand.encoding),
+                    )
                     break
 
 
 @for_each(_softmax_inputs)
-def _coarse_logits(encoding: Encoding, context: Context) -> Fault | None:
-    scale = single_scale(encoding)
-    limit = COARSE_LOGITS_8_BIT if (encoding.bits or 8) <= 8 else COARSE_LOGITS_16_BIT
+def _coarse_logits(item: Encoded, context: Context) -> Fault | None:
+    scale = single_scale(item.encoding)
+    limit = COARSE_LOGITS_8_BIT if (item.encoding.bits or 8) <= 8 else COARSE_LOGITS_16_BIT
     if scale is None or scale < limit:
         return None
-    return Fault(
-        "warning",
-        f"A softmax reads it in steps of {number_text(scale)}",
-        "That is too coarse to keep the probabilities; use a smaller mask value, more bits, or "
-        "float.",
-    )
+    cure = "use more bits, or float"
+    if item.tensor.id in context.maskable:
+        cure = "use a smaller mask value, more bits, or float"
+    seen = f"A softmax reads it in steps of {number_text(scale)}"
+    return Fault("warning", seen, f"That is too coarse to keep the probabilities; {cure}.")
 
 
 @for_each(ops_of("concat"))
@@ -103,7 +103,7 @@ def _own_span(operand: Operand, shared: Encoding, context: Context) -> float | N
     if seen := context.observed_range(operand.tensor):
         return seen[1] - seen[0]
     ranges = []
-    for source in upstream(operand, context.graph, _NEVER_WIDENS):
+    for source in upstream(operand, context.graph, NEVER_WIDENS):
         if (op := context.graph.producer(source.tensor)) and op.family in SQUASHING:
             ranges.append(result_bounds(op))
         for own in context.graph.tensor[source.tensor].encodings:

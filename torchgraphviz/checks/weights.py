@@ -142,7 +142,8 @@ def duplicate_weight(context: Context) -> Iterator[Answer]:
             continue
         try:
             if (twin := in_float.get(tensor.id)) is None:
-                numbers_of(encoding), values_of(tensor), values_of(candidates[0])
+                if encoding.scales is None or tensor.load() is None or candidates[0].load() is None:
+                    raise CannotCheck
                 twin = originals.by_values(tensor)
         except CannotCheck:
             yield Answer(tensor.id, None)
@@ -153,7 +154,7 @@ def duplicate_weight(context: Context) -> Iterator[Answer]:
 
 
 def values_of(tensor: Tensor) -> Array:
-    array = tensor.values.load() if tensor.values else None
+    array = tensor.load()
     if array is None or not array.size:
         raise CannotCheck
     return np.atleast_1d(array)

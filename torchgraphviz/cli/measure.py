@@ -23,7 +23,8 @@ from torchgraphviz.cli.options import (
 from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.text import bytes_text, counted
-from torchgraphviz.results.measurement import Measurement, plain_text
+from torchgraphviz.results import Section, plain_text
+from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.run import measure_each
 
 
@@ -100,7 +101,7 @@ def _table(rows: Sequence[_Row]) -> str:
             ]
         )
     heading = f"{counted(len(rows), 'model')} against the reference, on {rows[0][2].data_text}."
-    return plain_text([heading], table, [])
+    return plain_text([Section([heading]), Section(table=table)])
 
 
 @click.command("blame", epilog=TRUST, short_help="Name the tensors that hurt the output, and why.")
@@ -144,10 +145,10 @@ def blame_command(
     require_report_options(count, is_random, output, formats, [path, reference], files)
     model = load_model(path, method, sizes)
     from torchgraphviz.run.blaming import BlameSearch
-    from torchgraphviz.run.reference import opened_reference
+    from torchgraphviz.run.reference import open_reference
 
     with progress("Preparing"):
-        search = BlameSearch(model, opened_reference(reference, model), metric, top, progress=None)
+        search = BlameSearch(model, open_reference(reference, model), metric, top, progress=None)
     try:
         search.run(batches_for(model, files, count, seed, ranges))
     except KeyboardInterrupt:

@@ -192,9 +192,9 @@ def require_one_source(files: Sequence[Path], is_random: bool, ranges: Ranges) -
 def load(path: str) -> "LiveProgram":
     require_torch()
     with progress(f"Loading {path}"):
-        from torchgraphviz.run.model import opened
+        from torchgraphviz.run.model import open_program
 
-        return opened(path)
+        return open_program(path)
 
 
 def load_model(path: str, method: str | None, sizes: Sizes) -> "Model":

@@ -10,7 +10,7 @@ from torchgraphviz.cli.streams import complain
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.text import printable, shortened
 from torchgraphviz.recording.reporting import record
-from torchgraphviz.results.lowering import Recording, firsts, followed, summary_lines
+from torchgraphviz.results.lowering import Recording, firsts, numbered_lowerings, summary_lines
 
 _FIRSTS = "first_move", "first_fallback", "first_finding"
 
@@ -79,6 +79,6 @@ def _as_data(recording: Recording) -> dict[str, object]:
                     for key, first in zip(_FIRSTS, firsts(lowering), strict=True)
                 },
             }
-            for _, lowering in followed(recording)
+            for _, lowering in numbered_lowerings(recording)
         ],
     }

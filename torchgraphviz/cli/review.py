@@ -35,8 +35,8 @@ from torchgraphviz.review import (
     DEFAULT_DIFF_FORMATS,
     DEFAULT_TIMEOUT,
     DIFF_FORMATS,
-    compared,
-    opened_pair,
+    diff_models,
+    open_pair,
     require_tolerance,
     verify,
     write_diff,
@@ -192,16 +192,16 @@ def diff_command(
     if files or is_random or reference or metric or method or ranges:
         require_one_source(files, is_random, ranges)
         with progress("Loading the models"):
-            models = opened_pair(old, new, method)
+            models = open_pair(old, new, method)
         first = next(filter(None, models))
         first.signature.sizes = sizes
         batches = batches_for(first, files, None, seed, ranges)
-        difference = compared(
+        difference = diff_models(
             old, new, tolerance, sizes, models, batches, reference=reference, metric=metric
         )
     else:
         with progress(f"Comparing {new}"):
-            difference = compared(old, new, tolerance, sizes)
+            difference = diff_models(old, new, tolerance, sizes)
     click.echo(diff_json(difference) if as_json else difference.text(_MOST_UNDER_A_HEADING))
     if output or formats:
         with progress("Writing"):

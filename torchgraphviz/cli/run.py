@@ -21,7 +21,7 @@ from torchgraphviz.cli.options import (
 from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import aligned
-from torchgraphviz.ir.text import counted, number_text, printable, shape_text, type_text
+from torchgraphviz.ir.text import counted, listed, number_text, printable, shape_text, type_text
 from torchgraphviz.loading import read
 from torchgraphviz.readers.files import with_listed_files
 from torchgraphviz.write.files import refuse_overwriting, replacing
@@ -95,7 +95,7 @@ def run_command(
     expected = inspecting.expectations(expect, model) if expect else []
     with progress("Running"):
         wanted = {*named.values(), *(each.id for each in expected if each.id)}
-        outputs, values = inspecting.recorded(model, inputs, wanted)
+        outputs, values = inspecting.run_keeping(model, inputs, wanted)
     if is_random:
         click.echo(f"On random inputs (seed {seed}), so the values say little about real data.\n")
     rows = [
@@ -134,8 +134,8 @@ def _described(value: Any) -> list[str]:
         return [*head, "", "", "", ", ".join(map(str, array.flat[:_SHOWN_VALUES]))]
     with np.errstate(all="ignore"):
         figures = array.min(), array.max(), array.mean(dtype=np.float64)
-    texts = [number_text(float(each)) for each in (*figures, *array.flat[:_SHOWN_VALUES])]
-    return [*head, *texts[:3], ", ".join(texts[3:] + ["…"] * (array.size > _SHOWN_VALUES))]
+    texts = [number_text(float(each)) for each in (*figures, *array.flat[: _SHOWN_VALUES + 1])]
+    return [*head, *texts[:3], listed(texts[3:], _SHOWN_VALUES)]
 
 
 def _comparison(
@@ -151,7 +151,7 @@ def _comparison(
     lines += [f"    {op.source}"] if op and op.source else []
     lines += [f"The last to agree before it: {names[first - 1]}."] if first else []
     others = [expected[place].id or expected[place].key for place in later]
-    rest = f"; after it {', '.join(others[:12])}{', …' * (len(others) > 12)}" if others else ""
+    rest = f"; after it {listed(others, 12)}" if others else ""
     return [*lines, f"{len(departing)} of {len(expected)} depart{rest}."]
 
 
@@ -183,10 +183,10 @@ def extract_command(
     source = load(model)
     import torch
 
-    from torchgraphviz.run.extraction import extracted
+    from torchgraphviz.run.extraction import extract_part
 
     with progress("Extracting"):
-        part = extracted(source, ids, cuts, sizes)
+        part = extract_part(source, ids, cuts, sizes)
         with replacing(output) as draft, draft.open("wb") as file:
             torch.export.save(part, file)
     graph = read(part)

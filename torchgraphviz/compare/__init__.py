@@ -1,14 +1,46 @@
-"""Which op of one graph is which op of another.
+"""Compares two graphs, and accounts for everything in both.
 
-In: two graphs. Out: a frozen `Correspondence`, in which one op may stand for several.
-`steps.py` gathers the pieces of an op that was lowered, and `pairing.py` pairs the steps.
-There are two policies. `match_changes` keeps every pair, so that a diff can say what changed in
-it. `match_values` keeps only the tensors that hold equal values, for measuring error.
+In: two graphs. Out: a `Ledger`, in which every op, stored value, encoding, input, output and method
+is equal, explained, hidden or different. Nothing is dropped, so nothing passes by failing to match.
+
+    pairing.py, lowered.py         say which op is which, by structure
+    ops.py, encodings.py, values.py    compare the pairs, and settle what is left over
+    diff.py, verify.py, names.py       are policies over the result, as is recording/following.py
+
+Measuring uses the same pairs, through `equal_values.py`.
 """
 
-from torchgraphviz.compare.correspondence import Correspondence, Link, Side
-from torchgraphviz.compare.pairing import match_changes
-from torchgraphviz.compare.steps import Step
-from torchgraphviz.compare.values import match_values
+from collections.abc import Mapping
 
-__all__ = ["Correspondence", "Link", "Side", "Step", "match_changes", "match_values"]
+import numpy as np
+
+from torchgraphviz.compare.encodings import compare_encodings
+from torchgraphviz.compare.ledger import Ledger
+from torchgraphviz.compare.lowered import LoweredPairing
+from torchgraphviz.compare.ops import compare_ops
+from torchgraphviz.compare.pairing import Correspondence, Pairing, paired_methods
+from torchgraphviz.compare.values import compare_values
+from torchgraphviz.ir import Graph
+
+
+def correspond(old: Graph, new: Graph, methods: Mapping[str, str] | None = None) -> Correspondence:
+    """`methods` gives the new method for each old one that is to be compared."""
+    methods = paired_methods(old, new) if methods is None else methods
+    if old.is_backend_form and not new.is_backend_form:
+        return correspond(new, old, {theirs: ours for ours, theirs in methods.items()}).reversed()
+    if new.is_backend_form:
+        return LoweredPairing(old, new, methods).result()
+    pairing = Pairing(old, new, methods)
+    pairing.pair_by_reader()
+    return pairing.result()
+
+
+def ledger_of(pairs: Correspondence, tolerance: float = 0, with_values: bool = True) -> Ledger:
+    """`tolerance` is the relative change of a scale that counts as none."""
+    ledger = Ledger(pairs)
+    with np.errstate(all="ignore"):
+        compare_ops(ledger)
+        compare_encodings(ledger, tolerance)
+        if with_values:
+            compare_values(ledger)
+    return ledger

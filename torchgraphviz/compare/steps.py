@@ -1,25 +1,43 @@
-"""Gathers the pieces of an op that lowering split, where the other graph still has it whole.
+"""Steps, the things that get paired: one op, or the pieces that lowering split one into.
 
     linear                      view, addmm, view          one step on each side
     view, addmm, view           view, addmm, view          three steps on each side
 
-Pieces are known by their lineage, their debug handle, or the leaf module that they share. These
-are only compared within one graph, so it does no harm if the other comes from another export.
+Pieces are known here by their lineage, their debug handle, or the leaf module that they share.
+These are only compared within one graph, so it does no harm if the other is from another export.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import TypeVar
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any, NamedTuple, TypeVar
 
-from torchgraphviz.dialects import kind_of
-from torchgraphviz.ir import Graph, Op, Operand
-from torchgraphviz.ir.families import CONVERSIONS
+from torchgraphviz.compare.views import literals
+from torchgraphviz.dialects import backend_named, kind_of
+from torchgraphviz.dialects.lowering import (
+    NUMBER_ARGUMENTS,
+    SHOWN_BY_THE_RESULT,
+    core_form,
+    work_of,
+)
+from torchgraphviz.dialects.rows import ANY_VALUE, restated
+from torchgraphviz.ir import Argument, Graph, Op, Operand
+from torchgraphviz.ir.families import ACTIVATIONS, CONVERSIONS, KEEPS_ORDER
+from torchgraphviz.ir.flow import permutation, result_bounds
+from torchgraphviz.ir.op import unnumbered
 
 _Item = TypeVar("_Item")
-_TURNS_INTO = {"linear": "matmul", "cast": "copy", "dropout": "copy"}
+
+
+class Number(NamedTuple):
+    """An argument that could as well be a tensor, as in `x * 0.5`."""
+
+    name: str
+    value: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,32 +48,85 @@ class Step:
     op: Op
     """The piece that does the work, or the last of several that do."""
     family: str
-    operands: tuple[Operand, ...]
+    inputs: tuple[Operand | Number, ...]
     """What it reads from outside. A layer's input comes first, then its weight and its bias."""
     results: tuple[str, ...]
     is_ordered: bool = True
-    """False where several pieces compute, so that the order of `operands` says nothing."""
+    """False where several pieces compute, so that the order of `inputs` says nothing."""
+
+    @cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(each for each in self.inputs if isinstance(each, Operand))
 
 
-def family_of(op: Op) -> str:
-    """The family, merged with those that it turns into. An unknown op is like its own kind only."""
-    return op.kind if op.family == "unknown" else _TURNS_INTO.get(op.family, op.family)
+class Reading(NamedTuple):
+    """What two paired steps read at the same place. None is for a place that one of them lacks."""
+
+    old: Operand | Number | None
+    new: Operand | Number | None
+    rearranged: tuple[str, ...] = ()
+    """Where one step is in pieces, the keys of `REARRANGEMENTS` that they apply first."""
 
 
-@cache
-def unnumbered(module: str) -> str:
-    """The path without indices, since a layer put into a Sequential renames all after it."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "", module)
+class Link(NamedTuple):
+    """Two steps that are each other's counterparts."""
+
+    old: Step
+    new: Step
+    readings: tuple[Reading, ...] = ()
+    norm: Op | None = None
+    """A batch norm that just one step has, because the other's layer has taken it in."""
+    is_decomposed: bool = False
+    """One step is the pieces that `dialects/lowering.py` lists for the other."""
+
+    @property
+    def is_split(self) -> bool:
+        return len(self.old.ops) > 1 or len(self.new.ops) > 1
+
+    @property
+    def operands(self) -> list[tuple[Operand, Operand]]:
+        pairs = ((reading.old, reading.new) for reading in self.readings)
+        return [(a, b) for a, b in pairs if isinstance(a, Operand) and isinstance(b, Operand)]
+
+    def reversed(self) -> "Link":
+        readings = tuple(each._replace(old=each.new, new=each.old) for each in self.readings)
+        return self._replace(old=self.new, new=self.old, readings=readings)
 
 
-def has_provenance(graph: Graph) -> bool:
-    """A `.pte` and QNN's wrappers keep neither modules nor source lines."""
+def link_between(old: Step, new: Step) -> Link:
+    places = zip_longest(old.inputs, new.inputs) if old.is_ordered and new.is_ordered else ()
+    return Link(old, new, tuple(Reading(*place) for place in places))
+
+
+def step_of(op: Op, graph: Graph) -> Step:
+    plain = in_aten_terms(op)
+    inputs: list[Operand | Number] = list(plain.operands)
+    if op.spec.operands:
+        roles = [each for role in ("input", "weight", "bias") if (each := op.operand(role))]
+        inputs = [*roles, *(each for each in op.operands if each not in roles)]
+    elif op.family == "concat":
+        inputs = [o for o in op.operands if 0 not in (graph.tensor[o.tensor].shape or ())]
+    elif plain.family != op.family or not plain.arguments.keys().isdisjoint(NUMBER_ARGUMENTS[2:]):
+        names = list(plain.arguments)
+        given = ((name, plain.arguments.get(name)) for name in NUMBER_ARGUMENTS)
+        inputs += [Number(name, value) for name, value in given if isinstance(value, int | float)]
+        inputs.sort(key=lambda each: names.index(each.name))
+    return Step((op,), op, work_of(plain), tuple(inputs), op.results)
+
+
+def in_aten_terms(op: Op) -> Op:
+    """The op with the family and arguments that lowering gives it, whichever backend's it is."""
+    if not op.spec.is_kernel:
+        return core_form(op)
+    scales = (name for place in op.spec.scales for name in (place.scale, place.zero_point or ""))
+    op = restated(op, "", *scales, *op.spec.helpers)
+    as_aten = backend_named(op.target.partition(".")[0]).as_aten
+    return as_aten(op) if as_aten else op
+
+
+def _has_provenance(graph: Graph) -> bool:
+    """A graph that was traced by hand may have neither modules nor source lines."""
     return any(op.modules or op.source for op in graph.ops)
-
-
-def is_conversion(op: Op) -> bool:
-    """A backend keeps as an op of its own what is a Q or a DQ in the program."""
-    return op.spec.is_kernel and op.family in (*CONVERSIONS, "requantize")
 
 
 def grouped(keyed: Iterable[tuple[Hashable, _Item]]) -> dict[Hashable, list[_Item]]:
@@ -73,7 +144,7 @@ def steps_of(graph: Graph, other: Graph) -> list[Step]:
             step = _gathered(pieces, whole, graph)
             split |= {op.id: step for op in pieces}
     return [
-        split.get(op.id) or Step((op,), op, family_of(op), _by_role(op), op.results)
+        split.get(op.id) or step_of(op, graph)
         for op in _ops(graph)
         if op.id not in split or op is split[op.id].ops[-1]
     ]
@@ -85,10 +156,10 @@ def _ops(graph: Graph) -> list[Op]:
 
 def _split_ops(graph: Graph, other: Graph) -> Iterator[tuple[list[Op], Op | None]]:
     """Groups of pieces, each with an op of the other graph that is of the kind they came from."""
-    has_modules = has_provenance(graph) and has_provenance(other)
+    has_modules = _has_provenance(graph) and _has_provenance(other)
 
     def sort(op: Op) -> Hashable:
-        return (unnumbered(op.module), op.kind) if has_modules else family_of(op)
+        return (unnumbered(op.module), op.kind) if has_modules else work_of(op)
 
     # Only a sort of op that we have more of can be a piece, so equal graphs are never regrouped.
     if not (surplus := Counter(map(sort, _ops(graph))) - Counter(map(sort, _ops(other)))):
@@ -120,7 +191,7 @@ def _origin(op: Op, graph: Graph) -> Hashable:
     while scope.kind == "delegate" and scope.parent:
         scope = graph.scope[scope.parent]
     source = op.lineage[-1] if op.lineage else op.debug_handle
-    is_alone = source is None or is_conversion(op)
+    is_alone = source is None or (op.spec.is_kernel and op.family in (*CONVERSIONS, "requantize"))
     return op.id if is_alone else (scope.name, op.modules, op.source, source)
 
 
@@ -139,7 +210,7 @@ def _gathered(pieces: Sequence[Op], whole: Op | None, graph: Graph) -> Step:
         return operand
 
     if len(working) == 1:
-        operands = tuple(map(from_outside, (*_by_role(main), *biases)))
+        operands = tuple(map(from_outside, (*step_of(main, graph).operands, *biases)))
     else:
         read = (operand for op in pieces for operand in op.operands)
         operands = tuple({o.tensor: o for o in read if o.tensor not in made_by}.values())
@@ -148,13 +219,80 @@ def _gathered(pieces: Sequence[Op], whole: Op | None, graph: Graph) -> Step:
         for id in made_by
         if id in graph.returned or not {op.id for op in graph.consumers(id)} <= inside
     )
-    family = family_of(whole or main) if whole or len(working) < 2 else ""
+    family = work_of(whole or main) if whole or len(working) < 2 else ""
     is_ordered = len(working) == 1 or len(operands) == 1
-    return Step(tuple(pieces), main, family, operands, results or pieces[-1].results, is_ordered)
+    inputs: tuple[Operand | Number, ...] = operands
+    if len(working) == 1 and any(isinstance(each, Number) for each in step_of(main, graph).inputs):
+        own = step_of(main, graph).inputs
+        inputs = tuple(from_outside(each) if isinstance(each, Operand) else each for each in own)
+    return Step(tuple(pieces), main, family, inputs, results or pieces[-1].results, is_ordered)
 
 
-def _by_role(op: Op) -> tuple[Operand, ...]:
-    if not op.spec.operands:
-        return op.operands
-    roles = [each for role in ("input", "weight", "bias") if (each := op.operand(role))]
-    return (*roles, *(each for each in op.operands if each not in roles))
+def settings(op: Op, graph: Graph, channels_moved: int = 0) -> dict[str, Argument]:
+    """An op's literal arguments, spelled so that its forms can be compared.
+
+    They are equal for `transpose(1, 2)` and `permute([0, 2, 1])`, and for `stride=2` and `[2, 2]`.
+    Axes are numbered as before `with_channels_moved` was applied with `channels_moved`.
+    """
+    op = in_aten_terms(op)
+    ids = [*(operand.tensor for operand in op.operands[:1]), *op.results[:1]]
+    rank = max((len(graph.tensor[id].shape or ()) for id in ids), default=0)
+    if op.family == "transpose" and (order := permutation(op, rank)):
+        return {"axes": order}
+    if op.family in ACTIVATIONS:
+        return {"bounds": result_bounds(op)}
+    if op.family in KEEPS_ORDER or op.family == "expand":
+        return {}  # The result's shape and dtype say it all.
+    scales = {name for place in op.spec.scales for name in (place.quant_min, place.quant_max)}
+    left_out = SHOWN_BY_THE_RESULT | {*NUMBER_ARGUMENTS, *scales}
+    given: dict[str, Any] = {
+        name: value
+        for name, value in literals(op).items()
+        if value not in (None, ())
+        and (name not in left_out or (name, op.family) == ("end", "slice"))
+    }
+    if op.spec.is_kernel and {"min", "max"} & given.keys():
+        given["bounds"] = given.pop("min", -math.inf), given.pop("max", math.inf)
+    earlier_axes = list(range(rank))
+    if channels_moved and rank > 2:
+        earlier_axes.insert(
+            rank if channels_moved > 0 else 1, earlier_axes.pop(1 if channels_moved > 0 else -1)
+        )
+    if rank and all(isinstance(axis, int) for axis in _as_tuple(given.get("dim"))):
+        given["dim"] = tuple(sorted(earlier_axes[axis % rank] for axis in _as_tuple(given["dim"])))
+    if not any(_as_tuple(given.get("padding"))):
+        given.pop("count_include_pad", None)
+    for name, value in given.items():
+        if name == "pad" and isinstance(value, tuple):
+            # The list starts with the last axis, and may leave out the first ones.
+            sides = dict(
+                zip(earlier_axes[::-1], zip(value[::2], value[1::2], strict=False), strict=False)
+            )
+            given[name] = sum((sides.get(axis, (0, 0)) for axis in reversed(range(rank))), ())
+        elif isinstance(value, tuple) and len(set(value)) == 1:
+            given[name] = value[0]
+    return given
+
+
+def is_same_setting(
+    old: Argument, new: Argument, name: str = "", adds_an_axis: bool = False
+) -> bool:
+    """With `adds_an_axis`, a window such as 3 equals (3, 1): a backend has only 2-D ops."""
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return len(old) == len(new) and all(map(is_same_setting, old, new))
+    if adds_an_axis and isinstance(old, tuple) != isinstance(new, tuple):
+        idle = 0 if name == "padding" else 1
+        pair, single = (old, new) if isinstance(old, tuple) else (new, old)
+        return pair in ((single, idle), (idle, single))
+    if (
+        isinstance(old, float | int)
+        and isinstance(new, float | int)
+        and float in (type(old), type(new))
+    ):
+        # A backend keeps its numbers as float32.
+        return math.isclose(old, new, rel_tol=2**-23) or (math.isnan(old) and math.isnan(new))
+    return old == new or ANY_VALUE in (old, new)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)

@@ -1,126 +1,285 @@
-"""Pairs the tensors that would hold equal values, were it not for quantization."""
+"""Compares every stored value.
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+A backend may permute and pad a weight, quantize a bias, or fold a batch norm into a layer. The same
+is done here to the program's values, and then every element must agree.
+"""
 
-from torchgraphviz.compare.arguments import settings, unequal_settings
-from torchgraphviz.compare.correspondence import Correspondence, Link, correspondence
-from torchgraphviz.compare.pairing import Pairing, paired_results
-from torchgraphviz.compare.steps import Step
-from torchgraphviz.ir import Graph, Op, element_count, is_float
-from torchgraphviz.ir.families import PRODUCTS
+from typing import NamedTuple
+
+import numpy as np
+
+from torchgraphviz.compare.ledger import Ledger, State, change_of
+from torchgraphviz.compare.pairing import Side
+from torchgraphviz.compare.steps import Link, Reading
+from torchgraphviz.compare.views import CannotFollow, Trail
+from torchgraphviz.compare.wiring import aligned_for
+from torchgraphviz.dialects import backend_named, backend_running
+from torchgraphviz.ir import Array, Encoding, Op, Operand, Tensor, is_real, widened
+from torchgraphviz.ir.dtypes import normal_range
+from torchgraphviz.ir.families import LAYERS
+from torchgraphviz.ir.text import counted, range_text
+from torchgraphviz.ir.weights import folded_norm, norm_after
+
+NO_VALUES = "One side does not hold the values of {}."
+LEFT_UNSET = "The file leaves out the first value of {}."
+_NO_SCALES = "The file does not hold the scales of {}."
+_FLOAT32_ERROR = 2.0**-21
+"""Relative, for a few operations that lowering did in float32."""
+_HALF_A_STEP = 0.501
 
 
-def match_values(
-    reference: Graph,
-    graph: Graph,
-    methods: tuple[str, str] | None = None,
-    inputs: Mapping[str, str] | None = None,
-) -> Correspondence:
-    """Paired tensors have the same elements in the same order, though maybe not the same shape.
+class _CannotCompare(Exception):
+    """Its argument is the reason, for the ledger."""
 
-    The reference is the old side. A layer that has absorbed a batch norm is linked with the
-    reference's layer and norm together, and its result is paired with the norm's.
-    """
-    pairing = Pairing(reference, graph, methods or (None, None), inputs)
-    theirs, ours = _Values(reference), _Values(graph)
-    # By our id, the reference's. Inputs and weights are equal by their place.
-    same = {
-        new: old
-        for old, new in pairing.tensors
-        if graph.producer(new) is None
-        and not ((maker := reference.producer(old)) and maker.family == "transpose")
-    }
-    paired = {op.id for link in pairing.links for op in link.old.ops}
-    place = {op.id: index for index, op in enumerate(graph.ops)}
-    links = []
-    for link in sorted(pairing.links, key=lambda link: place[link.new.ops[-1].id]):
-        if not _is_equal(link, theirs, ours, same):
-            continue
-        if norm := _absorbed_norm(link, reference, paired):
-            link = Link(
-                replace(link.old, ops=(*link.old.ops, norm), results=norm.results), link.new
+
+class _Expected(NamedTuple):
+    """Two arrays in one layout, whose elements may differ by `slack`."""
+
+    wanted: Array
+    stored: Array
+    slack: Array | float = 0
+
+    @classmethod
+    def computed(cls, wanted: Array, stored: Array) -> "_Expected":
+        """A sum can cancel, so the error goes by the largest value."""
+        return cls(wanted, stored, 8 * _FLOAT32_ERROR * float(abs(wanted).max(initial=0)))
+
+
+def compare_values(ledger: Ledger) -> None:
+    pairs = ledger.pairs
+    comparison = _ValueComparison(ledger)
+    for link in pairs.links if pairs.has_backend_form else ():
+        comparison.compare_operands(link)
+    for ids in pairs.tensors:
+        old, new = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
+        is_open = not ledger.state("value", pairs.new, new.id) or not pairs.has_backend_form
+        if old.is_stored and new.is_stored and is_open:
+            comparison.compare_as_stored(old, new)
+    for side in (pairs.old, pairs.new):
+        for tensor in side.tensors:
+            if tensor.is_stored and not ledger.state("value", side, tensor.id):
+                _settle_with_its_readers(tensor, side, ledger)
+
+
+def _settle_with_its_readers(tensor: Tensor, side: Side, ledger: Ledger) -> None:
+    """For a value without a partner. It may be a number, or be folded in, or go with its op."""
+    states = {ledger.state("op", side, op.id) for op in side.views.readers(tensor.id)}
+    if "different" in states or (tensor.role == "state" and "hidden" not in states):
+        ledger.add_on(side, "value", "different", tensor.id)
+    elif "hidden" in states:
+        ledger.add_on(side, "value", "hidden", tensor.id, "We did not find {} on the other side.")
+    else:
+        ledger.add_on(side, "value", "explained", tensor.id)
+
+
+class _ValueComparison:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, pairs = ledger, ledger.pairs
+        self._is_reversed = pairs.crosses_backend and pairs.old.graph.is_backend_form
+        self._program, self._lowered = (
+            (pairs.new, pairs.old) if self._is_reversed else (pairs.old, pairs.new)
+        )
+
+    def compare_as_stored(self, old: Tensor, new: Tensor) -> None:
+        """For two programs' weights, and for state, which no backend rearranges."""
+        ledger, pairs = self._ledger, self._ledger.pairs
+        program, lowered = (new, old) if self._is_reversed else (old, new)
+        if (
+            lowered.starts_unset
+            and lowered.stats is None
+            and (stats := program.stats)
+            and not program.starts_unset
+        ):
+            change = change_of("values", old, new, range_text(stats.low, stats.high), "unset")
+            is_zero = stats.low == stats.high == 0
+            ledger.add(
+                "value",
+                "explained" if is_zero else "different",
+                old.id,
+                new.id,
+                LEFT_UNSET,
+                None if is_zero else change,
             )
-        links.append(link)
-        for old, new in paired_results(link, reference, graph):
-            same.setdefault(ours.origin(new), theirs.origin(old))
-        _pair_transposed_inputs(link, theirs, ours, same)
-    same |= {id: same[origin] for id, origin in ours.origins.items() if origin in same}
-    return correspondence(reference, graph, links, ((old, new) for new, old in same.items()))
+            return
+        is_recoded = not is_real(old.dtype) or not is_real(new.dtype)
+        is_recoded &= ledger.state("encoding", pairs.new, new.id) == "different"
+        layers = (
+            (op, side.graph)
+            for side, t in ((pairs.old, old), (pairs.new, new))
+            for op in side.graph.consumers(t.id)[:1]
+        )
+        has_norm = {norm_after(op, graph) is not None for op, graph in layers}
+        if is_recoded or len(has_norm) > 1 or old.shape != new.shape:
+            # Its encoding, its shape or the norm that was folded in is listed, and says it all.
+            ledger.add("value", "different", old.id, new.id)
+        elif pairs.old.views.number(Operand("", old.id)) is not None and pairs.old.graph.consumers(
+            old.id
+        ):
+            ledger.add("value", "explained", old.id, new.id)  # It is compared as an argument.
+        else:
+            ours, theirs = (
+                Operand("", t.id, next(iter(t.encodings), None)) for t in (program, lowered)
+            )
+            self._compare(Reading(ours, theirs), None)
+
+    def compare_operands(self, link: Link) -> None:
+        link = link.reversed() if self._is_reversed else link
+        ours, theirs = self._program, self._lowered
+        for reading in link.readings:
+            if isinstance(reading.old, Operand) and isinstance(reading.new, Operand):
+                sources = (
+                    ours.views.trail(reading.old).source,
+                    theirs.views.trail(reading.new).source,
+                )
+                is_number = None not in (
+                    ours.views.number(reading.old),
+                    theirs.views.number(reading.new),
+                )
+                is_folded_bias = link.norm is not None and reading.new == link.new.op.operand(
+                    "bias"
+                )
+                if is_number:
+                    self._add("equal", *sources)  # Their wiring compares the two numbers.
+                elif all(t.is_stored and t.role != "state" for t in sources) and not is_folded_bias:
+                    self._compare(reading, link)
+        if link.norm:
+            self._compare_folded(link, link.norm)
+
+    def _compare(self, reading: Reading, link: Link | None) -> None:
+        assert isinstance(reading.old, Operand) and isinstance(reading.new, Operand)
+        old, new = self._program.views.trail(reading.old), self._lowered.views.trail(reading.new)
+        try:
+            self._judge(old.source, new.source, self._expected(reading, old, new, link))
+        except _CannotCompare as error:
+            self._add("hidden", old.source, new.source, str(error))
+        except CannotFollow:
+            self._add("hidden", old.source, new.source, "The views of {} could not be followed.")
+
+    def _expected(self, reading: Reading, old: Trail, new: Trail, link: Link | None) -> _Expected:
+        ours, theirs = self._program.views, self._lowered.views
+        wanted, stored = old.source.load(), new.source.load()
+        if wanted is None or stored is None:
+            raise _CannotCompare(NO_VALUES)
+        assert isinstance(reading.old, Operand) and isinstance(reading.new, Operand)
+        before, after = ours.read_as(reading.old), theirs.read_as(reading.new)
+        is_dequantized = before and not is_real(old.source.dtype) and is_real(new.source.dtype)
+        is_quantized = after and is_real(old.source.dtype) and not is_real(new.source.dtype)
+        is_computed = bool(is_dequantized)
+        if is_dequantized:
+            scales, zero_points = _spread(before, wanted.shape)
+            wanted = (wanted.astype(np.float32) - zero_points) * scales
+        if is_dequantized and after:
+            # The other program rounds its float weight as it runs.
+            scales, zero_points = _spread(after, stored.shape)
+            steps = (np.round(stored * (1 / scales)) + zero_points).clip(after.qmin, after.qmax)
+            stored = (steps - zero_points) * scales
+        wanted = ours.followed(wanted, old)
+        if link and link.norm and reading.old == link.old.op.operand("weight"):
+            norm = folded_norm(link.norm, self._program.graph)
+            folded = norm.weight(widened(wanted), link.old.op) if norm else None
+            if folded is None:
+                raise _CannotCompare(NO_VALUES)
+            wanted, is_computed = folded, True
+        moved = (
+            self._ledger.channels_moved.get(link.new.results[0], 0)
+            if link and link.new.results
+            else 0
+        )
+        if link and link.old.op.family in LAYERS and reading.old == link.old.op.operand("bias"):
+            moved = 0
+        # The scales follow the stored values into their common layout.
+        arrays = []
+        for array in (stored, *(_spread(after, stored.shape) if is_quantized else ())):
+            arranged, array = aligned_for(
+                wanted, theirs.followed(array, new), reading, link, ours, moved
+            )
+            is_padded = link and backend_running(link.new.op, theirs.graph).pads_weights
+            if is_padded and array.ndim == arranged.ndim:
+                array = array[tuple(map(slice, arranged.shape))]
+            arrays.append(array)
+        if is_quantized and (limits := before or after) and arranged.size == arrays[0].size:
+            steps = widened(arranged).reshape(arrays[0].shape) / arrays[1].astype(float) + arrays[2]
+            if new.source.dtype != "int32":  # A bias that does not fit is a fault, not a rounding.
+                steps = steps.clip(limits.qmin, limits.qmax)
+            return _Expected(steps, arrays[0], _HALF_A_STEP + abs(steps) * _FLOAT32_ERROR)
+        return (
+            _Expected.computed(arranged, arrays[0])
+            if is_computed
+            else _Expected(arranged, arrays[0])
+        )
+
+    def _compare_folded(self, link: Link, norm: Op) -> None:
+        """The bias that a norm has gone into, and the weight of a norm that became a layer."""
+        ours, theirs = self._program.graph, self._lowered.graph
+        folded, own_bias = folded_norm(norm, ours), link.old.op.operand("bias")
+        bias = ours.tensor[own_bias.tensor].load() if own_bias and link.old.op is not norm else None
+        wanted = {"bias": folded.bias(bias) if folded else None}
+        if link.old.op is norm:
+            wanted["weight"] = folded.factors if folded else None
+        original = ours.tensor[(own_bias or norm.operands[-1]).tensor]
+        for operand in link.new.op.operands:
+            if operand.name in wanted:
+                stored = theirs.tensor[operand.tensor]
+                values, expected = stored.load(), wanted[operand.name]
+                if values is None or expected is None or not is_real(stored.dtype):
+                    self._add("hidden", original, stored, NO_VALUES)
+                else:
+                    self._judge(original, stored, _Expected.computed(expected, values))
+
+    def _judge(self, original: Tensor, stored: Tensor, expected: _Expected) -> None:
+        wanted, values, slack = expected
+        if wanted.size != values.size:
+            texts = counted(wanted.size, "value"), counted(values.size, "value")
+            return self._add("different", original, stored, texts=texts)
+        wanted, reason = wanted.reshape(values.shape), ""
+        if is_real(values.dtype.name) and wanted.dtype.itemsize > values.dtype.itemsize:
+            if values.dtype.itemsize < 4:
+                reason = f"The values of {{}} are rounded to {values.dtype.name}."
+            if (
+                values.dtype == np.float16
+                and backend_named(self._lowered.graph.scope[stored.scope].backend).may_use_half
+            ):
+                wanted = wanted.clip(-normal_range("float16")[1], normal_range("float16")[1])
+            wanted = wanted.astype(values.dtype)
+        wanted, values = np.atleast_1d(widened(wanted), widened(values))
+        differs = wanted != values
+        if differs.any():
+            differs &= ~(
+                abs(wanted - values.astype(np.promote_types(values.dtype, float))) <= slack
+            )
+            differs &= ~(np.isnan(wanted) & np.isnan(values))
+        if not (count := int(np.count_nonzero(differs))):
+            return self._add("explained" if reason else "equal", original, stored, reason)
+        first = np.unravel_index(differs.argmax(), differs.shape)
+        texts = f"{wanted[first].item():.9g}", f"{values[first].item():.9g}"
+        extent = f"in {count:,} of {counted(values.size, 'value')}"
+        return self._add("different", original, stored, texts=texts, extent=extent)
+
+    def _add(
+        self,
+        state: State,
+        original: Tensor,
+        stored: Tensor,
+        reason: str = "",
+        texts: tuple[str, str] | None = None,
+        extent: str = "",
+    ) -> None:
+        old, new = (stored, original) if self._is_reversed else (original, stored)
+        change = None
+        if texts:
+            before, after = texts[::-1] if self._is_reversed else texts
+            change = change_of("values", old, new, before, after, extent=extent)
+        self._ledger.add("value", state, old.id, new.id, reason, change)
 
 
-class _Values:
-    """One graph, in which a reshaped or copied tensor counts as the tensor that it came from."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.origins: dict[str, str] = {}
-        for op in graph.ops:
-            if op.is_shown and op.results and op.operands and self._keeps_order(op):
-                self.origins[op.results[0]] = self.origin(op.operands[0].tensor)
-
-    def origin(self, id: str) -> str:
-        return self.origins.get(id, id)
-
-    def sources(self, step: Step) -> list[str]:
-        """What it reads, other than weights."""
-        ids = dict.fromkeys(self.origin(operand.tensor) for operand in step.operands)
-        return [id for id in ids if not self.graph.tensor[id].is_static]
-
-    def count(self, id: str) -> int | None:
-        return element_count(self.graph.tensor[id].shape)
-
-    def _keeps_order(self, op: Op) -> bool:
-        source, result = (self.graph.tensor[id] for id in (op.operands[0].tensor, op.results[0]))
-        if op.family == "cast":
-            return is_float(result.dtype)
-        if op.family in ("expand", "slice"):
-            return source.shape is not None and source.shape == result.shape
-        return op.role == "mismatch" or op.family in ("reshape", "copy", "dropout")
-
-
-def _is_equal(link: Link, theirs: _Values, ours: _Values, same: Mapping[str, str]) -> bool:
-    old, new = link
-    if not old.results or not new.results or (new.results[0] in ours.origins and len(new.ops) == 1):
-        return False
-    results = paired_results(link, theirs.graph, ours.graph)
-    unequal = unequal_settings(settings(old.op, theirs.graph), settings(new.op, ours.graph))
-    if (unequal and not link.is_split) or not all(
-        _is_same_size(theirs, a, ours, b) for a, b in results
-    ):
-        return False
-    expected, found = theirs.sources(old), [same.get(id) for id in ours.sources(new)]
-    is_ordered = old.is_ordered and new.is_ordered
-    if expected == found if is_ordered else Counter(expected) == Counter(found):
-        return True
-    # A quantizer may rewrite what comes before an op, so its place in the model counts too.
-    reads_others = len(expected) == len(found) and None not in found
-    is_in_place = old.op.role == "compute" and old.op.modules[-1:] == new.op.modules[-1:]
-    return is_in_place and not reads_others
-
-
-def _is_same_size(theirs: _Values, old: str, ours: _Values, new: str) -> bool:
-    counts = theirs.count(old), ours.count(new)
-    return None in counts or counts[0] == counts[1]
-
-
-def _absorbed_norm(link: Link, reference: Graph, paired: set[str]) -> Op | None:
-    readers = reference.consumers(link.old.results[0])
-    is_norm = [op.family for op in readers] == ["batch_norm"] and readers[0].id not in paired
-    return readers[0] if is_norm and link.new.op.family in PRODUCTS else None
-
-
-def _pair_transposed_inputs(
-    link: Link, theirs: _Values, ours: _Values, same: dict[str, str]
-) -> None:
-    """What paired layers read is the same, as after an attention that only one side decomposed.
-
-    Not if other kinds of op made it: a quantizer may have rescaled it to suit the layer.
-    """
-    old, new = theirs.sources(link.old), ours.sources(link.new)
-    if link.new.op.family in PRODUCTS and len(old) == len(new) == 1:
-        makers = theirs.graph.producer(old[0]), ours.graph.producer(new[0])
-        are_transposed = all(op and op.family == "transpose" for op in makers)
-        if are_transposed and _is_same_size(theirs, old[0], ours, new[0]):
-            same.setdefault(new[0], old[0])
+def _spread(encoding: Encoding | None, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The scale and zero point of each value."""
+    if encoding is None or encoding.scales is None or encoding.zero_points is None:
+        raise _CannotCompare(_NO_SCALES)
+    index: Array | None = np.zeros((), int)
+    if len(encoding.scales) > 1:
+        index = encoding.scale_index(shape, np.indices(shape, sparse=True))
+    if index is None:
+        raise _CannotCompare(_NO_SCALES)
+    scales, zero_points = encoding.scales.astype(np.float32)[index], encoding.zero_points[index]
+    return np.broadcast_to(scales, shape), np.broadcast_to(zero_points, shape)

@@ -1,7 +1,8 @@
 """One table for each dialect, which says what its ops are and where their scales sit.
 
 In: an op's target, such as `aten.conv2d.default`. Out: its `OpSpec`. Each module here has `TABLES`,
-which maps namespaces to rows; a row gives one spec to some names. A new backend is one more module.
+which maps namespaces to rows; a row gives one spec to some names. A new backend is one more module,
+whose `BACKENDS` say what it may change and what it refuses. `lowering.py` has what torch changes.
 """
 
 import importlib
@@ -11,8 +12,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from torchgraphviz.dialects.rows import TORCH_NAMESPACES, plain_name
-from torchgraphviz.ir import Argument, Op
+from torchgraphviz.dialects.rows import TORCH_NAMESPACES, Backend, plain_name
+from torchgraphviz.ir import Argument, Graph, Op
 from torchgraphviz.ir.families import UNKNOWN, OpSpec
 from torchgraphviz.ir.op import wrapped_target
 
@@ -63,9 +64,15 @@ def kind_of(target: str) -> str:
     return f"{namespace}.{rest.partition('.')[0]}"
 
 
-def runs_quantized(backend: str, family: str) -> bool:
-    """False if the backend is known to run this family in float, even between a DQ and a Q."""
-    return family in _quantized_families().get(backend, (family,))
+@cache
+def backend_named(name: str | None) -> Backend:
+    """By a delegate's name, or the namespace of its ops. Of any other, nothing is known."""
+    known = (row for _, row in _gathered("BACKENDS") if name in (row.name, row.namespace))
+    return next(known, Backend(name or ""))
+
+
+def backend_running(op: Op, graph: Graph) -> Backend:
+    return backend_named(graph.scope[op.scope].backend)
 
 
 def metadata_fields() -> dict[str, dict[str, str]]:
@@ -92,8 +99,3 @@ def _specs() -> dict[tuple[str, str], OpSpec]:
         for names, spec in rows.items()
         for name in names.split()
     }
-
-
-@cache
-def _quantized_families() -> dict[str, frozenset[str]]:
-    return dict(_gathered("QUANTIZED_FAMILIES"))

@@ -1,9 +1,11 @@
 """What the tables are written with."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torchgraphviz.ir import Argument, Op
 from torchgraphviz.ir.families import RESULT, OpSpec, ScaleArguments
 
 Rows = dict[str, OpSpec]
@@ -19,6 +21,8 @@ SIGMOID = OpSpec("sigmoid", bounds=(0, 1))
 SOFTMAX = OpSpec("softmax", bounds=(0, 1))
 TANH = OpSpec("tanh", bounds=(-1, 1))
 PER_TENSOR_ARGUMENTS = "input scale zero_point quant_min quant_max dtype"
+ANY_VALUE = "(any)"
+"""For an argument that a backend's op serves alike, whatever its value."""
 
 
 def plain_name(name: str) -> str:
@@ -81,3 +85,40 @@ def per_tensor_pair(*suffixes: str) -> Rows:
 def kernels(rows: Rows, **fields: Any) -> Rows:
     """The same rows, marked as a backend's own ops."""
     return {names: replace(spec, is_kernel=True, **fields) for names, spec in rows.items()}
+
+
+def restated(op: Op, family: str = "", /, *dropped: str, **arguments: Argument) -> Op:
+    """The op with another family, without some arguments and with others."""
+    kept = {name: value for name, value in op.arguments.items() if name not in dropped}
+    spec = replace(op.spec, family=family) if family else op.spec
+    return replace(op, spec=spec, arguments=kept | arguments)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a backend does to a program, and what it refuses."""
+
+    name: str = ""
+    namespace: str = ""
+    """That of its own ops."""
+    as_aten: Callable[[Op], Op] | None = None
+    """Restates one of its ops with ATen's arguments, and a fused activation as `min` and `max`."""
+    is_fully_described: bool = False
+    """All that it may change is in these rows, so anything else is a difference."""
+    channels_last: frozenset[str] = frozenset()
+    """The families that it always runs with the channels last."""
+    pads_weights: bool = False
+    may_use_half: bool = False
+    """It may store floats as float16, and clamps what lies beyond that."""
+    quantized_families: frozenset[str] | None = None
+    """The families that it runs on integers. It dequantizes before any other op."""
+    float_kinds: frozenset[str] = frozenset()
+    """The ops of those families that it runs in float all the same."""
+    keeps_encoding: frozenset[str] = frozenset()
+    """It runs these on stored integers, and refuses one whose input and result differ in scale."""
+    activation_range: tuple[int, int] = (-128, 127)
+    """Where its activations saturate, whatever range the program gave them."""
+    largest_multiplier: float = math.inf
+    """It refuses a layer whose input scale × weight scale / output scale reaches this."""
+    rounds_bias: bool = False
+    """It rounds a float bias to int32 as it compiles a delegate."""

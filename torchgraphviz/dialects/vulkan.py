@@ -2,8 +2,18 @@
 
 from dataclasses import replace
 
-from torchgraphviz.dialects.rows import RELU, Rows, kernels, layer, own_families, prefixed, taking
-from torchgraphviz.ir import Array
+from torchgraphviz.dialects.rows import (
+    RELU,
+    Backend,
+    Rows,
+    kernels,
+    layer,
+    own_families,
+    prefixed,
+    restated,
+    taking,
+)
+from torchgraphviz.ir import Array, Op
 from torchgraphviz.ir.families import RESULT, OpSpec, Packing, ScaleArguments
 
 
@@ -81,3 +91,15 @@ _OPS: Rows = {
     **own_families("q8ta_pixel_shuffle rms_norm grid_priors select_as_symint"),
 }
 TABLES = {"et_vk": kernels(_OPS)}
+
+
+def _as_aten(op: Op) -> Op:
+    low, high = op.arguments.get("output_min"), op.arguments.get("output_max")
+    if op.arguments.get("activation") == "relu":
+        low = 0
+    dropped = "activation", "output_min", "output_max", "kernel_size", "group_size"
+    return restated(op, "", *dropped, min=low, max=high)
+
+
+_VULKAN = Backend("VulkanBackend", "et_vk", _as_aten, pads_weights=True, may_use_half=True)
+BACKENDS = {_VULKAN.name: _VULKAN}

@@ -1,40 +1,23 @@
 """XNNPACK's nodes, as its blob in a .pte has them. Their values carry their own encodings."""
 
+import re
+from typing import Any
+
 from torchgraphviz.dialects.rows import (
+    ANY_VALUE,
     CLAMP,
     SIGMOID,
     SOFTMAX,
     TANH,
+    Backend,
     Rows,
     kernels,
     layer,
     own_families,
+    restated,
 )
-from torchgraphviz.ir import is_real
-from torchgraphviz.ir.families import OpSpec
-
-BACKEND = "XnnpackBackend"
-QUANTIZED_FAMILIES = {
-    BACKEND: frozenset(
-        [
-            "convolution",
-            "transposed_convolution",
-            "linear",
-            "matmul",
-            "add",
-            "sub",
-            "mul",
-            "relu",
-            "clamp",
-            "average",
-            "max_pool",
-            "concat",
-        ]
-    )
-}
-"""It takes other ops too, but dequantizes before them."""
-KEEPS_ENCODING = frozenset({"max_pool", "concat", "transpose", "reshape"})
-"""It runs these on the stored integers, and refuses one whose input and result differ in scale."""
+from torchgraphviz.ir import Argument, Op, Ref, is_real
+from torchgraphviz.ir.families import ACTIVATIONS, CONVOLUTIONS, PRODUCTS, OpSpec
 
 _QUANTIZED = ("int8", "uint8")
 _FAMILIES = {
@@ -88,3 +71,63 @@ def lacks_a_conversion(read: str | None, written: str | None, *, is_dynamic: boo
     if read in _QUANTIZED:
         return is_real(written) and not is_dynamic
     return is_real(read) and written in _QUANTIZED
+
+
+def _as_aten(op: Op) -> Op:
+    given: Any = op.arguments
+
+    def pair(name: str) -> tuple[int, int]:
+        return given[f"{name}_height"], given[f"{name}_width"]
+
+    own: dict[str, Argument] = {}
+    if "padding_top" in given:
+        # The padding at the bottom and on the right shows in the result's shape.
+        own["padding"] = given["padding_top"], given["padding_left"]
+    if op.family in CONVOLUTIONS:
+        own |= {"stride": pair("subsampling"), "dilation": pair("dilation")}
+        own["groups"] = given["groups"]
+    elif op.kind == "globalavgpooling2d":
+        own["dim"] = 1, 2
+    elif op.kind in ("maxpooling2d", "avgpooling2d"):
+        own |= {"kernel_size": pair("pooling"), "stride": pair("stride")}
+        own |= (
+            {"count_include_pad": False}
+            if op.family == "average"
+            else {"dilation": pair("dilation")}
+        )
+    elif op.family == "pad":
+        sides = zip(given["pre_paddings"], given["post_paddings"], strict=False)
+        own |= {"pad": sum(reversed(list(sides)), ()), "value": given["padding_value"]}
+    elif op.family == "upsample":
+        own |= {"mode": "bilinear", "align_corners": bool(given.get("flags", 0) & _ALIGN_CORNERS)}
+    elif op.family == "concat":
+        own["dim"] = given["axis"]
+    elif op.family == "softmax":
+        own["dim"] = -1
+    elif op.family == "pow":
+        own["exponent"] = 2
+    elif op.family == "gelu":
+        own["approximate"] = ANY_VALUE  # It runs both forms on one kernel.
+    is_kept = re.compile("min|max|alpha|negative_slope|dims").fullmatch
+    dropped = [
+        name for name, value in given.items() if type(value) is not Ref and not is_kept(name)
+    ]
+    return restated(op, "", *dropped, **own)
+
+
+_ALIGN_CORNERS = 8
+XNNPACK = Backend(
+    name="XnnpackBackend",
+    namespace="xnnpack",
+    as_aten=_as_aten,
+    is_fully_described=True,
+    channels_last=CONVOLUTIONS | {"max_pool", "average", "upsample"},
+    quantized_families=PRODUCTS
+    | ACTIVATIONS
+    | {"add", "sub", "mul", "elu", "max_pool", "average", "concat"},
+    float_kinds=frozenset({"avg_pool2d"}),
+    keeps_encoding=frozenset({"max_pool", "concat", "transpose", "reshape"}),
+    largest_multiplier=256,
+    rounds_bias=True,
+)
+BACKENDS = {XNNPACK.name: XNNPACK}

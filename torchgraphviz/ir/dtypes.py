@@ -82,3 +82,12 @@ def widened(array: Array) -> Array:
     """The same values in a dtype that numpy computes with quickly and exactly."""
     is_small_float = array.dtype.kind not in "biuc" and array.dtype.itemsize < 4
     return array.astype(np.float32) if is_small_float else array
+
+
+def rounded_to(array: Array, dtype: str) -> Array:
+    """The float32 values that a narrower float holds for these. It needs no ml_dtypes."""
+    values = np.array(array, np.float32)
+    if dtype != "bfloat16":
+        return values.astype(np.float16).astype(np.float32) if dtype == "float16" else values
+    bits = values.view(np.uint32)
+    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000, np.uint32).view(np.float32)

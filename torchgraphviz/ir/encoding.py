@@ -158,3 +158,19 @@ def frozen_numbers(scales: Array, zero_points: Array) -> tuple[Array, Array]:
         zero_points = zero_points.flatten()
     scales.flags.writeable = zero_points.flags.writeable = False
     return scales, zero_points
+
+
+def have_same_scales(first: Encoding, second: Encoding) -> bool | None:
+    """Whether the scales and zero points agree, whatever the form. None if they are not at hand.
+
+    A scale that was computed in doubles may differ from its float32 twin in the last place.
+    """
+    if first.summary is None or second.summary is None:
+        return None
+    if first.summary.digest == second.summary.digest:
+        return True
+    if first.scales is None or second.scales is None:
+        return None
+    if first.scales.shape != second.scales.shape or np.any(first.zero_points != second.zero_points):
+        return False
+    return bool(np.allclose(first.scales, second.scales, rtol=1e-6, atol=0, equal_nan=True))

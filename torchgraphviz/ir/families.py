@@ -69,7 +69,7 @@ UNKNOWN = OpSpec("unknown")
 CONVOLUTIONS = frozenset({"convolution", "transposed_convolution"})
 PRODUCTS = CONVOLUTIONS | {"linear", "matmul", "einsum"}
 LAYERS = PRODUCTS | {"embedding", "recurrent"}
-"""Those whose weight is a matrix."""
+"""The ops whose weight is a matrix."""
 ACTIVATIONS = frozenset({"relu", "clamp"})
 SQUASHING = frozenset({"softmax", "sigmoid", "hardsigmoid", "tanh"})
 """Their results fill a fixed range."""
@@ -84,6 +84,33 @@ KEEPS_VALUES = REARRANGING | SELECTIONS | {"dropout", "pad", "gather", "max_pool
 """Every value of the result is one of the first operand's, or padding."""
 MOVES = KEEPS_VALUES - {"copy", "cast", "dropout"} | {"concat"}
 """A backend runs these on the stored integers, so input and result should share a scale."""
+STAYS_ON_THE_GRID = KEEPS_VALUES | {"concat", "relu"}
+"""Given quantized values, these give no others."""
+SHARES_AN_OBSERVER = STAYS_ON_THE_GRID | ACTIVATIONS | {"average", "upsample"}
+"""Quantizers give their input and result one scale."""
+NEVER_WIDENS = KEEPS_VALUES | {"relu", "average", "upsample", "requantize"}
+"""The result lies within the range of the first operand."""
+KEEPS_ORDER = frozenset({"reshape", "copy", "cast", "dropout"})
+"""The result holds the first operand's values, in their order."""
+KEEPS_INDICES = LAYOUT | {"concat", "repeat", "flip", "roll"}
+"""What is an index after these was one before."""
+FILLS = frozenset({"full", "zeros", "ones"})
+ROUNDS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floor_divide"})
+"""These give whole numbers."""
+SOFTMAXES = frozenset({"softmax", "log_softmax"})
+MASKING = frozenset({"add", "where", "masked_fill", "maximum"})
+"""The ways to put a mask on scores."""
+HAS_WEIGHTS = CONVOLUTIONS | {
+    "linear",
+    "prelu",
+    "layer_norm",
+    "group_norm",
+    "rms_norm",
+    "batch_norm",
+}
+"""Every operand but the first is a weight."""
+MAY_MULTIPLY = PRODUCTS | {"attention", "recurrent", "delegate", "unknown"}
+"""These count towards MACs."""
 
 
 def axes_of(letter: str, layout: str, rank: int) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """How values pass from op to op: through views, clamps and ops that run as one."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import Generic, TypeVar
 
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.families import ACTIVATIONS, KEEPS_VALUES, REARRANGING
@@ -10,6 +11,7 @@ from torchgraphviz.ir.op import Op, Operand
 from torchgraphviz.ir.sizes import Size
 
 _FUSED_WITH_ANY = ACTIVATIONS | REARRANGING | {"batch_norm", "dropout"}
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 def fused_next(op: Op, graph: Graph, also: Collection[str] = ()) -> Op | None:
@@ -59,6 +61,13 @@ def upstream(operand: Operand, graph: Graph, through: Collection[str]) -> Iterat
     while (op := graph.producer(operand.tensor)) and op.family in through and op.operands:
         operand = op.operands[0]
         yield operand
+
+
+def made_by(id: str, graph: Graph, families: Collection[str], through: Collection[str]) -> bool:
+    """Whether an op of these families gave the tensor, with only ops of `through` after it."""
+    *_, made = upstream(Operand("", id), graph, through)
+    maker = graph.producer(made.tensor)
+    return maker is not None and maker.family in families
 
 
 def result_bounds(op: Op) -> tuple[float, float]:
@@ -115,3 +124,21 @@ def same_axis(
         if size == start[axis] and leading(end, candidate) == leading(start, axis):
             return candidate
     return None
+
+
+class DisjointSets(Generic[_Key]):
+    """Things that are joined into sets. A set goes by the first of its members that was seen."""
+
+    def __init__(self, keys: Iterable[_Key] = ()) -> None:
+        self._leaders = {key: key for key in keys}
+        self._order = {key: number for number, key in enumerate(self._leaders)}
+
+    def leader(self, key: _Key) -> _Key:
+        self._order.setdefault(key, len(self._order))
+        while (above := self._leaders.setdefault(key, key)) != key:
+            self._leaders[key], key = self._leaders[above], above
+        return key
+
+    def join(self, first: _Key, second: _Key) -> None:
+        earlier, later = sorted(map(self.leader, (first, second)), key=self._order.__getitem__)
+        self._leaders[later] = earlier

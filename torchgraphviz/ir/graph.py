@@ -16,6 +16,9 @@ from torchgraphviz.ir.text import encoding_text, printable, shape_text
 
 PartKind = Literal["weights", "scales", "state", "delegate", "graph", "other data", "padding"]
 ScopeKind = Literal["method", "delegate", "region", "branch", "loop"]
+GraphStage = Literal["program", "final", "file", "wrappers"]
+"""A program at any step up to partitioning, one after `to_executorch`, a .pte, or QNN's ops."""
+Unstated = Literal["dynamic blocks", "switches", "unreadable tensors", "size bounds"]
 COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
 _WIDEST_ALIGNED = 44
 
@@ -110,8 +113,9 @@ class Graph:
     scopes: tuple[Scope, ...]
     symbols: tuple[Symbol, ...] = ()
     record: CheckRecord | None = field(default=None, compare=False)
-    snapshot_version: int | None = field(default=None, compare=False)
-    """Of the snapshot that it was read from, which tells what that could not state."""
+    stage: GraphStage = field(default="program", compare=False)
+    unstated: frozenset[Unstated] = field(default=frozenset(), compare=False)
+    """What the snapshot that it was read from had no place for."""
     parts: tuple[Part, ...] = ()
     """Of the file that ships, if the graph was read from one."""
     memory: MemoryPlan | None = None
@@ -138,6 +142,21 @@ class Graph:
 
     def method_of(self, item: Op | Tensor | Output) -> str:
         return self.scope[item.scope].method
+
+    @property
+    def is_backend_form(self) -> bool:
+        """Whether its ops, layouts and names are a backend's own, and not the program's."""
+        return self.stage in ("file", "wrappers")
+
+    @cached_property
+    def methods(self) -> tuple[str, ...]:
+        return tuple(scope.name for scope in self.scopes if scope.kind == "method")
+
+    def inputs_of(self, method: str) -> list[Tensor]:
+        return [t for t in self.tensors if t.role == "input" and t.scope == method]
+
+    def outputs_of(self, method: str) -> list[Output]:
+        return [out for out in self.outputs if out.role == "output" and out.scope == method]
 
     @cached_property
     def _consumers(self) -> Mapping[str, list[Op]]:
@@ -250,5 +269,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 def _described(tensor: Tensor) -> list[str]:
     shape = shape_text(tensor.shape) if tensor.size is None else str(tensor.size)
+    if tensor.is_bounded:
+        shape = f"up to {shape}"
     shape = f"{shape} {dim_order_text(tensor)}".strip()
     return [tensor.dtype or "", shape, "; ".join(map(encoding_text, tensor.encodings))]

@@ -1,7 +1,9 @@
 """A step of the computation."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from torchgraphviz.ir.encoding import Encoding
@@ -202,6 +204,18 @@ def id_order(id: str) -> tuple[int, ...]:
     return tuple(map(int, id[1:].split(".")))
 
 
-def is_final(op: Op) -> bool:
-    """A backend's own op, or one that writes to memory which a runtime has planned."""
-    return op.spec.is_kernel or op.target.endswith((".out", "_out"))
+_LAYER_NUMBER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")
+
+
+def split_at_layer(module: str) -> tuple[str, int | None, str]:
+    """A path around its first number: `layers.`, 3 and `.mlp` for `layers.3.mlp`."""
+    number = _LAYER_NUMBER.search(module)
+    if number is None:
+        return module, None, ""
+    return module[: number.start()], int(number[0]), module[number.end() :]
+
+
+@cache
+def unnumbered(module: str) -> str:
+    """The path without its numbers, since a layer put into a Sequential renames all after it."""
+    return _LAYER_NUMBER.sub("", module)

@@ -199,7 +199,10 @@ def _text(polynomial: _Polynomial) -> str:
         # A leading minus would bind before the division inside the brackets.
         if len(parts) == 1 and term.startswith("(") and (text or number > 0):
             term = term[1:-1]
-        text += (f" {'-' if number < 0 else '+'} " if text else "-" * (number < 0)) + term
+        if text:
+            text += f" - {term}" if number < 0 else f" + {term}"
+        else:
+            text = f"-{term}" if number < 0 else term
         if len(text) > MAX_EXPRESSION_LENGTH:
             raise ValueError
     return text or "0"

@@ -114,6 +114,9 @@ class Tensor:
     starts_unset: bool = False
     """State whose first value the final program does not store."""
 
+    is_bounded: bool = False
+    """Its shape varies, and the .pte holds only the largest."""
+
     @property
     def op_id(self) -> str:
         return self.id.partition(".")[0]
@@ -130,6 +133,10 @@ class Tensor:
     @property
     def stats(self) -> Stats | None:
         return self.values.stats if self.values else None
+
+    def load(self) -> Array | None:
+        """Its stored values, if they are at hand. They must never be written to."""
+        return self.values.load() if self.values else None
 
     @property
     def nbytes(self) -> int | None:

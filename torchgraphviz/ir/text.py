@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from torchgraphviz.ir.dtypes import is_float, storage_bits
 from torchgraphviz.ir.encoding import Encoding
@@ -28,7 +29,10 @@ def shortened(text: str, limit: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Such as `1 op` or `2 biases`."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}es" if noun.endswith(("s", "ch")) else f"{count:,} {noun}s"
 
 
 def bytes_text(count: int) -> str:
@@ -126,3 +130,9 @@ def arguments_text(arguments: Mapping[str, Argument], tensors: Mapping[str, Tens
         ("" if name.isdigit() else f"{name}=") + argument_text(value, tensors)
         for name, value in arguments.items()
     )
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """Such as `a, b, c, d, …`."""
+    first = list(islice(names, most + 1))
+    return ", ".join(first if len(first) <= most else [*first[:most], "…"])

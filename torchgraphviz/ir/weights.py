@@ -1,14 +1,20 @@
-"""What a quantized weight was made from, and how much room it needs."""
+"""Weights: their axes, what they were quantized from, folding a norm in, and the room they need."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from torchgraphviz.ir.dtypes import Array, is_real, storage_bits, widened
+from torchgraphviz.ir.families import PRODUCTS, axes_of
+from torchgraphviz.ir.flow import same_axis
+from torchgraphviz.ir.graph import Graph
+from torchgraphviz.ir.op import Op, Operand
 from torchgraphviz.ir.sizes import element_count
 from torchgraphviz.ir.tensor import Tensor, Values, sample_positions
 
@@ -28,7 +34,7 @@ class FloatOriginals:
         self._signs: dict[object, Array] = {}
 
     def candidates(self, weight: Tensor) -> list[Tensor]:
-        """Those of its shape, and the parts of attention's joined weights that are."""
+        """The floats of its shape, and the parts of attention's joined weights that are."""
         if (shape := weight.shape) not in self._candidates:
             alike = self._floats.get(shape[1:], []) if shape is not None else []
             found = self._candidates[shape] = [tensor for tensor in alike if tensor.shape == shape]
@@ -64,7 +70,7 @@ def _thirds(whole: Tensor, weight: Tensor) -> Iterator[Tensor]:
     total, rows = (element_count((tensor.shape or ())[:1]) or 0 for tensor in (whole, weight))
 
     def load(start: int) -> Array | None:
-        array = whole.values.load() if whole.values else None
+        array = whole.load()
         return None if array is None else array[start : start + rows]
 
     for start in (
@@ -76,7 +82,7 @@ def _thirds(whole: Tensor, weight: Tensor) -> Iterator[Tensor]:
 
 def _signs(tensor: Tensor, zero_low: float = 0, zero_high: float = 0) -> Array:
     """Zeros, which agree with anything, where there is no data."""
-    values = tensor.values.load() if tensor.values else None
+    values = tensor.load()
     if values is None or not values.size:
         return np.zeros(_PROBES, int)
     probes = widened(np.asarray(values.flat[sample_positions(values.size, _PROBES)]))
@@ -85,7 +91,7 @@ def _signs(tensor: Tensor, zero_low: float = 0, zero_high: float = 0) -> Array:
 
 def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
     """Whether samples of the original round to the weight's. None if there is no data."""
-    stored, real = (t.values.load() if t.values else None for t in (weight, original))
+    stored, real = (t.load() for t in (weight, original))
     encoding = weight.encodings[0]
     if stored is None or real is None or encoding.scales is None or encoding.zero_points is None:
         return None
@@ -123,3 +129,80 @@ def packed_bytes(weight: Tensor) -> int | None:
         is_whole = summary.zero_point_min % 1 == summary.zero_point_max % 1 == 0
         size += math.ceil(summary.count * (encoding.bits if is_whole else scale_bits) / 8)
     return size
+
+
+def is_used_weight(tensor: Tensor) -> bool:
+    return tensor.is_stored and not tensor.is_folded and not tensor.is_unused
+
+
+def stored_axis(letter: str, weight: Operand, op: Op, graph: Graph) -> int | None:
+    """The axis of a weight, as it is stored, that has the op's outputs (O) or inputs (I)."""
+    views = [graph.tensor[id] for id in (weight.tensor, *weight.through)]
+    shape = views[-1].shape or ()
+    if weight != op.operand("weight"):
+        # On the left of a matrix product, a weight's outputs are where its inputs would be.
+        letter = "I" if letter == "O" else "O"
+    axes = axes_of(letter, op.spec.weight_layout or "", len(shape))
+    axes = tuple(axis for axis in axes if shape[axis] != 1) or axes[:1]
+    axis = axes[0] if len(axes) == 1 else None
+    for before, after in reversed(list(pairwise(views))):
+        if axis is not None:
+            view = graph.op[after.op_id]
+            axis = same_axis(axis, view, after.shape or (), before.shape or (), backwards=True)
+    return axis
+
+
+def as_rows(weight: Array, op: Op) -> Array:
+    """A layer's weight with a row for each output channel, in which the inputs change fastest."""
+    layout, groups = op.spec.weight_layout or "", op.arguments.get("groups")
+    outputs, inputs = (axes_of(letter, layout, weight.ndim) for letter in "OI")
+    if not outputs or not weight.size:
+        return weight
+    if layout == "IO*" and isinstance(groups, int) and groups > 1 and not len(weight) % groups:
+        # torch stacks the groups of a transposed convolution along its input channels.
+        weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(0, 1)
+        weight = weight.reshape(len(weight), -1, *weight.shape[3:])
+    others = [axis for axis in range(weight.ndim) if axis not in outputs + inputs]
+    channels = math.prod(weight.shape[axis] for axis in outputs)
+    return weight.transpose(*outputs, *others, *inputs).reshape(channels, -1)
+
+
+def norm_after(layer: Op, graph: Graph) -> Op | None:
+    """The batch norm that alone reads a layer's result, and so can be folded into the layer."""
+    if layer.family not in PRODUCTS or not layer.results or layer.results[0] in graph.returned:
+        return None
+    readers = graph.consumers(layer.results[0])
+    return readers[0] if [op.family for op in readers] == ["batch_norm"] else None
+
+
+class FoldedNorm(NamedTuple):
+    """A batch norm as `x * factors + shifts`, with a number of each for each channel."""
+
+    factors: Array
+    shifts: Array
+
+    def weight(self, weight: Array, layer: Op) -> Array | None:
+        """In the layout that the layer has it in. None if it has other channels than the norm."""
+        positions = as_rows(np.arange(weight.size).reshape(weight.shape), layer)
+        if len(positions) != len(self.factors):
+            return None
+        factors = np.empty(weight.size)
+        factors[positions] = self.factors.reshape(-1, *[1] * (positions.ndim - 1))
+        return np.asarray(weight * factors.reshape(weight.shape))
+
+    def bias(self, bias: Array | None) -> Array:
+        return self.shifts if bias is None else np.asarray(bias * self.factors + self.shifts)
+
+
+def folded_norm(norm: Op, graph: Graph) -> FoldedNorm | None:
+    """None if the norm's numbers are not at hand."""
+    given = {}
+    for operand in norm.operands[1:]:
+        if (values := graph.tensor[operand.tensor].load()) is None:
+            return None
+        given[operand.name] = widened(values).astype(float)
+    if "running_var" not in given or "running_mean" not in given:
+        return None
+    epsilon = np.asarray(norm.arguments.get("eps", 1e-5))
+    factors = given.get("weight", 1) / np.sqrt(given["running_var"] + epsilon)
+    return FoldedNorm(factors, given.get("bias", 0) - given["running_mean"] * factors)

@@ -1,6 +1,6 @@
 """Finds and applies fixes: a float model, its quantizer and batches come in, and a `Plan` goes out.
 
-`plan.py` is the plan and its file. `quantizer.py` applies one to a PT2E quantizer
+`changes.py` and `plan.py` are the plan and its file. `quantizer.py` applies one to a PT2E quantizer
 and `configs.py` to a config of `quantize_`. `search.py` tries plans for real, and `cures.py` and
 `allotting.py` propose them. Importing this package does not import torch.
 """

@@ -19,6 +19,7 @@ from torchao.quantization import quantize_
 from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.errors import OptionError
 from torchgraphviz.loading import read
+from torchgraphviz.plans.changes import CONFIG_ACTIONS, PlanChange, allowed_actions, merged
 from torchgraphviz.plans.configs import (
     PlannedConfig,
     changed,
@@ -27,19 +28,19 @@ from torchgraphviz.plans.configs import (
     planned_config,
 )
 from torchgraphviz.plans.goal import Goal
-from torchgraphviz.plans.plan import CONFIG_ACTIONS, PlanChange, allowed_actions, merged
 from torchgraphviz.plans.search import (
     Examples,
     PlanChanges,
     PlanSearch,
     PlanTrial,
     Runner,
-    exported,
+    export_for_batches,
+    quantizer_at_work,
     sharing_copy,
 )
 from torchgraphviz.results.blame import BlamedTensor
 from torchgraphviz.run.blaming.trials import loss_of
-from torchgraphviz.run.model import opened_model
+from torchgraphviz.run.model import open_model
 
 _GROUPS = (256, 128, 64, 32)
 """XNNPACK runs no smaller group."""
@@ -82,7 +83,7 @@ class WeightSearch(PlanSearch):
         super().__init__(model, batches, goal, progress)
         self._uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
         self._sizes: dict[object, int] = {}
-        self._start = opened_model(self.exported((), [self.seen]))
+        self._start = open_model(self.export_under((), [self.seen]))
         self._start_size = packed_size(self._start.graph)
         if self._start_size is None:
             raise OptionError(
@@ -104,12 +105,12 @@ class WeightSearch(PlanSearch):
         added = sum(self._added_bytes(name, configs[name]) for name in self._used)
         return run, (self._start_size or 0) + added, sum(each is None for each in configs.values())
 
-    def exported(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
+    def export_under(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
         batches = [arguments for each in examples for arguments in each.arguments()]
-        return exported(self._module(changes), batches)
+        return export_for_batches(self._module(changes), batches)
 
     def improve(self, start: PlanTrial) -> None:
-        found, losses = self.blamed(self._start, _CONFIRMED), defaultdict[str, float](float)
+        found, losses = self.blame_of(self._start, _CONFIRMED), defaultdict[str, float](float)
         for each in (*found.tensors, *found.others):
             for op in self._start.graph.consumers(each.id)[:1] if each.kind == "weight" else ():
                 losses[op.module] += _loss(each)
@@ -124,19 +125,20 @@ class WeightSearch(PlanSearch):
             self._take_enough_of(list(_steps(options, room, first)))
 
     def _take_enough_of(self, steps: list[PlanChange]) -> None:
-        def tried(count: int) -> PlanTrial:
+        def trial_with(count: int) -> PlanTrial:
             latest = {change.module: change for change in steps[:count]}
-            return self.tried(merged(latest[name] for name in self._layers if name in latest))
+            return self.trial_of(merged(latest[name] for name in self._layers if name in latest))
 
         # If all the steps are enough, halving finds the fewest that are.
         low, high = 0, len(steps)
-        while self.is_enough(tried(high)) and high - low > max(1, high // 20):
+        while self.is_enough(trial_with(high)) and high - low > max(1, high // 20):
             middle = (low + high) // 2
-            low, high = (low, middle) if self.is_enough(tried(middle)) else (middle, high)
+            low, high = (low, middle) if self.is_enough(trial_with(middle)) else (middle, high)
 
     def _module(self, changes: PlanChanges) -> nn.Module:
         module = sharing_copy(self._model)
-        quantize_(module, planned_config(self._config, changes), filter_fn=None)
+        with quantizer_at_work(changes):
+            quantize_(module, planned_config(self._config, changes), filter_fn=None)
         return module
 
     def _options(self, name: str, loss: float) -> list[_Option]:
@@ -165,7 +167,9 @@ class WeightSearch(PlanSearch):
             return 0 if self._uses[id(weight)] > 1 else int(weight.nbytes)
         key = weight.shape, weight.dtype, repr(config)
         if key not in self._sizes:
-            program = exported(_quantized_layer(weight, config), [((weight.detach()[:1],), {})])
+            program = export_for_batches(
+                _quantized_layer(weight, config), [((weight.detach()[:1],), {})]
+            )
             self._sizes[key] = packed_size(read(program)) or 0
         return self._sizes[key]
 

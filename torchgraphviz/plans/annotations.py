@@ -25,13 +25,12 @@ from torchao.quantization.pt2e.quantizer import (
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.families import CONVOLUTIONS, KEEPS_VALUES
+from torchgraphviz.ir.families import HAS_WEIGHTS, KEEPS_VALUES
+from torchgraphviz.plans.changes import PlanChange
 from torchgraphviz.plans.naming import family_of, holds_integers
-from torchgraphviz.plans.plan import PlanChange
 
 Key: TypeAlias = Node | tuple[Node, Node]
 """What has a spec: a node's result, or a node as another reads it."""
-_WEIGHTED = CONVOLUTIONS | {"linear", "prelu", "layer_norm", "group_norm", "rms_norm", "batch_norm"}
 _ARM_MARK = "_arm_annotation_info"
 _OBSERVERS = {"minmax": pt2e.MinMaxObserver, "histogram": pt2e.HistogramObserver}
 _SIGNED_16 = {"dtype": torch.int16, "quant_min": -32767, "quant_max": 32767}
@@ -166,7 +165,7 @@ class Annotations:
 
 def _is_weight(source: Node, reader: Node) -> bool:
     family = family_of(reader)
-    if family in _WEIGHTED:
+    if family in HAS_WEIGHTS:
         return source is not reader.args[0]
     return family in ("matmul", "embedding") and source.op == "get_attr"
 

@@ -13,7 +13,7 @@ from torchao.quantization.quant_api import _is_linear
 from torchao.quantization.transform_module import register_quantize_module_handler
 
 from torchgraphviz.errors import OptionError
-from torchgraphviz.plans.plan import CONFIG_ACTIONS, PlanChange
+from torchgraphviz.plans.changes import CONFIG_ACTIONS, PlanChange
 
 
 @dataclass
@@ -72,7 +72,7 @@ def planned_config(config: Any, changes: Sequence[PlanChange]) -> Any:
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
-    """Those that `quantize_` takes by default."""
+    """The layers that `quantize_` takes by default."""
     return {name: module for name, module in model.named_modules() if _is_linear(module)}
 
 

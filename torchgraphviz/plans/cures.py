@@ -20,11 +20,10 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir import Op
+from torchgraphviz.ir import Encoding, Op
 from torchgraphviz.ir.families import LAYERS
-from torchgraphviz.ir.text import encoding_text
+from torchgraphviz.plans.changes import QUANTIZER_ACTIONS, PlanChange, allowed_actions, merged
 from torchgraphviz.plans.goal import Goal
-from torchgraphviz.plans.plan import QUANTIZER_ACTIONS, PlanChange, allowed_actions, merged
 from torchgraphviz.plans.quantizer import ADDRESS, PlannedQuantizer, backends_of, known_actions
 from torchgraphviz.plans.search import (
     Examples,
@@ -32,12 +31,13 @@ from torchgraphviz.plans.search import (
     PlanSearch,
     PlanTrial,
     Runner,
-    exported,
+    export_for_batches,
+    quantizer_at_work,
 )
 from torchgraphviz.results.blame import BlamedTensor
 from torchgraphviz.run.blaming.causes import MASK_MARGIN
 from torchgraphviz.run.blaming.trials import loss_of
-from torchgraphviz.run.model import Model, opened_model
+from torchgraphviz.run.model import Model, open_model
 from torchgraphviz.run.reference import paired_inputs
 
 _ROUNDS, _CULPRITS = 12, 12
@@ -83,17 +83,17 @@ class QuantizerSearch(PlanSearch):
         float_ops = sum(op.role == "compute" and op.precision == "float" for op in model.graph.ops)
         return run, packed_size(model.graph), float_ops
 
-    def exported(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
+    def export_under(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
         batches = [arguments for each in examples for arguments in each.arguments()]
-        return exported(self._converted(changes).program, batches)
+        return export_for_batches(self._converted(changes).program, batches)
 
     def improve(self, start: PlanTrial) -> None:
         current, chosen = start, list[PlanChange]()
         for _ in range(_ROUNDS):
             model = self._converted(current.changes)
-            culprits = self.blamed(model, _CULPRITS).tensors
+            culprits = self.blame_of(model, _CULPRITS).tensors
             if observer := self._observer_throughout(culprits):
-                trial = self.attempted(_plan([*chosen, observer]))
+                trial = self.trial_if_allowed(_plan([*chosen, observer]))
                 if trial and trial.loss < current.loss * _WORTH_KEEPING:
                     current, chosen = trial, [*chosen, observer]
                     if self.is_enough(current):
@@ -103,8 +103,8 @@ class QuantizerSearch(PlanSearch):
                 return
             together = [change for cure in cures for change in cure]
             # If they are too large together, or one of them is refused, each gets its own try.
-            for cure in [together] if self.attempted(_plan(chosen + together)) else cures:
-                if trial := self.attempted(_plan(chosen + cure)):
+            for cure in [together] if self.trial_if_allowed(_plan(chosen + together)) else cures:
+                if trial := self.trial_if_allowed(_plan(chosen + cure)):
                     current, chosen = trial, chosen + cure
             if self.is_enough(current):
                 return
@@ -116,7 +116,8 @@ class QuantizerSearch(PlanSearch):
             # Quantizers write to the graph and even to constants, so they get a copy of both.
             module = program if isinstance(program, GraphModule) else program.module(False)
             module = copy.deepcopy(module)
-            with _silenced() if is_repeat else contextlib.nullcontext(), torch.no_grad():
+            quiet = _silenced() if is_repeat else contextlib.nullcontext()
+            with quiet, quantizer_at_work(changes), torch.no_grad():
                 quantizer = PlannedQuantizer(self._fresh_quantizer(), changes)
                 prepared = prepare_pt2e(module, quantizer)
                 if any(isinstance(each, HistogramObserver) for each in prepared.modules()):
@@ -129,7 +130,8 @@ class QuantizerSearch(PlanSearch):
                     prepared(*args, **kwargs)
                 for buffer, first_value in state:
                     buffer.copy_(first_value)
-                self._last = changes, opened_model(convert_pt2e(prepared))
+                converted = convert_pt2e(prepared)
+            self._last = changes, open_model(converted)
         return self._last[1]
 
     def _fresh_quantizer(self) -> Any:
@@ -167,7 +169,7 @@ class QuantizerSearch(PlanSearch):
                 break
             untried = (
                 cure
-                for cure in _ladder(culprit, model)
+                for cure in _cures_by_cost(culprit, model)
                 if {change.action for change in cure} <= self._allowed
                 and any(change.bare not in self._offered for change in cure)
             )
@@ -181,9 +183,10 @@ class QuantizerSearch(PlanSearch):
         return light or found
 
 
-def _ladder(culprit: BlamedTensor, model: Model) -> Iterator[list[PlanChange]]:
+def _cures_by_cost(culprit: BlamedTensor, model: Model) -> Iterator[list[PlanChange]]:
     """The cures that suit the cause, the cheapest first."""
-    writers, readers = _ops_around(culprit, model)
+    encoding = model.graph.tensor[culprit.id].encodings[culprit.encoding_index]
+    writers, readers = _ops_around(culprit.ids, encoding, model)
     kind, seen = culprit.cause_kind or "unknown", culprit.histogram
     why = _REASONS.get(kind, kind)
 
@@ -191,7 +194,7 @@ def _ladder(culprit: BlamedTensor, model: Model) -> Iterator[list[PlanChange]]:
         return PlanChange(**op, action=action, why=why, **settings)
 
     ops = writers + readers
-    if culprit.kind == "activation" and "dynamic" not in culprit.encoding and ops:
+    if culprit.kind == "activation" and encoding.scheme != "dynamic" and ops:
         if kind == "clipping":
             yield [change(ops[0], "observer", observer="minmax")]
         if kind in ("mask", "range") and seen and seen.unit == "value" and seen.low < seen.high:
@@ -210,18 +213,20 @@ def _ladder(culprit: BlamedTensor, model: Model) -> Iterator[list[PlanChange]]:
     yield [change(op, "float") for op in ops]
 
 
-def _ops_around(culprit: BlamedTensor, model: Model) -> tuple[list[_Address], list[_Address]]:
-    """The quantized ops that write its tensors, and those that read them.
+def _ops_around(
+    ids: Sequence[str], encoding: Encoding, model: Model
+) -> tuple[list[_Address], list[_Address]]:
+    """The quantized ops that write these tensors under the encoding, and those that read them.
 
     A tensor stays quantized for as long as any of them wants it so.
     """
     graph, writers, readers = model.graph, [], []
-    for id in culprit.ids:
-        if encoding_text(graph.tensor[id].encodings[0]) == culprit.encoding:
-            writers += [] if "dynamic" in culprit.encoding else [graph.producer(id)]
+    for id in ids:
+        if graph.tensor[id].encodings[0] == encoding and encoding.scheme != "dynamic":
+            writers.append(graph.producer(id))
         for op in graph.consumers(id):
-            read = (each.encoding for each in op.operands if each.tensor == id and each.encoding)
-            readers += [op] if culprit.encoding in map(encoding_text, read) else []
+            if any((each.tensor, each.encoding) == (id, encoding) for each in op.operands):
+                readers.append(op)
 
     def addresses(ops: Sequence[Op | None]) -> list[_Address]:
         nodes: list[Any] = [model.assembly.handles.get(op.id) for op in ops if op]

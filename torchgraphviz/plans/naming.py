@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torchgraphviz.dialects import kind_of, spec_of
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.text import counted
-from torchgraphviz.plans.plan import PlanChange
+from torchgraphviz.plans.changes import PlanChange
 from torchgraphviz.readers.raw import module_calls
 
 _WHOLE_MODEL = ("", 0)

@@ -10,8 +10,8 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.plans.annotations import Annotations
+from torchgraphviz.plans.changes import QUANTIZER_ACTIONS, PlanChange
 from torchgraphviz.plans.naming import Names, holds_integers
-from torchgraphviz.plans.plan import QUANTIZER_ACTIONS, PlanChange
 
 ADDRESS = "torchgraphviz_address"
 """The key in a node's `meta` of the fields that name its op. It lasts through conversion."""
@@ -112,7 +112,7 @@ def backends_of(quantizer: Any) -> set[str]:
 
 
 def known_actions(quantizer: Any) -> set[str]:
-    """Those that its backend is known to run. A new scale suits any."""
+    """The actions that its backend is known to run. A new scale suits any."""
     actions, backends = {"observer", "range"}, backends_of(quantizer)
     if backends == {"xnnpack"}:
         return actions | {"dynamic", "float"}

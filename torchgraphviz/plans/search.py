@@ -1,33 +1,36 @@
 """What both searches have in common: trying a plan for real, pruning the best, and proving it."""
 
 import abc
+import contextlib
 import copy
 import math
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir.text import bytes_text, counted, json_number
+from torchgraphviz.plans.changes import PlanChange
 from torchgraphviz.plans.goal import Goal
-from torchgraphviz.plans.plan import Figures, Level, Plan, PlanChange, Proof, checksum
+from torchgraphviz.plans.plan import Figures, Level, Plan, Proof, checksum
 from torchgraphviz.results.blame import Blame
-from torchgraphviz.results.measurement import Metric, OutputMetric
+from torchgraphviz.results.measurement import Metric, OutputMetric, metric_name
 from torchgraphviz.review import verify
 from torchgraphviz.run import blame
 from torchgraphviz.run.blaming.trials import loss_of
-from torchgraphviz.run.isolation import first_line, progress_bar, quietly_exported, snapshot
-from torchgraphviz.run.metrics import OutputComparison, metric_name
-from torchgraphviz.run.model import Model, opened_model
+from torchgraphviz.run.isolation import export_quietly, first_line, progress_bar, snapshot
+from torchgraphviz.run.metrics import OutputComparison
+from torchgraphviz.run.model import Model, open_model
 from torchgraphviz.run.signature import Inputs, is_one_batch
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -54,15 +57,15 @@ class Examples:
         return comparison.metrics()
 
 
-def opened_with_examples(model: object, batches: object) -> tuple[Model, Examples, Examples | None]:
+def open_with_examples(model: object, batches: object) -> tuple[Model, Examples, Examples | None]:
     """The float model, the batches to search with, and every third batch if there are three."""
     if is_one_batch(batches):
         batches = [batches]
     if isinstance(model, nn.Module) and not isinstance(model, torch.fx.GraphModule):
         if not isinstance(batches, Iterable) or not (batches := list(batches)):
             raise OptionError("There are no batches to run. Give a list of argument tuples.")
-        model = exported(sharing_copy(model), list(map(_as_arguments, batches)))
-    opened = opened_model(model)
+        model = export_for_batches(sharing_copy(model), list(map(_as_arguments, batches)))
+    opened = open_model(model)
     if any(tensor.encodings and not tensor.is_weight for tensor in opened.graph.tensors):
         raise OptionError("The model is quantized already. Pass the float model.")
     inputs = [tree_map(snapshot, each) for each in opened.signature.batches(batches)]
@@ -75,17 +78,17 @@ def sharing_copy(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, {id(each): each for each in module.parameters()}).eval()
 
 
-def exported(module: nn.Module, batches: Sequence[Arguments]) -> ExportedProgram:
+def export_for_batches(module: nn.Module, batches: Sequence[Arguments]) -> ExportedProgram:
     """Each size in which the batches differ can vary, up to the largest."""
     tensors = [[leaf for leaf in tree_leaves(each) if isinstance(leaf, Tensor)] for each in batches]
     largest = max(range(len(batches)), key=lambda i: sum(t.numel() for t in tensors[i]))
-    shapes = ShapesCollection()
+    varying = []
     for alike in zip(*tensors, strict=False):
         sizes = enumerate(zip(*(each.shape for each in alike), strict=False))
-        if axes := {axis: Dim.AUTO(max=max(seen)) for axis, seen in sizes if len(set(seen)) > 1}:
-            shapes[alike[largest]] = axes
+        axes = {axis: Dim.AUTO(max=max(seen)) for axis, seen in sizes if len(set(seen)) > 1}
+        varying.append((alike[largest], axes))
     try:
-        return quietly_exported(module, *batches[largest], shapes if len(shapes) else None)
+        return export_quietly(module, *batches[largest], varying)
     except Exception as error:  # tracing runs the module's own code
         raise OptionError(
             f"The model cannot be exported with these batches: {first_line(error)}. Check that "
@@ -133,11 +136,39 @@ class _OutOfTimeError(Exception):
     pass
 
 
+class _RefusedError(TorchGraphvizError):
+    """The user's quantizer does not take a plan."""
+
+
+@contextlib.contextmanager
+def quantizer_at_work(changes: PlanChanges) -> Iterator[None]:
+    """What the quantizer raises under a plan costs only that plan. A bug of ours surfaces."""
+    try:
+        yield
+    except Exception as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not changes or frame.f_globals.get("__name__", "").startswith("torchgraphviz."):
+            raise
+        raise _RefusedError(f"{type(error).__name__}: {first_line(error)}") from error
+
+
+class _Merit(NamedTuple):
+    """Higher is better, and an earlier field counts for more. Costs are negative."""
+
+    fits: bool
+    is_enough: bool
+    size: int = 0
+    float_ops: int = 0
+    dear_changes: int = 0
+    score: float = 0
+    loss: float = 0
+
+
 class PlanSearch(abc.ABC):
     def __init__(self, model: object, batches: object, goal: Goal, progress: bool | None) -> None:
         self.goal, self._progress = goal, progress
         self._guide = "kl" if metric_name(goal.metric) in ("kl", "top1") else "sqnr"
-        self.original, self.seen, self._unseen = opened_with_examples(model, batches)
+        self.original, self.seen, self._unseen = open_with_examples(model, batches)
         self.notes: list[str] = []
         self._trials: dict[PlanChanges, PlanTrial] = {}
         self._best: PlanTrial | None = None
@@ -147,7 +178,7 @@ class PlanSearch(abc.ABC):
         """The model under these changes, its packed size, and how many of its ops are float."""
 
     @abc.abstractmethod
-    def exported(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
+    def export_under(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
         """That model as a program that takes all these batches."""
 
     @abc.abstractmethod
@@ -159,7 +190,7 @@ class PlanSearch(abc.ABC):
             raise OptionError("lower must be a function that takes an ExportedProgram.")
         level: Level = "simulation"
         with progress_bar("Searching", None, "plan", self._progress) as self._bar:
-            start = self.tried(())
+            start = self.trial_of(())
             try:
                 if self.goal.fits(start.size) and not self.is_enough(start):
                     self.improve(start)
@@ -189,7 +220,7 @@ class PlanSearch(abc.ABC):
         is_met = self.goal.fits(trial.size) and self.goal.is_met_by(trial.score)
         return is_met and trial.loss <= (self.aim or math.inf)
 
-    def tried(self, changes: PlanChanges) -> PlanTrial:
+    def trial_of(self, changes: PlanChanges) -> PlanTrial:
         if changes not in self._trials:
             self._check_time()
             run, size, float_ops = self.quantized(changes)
@@ -209,19 +240,16 @@ class PlanSearch(abc.ABC):
             self._bar.update()
         return self._trials[changes]
 
-    def attempted(self, changes: PlanChanges) -> PlanTrial | None:
+    def trial_if_allowed(self, changes: PlanChanges) -> PlanTrial | None:
         """None if the quantizer refuses the plan, or it is too large."""
         try:
-            trial = self.tried(changes)
-        except (_OutOfTimeError, OptionError):
-            raise
-        except Exception as error:  # the quantizer's own code runs here
-            note = f"A plan was passed over, as applying it raised {type(error).__name__}: "
-            self.notes.append(note + f"{first_line(error)}.")
+            trial = self.trial_of(changes)
+        except _RefusedError as refusal:
+            self.notes.append(f"A plan was passed over, as applying it raised {refusal}.")
             return None
         return trial if self.goal.fits(trial.size) else None
 
-    def blamed(self, model: Model, top: int) -> Blame:
+    def blame_of(self, model: Model, top: int) -> Blame:
         self._check_time()
         options = {"metric": self._guide, "top": top, "progress": self._progress}
         found = blame(model, self.seen.inputs, reference=self.original, **options)  # type: ignore[arg-type]
@@ -233,12 +261,15 @@ class PlanSearch(abc.ABC):
         if self._best and time.monotonic() > self.goal.deadline:
             raise _OutOfTimeError
 
-    def _merit(self, trial: PlanTrial) -> tuple[float, ...]:
+    def _merit(self, trial: PlanTrial) -> _Merit:
         """Of the plans that are enough, the smallest is best. Of the others, the most accurate."""
-        if self.is_enough(trial):
-            dear = sum(change.action not in _FREE for change in trial.changes)
-            return True, True, -(trial.size or 0), -trial.float_ops, -dear, -trial.loss
-        return self.goal.fits(trial.size), False, trial.score.goodness, -trial.loss
+        merit = _Merit(self.goal.fits(trial.size), self.is_enough(trial), loss=-trial.loss)
+        if not merit.is_enough:
+            return merit._replace(score=trial.score.goodness)
+        dear = sum(change.action not in _FREE for change in trial.changes)
+        return merit._replace(
+            size=-(trial.size or 0), float_ops=-trial.float_ops, dear_changes=-dear
+        )
 
     def _prune(self) -> None:
         """Drops each change that is not needed, the dearest first. That also measures the rest."""
@@ -247,7 +278,7 @@ class PlanSearch(abc.ABC):
             full = self.best
             for change in reversed(full.changes):
                 # A cheaper plan that is enough becomes the best by being tried.
-                trial = self.attempted(_without(self.best.changes, change))
+                trial = self.trial_if_allowed(_without(self.best.changes, change))
                 if trial and self.goal.target is not None and self._is_as_good(trial, found):
                     self._best = trial
 
@@ -259,8 +290,8 @@ class PlanSearch(abc.ABC):
     def _prove(self, lower: Callable[[Any], object]) -> Level:
         self._check_time()
         self._bar.set_description("Lowering")
-        program = self.exported(self.best.changes, [*filter(None, (self.seen, self._unseen))])
-        level, note = proved(program, lower, (self._unseen or self.seen).inputs)
+        program = self.export_under(self.best.changes, [*filter(None, (self.seen, self._unseen))])
+        level, note = prove_on_runtime(program, lower, (self._unseen or self.seen).inputs)
         self.notes += [note] if note else []
         return level
 
@@ -319,7 +350,7 @@ def _costs(change: PlanChange, trial: PlanTrial, without: PlanTrial) -> Iterator
         yield f"+{bytes_text(trial.size - without.size)}"
 
 
-def proved(
+def prove_on_runtime(
     program: ExportedProgram, lower: Callable[[Any], Any], batches: object
 ) -> tuple[Level, str]:
     """How far the program got, and what stopped it. A failure must not cost the caller the plan."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from torchgraphviz.ir import Array, Op, Ref, Tensor, widened
 from torchgraphviz.ir.dtypes import numpy_dtype
+from torchgraphviz.ir.families import FILLS
 from torchgraphviz.ir.flow import permutation
 from torchgraphviz.ir.sizes import substitute, symbols_in
 from torchgraphviz.quant.evidence import Evidence, first_argument
@@ -139,7 +140,7 @@ def _computed(op: Op, result: Tensor, shape: Sizes, evidence: Evidence, depth: i
         return tiles_of(argument, evidence, depth + 1)
 
     given = op.arguments
-    if op.family in ("full", "zeros", "ones"):
+    if op.family in FILLS:
         fill = {"zeros": 0, "ones": 1}.get(op.family, given.get("fill_value", given.get("s")))
         return uniform(fill, shape) if isinstance(fill, int | float) else None
     if op.family in (*_ARITHMETIC, "neg", "reciprocal") and result.id in evidence.static:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchgraphviz.ir import Argument, Encoding, Graph, Op, Ref, Tensor, Values
-from torchgraphviz.ir.families import REARRANGING, SELECTIONS
+from torchgraphviz.ir.families import FILLS, REARRANGING, SELECTIONS
 from torchgraphviz.ir.op import Annotation, refs_in
 
 _NOT_MUTATING = ("detach_", "requires_grad_")
@@ -113,7 +113,7 @@ class Evidence:
             return False
         source = self.origin(argument)
         tensor, op = self.tensor(source), self.producer(source)
-        if tensor is None or (op and op.family in ("full", "zeros", "ones")):
+        if tensor is None or (op and op.family in FILLS):
             return False
         return tensor.id not in self.static or (op is not None and op.family == "choose_scales")
 

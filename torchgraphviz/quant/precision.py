@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from torchgraphviz.dialects import identified, runs_quantized
-from torchgraphviz.dialects.xnnpack import BACKEND as XNNPACK
+from torchgraphviz.dialects import backend_running, identified
 from torchgraphviz.ir import Graph, Op, Operand, is_float, is_real
 from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, LAYOUT, PRODUCTS, REARRANGING
 from torchgraphviz.ir.flow import fused_next, read_as, written_as
-from torchgraphviz.ir.op import OpRole, Precision, is_final
+from torchgraphviz.ir.op import OpRole, Precision
 
 
 def judged_again(graph: Graph) -> Graph:
@@ -40,7 +39,8 @@ class _Judge:
         """Constants that are computed from a weight whose encoding cannot be read."""
         self._lowered = {scope.method for scope in graph.scopes if scope.kind == "delegate"}
         """Methods in which a backend has fused all that it will."""
-        self._lowered.update(graph.method_of(op) for op in graph.ops if is_final(op))
+        self._lowered.update(graph.method_of(op) for op in graph.ops if op.spec.is_kernel)
+        self._lowered.update(graph.methods if graph.stage != "program" else ())
 
     def precision(self, op: Op) -> Precision:
         found = self._precision(op)
@@ -78,7 +78,11 @@ class _Judge:
         activations = [operand for operand in real if operand not in constants] or constants
         if not all(map(self._is_quantized, activations)):
             return "float"
-        needs_no_scale = op.role != "compute" or not gives_reals or op.family in PRODUCTS
+        # A product of two activations that writes floats lies between its neighbours' Q and DQ.
+        is_layer = op.family in PRODUCTS and (
+            bool(constants) or op.spec.is_kernel or bool(op.spec.scales)
+        )
+        needs_no_scale = op.role != "compute" or not gives_reals or is_layer
         return "quantized" if writes_quantized or needs_no_scale else "float"
 
     def _is_weight_of(self, constant: Operand, op: Op) -> bool:
@@ -99,8 +103,12 @@ class _Judge:
             return False
         if scope.backend and op.role != "compute":
             return False
-        if scope.backend and runs_quantized(scope.backend, op.family):
-            return scope.backend == XNNPACK and self._is_apart_from_its_scales(op)
+        if scope.backend and not op.spec.is_kernel:
+            backend = backend_running(op, self._graph)
+            if backend.quantized_families is None:
+                return False
+            if op.family in backend.quantized_families and op.kind not in backend.float_kinds:
+                return self._is_apart_from_its_scales(op)
         # The tensors as the op takes them, before a DQ is folded away.
         taken = (self._graph.tensor[id] for id in (*op.results, *dict(op.references()).values()))
         return all(is_real(t.dtype) or t.dtype in ("int64", "bool") or not t.shape for t in taken)
@@ -111,8 +119,9 @@ class _Judge:
         A layer is the exception, since its views are pieces of it.
         """
         graph = self._graph
-        if op.family in PRODUCTS or op.spec.is_kernel:
-            return False
+        if op.family in PRODUCTS:
+            # It multiplies two activations only as floats.
+            return not any(graph.tensor[each.tensor].is_static for each in op.factors)
         if any(not each.encoding and read_as(each, graph) for each in op.operands):
             return True
         later = fused_next(op, graph) if any(each.encoding for each in op.operands) else None

@@ -153,7 +153,7 @@ def _unpacked(packed: Tensor, packing: Packing, op: Op, evidence: Evidence) -> T
         columns = input.shape[-1]  # The rest is padding.
 
     def load() -> Array | None:
-        stored = packed.values.load() if packed.values else None
+        stored = packed.load()
         if stored is None or packing.shifts is None:
             return None
         shifts = np.array(packing.shifts, np.uint8)

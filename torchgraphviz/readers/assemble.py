@@ -9,7 +9,7 @@ from typing import Any
 from torchgraphviz.dialects import identify, kind_of, named
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir import Argument, Graph, Op, Output, Ref, Scope, Size, Tensor
-from torchgraphviz.ir.graph import ScopeKind
+from torchgraphviz.ir.graph import GraphStage, ScopeKind
 from torchgraphviz.ir.op import Annotation, refs_in
 from torchgraphviz.ir.sizes import Symbol, substitute, symbols_in
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawValue
@@ -50,11 +50,14 @@ class Assembly:
     """The reader's own node for each id."""
 
 
-def assemble(methods: Mapping[str, RawGraph]) -> Assembly:
+def assemble(methods: Mapping[str, RawGraph], stage: GraphStage = "program") -> Assembly:
     assembler = _Assembler()
     for name, raw in methods.items():
         assembler.add_method(name, raw)
-    return assembler.finish()
+        # Only `to_executorch` gives a program's ops memory of their own.
+        if stage == "program" and any(node.target == "memory.alloc" for node in raw.nodes):
+            stage = "final"
+    return assembler.finish(stage)
 
 
 class _Assembler:
@@ -69,14 +72,14 @@ class _Assembler:
         self._handles: dict[str, object] = {}
         self._model_name = ""
 
-    def finish(self) -> Assembly:
+    def finish(self, stage: GraphStage) -> Assembly:
         parts = tuple(self._ops), tuple(self._tensors), tuple(self._outputs), tuple(self._scopes)
         name = self._model_name or "model"
         # A thin wrapper written for export says less than the model inside it.
         outermost = {op.modules[0].type for op in self._ops if op.modules}
         if len(outermost) == 1 and any(len(op.modules) > 3 for op in self._ops):
             name = f"{outermost.pop()} in {name}"
-        graph = Graph(name, *parts, tuple(self._symbols.values()))
+        graph = Graph(name, *parts, tuple(self._symbols.values()), stage=stage)
         return Assembly(graph, self._annotations, self._spare, self._handles)
 
     def add_method(self, name: str, raw: RawGraph) -> None:
@@ -231,6 +234,7 @@ class _Assembler:
             size=None if value.size is None else self._name_size(value.size),
             values=node.values,
             dim_order=value.dim_order,
+            is_bounded=value.is_bounded,
             starts_unset=node.starts_unset,
         )
 

@@ -27,7 +27,7 @@ _HOLDERS = (
 def read_live(program: Any) -> Assembly:
     is_list = isinstance(program, list | tuple) and len(program) > 0
     if is_list and all(hasattr(item, "GetOpWrapper") for item in program):
-        return assemble({"forward": read_wrappers(program)})
+        return assemble({"forward": read_wrappers(program)}, "wrappers")
     # Without torch loaded, the object cannot be one of torch's.
     if torch := sys.modules.get("torch"):
         from torchgraphviz.readers.fx import read_exported, read_module

@@ -30,6 +30,7 @@ class RawValue(NamedTuple):
     shape: tuple[Size, ...] | None = None
     size: Size | None = None
     dim_order: tuple[int, ...] | None = None
+    is_bounded: bool = False
 
 
 @dataclass(slots=True)

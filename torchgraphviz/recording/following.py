@@ -7,20 +7,89 @@ root to a leaf. A backend's form of one delegate hangs beside the path:
                                                    ↘ qnn, qnn, …
 """
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from torchgraphviz.compare.steps import has_provenance
-from torchgraphviz.ir import Graph, Tensor
-from torchgraphviz.recording.comparing import (
-    Transition,
-    findings_in,
-    matched,
-    named,
-    renamed,
-    transition,
-)
+from torchgraphviz.compare import correspond, ledger_of
+from torchgraphviz.compare.diff import FindingChanges
+from torchgraphviz.compare.encodings import NOT_FOUND
+from torchgraphviz.compare.names import named_after
+from torchgraphviz.compare.pairing import Correspondence
+from torchgraphviz.ir import Finding, Graph, Tensor
+from torchgraphviz.ir.encoding import have_same_scales
+from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Change
 from torchgraphviz.results.lowering import Appearance, Fallback, Lowering, Move, Place, Stage, Track
+
+
+@dataclass(frozen=True)
+class Transition:
+    """What one stage did to one method."""
+
+    earlier: dict[str, str]
+    """By the id of a tensor, the id that it had in the stage before."""
+    moves: list[Change]
+    """Encodings that changed or went, other than as a backend's rules allow."""
+    turned_float: list[str]
+    """Ids of ops."""
+    appeared: list[Finding]
+    gone: list[Finding]
+    """With the ids of the stage before."""
+    not_compared: list[str]
+
+
+def _transition(pairs: Correspondence) -> Transition:
+    # The weights stay as they are during a lowering, and its snapshots do not hold them.
+    ledger = ledger_of(pairs, DEFAULT_TOLERANCE, with_values=False)
+    entries = [entry for entry in ledger.entries if entry.subject == "encoding"]
+    changed = (entry.change for entry in entries if entry.state == "different")
+    encodings = [change for change in changed if change and any(change.encodings)]
+    changes = (entry.change for entry in ledger.entries if entry.change)
+    precisions = [change for change in changes if change.aspect == "precision"]
+    findings = FindingChanges(ledger, encodings + precisions)
+    # A scale that we lost sight of must not pass for one that stayed.
+    lost = [
+        e._replace(reason=NOT_FOUND) for e in entries if e.state == "different" and not e.change
+    ]
+    unseen = [entry for entry in entries if entry.state == "hidden"]
+    ((old_method, new_method),) = pairs.methods
+    return Transition(
+        earlier=ledger.partners(),
+        moves=list(filter(_is_move, encodings)),
+        turned_float=[change.new_id for change in precisions if change.is_fallback],
+        appeared=_findings_in(
+            pairs.new.graph, new_method, (*findings.appeared, *findings.of_new_rules)
+        ),
+        gone=_findings_in(pairs.old.graph, old_method, findings.gone),
+        not_compared=ledger.sentences(entry for entry in lost + unseen if entry.old_id),
+    )
+
+
+def _is_move(change: Change) -> bool:
+    """Not a gained encoding, nor the same scales in another layout or in a wider integer."""
+    old, new = change.encodings
+    if old is None or new is None or not have_same_scales(old, new):
+        return old is not None
+    is_narrower = (new.bits or 0) < (old.bits or 0)
+    return is_narrower or old.is_off != new.is_off
+
+
+def _findings_in(graph: Graph, method: str, findings: tuple[Finding, ...]) -> list[Finding]:
+    return [f for f in findings if not f.id or graph.method_of(graph.tensor[f.id]) == method]
+
+
+def _named(pairs: Correspondence) -> Graph:
+    """A backend's form with the names of its program. It keeps its recorded findings."""
+    named, record = named_after(pairs), pairs.new.graph.record
+    if not record:
+        return named
+    findings = tuple(_renamed(finding, named) for finding in record.findings)
+    return replace(named, record=replace(record, findings=findings))
+
+
+def _renamed(finding: Finding, graph: Graph) -> Finding:
+    tensor = graph.tensor.get(finding.id)
+    return replace(finding, name=tensor.name, module=tensor.module) if tensor else finding
 
 
 class History:
@@ -39,14 +108,14 @@ class History:
             if source.stage not in self.graphs:
                 continue
             old = given or self.graphs[source.stage]
-            methods = "forward" if given else source.method, method
-            found = matched(old, graph, methods)
-            step = transition(found, methods)
+            methods = {"forward" if given else source.method: method}
+            pairs = correspond(old, self.graphs[stage.number], methods)
+            step = _transition(pairs)
             if given:
                 step = _from_whole(step, given, self.graphs[source.stage], source.method)
             self.transitions[Place(stage.number, method)] = step
-            if has_provenance(old) and not has_provenance(graph):
-                self.graphs[stage.number] = named(self.graphs[stage.number], found)
+            if graph.is_backend_form:
+                self.graphs[stage.number] = _named(pairs)
         if stage.kind == "final" and stage.sources:
             name = self.graphs.get(min(stage.sources.values()).stage, graph).name
             self.graphs[stage.number] = replace(self.graphs[stage.number], name=name)
@@ -55,8 +124,21 @@ class History:
         return self.stages[place.stage].sources[place.method] if place in self.transitions else None
 
     def lowerings(self) -> Iterator[Lowering]:
-        for path in self._paths():
-            yield _Follower(self, path).lowering()
+        paths = list(self._paths())
+        lowerings = [
+            _Follower(self, path).lowering() for path in paths if not self._is_aside(path, paths)
+        ]
+        titles = Counter(lowering.title for lowering in lowerings)
+        for lowering in lowerings:
+            ending = f", to {lowering.stages[-1].name}" if titles[lowering.title] > 1 else ""
+            yield replace(lowering, title=lowering.title + ending)
+
+    def _is_aside(self, path: list[Place], paths: list[list[Place]]) -> bool:
+        """Whether it only exports what another path goes on to lower, as to save the program."""
+        steps = {place for place in path if self.stages[place.stage].kind != "exported"} | {path[0]}
+        ends_in_export = self.stages[path[-1].stage].kind == "exported"
+        further = (other for other in paths if self.stages[other[-1].stage].kind != "exported")
+        return ends_in_export and any(steps <= set(other) for other in further)
 
     def _paths(self) -> Iterator[list[Place]]:
         places = [
@@ -149,10 +231,10 @@ class _Follower:
                 track.tensors[number] = tensor
                 self._tracks[number, tensor.id] = track
         recorded = graph.record.findings if graph.record else ()
-        appeared = step.appeared if step else findings_in(graph, place.method, recorded)
+        appeared = step.appeared if step else _findings_in(graph, place.method, recorded)
         for finding in appeared if stage.is_calibrated else ():
             key = finding.rule, finding.severity, self._tracks.get((number, finding.id))
-            known = self._findings.get(key) or Appearance(stage, renamed(finding, graph))
+            known = self._findings.get(key) or Appearance(stage, _renamed(finding, graph))
             self._findings[key] = known._replace(gone_at=None)
         if step is None:
             return

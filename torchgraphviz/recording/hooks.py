@@ -22,6 +22,8 @@ class Hook(NamedTuple):
     name: str
     watcher: Callable[..., w.Watch]
     purpose: str
+    backend: str = ""
+    """The backend whose reasons for refusing an op it hears."""
 
 
 _ORDER = "which stage follows which"
@@ -62,17 +64,17 @@ HOOKS: Mapping[str, Sequence[Hook]] = {
         Hook("Partitioner.__call__", w.partition, "the reasons of every backend"),
     ],
     "executorch.exir.backend.utils": [
-        Hook("WhyNoPartition.__call__", w.refuse, "the reasons of XNNPACK"),
-        Hook("WhyNoPartitionReporter.report_reject", w.refuse, "the reasons of Arm"),
+        Hook("WhyNoPartition.__call__", w.refuse, "the reasons of XNNPACK", "XNNPACK"),
+        Hook("WhyNoPartitionReporter.report_reject", w.refuse, "the reasons of Arm", "Arm"),
     ],
     "executorch.backends.vulkan.partitioner.vulkan_partitioner": [
-        Hook("VulkanSupportedOperators.log_skip", w.refuse, "the reasons of Vulkan"),
+        Hook("VulkanSupportedOperators.log_skip", w.refuse, "the reasons of Vulkan", "Vulkan"),
     ],
     "executorch.backends.arm._passes.arm_pass_manager": [
         Hook("ArmPassManager.transform_to_backend_pipeline", w.arm_passes, "the arm stage"),
     ],
     "executorch.backends.qualcomm.partition.qnn_partitioner": [
-        Hook("QnnOperatorSupport.is_node_supported", w.qnn_support, "the reasons of QNN"),
+        Hook("QnnOperatorSupport.is_node_supported", w.qnn_support, "the reasons of QNN", "QNN"),
     ],
     "executorch.backends.qualcomm.qnn_preprocess": [
         Hook("QnnBackend._build_op_wrappers", w.qnn_wrappers, "the qnn stage"),
@@ -120,6 +122,7 @@ def _install(recorder: Recorder, hook: Hook, module: Any) -> None:
             else:
                 setattr(owner, name, _wrapped(recorder, hook, original))
             _note_state(recorder, module.__name__, hook, "hooked")
+            recorder.heard_backends.add(hook.backend)
         recorder.save()
 
 

@@ -34,7 +34,7 @@ def backend_in(module: str) -> str | None:
 
 @dataclass
 class Refusals:
-    """Those of one method. They hold no node, since a node keeps its whole program alive."""
+    """What backends said of one method. It holds no node, which would keep its program alive."""
 
     asked: dict[str, bool] = field(default_factory=dict)
     """The backends that partitioned it, and for each whether we would have heard a reason."""
@@ -126,6 +126,8 @@ class Recorder:
         """The modules that `quantize_` changed, each with the line of the call."""
         self.delegate_methods: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         """By the fx graph of a delegate, the method that it was cut from."""
+        self.heard_backends: set[str] = set()
+        """The backends whose hook for giving reasons is in place."""
         self._places: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         self._refusals: dict[Place, Refusals] = defaultdict(Refusals)
         self._numbers = itertools.count(1)
@@ -139,11 +141,6 @@ class Recorder:
         if self.is_recording:
             with self._saving:
                 self.journal.save()
-
-    def hears(self, backend: str) -> bool:
-        """Whether the hook through which this backend gives its reasons is in place."""
-        hooks = self.journal.hooks.values()
-        return any(h.purpose == f"the reasons of {backend}" and h.state == "hooked" for h in hooks)
 
     def next_number(self) -> int:
         return next(self._numbers)

@@ -231,7 +231,7 @@ def partition(recorder: Recorder, partitioner: Any, /, exported_program: Any) ->
         return
     known = next(filter(None, (backend_in(c.__module__) for c in type(partitioner).__mro__)), None)
     backend = known or type(partitioner).__name__
-    call.refusals[source].asked[backend] = recorder.hears(backend)
+    call.refusals[source].asked[backend] = backend in recorder.heard_backends
     call.partitioning = source, backend
     try:
         yield

@@ -1,26 +1,19 @@
 """Which quantization decisions hurt the output, and why."""
 
-import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from torchgraphviz.ir.finding import place_text
-from torchgraphviz.ir.graph import aligned
-from torchgraphviz.ir.text import counted, number_text, printable, range_text
-from torchgraphviz.results.measurement import (
-    OutputMetric,
-    Parts,
-    data_text,
-    decibels_text,
-    notebook_html,
-)
+from torchgraphviz.ir.text import counted, listed, number_text, range_text
+from torchgraphviz.results import BRIEF, Printed, Section
+from torchgraphviz.results.measurement import OutputMetric, data_text, decibels_text
 
 CauseKind = Literal[
-    "mismatch", "mask", "clipping", "shared", "range", "outliers", "group", "bits", "unknown"
-]
-_IDS_PRINTED, _NAMES_PRINTED, _ROWS_PRINTED = 8, 3, 10
-_TEXT_WIDTH = 94
+    "invalid", "mismatch", "mask", "clipping", "shared", "range", "outliers", "group", "bits",
+    "unknown",
+]  # fmt: skip
+_IDS_PRINTED, _NAMES_PRINTED = 8, 3
 
 
 @dataclass(frozen=True)
@@ -77,6 +70,8 @@ class BlamedTensor:
     """What was seen, and what the run that tested it gave."""
     cause_kind: CauseKind | None = None
     histogram: Histogram | None = None
+    encoding_index: int = 0
+    """Into the `encodings` of the tensor `id`."""
 
     @property
     def place(self) -> str:
@@ -126,7 +121,7 @@ class Departure:
 
 
 @dataclass(frozen=True, repr=False)
-class Blame:
+class Blame(Printed):
     """All figures compare the program with itself unquantized, other than `against_reference`."""
 
     tensors: tuple[BlamedTensor, ...]
@@ -168,9 +163,9 @@ class Blame:
     def closing(self) -> Iterator[str]:
         """What to say after it."""
         if self.without_listed and self.tensors:
-            listed = f"these {len(self.tensors)}" if len(self.tensors) > 1 else "this one"
+            which = f"these {len(self.tensors)}" if len(self.tensors) > 1 else "this one"
             share = self.explained_share
-            yield f"With {listed} in float: {self.without_listed}." + (
+            yield f"With {which} in float: {self.without_listed}." + (
                 "" if share is None else f" That explains {share:.0%} of the loss."
             )
         if self.others and self.batches:
@@ -183,39 +178,24 @@ class Blame:
             advice = " For weights, give the float model as the reference."
             yield (
                 f"Not ranked: {counted(len(ids), 'tensor')} that stayed quantized throughout "
-                f"({' '.join(ids[:_IDS_PRINTED])}{' …' * (len(ids) > _IDS_PRINTED)})."
+                f"({listed(ids, _IDS_PRINTED)})."
             ) + ("" if self.against_reference else advice)
 
-    def __repr__(self) -> str:
-        before, rows, after = self._parts()
-        lines: list[str] = []
-        # A cause is too long for a column, so it goes below its row.
-        for line, row in zip(aligned([row[:-1] for row in rows]).splitlines(), rows, strict=True):
-            cause = textwrap.indent(textwrap.fill(printable(row[-1]), _TEXT_WIDTH), " " * 6)
-            lines += [line, cause] if cause and lines else [line]
-        blocks = (
-            "\n".join(map(printable, before)),
-            "\n".join(lines),
-            "\n".join(map(printable, after)),
-        )
-        return "\n\n".join(filter(None, blocks))
-
-    def _repr_html_(self) -> str:
-        return notebook_html(*self._parts())
-
-    def _parts(self) -> Parts:
-        """Estimates stand in for what an interruption left unmeasured."""
+    def contents(self, most: int | None) -> Iterator[Section]:
+        """`top` has chosen the entries. Estimates stand in for what an interruption left out."""
         estimated = [] if self.is_complete else [each for each in self.others if each.estimate_text]
         rows = [
             [
                 each.id,
                 each.alone_text or each.estimate_text,
-                ", ".join(each.names[:_NAMES_PRINTED]) + ", …" * (len(each.names) > _NAMES_PRINTED),
+                listed(each.names, _NAMES_PRINTED),
                 "" if each.name.startswith(f"{each.module}.") else each.module,
                 each.cause,
             ]
-            for each in (*self.tensors, *estimated[: max(_ROWS_PRINTED - len(self.tensors), 0)])
+            for each in (*self.tensors, *estimated[: max(BRIEF - len(self.tensors), 0)])
         ]
-        heading = ["id", "output, alone", "tensors", "module", "cause"]
-        before = [str(self.departure)] if self.departure else []
-        return [*before, *self.opening()], [heading, *rows] if rows else [], [*self.closing()]
+        yield Section([*map(str, filter(None, [self.departure])), *self.opening()])
+        if rows:
+            heading = ["id", "output, alone", "tensors", "module", "cause"]
+            yield Section(table=[heading, *rows], has_remarks=True)
+        yield Section([*self.closing()])

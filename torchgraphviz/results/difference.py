@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 
 from torchgraphviz.ir import Encoding, Finding, Graph
 from torchgraphviz.ir.finding import place_text
-from torchgraphviz.ir.text import bytes_text, counted, printable
-from torchgraphviz.results.measurement import OutputMetric, notebook_html
+from torchgraphviz.ir.text import bytes_text, counted, listed
+from torchgraphviz.results import BRIEF, Printed, Section
+from torchgraphviz.results.measurement import OutputMetric
 from torchgraphviz.results.scale_shift import ScaleShift, distance, ratio_text
 
 Outcome = Literal["better", "worse", "same", "mixed", "unknown"]
@@ -18,13 +19,12 @@ _FLOAT_ROUNDING_DB = 90.0
 """Above this, an SQNR tells only in which order floats were added."""
 Aspect = Literal[
     "added", "removed", "op", "arguments", "inputs", "shape", "dtype", "layout",
-    "precision", "backend", "encoding", "scale",
+    "values", "precision", "backend", "encoding", "scale",
 ]  # fmt: skip
 DEFAULT_TOLERANCE = 1e-6
 NO_DELEGATE = "no delegate"
 _GAINS = "Newly quantized or delegated"
 SECTIONS = ("Fallbacks", "Encodings", "Scales", "Structure", _GAINS)
-_PRINTED = 10
 _EXCEPTIONS_PRINTED = 5
 _FINDINGS_OF_A_RULE = 3
 
@@ -100,7 +100,7 @@ class Verdict:
         for outcome in order:
             labels = [self.label(each) for each in self.metrics if each.outcome == outcome]
             parts.append(
-                f"{outcome} by {' and '.join(labels[:2])}{' and more' * (len(labels) > 2)}"
+                f"{outcome} by {' and '.join(labels if len(labels) < 3 else [*labels[:2], 'more'])}"
             )
         text = ", ".join(parts)
         return text[0].upper() + text[1:]
@@ -150,6 +150,11 @@ class Change:
     gist: str = field(default="", repr=False)
     """What it has in common with others of its kind, such as `groups of 32 → 64`."""
 
+    extent: str = field(default="", repr=False)
+    """For other values, how many differ. `old` and `new` are then the first that does."""
+    is_fallback: bool = field(default=False, repr=False)
+    """The op now computes in float, or has left its delegate."""
+
     @property
     def ratio(self) -> float | None:
         """New scale over old, where it moved most. None unless `aspect` is "scale"."""
@@ -177,12 +182,14 @@ class Change:
     @property
     def section(self) -> str:
         if self.aspect in ("precision", "backend"):
-            return "Fallbacks" if self.new in ("float", NO_DELEGATE) else _GAINS
+            return "Fallbacks" if self.is_fallback else _GAINS
         return {"encoding": "Encodings", "scale": "Scales"}.get(self.aspect, "Structure")
 
     @property
     def size_text(self) -> str:
         """Such as `×1.5 in 1 of 64 channels (channel 3)`; empty unless scales or range moved."""
+        if self.extent:
+            return self.extent
         if self.shift is None or (summary := self.shift.new.summary) is None:
             has_moved = self.range_ratio is not None and distance(self.range_ratio) > 1.01
             return f"range {ratio_text(self.range_ratio)}" if has_moved else ""
@@ -194,7 +201,7 @@ class Change:
         noun = "block" if self.shift.new.scheme == "per-block" else "channel"
         worst = self.shift.channels(1)[0].channel
         where = f"in {count:,} of {counted(summary.count, noun)}"
-        return f"{factor} {where} ({'most in ' * (count > 1)}{noun} {worst})"
+        return f"{factor} {where} ({'most in ' if count > 1 else ''}{noun} {worst})"
 
     def __str__(self) -> str:
         place = place_text(self.new_id or self.old_id, self.name, self.module)
@@ -210,11 +217,11 @@ class ChangeGroup:
     """Such as `211 weights: groups of 32 → 64`."""
     changes: tuple[Change, ...]
     notable: tuple[Change, ...]
-    """Those that `text` does not cover, or all of a few. Tensors that share a scale come once."""
+    """The changes that `text` does not cover, or all of a few. A shared scale comes once."""
 
 
 @dataclass(frozen=True, repr=False)
-class Difference:
+class Difference(Printed):
     """True if anything differs. `changed` has structure, then encodings, then scales by ratio."""
 
     added: tuple[Change, ...]
@@ -270,7 +277,8 @@ class Difference:
         if not self:
             scope = "what could be compared" if self.not_compared else "structure or encodings"
             return [f"No differences in {scope}"]
-        return [*serious, *[self.size_text] * is_resized, *self._change_counts(), *minor]
+        size = [self.size_text] if is_resized else []
+        return [*serious, *size, *self._change_counts(), *minor]
 
     @property
     def size_text(self) -> str:
@@ -303,38 +311,25 @@ class Difference:
         others = sum(count for (section, _), count in found.items() if section == "Structure")
         return counts + _counts((others, "other change" if counts else "change", ""))
 
-    def text(self, limit: int | None = None) -> str:
-        """With at most `limit` entries under each heading, or else with every change."""
-        lines = [self.headline, *(self.verdict.notes if self.verdict else ())]
-        sections = {
-            "New findings": _finding_entries(self.new_findings, limit, is_brief=False),
-            "Fixed findings": _finding_entries(self.fixed_findings, limit, is_brief=True),
-            "Changes": [list(_group_lines(group, limit)) for group in self.groups],
+    def contents(self, most: int | None) -> Iterator[Section]:
+        yield Section([self.headline, *(self.verdict.notes if self.verdict else ())])
+        titled = {
+            "New findings": _finding_entries(self.new_findings, most, is_brief=False),
+            "Fixed findings": _finding_entries(self.fixed_findings, most, is_brief=True),
+            "Changes": [list(_group_lines(group, most)) for group in self.groups],
             "Not compared": [[sentence] for sentence in self.not_compared],
         }
-        for title, entries in sections.items():
-            lines += ["", title] if entries else []
-            lines += [f"  {line}" for entry in entries[:limit] for line in entry]
-            if limit is not None and len(entries) > limit:
-                lines.append(f"  {_more(len(entries) - limit)}")
-        return "\n".join(map(printable, lines))
+        for title, entries in titled.items():
+            lines = [line for entry in entries[:most] for line in entry]
+            if most is not None and len(entries) > most:
+                lines.append(_more(len(entries) - most))
+            yield Section(lines, title=title)
 
     def __str__(self) -> str:
-        return self.text(_PRINTED)
+        return self.text(BRIEF)
 
     def __repr__(self) -> str:
         return f"<Difference: {self.headline}>"
-
-    def _repr_html_(self) -> str:
-        opening = [self.headline, *(self.verdict.notes if self.verdict else ())]
-        rows = [("New", text) for text in findings_by_rule(self.new_findings)]
-        rows += [("Fixed", text) for text in findings_by_rule(self.fixed_findings)]
-        for group in self.groups[:_PRINTED]:
-            rows += [("Changed", group.text)]
-            rows += [("", str(change)) for change in group.notable[:_EXCEPTIONS_PRINTED]]
-        closing = [_more(len(self.groups) - _PRINTED)] * (len(self.groups) > _PRINTED)
-        closing += [f"Not compared: {sentence}" for sentence in self.not_compared]
-        return notebook_html(opening, [("", "What"), *rows] if rows else [], closing)
 
 
 def findings_by_rule(findings: Sequence[Finding]) -> list[str]:
@@ -342,7 +337,7 @@ def findings_by_rule(findings: Sequence[Finding]) -> list[str]:
     lines = []
     for (severity, rule), found in _by_rule(findings).items():
         places = [place_text(f.id, f.name, f.module) for f in found if f.id]
-        where = ", ".join(places[:2] + ["…"] * (len(places) > 2))
+        where = listed(places, 2)
         where = f"{counted(len(places), 'tensor')} ({where})" if len(places) > 1 else where
         lines.append(f"{severity}: {rule}: {where or found[0].summary}".rstrip(": "))
     return lines

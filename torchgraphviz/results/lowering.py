@@ -136,7 +136,7 @@ class First(NamedTuple):
     what: str = ""
 
 
-def followed(recording: Recording) -> Iterator[tuple[int, Lowering]]:
+def numbered_lowerings(recording: Recording) -> Iterator[tuple[int, Lowering]]:
     """The lowerings, numbered. A lone export with nothing quantized has nothing to follow."""
     telling = (e for e in recording.lowerings if len(e.stages) > 1 or e.tracks or e.findings)
     return enumerate(telling, 1)
@@ -197,7 +197,7 @@ def source_names(stage: Stage, recording: Recording) -> str:
 
 def summary_lines(recording: Recording) -> Iterator[str]:
     yield f"Recorded {counted(len(recording.stages), 'stage')}. {recording.ending}"
-    for _, lowering in followed(recording):
+    for _, lowering in numbered_lowerings(recording):
         yield f"{lowering.title}: {' → '.join(stage.name for stage in lowering.stages)}"
         for event, stage, what in firsts(lowering):
             if stage:

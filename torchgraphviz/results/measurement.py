@@ -1,19 +1,19 @@
 """What running a program on data showed."""
 
-import html
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from torchgraphviz.ir.graph import aligned
-from torchgraphviz.ir.text import counted, printable, range_text
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.graph import near_matches
+from torchgraphviz.ir.text import counted, range_text
+from torchgraphviz.results import Printed, Section
 
 METRICS = ("sqnr", "kl", "top1")
 Metric: TypeAlias = str | Callable[[Any, Any], Any]
 """One of `METRICS`, or `metric(outputs, reference_outputs)`, which is higher when better."""
 Observer = Literal["moving average", "histogram"]
-_ROWS_PRINTED = 10
 _OUTPUTS_PRINTED = 6
 
 
@@ -80,7 +80,7 @@ class TensorError:
 
 
 @dataclass(frozen=True, repr=False)
-class Measurement:
+class Measurement(Printed):
     """`print` gives the output's metrics and the worst tensors."""
 
     tensors: tuple[TensorError, ...]
@@ -93,7 +93,7 @@ class Measurement:
     """The accumulated error of each float output, quantized or not, given a reference."""
 
     metrics: tuple[OutputMetric, ...] = ()
-    """Those of the chosen `metric` come first, the worst output leading."""
+    """The figures of the chosen `metric` come first, the worst output leading."""
     has_reference: bool = False
     """Without one, `metrics` compare the program with itself, its quantization switched off."""
     weights_not_measured: int = 0
@@ -114,27 +114,18 @@ class Measurement:
         """What `metrics` compare the outputs with."""
         if self.has_reference:
             return "the reference"
-        kept = counted(self.weights_not_measured, "weight")
-        return "the same program unquantized" + f", but for {kept}" * bool(
-            self.weights_not_measured
-        )
+        if count := self.weights_not_measured:
+            return f"the same program unquantized, but for {counted(count, 'weight')}"
+        return "the same program unquantized"
 
-    def text(self, most: int | None = None) -> str:
-        """With the `most` worst tensors, or all of them."""
-        return plain_text(*self._parts(most))
-
-    def __repr__(self) -> str:
-        return self.text(_ROWS_PRINTED)
-
-    def _repr_html_(self) -> str:
-        return notebook_html(*self._parts(_ROWS_PRINTED))
-
-    def _parts(self, most: int | None) -> "Parts":
+    def contents(self, most: int | None) -> Iterator[Section]:
         head = f"{counted(len(self.tensors), 'quantized tensor')}, on {self.data_text}."
         if self.is_random:
             head += " Real data may give very different figures."
-        rows = [_HEADER, *map(_cells, self.tensors[:most])] if self.tensors else []
-        return [head], rows, [*self._left_out(most), *self._metric_lines()]
+        yield Section([head])
+        if self.tensors:
+            yield Section(table=[_HEADER, *map(_cells, self.tensors[:most])])
+        yield Section([*self._left_out(most), *self._metric_lines()])
 
     def _left_out(self, most: int | None) -> Iterator[str]:
         if most is not None and len(self.tensors) > most:
@@ -163,8 +154,6 @@ class Measurement:
             yield f"… and {counted(len(by_output) - _OUTPUTS_PRINTED, 'more output')}"
 
 
-Parts: TypeAlias = tuple[Sequence[str], Sequence[Sequence[str]], Sequence[str]]
-"""Lines, a table whose first row is its heading, and more lines."""
 LOCAL_ERROR_NOTE = (
     "This ranks by local error, which may not reach the output. `blame` ranks by what does."
 )
@@ -183,7 +172,7 @@ _HEADER = (
 
 def data_text(batches: int, is_random: bool) -> str:
     """Such as `8 batches of random data`."""
-    return f"{batches:,} batch{'' if batches == 1 else 'es'}" + " of random data" * is_random
+    return counted(batches, "batch") + (" of random data" if is_random else "")
 
 
 def decibels_text(sqnr: float) -> str:
@@ -204,22 +193,6 @@ def share_text(share: float) -> str:
     return "<0.01%" if 0 < share < 0.00005 else f"{share:.2%}"
 
 
-def plain_text(before: Sequence[str], rows: Sequence[Sequence[str]], after: Sequence[str]) -> str:
-    first, last = ("\n".join(map(printable, lines)) for lines in (before, after))
-    return "\n\n".join(filter(None, [first, aligned(rows), last]))
-
-
-def notebook_html(
-    before: Sequence[str], rows: Sequence[Sequence[str]], after: Sequence[str]
-) -> str:
-    def tagged(tag: str, texts: Sequence[str]) -> str:
-        escaped = (html.escape(printable(text)) for text in texts)
-        return "".join(f'<{tag} style="text-align:left">{text}</{tag}>' for text in escaped)
-
-    body = "".join(f"<tr>{tagged('td' if i else 'th', row)}</tr>" for i, row in enumerate(rows))
-    return f"{tagged('p', before)}<table>{body}</table>{tagged('p', after)}"
-
-
 def _cells(error: TensorError) -> list[str]:
     def text(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
@@ -236,3 +209,15 @@ def _cells(error: TensorError) -> list[str]:
         "" if low is None or high is None else range_text(low, high),
         error.module,
     ]
+
+
+def metric_name(metric: Metric | None) -> str:
+    if callable(metric):
+        name = getattr(metric, "__name__", type(metric).__name__)
+        return "metric()" if name == "<lambda>" else f"{name}()"
+    if metric is not None and metric not in METRICS:
+        raise OptionError(
+            f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}, or pass a function."
+            + near_matches(str(metric), METRICS)
+        )
+    return metric or "sqnr"

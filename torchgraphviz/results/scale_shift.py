@@ -66,7 +66,7 @@ class ScaleShift:
         return min((self.old.qmax or 0) - (self.old.qmin or 0), _MOST_STEPS)
 
     def channels(self, limit: int) -> list[ChannelChange]:
-        """Those that moved most."""
+        """The channels that moved most."""
         if self._movement is None:
             return []
         is_kept = min(limit, self._movement.moved) <= _KEPT_CHANNELS

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 
 from torchgraphviz.ir import Finding
 from torchgraphviz.ir.text import counted, number_text
-from torchgraphviz.results.measurement import Parts, decibels_text, notebook_html, plain_text
-
-_FINDINGS_PRINTED = 10
+from torchgraphviz.results import Printed, Section
+from torchgraphviz.results.measurement import decibels_text
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Tally:
 
 
 @dataclass(frozen=True, repr=False)
-class Verification:
+class Verification(Printed):
     """`print` gives the verdict, the findings, and what could not be checked."""
 
     findings: tuple[Finding, ...]
@@ -61,17 +60,7 @@ class Verification:
         encodings = counted(self.encodings_compared, "encoding")
         return f"{verdict} · compared {encodings} and {counted(self.weights_compared, 'weight')}"
 
-    def text(self, most: int | None = None) -> str:
-        """With the first `most` findings, or all of them."""
-        return plain_text(*self._parts(most))
-
-    def __repr__(self) -> str:
-        return self.text(_FINDINGS_PRINTED)
-
-    def _repr_html_(self) -> str:
-        return notebook_html(*self._parts(_FINDINGS_PRINTED))
-
-    def _parts(self, most: int | None) -> Parts:
+    def contents(self, most: int | None) -> list[Section]:
         lines = [line for finding in self.findings[:most] for line in str(finding).split("\n")]
         if most is not None and len(self.findings) > most:
             lines.append(f"… and {len(self.findings) - most:,} more findings.")
@@ -85,4 +74,8 @@ class Verification:
             for o in self.outputs
         ]
         table = [("on the runtime", "SQNR", "needed", "largest error"), *rows] if rows else []
-        return lines, table, [*(f"not checked: {each}" for each in self.not_checked), self.headline]
+        return [
+            Section(lines),
+            Section(table=table),
+            Section([*(f"not checked: {each}" for each in self.not_checked), self.headline]),
+        ]

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from torchgraphviz.errors import TorchGraphvizError
 from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.measurement import Measurement, Metric
-from torchgraphviz.run.blaming import BlameSearch
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -29,13 +28,13 @@ def extract(
     needs. It shares constant weights with `program`. Loading a `.pt2` path trusts the file.
     """
     require_torch()
-    from torchgraphviz.run.extraction import extracted
+    from torchgraphviz.run.extraction import extract_part
     from torchgraphviz.run.isolation import plain_torch
-    from torchgraphviz.run.model import opened
+    from torchgraphviz.run.model import open_program
 
     cuts = [inputs] if isinstance(inputs, str | int) else list(inputs)
     with plain_torch():
-        return extracted(opened(program), ids, cuts)
+        return extract_part(open_program(program), ids, cuts)
 
 
 def measure(
@@ -77,13 +76,15 @@ def measure_each(
     """As `measure`, for programs that take the same inputs, in one pass over the batches."""
     require_torch()
     from torchgraphviz.run.isolation import plain_torch
-    from torchgraphviz.run.measuring import measured
-    from torchgraphviz.run.model import opened_model
-    from torchgraphviz.run.reference import opened_reference
+    from torchgraphviz.run.measuring import measure_models
+    from torchgraphviz.run.model import open_model
+    from torchgraphviz.run.reference import open_reference
 
     with plain_torch():
-        models = [opened_model(program, method) for program in programs]
-        return measured(models, batches, opened_reference(reference, models[0]), metric, progress)
+        models = [open_model(program, method) for program in programs]
+        return measure_models(
+            models, batches, open_reference(reference, models[0]), metric, progress
+        )
 
 
 def blame(
@@ -109,15 +110,15 @@ def blame(
         progress: Whether to show progress bars. By default, only on a terminal.
     """
     require_torch()
+    from torchgraphviz.run.blaming import BlameSearch
     from torchgraphviz.run.isolation import plain_torch
-    from torchgraphviz.run.model import opened_model
-    from torchgraphviz.run.reference import opened_reference
+    from torchgraphviz.run.model import open_model
+    from torchgraphviz.run.reference import open_reference
 
     with plain_torch():
-        model = opened_model(program, method)
-        return BlameSearch(model, opened_reference(reference, model), metric, top, progress).run(
-            batches
-        )
+        model = open_model(program, method)
+        search = BlameSearch(model, open_reference(reference, model), metric, top, progress)
+        return search.run(batches)
 
 
 def require_torch() -> None:

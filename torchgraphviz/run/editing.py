@@ -16,15 +16,15 @@ from torch import Tensor
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Encoding, Ref
-from torchgraphviz.run.execution import Changes, Replacement, State
+from torchgraphviz.quant.chains import Rounding
+from torchgraphviz.run.execution import Attributes, Changes, Replacement
 from torchgraphviz.run.grids import Grid, fitted_grid, grid_of
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.reference import FloatWeights
 from torchgraphviz.run.roundings import (
     Decision,
-    Rounding,
     carrying_stored_numbers,
-    grouped,
+    decisions_of,
     roundings,
     switchable,
 )
@@ -88,15 +88,15 @@ class EditableModel:
             and not (each.is_simulated and each.written.scheme == "unreadable")
         ]
         usable = [r for r in switchable(applied, graph) if r.source or self.original(r) is not None]
-        self.decisions = grouped(usable, graph)
+        self.decisions = decisions_of(usable, graph)
         switched = {(each.tensor, each.read) for each in usable}
         idle = {(each.tensor, each.read) for each in set(self.roundings) - set(applied)}
-        carriers = carrying_stored_numbers(usable, graph)
+        integer_views = carrying_stored_numbers(usable, graph)
         self.not_switched = tuple(
             tensor.id
             for tensor in graph.tensors
             if graph.method_of(tensor) == model.method
-            and tensor.id not in carriers
+            and tensor.id not in integer_views
             and any(
                 (tensor.id, e) not in switched and (tensor.id, e) not in idle
                 for e in tensor.encodings
@@ -133,7 +133,7 @@ class EditableModel:
                 replacements[id] = _both(added, earlier) if earlier else added
         return Changes(self.model.schedule, replacements)
 
-    def fresh_state(self) -> State:
+    def fresh_state(self) -> Attributes:
         """Fake quantizers stop learning, so that their scales stay those that were read."""
         state = self.model.fresh_state()
         for id in self._calibrated_fakes():

@@ -21,7 +21,7 @@ from torchgraphviz.run.schedule import Instruction, Schedule
 
 Visitor = Callable[[str, Any], object]
 """Gets each id and its value."""
-State = dict[str, Any]
+Attributes = dict[str, Any]
 _Body = Callable[..., Any]
 _Values = Sequence[Any]
 
@@ -73,7 +73,7 @@ class Run:
         self,
         schedule: Schedule,
         inputs: Mapping[str, Any],
-        state: State,
+        state: Attributes,
         changes: Changes,
         visit: Visitor | None = None,
     ) -> None:

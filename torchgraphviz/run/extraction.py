@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import Dim, ExportedProgram
 from torch.export.dynamic_shapes import _IntWrapper
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
@@ -15,7 +15,7 @@ from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Size, Tensor
 from torchgraphviz.run.flattening import ID
-from torchgraphviz.run.isolation import first_line, quietly_exported, snapshot
+from torchgraphviz.run.isolation import export_quietly, first_line, snapshot
 from torchgraphviz.run.model import LiveProgram, Model
 from torchgraphviz.run.random_inputs import example_inputs
 from torchgraphviz.run.schedule import Memory, needed_nodes
@@ -24,7 +24,7 @@ from torchgraphviz.run.signature import Inputs
 Key = str | int
 
 
-def extracted(
+def extract_part(
     source: LiveProgram, keys: Sequence[Key], cut_keys: Sequence[Key], sizes: Sizes | None = None
 ) -> ExportedProgram:
     if not keys:
@@ -153,18 +153,15 @@ def _exported(
     module = GraphModule({name: state[name] for name in model.flat.used_by(graph)}, graph)
 
     def export(use_names: bool) -> ExportedProgram:
-        shapes, leaves = ShapesCollection(), []
+        varying: list[tuple[Any, Any]] = []
         for tensor, example in zip(tensors, examples, strict=True):
             if isinstance(tensor.size, str) and type(example) is int:
-                example = _IntWrapper(example)
-                shapes[example] = Dim.AUTO
-            elif axes := dict(_dynamic_axes(model, tensor, use_names)):
-                shapes[example] = axes
-            leaves.append(example)
+                varying.append((_IntWrapper(example), Dim.AUTO))
+            else:
+                varying.append((example, dict(dynamic_axes(model, tensor, use_names))))
+        leaves = [value for value, _ in varying]
         args, kwargs = (tuple(leaves), {}) if tree is None else tree_unflatten(leaves, tree)
-        dynamic = shapes.dynamic_shapes(module, args, kwargs) if len(shapes) else None
-        plain: Any = (tuple(examples), {}) if tree is None else tree_unflatten(examples, tree)
-        return quietly_exported(module, plain[0], plain[1], dynamic)
+        return export_quietly(module, args, kwargs, varying)
 
     if model.graph.symbols:
         # Named sizes admit no further conditions, which the ops may impose.
@@ -173,7 +170,7 @@ def _exported(
     return export(use_names=False)
 
 
-def _dynamic_axes(model: Model, tensor: Tensor, use_names: bool) -> Iterator[tuple[int, Any]]:
+def dynamic_axes(model: Model, tensor: Tensor, use_names: bool) -> Iterator[tuple[int, Any]]:
     symbols = {s.name: s for s in model.graph.symbols if not s.is_data_dependent}
     for axis, size in enumerate(tensor.shape or ()):
         if isinstance(size, str) and (symbol := symbols.get(size)):

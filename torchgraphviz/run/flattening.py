@@ -6,8 +6,9 @@ again. Branches and loop bodies stay subgraphs, flattened likewise.
 
 import operator
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
@@ -124,7 +125,14 @@ class Flattened:
         if not results or results == (id,):
             return copy
         parts = (into.call_function(operator.getitem, (copy, i)) for i in range(len(results)))
-        return tuple(map(self._named, parts, results))
+        named = tuple(map(self._named, parts, results))
+        # An out variant with a list of results returns nothing. Its readers take what it fills.
+        filled = node.kwargs.get("out")
+        if isinstance(filled, Node):
+            known[filled] = named
+        elif isinstance(filled, list | tuple):
+            known.update(zip(cast(Sequence[Node], filled), named, strict=False))
+        return named
 
     def _inline_call(self, id: str, name: str, args: tuple[Any, ...], into: Graph) -> Any:
         place = next(i for i, value in enumerate(args) if isinstance(value, torch.nn.Module))

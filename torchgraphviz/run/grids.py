@@ -66,6 +66,14 @@ class Grid:
         """Quantizes and dequantizes a tensor of the original shape."""
         return self.real(self.stored(self.split(values))).reshape(self.shape)
 
+    def only(self, kept: Tensor) -> "Grid":
+        """The grid of the split values that are kept, in a row."""
+        scale, zero_point = (
+            each.expand(kept.shape)[kept] if each.ndim else each
+            for each in (self.scale, self.zero_point)
+        )
+        return replace(self, blocks=(int(kept.sum()),), scale=scale, zero_point=zero_point)
+
     def fitted(self, low: Tensor, high: Tensor, is_symmetric: bool) -> "Grid":
         """The same grid with the scales that a min-max observer gives for these ranges."""
         low, high = low.clamp(max=0), high.clamp(min=0)
@@ -108,6 +116,9 @@ def grid_of(encoding: Encoding, values: Tensor, computed: Sequence[Tensor] = ())
     )
     scale = torch.as_tensor(computed[0]).detach().to(values.device, dtype)
     zero_point = torch.as_tensor(computed[1] if len(computed) > 1 else 0).detach().to(scale)
+    if encoding.scheme == "per-channel" and scale.numel() == 1:
+        # An observer that saw no data gives one scale, which torch uses for every channel.
+        scale = scale.flatten().repeat(math.prod(counts))
     if scale.numel() != math.prod(counts) or zero_point.numel() not in (1, scale.numel()):
         return None
     if bool((zero_point == zero_point.flatten()[0]).all()):
@@ -128,7 +139,7 @@ def grid_of(encoding: Encoding, values: Tensor, computed: Sequence[Tensor] = ())
             count, step = size, 1
         # Axes of size 1 are left out, since torch is slower the more axes there are.
         blocks += [each for each in (count, step) if each != 1]
-        spread += [count] * (count != 1) + [1] * (step != 1)
+        spread += [scales for scales, size in ((count, count), (1, step)) if size != 1]
     scale, zero_point = (
         each.reshape(spread) if each.ndim else each for each in (scale, zero_point)
     )

@@ -55,7 +55,9 @@ def named_ids(model: Model, keys: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def recorded(model: Model, inputs: Inputs, ids: Collection[str]) -> tuple[Inputs, dict[str, Any]]:
+def run_keeping(
+    model: Model, inputs: Inputs, ids: Collection[str]
+) -> tuple[Inputs, dict[str, Any]]:
     """The outputs by name, and the values by id. A branch that does not run gives none."""
     values: dict[str, list[Any]] = {}
     outputs = model.run(inputs, visit=keeping(ids, values))

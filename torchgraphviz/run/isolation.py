@@ -4,11 +4,13 @@ import contextlib
 import io
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.export.dynamic_shapes import _IntWrapper
+from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 _GENERATOR_LOCK = threading.RLock()
@@ -45,12 +47,22 @@ class PrivateRandom:
                 torch.set_rng_state(callers)
 
 
-def quietly_exported(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+def export_quietly(
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    varying: Iterable[tuple[Any, Any]],
 ) -> torch.export.ExportedProgram:
-    """On failing, export would print the whole graph so far."""
+    """`varying` pairs inputs with their dynamic axes. A failing export prints its whole graph."""
+    shapes = torch.export.ShapesCollection()
+    for value, axes in varying:
+        if axes:
+            shapes[value] = axes
+    dynamic = shapes.dynamic_shapes(module, args, kwargs) if len(shapes) else None
+    # A size that varies is wrapped only so that the collection can tell it from its equals.
+    args, kwargs = tree_map_only(_IntWrapper, lambda wrapped: wrapped.val, (args, kwargs))
     with PrivateRandom().in_use(), contextlib.redirect_stderr(io.StringIO()):
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
 
 
 def snapshot(value: Any) -> Any:

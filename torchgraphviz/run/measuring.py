@@ -3,27 +3,26 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torchgraphviz.ir import Tensor, id_order
+from torchgraphviz.ir.sharing import maskable
 from torchgraphviz.results.measurement import Measurement, Metric, TensorError
 from torchgraphviz.run.editing import EditableModel, Rounded
-from torchgraphviz.run.grids import Grid, as_tensor, grid_of
+from torchgraphviz.run.grids import as_tensor, grid_of
 from torchgraphviz.run.inspecting import keeping
 from torchgraphviz.run.isolation import progress_bar
 from torchgraphviz.run.metrics import OutputComparison
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.random_inputs import RandomBatches
-from torchgraphviz.run.reference import compared, paired_inputs
-from torchgraphviz.run.roundings import UNBOUNDED, activation_bounds, maskable
+from torchgraphviz.run.reference import match_reference, paired_inputs
 from torchgraphviz.run.signature import Inputs, batch_count
-from torchgraphviz.run.tallies import MASKED, ErrorSums, decibels, widen
+from torchgraphviz.run.tallies import ErrorSums, decibels, widen
 
 
-def measured(
+def measure_models(
     models: Sequence[Model],
     batches: object,
     reference: Model | None,
@@ -52,7 +51,7 @@ def measured(
 class _Meter:
     def __init__(self, model: Model, reference: Model | None, metric: Metric | None) -> None:
         self._model, self._has_reference, graph = model, reference is not None, model.graph
-        partners, self._floats = compared(model, reference)
+        partners, self._floats = match_reference(model, reference)
         editable = EditableModel(model, self._floats)
         self._tensors = [
             t for t in graph.tensors if t.encodings and graph.method_of(t) == model.method
@@ -61,7 +60,7 @@ class _Meter:
             t.id: partners[t.id] for t in self._tensors if t.id in partners and not t.is_stored
         }
         self._maskable = maskable(graph)
-        self._tallies: dict[tuple[str, int], ErrorSums] = defaultdict(ErrorSums)
+        self._sums: dict[tuple[str, int], ErrorSums] = {}
         # A tensor may be quantized for each of its readers in the same way; the first counts.
         firsts = {
             (r.tensor, r.read): r for r in reversed(editable.roundings) if r.source or r.restored
@@ -93,7 +92,7 @@ class _Meter:
 
     def result(self, is_random: bool) -> Measurement:
         rows = [
-            _row(tensor, index, self._tally(tensor, index))
+            _row(tensor, index, self._sums_of(tensor, index))
             for tensor in self._tensors
             for index in range(len(tensor.encodings))
         ]
@@ -122,7 +121,7 @@ class _Meter:
     def _count(self, rounded: Rounded) -> None:
         tensor = self._model.graph.tensor[rounded.rounding.tensor]
         key = tensor.id, tensor.encodings.index(rounded.rounding.read)
-        if not rounded.is_first or (tensor.is_static and key in self._tallies):
+        if not rounded.is_first or (tensor.is_static and key in self._sums):
             return
         if tensor.is_stored and tensor.role != "state":
             truth = self._floats.in_reference(tensor)
@@ -138,107 +137,51 @@ class _Meter:
         if not has_grids or rounded.rounding.written.is_off:
             written = read = None
         is_known = has_grids or (rounded.rounding.restored and not rounded.rounding.is_simulated)
+        if key not in self._sums:
+            self._sums[key] = ErrorSums(tensor.id, self._model.graph, tensor.id in self._maskable)
         if is_known:
-            self._add(
-                self._tallies[key],
-                tensor.id,
-                rounded.values,
-                rounded.restored,
-                truth,
-                written,
-                read,
-            )
+            self._sums[key].add(rounded.values, rounded.restored, written, read, truth)
         else:
-            self._tallies[key].extremes.add(rounded.values)
+            self._sums[key].extremes.add(rounded.values)
 
-    def _add(
-        self,
-        tally: ErrorSums,
-        id: str,
-        values: torch.Tensor,
-        restored: torch.Tensor,
-        truth: torch.Tensor | None,
-        written: Grid | None,
-        read: Grid | None,
-    ) -> None:
-        shape = written.blocks if written else values.shape
-        values, restored = values.reshape(shape), restored.reshape(shape)
-        truth = None if truth is None else widen(truth).to(values.device).reshape(shape)
-        if id in self._maskable and not (kept := ~(values < MASKED)).all():
-            if not kept.any():
-                return
-            values, restored, truth = (
-                values[kept],
-                restored[kept],
-                None if truth is None else truth[kept],
-            )
-            written, read = (grid and _only(grid, kept) for grid in (written, read))
-        if id in self._maskable and truth is not None:
-            # An earlier tensor may have clipped the mask, and has been counted without it too.
-            truth = torch.where(truth < MASKED, values, truth)
-        tally.extremes.add(values)
-        if written and (bounds := activation_bounds(self._model.graph, id)) != UNBOUNDED:
-            values, truth = (
-                written.within(values, bounds),
-                None if truth is None else written.within(truth, bounds),
-            )
-        if written and read:
-            tally.add(values, restored, written, read)
-        else:
-            tally.local.compare(values, restored)
-        if truth is not None:
-            tally.total.compare(truth, restored)
-
-    def _tally(self, weight: Tensor, index: int) -> ErrorSums:
+    def _sums_of(self, tensor: Tensor, index: int) -> ErrorSums:
         """A weight that no op was seen to dequantize is dequantized as its encoding says."""
-        tally = self._tallies.get((weight.id, index))
-        if tally or not weight.is_stored or weight.role == "state":
-            return tally or ErrorSums()
-        tally, array = ErrorSums(), weight.values.load() if weight.values else None
-        stored = None if array is None else as_tensor(array)
-        grid = (
-            None
-            if stored is None or not stored.numel()
-            else grid_of(weight.encodings[index], stored)
-        )
-        if stored is None or grid is None:
-            return tally
+        if (tensor.id, index) in self._sums:
+            return self._sums[tensor.id, index]
+        sums = ErrorSums(tensor.id, self._model.graph, tensor.id in self._maskable)
+        array = tensor.load() if tensor.is_stored and tensor.role != "state" else None
+        if array is None or not array.size:
+            return sums
+        stored = as_tensor(array)
+        if (grid := grid_of(tensor.encodings[index], stored)) is None:
+            return sums
         restored = grid.real(grid.split(stored).to(grid.scale.dtype))
-        if (values := self._floats.of(weight)) is None:
-            tally.extremes.add(restored)
-            tally.add_levels(grid, restored)
+        if (values := self._floats.of(tensor)) is None:
+            sums.extremes.add(restored)
+            sums.add_levels(grid, restored)
         else:
-            truth = self._floats.in_reference(weight)
-            self._add(tally, weight.id, widen(values), restored, truth, grid, grid)
-        return tally
+            sums.add(widen(values), restored, grid, grid, self._floats.in_reference(tensor))
+        return sums
 
 
-def _only(grid: Grid, kept: torch.Tensor) -> Grid:
-    scale, zero_point = (
-        each.expand(kept.shape)[kept] if each.ndim else each
-        for each in (grid.scale, grid.zero_point)
-    )
-    return replace(grid, blocks=(int(kept.sum()),), scale=scale, zero_point=zero_point)
-
-
-def _row(tensor: Tensor, index: int, tally: ErrorSums) -> TensorError:
-    count, steps = tally.local.count, tally.squared_steps
+def _row(tensor: Tensor, index: int, sums: ErrorSums) -> TensorError:
+    count, steps = sums.local.count, sums.squared_steps
     return TensorError(
         id=tensor.id,
         name=tensor.name,
         module=tensor.module,
-        local_sqnr_db=tally.local.decibels,
-        total_sqnr_db=tally.total.decibels,
+        local_sqnr_db=sums.local.decibels,
+        total_sqnr_db=sums.total.decibels,
         rmse_over_scale=None if steps is None else math.sqrt(steps / count),
-        clipped_share=None if tally.clipped is None else tally.clipped / count,
-        levels_used=None if tally.levels is None else int(tally.levels.count_nonzero()),
-        observed_min=tally.extremes.low,
-        observed_max=tally.extremes.high,
+        clipped_share=None if sums.clipped is None else sums.clipped / count,
+        levels_used=None if sums.levels is None else int(sums.levels.count_nonzero()),
+        observed_min=sums.extremes.low,
+        observed_max=sums.extremes.high,
         encoding_index=index,
         clipping_sqnr_db=None
-        if tally.clipped is None
-        else decibels(tally.local.signal, tally.clipping_noise),
-        range_cut_by=tally.extremes.cut_by(tally.grid) if tally.clipped and tally.grid else None,
+        if sums.clipped is None
+        else decibels(sums.local.signal, sums.clipping_noise),
+        range_cut_by=sums.extremes.cut_by(sums.grid) if sums.clipped and sums.grid else None,
     )
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph, Output
 from torchgraphviz.ir.families import LAYOUT
-from torchgraphviz.ir.graph import near_matches
-from torchgraphviz.results.measurement import METRICS, Metric, OutputMetric
+from torchgraphviz.results.measurement import METRICS, Metric, OutputMetric, metric_name
 from torchgraphviz.run.grids import grid_of
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model
@@ -72,7 +71,7 @@ class OutputComparison:
                 self._mean("top1", described.name).add(output.flatten() == truth.flatten())
 
     def metrics(self) -> tuple[OutputMetric, ...]:
-        """Those of the chosen metric first, and within each metric the worst output first."""
+        """The chosen metric first, and within each metric the worst output first."""
         found = [
             OutputMetric("sqnr", output.name, ratio.decibels, ratio.count)
             for output, ratio in zip(self._model.outputs, self.ratios, strict=True)
@@ -106,18 +105,6 @@ class OutputComparison:
                 "Return the mean over the batch."
             ) from None
         self._mean(self.name, "").add(torch.tensor(value, dtype=torch.float64))
-
-
-def metric_name(metric: Metric | None) -> str:
-    if callable(metric):
-        name = getattr(metric, "__name__", type(metric).__name__)
-        return "metric()" if name == "<lambda>" else f"{name}()"
-    if metric is not None and metric not in METRICS:
-        raise OptionError(
-            f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}, or pass a function."
-            + near_matches(str(metric), METRICS)
-        )
-    return metric or "sqnr"
 
 
 def are_probabilities(scores: Tensor) -> bool:
@@ -160,7 +147,7 @@ def _score_outputs(model: Model, is_asked: bool) -> list[int]:
     if len(found) > 1:
         # The keys and values that a decoder returns may come straight from linear layers too.
         found = [p for p in found if p == found[0] or "logits" in model.outputs[p].name]
-    return found or [0] * is_asked
+    return [0] if is_asked and not found else found
 
 
 def _is_score(output: Output, graph: Graph) -> bool:

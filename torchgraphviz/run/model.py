@@ -25,7 +25,7 @@ from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.fx import read_exported
 from torchgraphviz.readers.live import methods_of, read_live
 from torchgraphviz.readers.pt2 import weights_without_data
-from torchgraphviz.run.execution import Changes, Run, State, Visitor, described
+from torchgraphviz.run.execution import Attributes, Changes, Run, Visitor, described
 from torchgraphviz.run.flattening import Flattened
 from torchgraphviz.run.isolation import first_line
 from torchgraphviz.run.schedule import Schedule
@@ -57,7 +57,7 @@ class LiveProgram:
     facts: tuple[Fact, ...]
 
 
-def opened(program: object) -> LiveProgram:
+def open_program(program: object) -> LiveProgram:
     if isinstance(program, Graph):
         raise UnsupportedProgramError(f"A Graph describes a program and cannot run. {_CURE}")
     if isinstance(program, str | os.PathLike):
@@ -177,7 +177,7 @@ class Model:
             out for out in self.graph.outputs if out.role == "output" and out.scope == self.method
         ]
 
-    def fresh_state(self) -> State:
+    def fresh_state(self) -> Attributes:
         """The attributes, with a copy of each that running could change."""
         state, copies = dict(self.flat.attributes), dict[int, Any]()
         for target in self.schedule.written_attributes:
@@ -190,7 +190,7 @@ class Model:
         self,
         inputs: Mapping[str, Any],
         *,
-        state: State | None = None,
+        state: Attributes | None = None,
         changes: Changes | None = None,
         visit: Visitor | None = None,
     ) -> Run:
@@ -235,7 +235,8 @@ class Model:
         """The scopes of these kinds around a tensor, from the inside out."""
         scope, found = self.graph.scope[self.graph.tensor[id].scope], []
         while scope.parent:
-            found += [scope.name] * (scope.kind in kinds)
+            if scope.kind in kinds:
+                found.append(scope.name)
             scope = self.graph.scope[scope.parent]
         return found
 
@@ -255,9 +256,9 @@ class Model:
 
 
 @collector_paused()
-def opened_model(program: object, method: str | None = None) -> Model:
+def open_model(program: object, method: str | None = None) -> Model:
     """The commands open their models first, to learn what inputs to read or draw."""
-    return program if isinstance(program, Model) else Model(opened(program), method)
+    return program if isinstance(program, Model) else Model(open_program(program), method)
 
 
 def _chosen(method: str | None, names: list[str]) -> str:

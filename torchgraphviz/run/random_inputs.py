@@ -11,7 +11,7 @@ import torch
 from torchgraphviz.errors import OptionError, UnsupportedProgramError
 from torchgraphviz.ir import Graph, Op, Ref, Size, Tensor
 from torchgraphviz.ir.dtypes import full_range, is_narrow
-from torchgraphviz.ir.families import LAYOUT
+from torchgraphviz.ir.families import KEEPS_INDICES
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.sizes import substitute, symbols_in
 from torchgraphviz.quant.evidence import first_argument
@@ -20,7 +20,6 @@ from torchgraphviz.run.model import Model
 from torchgraphviz.run.signature import Inputs
 
 Range = tuple[float, float]
-_KEEP_INDICES = LAYOUT | {"concat", "repeat", "flip", "roll"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class RandomBatches:
 
 
 def example_inputs(model: Model) -> Inputs:
-    """Those that the program was exported with, or random ones if it no longer has them."""
+    """The inputs that the program was exported with, or random ones if it has lost them."""
     if given := getattr(model.program, "example_inputs", None):
         named = dict(zip(model.signature.parameter_names, given[0], strict=False))
         with contextlib.suppress(OptionError):
@@ -135,7 +134,7 @@ def _index_limits(graph: Graph, values: Mapping[str, int]) -> dict[str, int]:
                     limits[id] = min(limits.get(id, count - added), count - added)
         other = op.arguments.get("other")
         shift = other if op.family == "add" and isinstance(other, int) else None
-        if op.family in _KEEP_INDICES or shift is not None:
+        if op.family in KEEPS_INDICES or shift is not None:
             read = [id for name, id in op.references() if name not in ("other", "size")]
             found = {
                 id: n + (shift or 0) for each in read for id, n in origins.get(each, {}).items()

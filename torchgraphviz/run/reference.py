@@ -5,23 +5,26 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchgraphviz.compare.correspondence import Correspondence, Link
-from torchgraphviz.compare.values import match_values
+from torchgraphviz.compare.equal_values import match_values
+from torchgraphviz.compare.pairing import Correspondence
 from torchgraphviz.errors import OptionError, TorchGraphvizWarning
-from torchgraphviz.ir import Op, Ref, Tensor, is_real
+from torchgraphviz.ir import Graph, Op, Tensor, is_real
 from torchgraphviz.ir.families import REARRANGING, SELECTIONS
-from torchgraphviz.ir.weights import FloatOriginals
+from torchgraphviz.ir.weights import FloatOriginals, folded_norm
 from torchgraphviz.loading import collector_paused
+from torchgraphviz.readers.fx_types import array_of
+from torchgraphviz.run.extraction import dynamic_axes
 from torchgraphviz.run.flattening import ID
 from torchgraphviz.run.grids import as_tensor
-from torchgraphviz.run.isolation import first_line, quietly_exported
-from torchgraphviz.run.model import Model, opened
+from torchgraphviz.run.isolation import export_quietly, first_line
+from torchgraphviz.run.model import Model, open_program
 from torchgraphviz.run.random_inputs import example_inputs
 from torchgraphviz.run.signature import Inputs
+from torchgraphviz.run.tallies import widen
 
 _DIFFER_IN_TRAINING = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
 
@@ -62,8 +65,8 @@ class FloatWeights:
         values = _floats(next(fitting, None), self._reference)
         for op in self._model.graph.consumers(weight.id)[:1]:
             link = self._matches.new.link.get(op.id)
-            if norm := _absorbed_norm(link):
-                return _folded(values, weight, op, norm, self._reference)
+            if link and link.norm:
+                return _folded(values, weight, link.old.op, link.norm, self._reference.graph)
             if values is None and link and weight.shape == ():
                 return _literal(weight, op, link.old.op)
         return values
@@ -76,13 +79,6 @@ def _literal(weight: Tensor, op: Op, original: Op) -> torch.Tensor | None:
     return torch.tensor(float(number)) if isinstance(number, int | float) else None
 
 
-def _absorbed_norm(link: Link | None) -> Op | None:
-    """The reference's batch norm, if the layer before it has taken it in."""
-    if link is None or any(op.family == "batch_norm" for op in link.new.ops):
-        return None
-    return next((op for op in link.old.ops[1:] if op.family == "batch_norm"), None)
-
-
 def _floats(tensor: Tensor | None, model: Model) -> torch.Tensor | None:
     if tensor is None or not is_real(tensor.dtype) or (tensor.values and tensor.values.subclass):
         return None
@@ -90,7 +86,7 @@ def _floats(tensor: Tensor | None, model: Model) -> torch.Tensor | None:
     if node is not None and (tensor.is_stored or tensor.is_static):
         values = _computed(node, model, {})
         return values.detach() if isinstance(values, torch.Tensor) else None
-    array = tensor.values.load() if tensor.values else None
+    array = tensor.load()
     return None if array is None else as_tensor(array)
 
 
@@ -123,43 +119,27 @@ def _is_pure(node: Node, model: Model) -> bool:
 
 
 def _folded(
-    values: torch.Tensor | None, weight: Tensor, op: Op, norm: Op, reference: Model
+    values: torch.Tensor | None, weight: Tensor, layer: Op, norm: Op, graph: Graph
 ) -> torch.Tensor | None:
     """The reference's weight or bias, with the batch norm after it folded in."""
-
-    def given(name: str) -> torch.Tensor | None:
-        argument = norm.arguments.get(name)
-        return (
-            _floats(reference.graph.tensor[argument.id], reference)
-            if isinstance(argument, Ref)
-            else None
-        )
-
-    mean, variance, gain, shift = map(given, ("running_mean", "running_var", "weight", "bias"))
-    epsilon, shape = norm.arguments.get("eps", 1e-5), weight.shape or ()
-    if mean is None or variance is None or not isinstance(epsilon, float):
+    if (folded := folded_norm(norm, graph)) is None:
         return None
-    factor = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
-    if shape == tuple(factor.shape):
-        return ((0 if values is None else values) - mean) * factor + (0 if shift is None else shift)
-    if values is None:
-        return None
-    if op.family == "transposed_convolution":
-        groups = len(factor) // values.shape[1]
-        grouped = values.reshape(groups, -1, values.shape[1], values[0, 0].numel())
-        return (grouped * factor.reshape(groups, 1, -1, 1)).reshape(values.shape)
-    fits = len(values) == len(factor)
-    return values * factor.reshape(-1, *[1] * (values.ndim - 1)) if fits else None
+    array = None if values is None else array_of(widen(values))
+    if weight.shape == folded.factors.shape:
+        array = folded.bias(array)
+    elif array is not None:
+        array = folded.weight(array, layer)
+    return None if array is None else as_tensor(array).float()
 
 
-def opened_reference(reference: object, model: Model) -> Model | None:
+def open_reference(reference: object, model: Model) -> Model | None:
     """An `nn.Module` is exported first, with the inputs and dynamic sizes of `model`."""
     if reference is None or isinstance(reference, Model):
         return reference
     if isinstance(reference, torch.nn.Module) and not isinstance(reference, torch.fx.GraphModule):
         reference = _exported(reference, model)
     with collector_paused():
-        source = opened(reference)
+        source = open_program(reference)
         return Model(source, model.method if model.method in source.methods else None)
 
 
@@ -177,7 +157,9 @@ def paired_inputs(model: Model, other: Model, role: str) -> Callable[[Inputs], I
 
 
 @collector_paused()
-def compared(model: Model, reference: Model | None) -> tuple[Mapping[str, str], FloatWeights]:
+def match_reference(
+    model: Model, reference: Model | None
+) -> tuple[Mapping[str, str], FloatWeights]:
     """For each id, that of the same values in the reference; and the weights' float values."""
     if reference is None:
         return {}, FloatWeights(model, None, None)
@@ -217,14 +199,11 @@ def _exported(module: torch.nn.Module, model: Model) -> ExportedProgram:
             TorchGraphvizWarning,
             stacklevel=2,
         )
-    inputs, shapes = example_inputs(model), ShapesCollection()
-    for name, value in inputs.items():
-        sizes = enumerate(model.signature.inputs[name].shape or ())
-        if axes := {axis: Dim.AUTO for axis, size in sizes if isinstance(size, str)}:
-            shapes[value] = axes
+    inputs = example_inputs(model)
+    axes = (dict(dynamic_axes(model, t, use_names=False)) for t in model.signature.inputs.values())
     args, kwargs = model.signature.as_arguments(inputs.values())
     try:
-        return quietly_exported(module, args, kwargs, shapes if len(shapes) else None)
+        return export_quietly(module, args, kwargs, zip(inputs.values(), axes, strict=True))
     except Exception as error:  # tracing runs the module's own code
         raise OptionError(
             f"The reference cannot be exported with the program's inputs ({model.signature}): "

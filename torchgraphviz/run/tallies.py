@@ -2,24 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchgraphviz.ir import is_float
+from torchgraphviz.ir import Graph, is_float
+from torchgraphviz.ir.families import LAYOUT, MASKING
+from torchgraphviz.ir.flow import made_by
 from torchgraphviz.results.measurement import Observer
 from torchgraphviz.run.grids import Grid
+from torchgraphviz.run.roundings import UNBOUNDED, activation_bounds
 
-MASKED = -9000.0
+_MASKED = -9000.0
 """Masks are -1e4, -1e9, the lowest float or -inf, with a score added."""
+_LEFT_OUT_BY_SOFTMAX = 64
+"""A score this far below the best of its row has no weight, as under a mask such as -100."""
 _MOST_LEVELS = 1 << 16
 CHUNK_ELEMENTS = 1 << 17
 _AVERAGING = 0.01
 """The weight that torch's moving-average observers give to each new batch."""
 _HISTOGRAM_BINS = 2048
-"""Those of torch's HistogramObserver."""
+"""The bins of torch's HistogramObserver."""
 
 
 def widen(values: Tensor) -> Tensor:
@@ -119,22 +124,73 @@ class Extremes:
         return "histogram" if bins > 1 and abs(bins - round(bins)) < 0.002 else None
 
 
-@dataclass
 class ErrorSums:
-    """Everything about one tensor under one encoding."""
+    """The error of one tensor under one encoding. `measure` and `blame` both add it up here.
 
-    local: Ratio = field(default_factory=Ratio)
-    total: Ratio = field(default_factory=Ratio)
-    extremes: Extremes = field(default_factory=Extremes)
-    squared_steps: float | None = None
-    clipped: int | None = None
-    clipping_noise: float = 0.0
-    levels: Tensor | None = None
-    """How often each stored number came up."""
-    grid: Grid | None = None
-    """Kept only if it has a single scale."""
+    Left out are masked values, and what an activation after the tensor removes anyway.
+    """
 
-    def add(self, values: Tensor, restored: Tensor, written: Grid, read: Grid) -> None:
+    def __init__(self, id: str, graph: Graph, is_maskable: bool = False) -> None:
+        self._is_maskable = is_maskable
+        self._adds_mask = is_maskable and made_by(id, graph, MASKING, through=LAYOUT)
+        self.bounds = activation_bounds(graph, id)
+        self.local, self.total, self.extremes = Ratio(), Ratio(), Extremes()
+        self.squared_steps: float | None = None
+        self.clipped: int | None = None
+        self.clipping_noise = 0.0
+        self.levels: Tensor | None = None
+        """How often each stored number came up."""
+        self.grid: Grid | None = None
+        """Kept only if it has a single scale."""
+
+    def mask_in(self, values: Tensor) -> Tensor | None:
+        """Which of the values, in the tensor's own shape, are a mask's. None if none is."""
+        if not self._is_maskable or not values.ndim:
+            return None
+        is_mask = values < _MASKED
+        if self._adds_mask:
+            is_mask |= values < values.amax(-1, keepdim=True) - _LEFT_OUT_BY_SOFTMAX
+        return is_mask if is_mask.any() else None
+
+    def add(
+        self,
+        values: Tensor,
+        restored: Tensor,
+        written: Grid | None,
+        read: Grid | None = None,
+        truth: Tensor | None = None,
+    ) -> None:
+        """`truth` is the reference's. Without `read`, steps and levels are not counted."""
+        is_mask = self.mask_in(values)
+        if truth is not None:
+            truth = widen(truth).to(values.device).reshape(values.shape)
+            # An earlier tensor may have clipped the mask, and has been counted without it too.
+            if (was_mask := self.mask_in(truth)) is not None:
+                truth = torch.where(was_mask, values, truth)
+
+        def counted_part(tensor: Tensor) -> Tensor:
+            tensor = tensor.reshape(shape)
+            return tensor if is_mask is None else tensor[~is_mask.reshape(shape)]
+
+        shape = written.blocks if written else values.shape
+        values, restored = counted_part(values), counted_part(restored)
+        truth = None if truth is None else counted_part(truth)
+        if not values.numel():
+            return
+        if is_mask is not None:
+            written, read = (g and g.only(~is_mask.reshape(shape)) for g in (written, read))
+        self.extremes.add(values)
+        if written and self.bounds != UNBOUNDED:
+            values = written.within(values, self.bounds)
+            truth = None if truth is None else written.within(truth, self.bounds)
+        if written and read:
+            self._add_in_steps(values, restored, written, read)
+        else:
+            self.local.compare(values, restored)
+        if truth is not None:
+            self.total.compare(truth, restored)
+
+    def _add_in_steps(self, values: Tensor, restored: Tensor, written: Grid, read: Grid) -> None:
         """Both tensors are split. They differ by what the program's own ops did."""
         self.grid = None if written.scale.ndim else written
         for (part, rows), (read_part, _) in zip(_chunks(written), _chunks(read), strict=True):

@@ -47,13 +47,13 @@ def read_snapshot(path: str, data: bytes) -> Graph:
     if not isinstance(document, dict) or document.get("format") != schema.FORMAT:
         raise ReadError(f"{path} is JSON but not a snapshot. Pass a .pt2 archive or a snapshot.")
     version = document.get("version")
-    if version not in (1, schema.VERSION):
+    if type(version) is not int or not 1 <= version <= schema.VERSION:
         raise ReadError(
             f"{path} is a snapshot of version {repr(version)[:20]}, and we read versions up to "
             f"{schema.VERSION}. Upgrade torchgraphviz."
         )
-    if version == 1:
-        document = schema.from_version_1(document)
+    for migration in schema.MIGRATIONS[version - 1 :]:
+        document = migration(document)
     with blaming(path, _CURE):
         try:
             snapshot = msgspec.convert(document, schema.Snapshot)
@@ -125,7 +125,8 @@ class _SnapshotReader:
             scopes=tuple(self._scopes.values()),
             symbols=tuple(_restored(Symbol, symbol) for symbol in snapshot.symbols),
             record=CheckRecord(findings, skipped, tuple(snapshot.rules.items())),
-            snapshot_version=snapshot.version,
+            stage=snapshot.stage,
+            unstated=frozenset(snapshot.unstated),
             parts=tuple(parts),
             memory=None if snapshot.arenas is None else MemoryPlan(snapshot.arenas, slots),
         )

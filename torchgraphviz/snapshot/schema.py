@@ -10,13 +10,13 @@ from msgspec import Meta, Struct, field
 
 from torchgraphviz.ir import Severity
 from torchgraphviz.ir.encoding import Scheme
-from torchgraphviz.ir.graph import Arena, Part, ScopeKind, Slot
+from torchgraphviz.ir.graph import Arena, GraphStage, Part, ScopeKind, Slot, Unstated
 from torchgraphviz.ir.op import Miswiring, ModuleCall, OpRole, Precision, Source
 from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.limits import MAX_RANK
 
 FORMAT = "torchgraphviz-snapshot"
-VERSION = 2
+VERSION = 3
 
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -32,7 +32,23 @@ _RULES_OF_VERSION_1 = """
 
 def from_version_1(document: dict[str, Any]) -> dict[str, Any]:
     """Version 2 only added fields. All may be left out, except which rules ran on the weights."""
-    return {**document, "rules": dict.fromkeys(_RULES_OF_VERSION_1.split(), 1)}
+    rules = dict.fromkeys(_RULES_OF_VERSION_1.split(), 1)
+    unstated = ["dynamic blocks", "switches", "unreadable tensors"]
+    return {**document, "rules": rules, "unstated": unstated}
+
+
+def from_version_2(document: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 states the stage, and which of a .pte's shapes are upper bounds."""
+    ops = document.get("ops")
+    targets = {str(op.get("target")) for op in ops if type(op) is dict} if type(ops) is list else ()
+    if document.get("parts"):
+        return {**document, "stage": "file", "unstated": ["size bounds"]}
+    if any(target.startswith("qnn.") for target in targets):
+        return {**document, "stage": "wrappers"}
+    return {**document, "stage": "final" if "memory.alloc" in targets else "program"}
+
+
+MIGRATIONS = (from_version_1, from_version_2)
 
 
 class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -104,6 +120,7 @@ class Tensor(Record, kw_only=True):
     is_static: bool = field(default=False, name="static")
     is_unused: bool = field(default=False, name="unused")
     starts_unset: bool = False
+    is_bounded: bool = field(default=False, name="bounded")
     original: str | None = None
     key: str
     node: str | None = None
@@ -166,6 +183,8 @@ class Snapshot(Record, kw_only=True):
     format: str
     version: int
     name: str
+    stage: GraphStage
+    unstated: tuple[Unstated, ...] = ()
     symbols: list[Symbol]
     findings: list[Finding]
     not_checked: list[NotChecked]

@@ -75,6 +75,8 @@ class _Writer:
             format=schema.FORMAT,
             version=schema.VERSION,
             name=graph.name,
+            stage=graph.stage,
+            unstated=tuple(sorted(graph.unstated)),
             symbols=[_record(schema.Symbol, symbol) for symbol in graph.symbols],
             findings=[_record(schema.Finding, f, key=optional(f.id)) for f in checks.findings],
             not_checked=[schema.NotChecked(rule, optional(id)) for rule, id in checks.not_checked],

@@ -56,7 +56,7 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
         rows=_capped(rows + results),
         ids=tuple(unit.ids),
         tooltip="\n".join(_tooltip(op, graph) for op in ops[:6]),
-        gist=_gist(results) + ("precision unknown",) * (_kind(ops) == "unknown"),
+        gist=_gist(results) + (("precision unknown",) if _kind(ops) == "unknown" else ()),
         weight_bits=_weight_bits(ops, graph),
     )
 

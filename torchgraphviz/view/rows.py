@@ -106,7 +106,9 @@ def range_rows(label: str, encodings: Iterable[Encoding]) -> Iterator[Row]:
     extremes: dict[str, list[float]] = defaultdict(list)
     for encoding in encodings:
         scheme = "" if encoding.scheme == "per-tensor" else scheme_text(encoding)
-        form = f"{dtype_text(encoding)} {scheme}".strip() + ", switched off" * encoding.is_off
+        form = f"{dtype_text(encoding)} {scheme}".strip()
+        if encoding.is_off:
+            form += ", switched off"
         summaries = filter(None, (encoding.summary, encoding.without_nan.summary))
         extremes[form] += [end for each in summaries for end in (each.scale_min, each.scale_max)]
     for form, ends in extremes.items():

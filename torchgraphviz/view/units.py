@@ -277,7 +277,7 @@ def groups_in(group: Group) -> Iterator[Group]:
 
 def build_tree(graph: Graph, units: Sequence[Unit], frame_delegates: bool = True) -> Group:
     """Delegates cut across modules, so a folded view of many leaves their frames out."""
-    has_methods = sum(scope.kind == "method" for scope in graph.scopes) > 1
+    has_methods = len(graph.methods) > 1
     chains = {scope.name: _chain(scope, graph) for scope in graph.scopes}
     for name, chain in chains.items():
         skipped = ([] if frame_delegates else ["delegate"]) + ([] if has_methods else ["method"])

@@ -108,7 +108,7 @@ class _Drafter:
     def _fitted(self, picture: Picture) -> Drawing:
         """Methods stand side by side, and go on below when they are too many for that."""
         drawing = self._draw(picture, ["svg"])
-        columns = sum(scope.kind == "method" for scope in self._contents.graph.scopes)
+        columns = len(self._contents.graph.methods)
         while drawing.size[0] > MAX_WIDTH and columns > 1:
             columns = max(1, int(columns * MAX_WIDTH / drawing.size[0]))
             drawing = self._draw(picture, ["svg"], columns)

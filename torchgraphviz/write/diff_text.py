@@ -79,8 +79,9 @@ def _bullets(lines: Sequence[str], most: int) -> str:
     bullets = [f"- {text(line, 300)}" for line in lines[:most]]
     ends = accumulate(len(bullet.encode()) + 1 for bullet in bullets)
     bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < 2_400]
-    left_out = len(lines) - len(bullets)
-    return "\n".join(bullets + [f"- … and {left_out:,} more, in the workbook"] * bool(left_out))
+    if left_out := len(lines) - len(bullets):
+        bullets.append(f"- … and {left_out:,} more, in the workbook")
+    return "\n".join(bullets)
 
 
 def _changes(changes: Sequence[Change], total: int, most_bytes: int) -> str:

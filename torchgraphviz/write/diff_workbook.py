@@ -99,7 +99,7 @@ def _fill_summary(sheet: Any, difference: Difference, heading: str, remarks: Ite
     if verdict:
         rows = [
             (
-                verdict.label(m) + ", dB" * (m.known.name == "sqnr"),
+                f"{verdict.label(m)}, dB" if m.known.name == "sqnr" else verdict.label(m),
                 *(e and e.value for e in m),
                 m.outcome,
             )
@@ -112,9 +112,8 @@ def _fill_summary(sheet: Any, difference: Difference, heading: str, remarks: Ite
     lines = []
     for group in difference.groups:
         lines += [group.text, *(f"    {change}" for change in group.notable[:_MOST_NOTABLE])]
-        lines += [f"    … and {len(group.notable) - _MOST_NOTABLE:,} more"] * (
-            len(group.notable) > _MOST_NOTABLE
-        )
+        if len(group.notable) > _MOST_NOTABLE:
+            lines.append(f"    … and {len(group.notable) - _MOST_NOTABLE:,} more")
     add(["Changes"], [[line] for line in lines])
     add(["Not compared"], [[sentence] for sentence in difference.not_compared])
     add(["Notes"], [[line] for line in remarks])

@@ -13,9 +13,9 @@ from torchgraphviz.results.lowering import (
     Track,
     encodings_text,
     firsts,
-    followed,
     is_costly,
     move_text,
+    numbered_lowerings,
     source_names,
     track_name,
 )
@@ -28,7 +28,7 @@ def lowering_markdown(recording: Recording) -> str:
     blocks = [f"## Lowering by {code(recording.script)}", *map(text, recording.ending.splitlines())]
     blocks += [f"**Warning:** {text(warning)}" for warning in recording.warnings]
     blocks += [_stages(recording)] if recording.stages else []
-    for number, lowering in followed(recording):
+    for number, lowering in numbered_lowerings(recording):
         blocks += _lowering(number, lowering)
     return document(blocks)
 
@@ -104,7 +104,7 @@ def _findings(findings: list[Appearance]) -> str:
 
 
 def _tracks(lowering: Lowering) -> str:
-    """Those that moved come first, and the temporaries of a single stage last."""
+    """Tensors that moved come first, and the temporaries of a single stage last."""
     moved = {move.track for move in lowering.moves}
     tracks = sorted(lowering.tracks, key=lambda t: (t not in moved, len(t.tensors) == 1))
     rows = ([place("", t.first.name, t.first.module), _course(t, lowering)] for t in tracks)
@@ -132,4 +132,4 @@ def _spans(numbers: list[int], lowering: Lowering) -> str:
     """Such as `02–05, 08`, where the stages between do not have the tensor."""
     runs = groupby((stage.number for stage in lowering.stages), key=lambda n: n in numbers)
     spans = (list(run) for is_there, run in runs if is_there)
-    return ", ".join(f"{s[0]:02}" + f"–{s[-1]:02}" * (len(s) > 1) for s in spans)
+    return ", ".join(f"{s[0]:02}–{s[-1]:02}" if len(s) > 1 else f"{s[0]:02}" for s in spans)

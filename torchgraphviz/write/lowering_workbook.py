@@ -11,8 +11,8 @@ from torchgraphviz.results.lowering import (
     Recording,
     encodings_text,
     firsts,
-    followed,
     move_text,
+    numbered_lowerings,
     source_names,
 )
 from torchgraphviz.write.sheets import SCALE_FORMAT, Book, Column, Shaded, new_workbook
@@ -53,7 +53,7 @@ _HOOKS = Column("module", 60), Column("name", 46), Column("state", 13), Column("
 
 def write_lowering_workbook(path: Path, recording: Recording, checksums: Mapping[str, str]) -> None:
     """`checksums` are those of the recording's other files, by name."""
-    lowerings = list(followed(recording))
+    lowerings = list(numbered_lowerings(recording))
     with new_workbook(path) as book:
         for file, checksum in checksums.items():
             book.custom_doc_props.append(StringProperty(file, checksum))  # type: ignore[attr-defined]
@@ -78,7 +78,7 @@ def _summary_rows(recording: Recording) -> _Rows:
         yield [None, None, recording.script, None, line]
     for warning in recording.warnings:
         yield [None, None, "Warning", None, warning]
-    for number, lowering in followed(recording):
+    for number, lowering in numbered_lowerings(recording):
         path = " → ".join(stage.name for stage in lowering.stages)
         yield [number, lowering.title, "Stages", None, path]
         for event, stage, what in firsts(lowering):

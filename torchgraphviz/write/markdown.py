@@ -164,7 +164,9 @@ def _ops(graph: Graph) -> str:
     ops = compute_ops(graph)
     totals = Counter(op.title for op in ops)
     counts = Counter((op.title, str(op.precision)) for op in ops)
-    kinds = ["quantized", "float"] + ["unknown"] * any(op.precision == "unknown" for op in ops)
+    kinds = ["quantized", "float"]
+    if any(op.precision == "unknown" for op in ops):
+        kinds.append("unknown")
     rows = (
         [code(title), *(f"{counts[title, kind]:,}" for kind in kinds)]
         for title, _ in totals.most_common()
@@ -206,7 +208,7 @@ def _cause(entry: BlamedTensor) -> str:
     if (histogram := entry.histogram) is None:
         return text(entry.cause)
     line = f"{number_text(histogram.low)} {_sparkline(histogram)} {number_text(histogram.high)}"
-    return f"{text(entry.cause)}<br>{code(line)}" + " steps" * (histogram.unit == "step")
+    return f"{text(entry.cause)}<br>{code(line)}" + (" steps" if histogram.unit == "step" else "")
 
 
 def _sparkline(histogram: Histogram) -> str:

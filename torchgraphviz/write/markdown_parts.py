@@ -52,7 +52,9 @@ def table(
 
 
 def folded(title: str, count: int, body: str) -> str:
-    return f"<details><summary>{title} ({count:,})</summary>\n\n{body}\n\n</details>" * bool(count)
+    if not count:
+        return ""
+    return f"<details><summary>{title} ({count:,})</summary>\n\n{body}\n\n</details>"
 
 
 def findings_table(findings: Sequence[Finding], most_bytes: int, most_rows: int = 100) -> str:

@@ -88,7 +88,7 @@ _FINDING_COLOURS = {"error": "FFC7CE", "warning": "FFF1CC"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorRow:
     """A row of Activations or Weights."""
 
     tensor: Tensor
@@ -126,7 +126,7 @@ class Tables:
             (tensor for tensor in graph.tensors if not tensor.is_folded),
             key=lambda t: first_use.get(t.id, len(first_use)) if t.is_weight else -1,
         )
-        entries = [Entry(t, encoding) for t in shown for encoding in t.encodings or (None,)]
+        entries = [TensorRow(t, encoding) for t in shown for encoding in t.encodings or (None,)]
         self.weights = [entry for entry in entries if entry.tensor.is_weight]
         self.activations = [entry for entry in entries if not entry.tensor.is_weight]
         self._finding_rows: dict[str, dict[int, Finding]] = defaultdict(dict)
@@ -135,13 +135,13 @@ class Tables:
         self._roles = {out.operand.tensor: out.role for out in graph.outputs if out.operand}
         self.listed: dict[tuple[str, Encoding | None], int] = {}
         """Where on Channels each entry starts."""
-        self.left_out: list[Entry] = []
-        self._channel_entries: list[Entry] = []
+        self.left_out: list[TensorRow] = []
+        self._channel_entries: list[TensorRow] = []
         self.channel_total = 0
         urgent = {finding.id for finding in findings if finding.severity != "info"}
         wanted = selected or ()
 
-        def priority(entry: Entry) -> tuple[bool, ...]:
+        def priority(entry: TensorRow) -> tuple[bool, ...]:
             id = entry.tensor.id
             return id not in wanted, id not in urgent, id not in self._finding_rows
 
@@ -213,7 +213,7 @@ class Tables:
         return _by_severity(CellLink(rules, "Findings", row), first.severity)
 
     def _row(
-        self, entry: Entry, columns: Sequence[Column], more: Mapping[str, object]
+        self, entry: TensorRow, columns: Sequence[Column], more: Mapping[str, object]
     ) -> list[object]:
         tensor, encoding = entry.tensor, entry.encoding
         op = self.graph.producer(tensor.id) or next(iter(self.graph.consumers(tensor.id)), None)

@@ -45,12 +45,12 @@ from torchgraphviz.write.tables import (
     OP_COLUMNS,
     ROWS_PER_SHEET,
     WEIGHT_COLUMNS,
-    Entry,
     Tables,
+    TensorRow,
     channel_sheet,
 )
 
-Section = tuple[Sequence[str], list[Sequence[object]]]
+SummaryBlock = tuple[Sequence[str], list[Sequence[object]]]
 _MOST_LISTED = 40
 _LINKED = ("Findings", "Blame", "Histograms", "Error", "Blocks", "Fallbacks", "Sizes", "Memory")
 """The sheets that not every workbook has."""
@@ -81,7 +81,7 @@ def write_workbook(path: Path, contents: Contents) -> None:
         fill_summary(summary, tables, contents.measurement)
 
 
-def _fitted(given: Sequence[Column], entries: Sequence[Entry]) -> list[Column]:
+def _fitted(given: Sequence[Column], entries: Sequence[TensorRow]) -> list[Column]:
     return [
         column.fitted(getattr(entry.tensor, column.name) for entry in entries)
         if column.name in ("name", "module")
@@ -183,7 +183,7 @@ def _link(sheet: Any, name: str) -> Any:
     return made
 
 
-def _quality(measurement: Measurement | None) -> Iterator[Section]:
+def _quality(measurement: Measurement | None) -> Iterator[SummaryBlock]:
     if measurement:
         rows: list[Sequence[object]] = [
             (f"{each.label} of {each.output or 'the outputs'}", each.value_text)
@@ -194,7 +194,7 @@ def _quality(measurement: Measurement | None) -> Iterator[Section]:
         yield ("Output", "value"), rows
 
 
-def _storage(graph: Graph) -> Iterator[Section]:
+def _storage(graph: Graph) -> Iterator[SummaryBlock]:
     yield ("File, by kind", "bytes"), list(bytes_by_kind(graph.parts))
     if graph.memory:
         yield (
@@ -203,7 +203,7 @@ def _storage(graph: Graph) -> Iterator[Section]:
         )
 
 
-def _sections(tables: Tables) -> Iterator[Section]:
+def _sections(tables: Tables) -> Iterator[SummaryBlock]:
     graph = tables.graph
     coverage, ops = coverage_of(graph), compute_ops(graph)
     shares = {
@@ -245,7 +245,9 @@ def _sections(tables: Tables) -> Iterator[Section]:
 
 
 def _scheme(encoding: Encoding | None) -> str:
-    return encoding.scheme + ", switched off" * encoding.is_off if encoding else "none"
+    if encoding is None:
+        return "none"
+    return f"{encoding.scheme}, switched off" if encoding.is_off else encoding.scheme
 
 
 def _top(counts: Counter[str]) -> Iterator[tuple[str, int]]:

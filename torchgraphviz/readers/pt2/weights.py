@@ -174,7 +174,9 @@ class Weights:
                 f"{key} repeats its data past {MAX_BROADCAST_ELEMENTS:,} elements: not read."
             )
             return Values()
-        steps = [step * dtype.itemsize * (n > 1) for n, step in zip(shape, strides, strict=True)]
+        steps = [
+            step * dtype.itemsize if n > 1 else 0 for n, step in zip(shape, strides, strict=True)
+        ]
         fetch = self._inflated if self._archive.is_compressed(member) else self._archive.view
 
         def load() -> Array:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torchgraphviz.dialects import xnnpack
+from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Ref
 from torchgraphviz.ir.graph import Arena, MemoryPlan, Slot
 from torchgraphviz.readers.assemble import Assembly, assemble
@@ -81,7 +81,7 @@ def _assembled(path: str, methods: Mapping[str, RawGraph]) -> tuple[Assembly, di
         for node in pending.pop().nodes:
             node.handle = node
             pending += [each for each in node.arguments.values() if isinstance(each, RawGraph)]
-    assembly, ids = assemble(methods), {}
+    assembly, ids = assemble(methods, "file"), {}
     for id, handle in assembly.handles.items():
         assert isinstance(handle, RawNode)
         for index, result in enumerate(handle.results):
@@ -107,6 +107,6 @@ def _memory_plan(methods: Sequence[Method], ids: Mapping[str, str]) -> MemoryPla
 def as_delegate(inner: RawGraph, backend: str, blob: bytes) -> RawGraph:
     """The graph that a backend was given, with what its blob shows to have happened to it since."""
     inner.backend = backend
-    if backend == xnnpack.BACKEND:
+    if backend == XNNPACK.name:
         mark_miswirings(inner, blob)
     return inner

@@ -84,7 +84,7 @@ class Container:
         self.named = _by_key(self.program["named_data"], self._segments)
         self.claims = [Claim(flatbuffer, "graph", "program")]
         self.data_files: list[DataFile] = []
-        """Those that hold something that the program uses."""
+        """The files that hold something that the program uses."""
         self._given = [DataFile(each) for each in weights]
         self._keys = count()
         self._unreadable = ""

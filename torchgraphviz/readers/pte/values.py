@@ -35,7 +35,7 @@ _KINDS_OF_ARGUMENT: dict[str, tuple[type, ...]] = {
     r"(\w+_)?(scales?|zero_points?|zp)": (int, float, Ref),
     r"block_size": (tuple,),
 }
-"""Those that recognising quantization relies on. Any may also be None."""
+"""The arguments that recognising quantization relies on. Any may also be None."""
 _SCALARS = {"Int": "SymInt", "Double": "SymFloat", "Bool": "SymBool"}
 _LISTS_OF_INDICES = ("IntList", "TensorList", "OptionalTensorList")
 
@@ -143,7 +143,7 @@ class PlanValues:
         key, tensor = self._container.new_key(), self.tensor(index)
         if tensor is None:
             return RawValue(key, _SCALARS.get(self._kinds[index]))
-        return RawValue(key, tensor.dtype, tensor.shape, dim_order=tensor.dim_order)
+        return RawValue(key, tensor.dtype, tensor.shape, None, tensor.dim_order, tensor.is_dynamic)
 
 
 def dtype_numbered(number: int) -> str:

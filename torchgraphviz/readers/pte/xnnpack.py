@@ -189,7 +189,7 @@ class _XnnpackReader:
         return self._constants.part(entry["offset"], entry["size"], "an XNNPACK constant")
 
     def _parameters(self, id: int, value: RawValue) -> list[Parameters]:
-        """Those of the value, if it is quantized."""
+        """The parameters of the value, if it is quantized."""
         (tensor, given), dtype = self._tables[id], value.dtype
         shape, kind = _shape(tensor), given.kind if given else ""
         if given is None or kind.startswith("unknown"):
@@ -230,7 +230,11 @@ def _shape(tensor: Table) -> tuple[int, ...]:
 
 
 def mark_miswirings(graph: RawGraph, blob: bytes) -> None:
-    """Each goes on the op that is nearest to it, or else on the delegate's last."""
+    """Notes on a live delegate's ops the conversions that its blob shows to be lost.
+
+    The backend's own passes come after the graph that it was given, and what they do differs from
+    one version to the next. Only dtypes are read: the program has the scales, with their names.
+    """
     ops = [node for node in graph.nodes if node.role == "activation" and node.results]
     if not ops:
         return

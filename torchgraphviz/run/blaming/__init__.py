@@ -13,7 +13,9 @@ from functools import partial
 from torch import Tensor
 
 from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.sharing import maskable
 from torchgraphviz.ir.text import encoding_text
+from torchgraphviz.quant.chains import Rounding
 from torchgraphviz.results.blame import Blame, BlamedTensor, CauseKind, Departure
 from torchgraphviz.results.measurement import Metric, OutputMetric
 from torchgraphviz.run.blaming.causes import Remedy, remedies
@@ -26,13 +28,13 @@ from torchgraphviz.run.blaming.trials import (
     loss_of,
     run_trials,
 )
-from torchgraphviz.run.editing import EditableModel, Rounded
+from torchgraphviz.run.editing import Edit, EditableModel, Rounded
 from torchgraphviz.run.isolation import progress_bar
 from torchgraphviz.run.metrics import OutputComparison
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.random_inputs import RandomBatches
-from torchgraphviz.run.reference import compared
-from torchgraphviz.run.roundings import Decision, Rounding, maskable
+from torchgraphviz.run.reference import match_reference
+from torchgraphviz.run.roundings import Decision
 from torchgraphviz.run.signature import batch_count
 from torchgraphviz.run.tallies import decibels
 
@@ -99,7 +101,7 @@ class BlameSearch:
         if type(top) is not int or top < 1:
             raise OptionError(f"top must be a whole number from 1 up, not {top!r}.")
         self._metric, self._top, self._progress = metric, top, progress
-        partners, floats = compared(model, reference)
+        partners, floats = match_reference(model, reference)
         self._editable = editable = EditableModel(model, floats)
         if not editable.decisions and not reference:
             raise OptionError(_nothing_to_switch(editable))
@@ -112,9 +114,13 @@ class BlameSearch:
             if each not in decision.repeats
         }
         self._whole = Trial(editable, metric, {}, "on")
+        # The error that is reported is the one in the program as it is, as `measure` gives it.
+        self._whole.changes = editable.watching(
+            {r: e.add_as_run for r, e in self._evidence.items()}
+        )
         self._perfect = OutputComparison(model, metric, is_brief=True)
         self._scores = next(iter(self._perfect.scores), None)
-        self._estimates = Estimates(editable, self._scores, self._glance)
+        self._estimates = Estimates(editable, self._scores, self._add_error)
         self._suspects: dict[Decision, _Suspect] = {}
         self._without_listed: Trial | None = None
         self._departure: Departure | None = None
@@ -132,12 +138,12 @@ class BlameSearch:
             listed = self._ranked()[: self._top]
             for suspect in listed:
                 suspect.untested = self._remedies(suspect) if suspect.alone.loss > 0 else []
-            edits = dict.fromkeys((suspect.decision for suspect in listed), "off")
-            self._without_listed = Trial(self._editable, self._metric, edits, "on")  # type: ignore[arg-type]
-            trials = [self._without_listed]
-            while trials := trials + [self._next_test(each) for each in listed if _is_open(each)]:
+            edits: dict[Decision, Edit] = {suspect.decision: "off" for suspect in listed}
+            self._without_listed = Trial(self._editable, self._metric, edits, "on")
+            trials = [self._without_listed, *self._next_tests(listed)]
+            while trials:
                 run_trials(trials, self._editable, kept, "Testing causes", self._progress)
-                trials = []
+                trials = self._next_tests(listed)
         self._is_complete = True
         return self.result()
 
@@ -182,8 +188,8 @@ class BlameSearch:
                 self._batches += 1
                 bar.update()
 
-    def _glance(self, rounded: Rounded) -> None:
-        self._evidence[rounded.rounding].glance(rounded)
+    def _add_error(self, rounded: Rounded) -> None:
+        self._evidence[rounded.rounding].add_error(rounded)
 
     def _by_estimate(self) -> list[Decision]:
         """The worst first, after those with no estimate."""
@@ -221,11 +227,11 @@ class BlameSearch:
         return max((loss / estimate for loss, estimate in pairs if estimate), default=1.0)
 
     def _suspect(self, decision: Decision) -> _Suspect:
-        def studied(rounded: Rounded) -> None:
+        def add_details(rounded: Rounded) -> None:
             if rounded.rounding in self._evidence:
-                self._evidence[rounded.rounding].study(rounded)
+                self._evidence[rounded.rounding].add_details(rounded)
 
-        suspect = _Suspect(decision, Trial(self._editable, self._metric, {decision: studied}))
+        suspect = _Suspect(decision, Trial(self._editable, self._metric, {decision: add_details}))
         return self._suspects.setdefault(decision, suspect)
 
     def _evidence_of(self, decision: Decision) -> list[ValueStatistics]:
@@ -248,12 +254,15 @@ class BlameSearch:
                 by_kind.setdefault(remedy.kind, {})[evidence.rounding] = remedy
         return [by_kind[kind] for kind in sorted(by_kind, key=lambda kind: kind == "bits")]
 
-    def _next_test(self, suspect: _Suspect) -> Trial:
-        test = suspect.untested.pop(0)
-        edit = partial(_remedied, suspect.decision, test)
-        trial = Trial(self._editable, self._metric, {suspect.decision: edit})
-        suspect.tested.append((next(iter(test.values())), trial))
-        return trial
+    def _next_tests(self, suspects: list[_Suspect]) -> list[Trial]:
+        """One more remedy for each whose cause is still open."""
+        trials = []
+        for suspect in filter(_is_open, suspects):
+            test = suspect.untested.pop(0)
+            edit = partial(_remedied, suspect.decision, test)
+            trials.append(Trial(self._editable, self._metric, {suspect.decision: edit}))
+            suspect.tested.append((next(iter(test.values())), trials[-1]))
+        return trials
 
     def _entry(self, decision: Decision, suspect: _Suspect | None, is_listed: bool) -> BlamedTensor:
         tensors = [self._editable.model.graph.tensor[id] for id in decision.ids]
@@ -265,6 +274,7 @@ class BlameSearch:
             else (None, "")
         )
         loss = loss if self._batches else None
+        as_run = (each.as_run.local.decibels for each in self._evidence_of(decision))
         return BlamedTensor(
             id=tensors[0].id,
             name=tensors[0].name,
@@ -279,10 +289,11 @@ class BlameSearch:
             if loss is not None and self._scores is None
             else None,
             estimated_kl=None if self._scores is None else loss,
-            local_sqnr_db=worst.local.decibels,
+            local_sqnr_db=min((each for each in as_run if each is not None), default=None),
             cause=cause,
             cause_kind=kind,
             histogram=worst.histogram if is_listed else None,
+            encoding_index=tensors[0].encodings.index(decision.roundings[0].read),
         )
 
     def _explained(self, without: OutputMetric | None) -> float | None:

@@ -48,6 +48,9 @@ def remedies(evidence: ValueStatistics, sharing: Sequence[ValueStatistics]) -> I
     """The most particular first. `sharing` holds the other tensors that have this scale."""
     if (grid := evidence.grid) is None:
         return
+    if invalid := _invalid(grid, is_shared=bool(sharing)):
+        yield invalid
+        return
     found = [_mismatch(evidence), _clipping(evidence, grid)]
     if not is_float(grid.encoding.dtype):
         if grid.encoding.scheme == "per-tensor":
@@ -59,7 +62,7 @@ def remedies(evidence: ValueStatistics, sharing: Sequence[ValueStatistics]) -> I
 
 
 def _mismatch(evidence: ValueStatistics) -> Remedy | None:
-    if evidence.off_grid_noise <= evidence.noise / 4 < math.inf:
+    if evidence.off_grid_noise <= evidence.with_masks.local.noise / 4 < math.inf:
         return None
     if evidence.rounding.read != evidence.rounding.written:
         seen = "Its dequantize has other parameters than its quantize"
@@ -72,11 +75,31 @@ def _mismatch(evidence: ValueStatistics) -> Remedy | None:
     return Remedy("mismatch", seen, "Exact rounding", lambda values, _, grid: grid.nearest(values))
 
 
-def _clipping(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
-    if not evidence.clipped or evidence.clipping_noise < evidence.noise / 100:
+def _invalid(grid: Grid, is_shared: bool) -> Remedy | None:
+    """The scale is not one that an observer has chosen from data."""
+    is_broken = ~(grid.scale.isfinite() & (grid.scale != 0))
+    if is_broken.any():
+        seen = f"A scale is {number_text(float(grid.scale[is_broken][0]))}"
+        advice = "Look for NaN or infinity in the weights and the calibration data."
+    elif not is_shared and (grid.scale == 1).all() and not grid.zero_point.any():
+        seen = "Its scale is 1, as an observer gives without data"
+        advice = "Run real data through the prepared model before converting it."
+    else:
         return None
-    share = share_text(evidence.clipped / evidence.count)
-    seen = f"Clipping of {counted(evidence.clipped, 'value')} ({share})"
+
+    def refitted(values: Tensor, restored: Tensor, grid: Grid) -> Tensor:
+        fitted = fitted_grid(grid.encoding, values, grid.is_symmetric)
+        return fitted.nearest(values) if fitted else restored
+
+    return Remedy("invalid", seen, "A scale that fits", refitted, advice)
+
+
+def _clipping(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
+    sums = evidence.with_masks
+    if not sums.clipped or sums.clipping_noise < sums.local.noise / 100:
+        return None
+    share = share_text(sums.clipped / evidence.count)
+    seen = f"Clipping of {counted(sums.clipped, 'value')} ({share})"
     low, high = evidence.extremes.low, evidence.extremes.high
     if not grid.scale.ndim and low is not None and high is not None:
         low, (start, end) = min(low, evidence.lowest_mask), map(float, grid.ends())
@@ -102,7 +125,7 @@ def _stretched(
         return None
 
     def refitted(values: Tensor, _: Tensor, grid: Grid) -> Tensor:
-        rounded, is_mask = _fitted(grid, low, high).nearest(values), evidence.is_mask(values)
+        rounded, is_mask = _fitted(grid, low, high).nearest(values), evidence.sums.mask_in(values)
         return rounded if is_mask is None else values.where(is_mask, rounded)
 
     start, end = map(float, grid.ends())
@@ -166,8 +189,10 @@ def _outliers(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
         return values.where(is_outlier, fitted.nearest(values))
 
     def named(axis: int, indices: Tensor) -> str:
-        noun = evidence.axis_noun(axis)
-        noun = noun if len(indices) == 1 else f"{noun}s".replace("indexs", "indices")
+        if meaning := evidence.meaning_of(axis):
+            noun = meaning if len(indices) == 1 else f"{meaning}s"
+        else:
+            noun = f"axis {axis} {'index' if len(indices) == 1 else 'indices'}"
         return f"{noun} {', '.join(map(str, indices.tolist()))}"
 
     seen = f"Outliers in {named(axis, outliers)}"
@@ -196,7 +221,7 @@ def _group(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
     if block is None or len(block) < 2 or (encoding.is_static and not is_weight):
         return None
     if math.prod(block) == math.prod(grid.shape):
-        outputs = [a for a in range(len(block)) if evidence.axis_noun(a) == "output channel"]
+        outputs = [a for a in range(len(block)) if evidence.meaning_of(a) == "output channel"]
         single = (outputs or [0]) if is_weight else range(len(block) - 1)
         smaller = tuple(1 if axis in single else size for axis, size in enumerate(block))
         seen, change = (

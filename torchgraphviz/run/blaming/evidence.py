@@ -2,18 +2,21 @@
 
 import math
 from collections import Counter
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from torchgraphviz.ir import Graph, Operand, is_float
-from torchgraphviz.ir.families import CONVOLUTIONS, LAYOUT
-from torchgraphviz.ir.flow import upstream
+from torchgraphviz.ir import Graph, is_float
+from torchgraphviz.ir.families import ACTIVATIONS, CONVOLUTIONS
+from torchgraphviz.ir.flow import made_by
+from torchgraphviz.ir.weights import stored_axis
+from torchgraphviz.quant.chains import Rounding
 from torchgraphviz.results.blame import Histogram
 from torchgraphviz.run.editing import Rounded
 from torchgraphviz.run.grids import Grid
-from torchgraphviz.run.roundings import UNBOUNDED, Rounding, activation_bounds
-from torchgraphviz.run.tallies import MASKED, Extremes, Ratio, energy
+from torchgraphviz.run.roundings import UNBOUNDED
+from torchgraphviz.run.tallies import ErrorSums, energy
 
 _BINS = 64
 _FURTHEST_END = 8
@@ -21,28 +24,26 @@ _FURTHEST_END = 8
 _EXACT_COUNT = 1 << 24
 _LOUD = 1 / 8
 """A token counts as holding outliers if it reaches this share of the tensor's peak."""
-_LEFT_OUT_BY_SOFTMAX = 64
-"""A score this far below the best of its row has no weight, as under a mask such as -100."""
+AxisMeaning = Literal["output channel", "input channel", "channel", "row", "token"]
+_MEANINGS: dict[int, list[AxisMeaning]] = {2: ["row", "channel"], 3: ["row", "token", "channel"]}
+_AFTER_A_CONVOLUTION = ACTIVATIONS | {"add", "gelu", "silu", "batch_norm"}
 
 
 class ValueStatistics:
-    """`glance` sees every batch first, since `study` needs the range for its histogram."""
+    """`add_error` sees every batch first, since `add_details` needs the range for a histogram."""
 
     def __init__(self, rounding: Rounding, graph: Graph, is_maskable: bool) -> None:
         self.rounding, self.tensor, self._graph = rounding, graph.tensor[rounding.tensor], graph
-        *_, made = upstream(Operand("", rounding.tensor), graph, LAYOUT)
-        maker = graph.producer(made.tensor)
-        self._is_maskable = is_maskable
-        self._adds_mask = (
-            is_maskable and maker is not None and maker.family in ("add", "where", "masked_fill")
-        )
-        self._bounds = activation_bounds(graph, rounding.tensor)
-        self.extremes, self.local = Extremes(), Ratio()
-        """Both leave out masked values."""
+        self.sums = ErrorSums(rounding.tensor, graph, is_maskable)
+        """With no other tensor quantized."""
+        self.extremes, self.local = self.sums.extremes, self.sums.local
+        self.as_run = ErrorSums(rounding.tensor, graph, is_maskable)
+        self.with_masks = ErrorSums(rounding.tensor, graph)
+        """A mask that is clipped is a cause too."""
         self.grid: Grid | None = None
-        self.count = self.masked = self.clipped = 0
+        self.count = self.masked = 0
         self.lowest_mask = 0.0
-        self.clipping_noise = self.noise = self.off_grid_noise = 0.0
+        self.off_grid_noise = 0.0
         self.slices: dict[int, tuple[Tensor, Tensor]] = {}
         """For each axis, the lowest and highest value at each of its indices."""
         self.tokens, self.loud_tokens = 0, Counter[int]()
@@ -50,23 +51,19 @@ class ValueStatistics:
         self.histogram: Histogram | None = None
         self._counts, self._clipped_counts = torch.zeros(2, _BINS, dtype=torch.long)
 
-    def is_mask(self, values: Tensor) -> Tensor | None:
-        """None if no value is a mask's."""
-        if not self._is_maskable or not values.ndim:
-            return None
-        found = values < MASKED
-        if self._adds_mask:
-            found |= values < values.amax(-1, keepdim=True) - _LEFT_OUT_BY_SOFTMAX
-        return found if found.any() else None
+    def add_error(self, rounded: Rounded) -> None:
+        self._add_to(self.sums, rounded)
 
-    def glance(self, rounded: Rounded) -> None:
+    def add_as_run(self, rounded: Rounded) -> None:
+        self._add_to(self.as_run, rounded)
+
+    def _add_to(self, sums: ErrorSums, rounded: Rounded) -> None:
         """Cheap enough for every tensor. A weight is the same in each batch, so once will do."""
-        if not rounded.is_first or (self.tensor.is_static and self.local.count):
-            return
-        values, restored = self._unmasked(rounded)
-        if values.numel():
-            self.extremes.add(values)
-            self.local.compare(values, restored)
+        if self.tensor.is_static and self.local.count:
+            sums.local = self.local
+        elif rounded.is_first:
+            grid = None if sums.bounds == UNBOUNDED else rounded.written
+            sums.add(rounded.values.detach(), rounded.restored, grid)
 
     @property
     def is_clipped_far(self) -> bool:
@@ -75,7 +72,7 @@ class ValueStatistics:
         typical = math.sqrt(self.local.signal / (self.local.count or 1))
         return summary is not None and self.local.peak > max(summary.scale_max, typical)
 
-    def study(self, rounded: Rounded) -> None:
+    def add_details(self, rounded: Rounded) -> None:
         if not rounded.is_first or (self.tensor.is_static and self.count):
             return
         values, grid = rounded.values, rounded.written
@@ -84,56 +81,38 @@ class ValueStatistics:
             return
         self.grid = grid
         split = grid.split(values)
-        if self._bounds != UNBOUNDED:
-            split = grid.within(split, self._bounds)
+        if self.sums.bounds != UNBOUNDED:
+            split = grid.within(split, self.sums.bounds)
         is_outside = grid.is_outside(split)
-        self._study_error(split, grid.split(rounded.restored), is_outside, grid)
-        is_mask = self.is_mask(values)
+        self.with_masks.add(values, rounded.restored, grid, grid)
+        self.off_grid_noise += energy(grid.real(grid.stored(split)) - grid.split(rounded.restored))
+        is_mask = self.sums.mask_in(values)
         if is_mask is not None:
             self.masked += int(is_mask.sum())
             self.lowest_mask = min(self.lowest_mask, float(values.min()))
         unmasked = values if is_mask is None else values.masked_fill(is_mask, 0)
         self._add_slices(unmasked)
-        if values.ndim == 3 and self.axis_noun(1) == "token":
+        if values.ndim == 3 and self.meaning_of(1) == "token":
             self._add_tokens(unmasked)
         self._add_histogram(split, is_outside, is_mask, grid)
 
-    def axis_noun(self, axis: int) -> str:
-        """What the indices along an axis are, in the singular."""
-        rank = len(self.tensor.shape or ())
-        readers = self._graph.consumers(self.tensor.id)
+    def meaning_of(self, axis: int) -> AxisMeaning | None:
+        """What the indices along an axis stand for, if that is known."""
+        graph, id = self._graph, self.tensor.id
+        readers = graph.consumers(id)
         if self.tensor.is_weight:
-            layouts = (op.spec.weight_layout or "" for op in readers)
-            letters = next(layouts, "").replace("*", "." * max(rank - 2, 0)) + "." * rank
-            return {"O": "output channel", "I": "input channel"}.get(
-                letters[axis], f"axis {axis} index"
-            )
-        *_, made = upstream(
-            Operand("", self.tensor.id),
-            self._graph,
-            {"relu", "clamp", "add", "gelu", "silu", "batch_norm"},
-        )
-        if any(
-            op and op.family in CONVOLUTIONS for op in (self._graph.producer(made.tensor), *readers)
-        ):
-            return "channel" if axis == 1 else f"axis {axis} index"
-        nouns = {2: ["row", "channel"], 3: ["row", "token", "channel"]}.get(rank)
-        return nouns[axis] if nouns else f"axis {axis} index"
-
-    def _unmasked(self, rounded: Rounded) -> tuple[Tensor, Tensor]:
-        values, restored = rounded.values.detach(), rounded.restored
-        if self._bounds != UNBOUNDED and (grid := rounded.written):
-            values = grid.within(grid.split(values), self._bounds).reshape(grid.shape)
-        is_mask = self.is_mask(values)
-        return (values, restored) if is_mask is None else (values[~is_mask], restored[~is_mask])
-
-    def _study_error(self, values: Tensor, restored: Tensor, outside: Tensor, grid: Grid) -> None:
-        error = restored - values
-        self.noise += energy(error)
-        if count := int(outside.count_nonzero()):
-            self.clipped += count
-            self.clipping_noise += energy(error[outside])
-        self.off_grid_noise += energy(grid.real(grid.stored(values)).sub_(restored))
+            uses = [(op, each) for op in readers[:1] for each in op.factors if each.tensor == id]
+            for op, operand in uses:
+                if axis == stored_axis("O", operand, op, graph):
+                    return "output channel"
+                if axis == stored_axis("I", operand, op, graph):
+                    return "input channel"
+            return None
+        is_read_as_image = any(op.family in CONVOLUTIONS for op in readers)
+        if is_read_as_image or made_by(id, graph, CONVOLUTIONS, through=_AFTER_A_CONVOLUTION):
+            return "channel" if axis == 1 else None
+        meanings = _MEANINGS.get(len(self.tensor.shape or ()))
+        return meanings[axis] if meanings else None
 
     def _add_slices(self, values: Tensor) -> None:
         for axis in range(values.ndim):

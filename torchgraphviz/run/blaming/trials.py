@@ -102,17 +102,17 @@ def run_trials(
     model, unquantized = editable.model, editable.changes({}, "off")
     with progress_bar(text, len(trials) * batches.count, "run", progress) as bar:
         for inputs, expected in batches:
-            trunk = (
+            shared_run = (
                 None
                 if model.schedule.written_attributes
                 else model.start(inputs, changes=unquantized)
             )
             for trial in sorted(
-                trials, key=lambda t: trunk.branching_point(t.changes) if trunk else 0
+                trials, key=lambda t: shared_run.branching_point(t.changes) if shared_run else 0
             ):
                 run = (
-                    trunk.branch(trial.changes)
-                    if trunk
+                    shared_run.branch(trial.changes)
+                    if shared_run
                     else model.start(inputs, state=trial.state, changes=trial.changes)
                 )
                 trial.add(run.finish(), expected)
@@ -162,7 +162,8 @@ class ReferenceComparison:
         while pending:
             id = pending.pop()
             if sqnrs.get(id, 0) < self._same and (op := graph.producer(id)):
-                departing += [id] * (id in sqnrs)
+                if id in sqnrs:
+                    departing.append(id)
                 earlier = {operand.tensor for operand in op.operands} - seen
                 seen |= earlier
                 pending += earlier

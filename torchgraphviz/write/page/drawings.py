@@ -35,7 +35,7 @@ class Topology(NamedTuple):
     """Levels of one shape share a layout."""
 
     frames: tuple[tuple[int, ...], ...]
-    """Those around each card, outermost first."""
+    """The groups around each card, outermost first."""
     edges: tuple[tuple[int, int, bool], ...]
     """Source, target, and whether it is a short one."""
     above: tuple[tuple[int, int], ...]

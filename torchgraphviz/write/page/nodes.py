@@ -97,7 +97,7 @@ def node_records(
     errors, leaving = error_records(measurement), _leaving(graph)
     for id, record in tensor_records.items():
         record.errors, record.leaves = errors.get(id), leaving.get(id)
-    if sum(scope.kind == "method" for scope in graph.scopes) > 1:
+    if len(graph.methods) > 1:
         for id, op in ops.items():
             op_records[id].method = printable(graph.method_of(op))
         for id, tensor in tensors.items():

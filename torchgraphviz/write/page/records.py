@@ -123,7 +123,7 @@ def _blamed_record(entry: BlamedTensor, rank: int | None) -> Record:
 
 
 def kept_in_full(tensors: Collection[Tensor], findings: Sequence[Finding]) -> set[Encoding]:
-    """Those with findings first, and then the smallest, while there is room."""
+    """Tensors with findings first, and then the smallest, while there is room."""
     flagged = {finding.id for finding in findings if finding.severity != "info"}
     candidates = [
         (tensor.id not in flagged, len(encoding.scales), encoding)

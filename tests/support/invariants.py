@@ -1,6 +1,7 @@
 """What must hold for every model of random_models.py.
 
-The suite runs a few seeds. For more: `python tests/invariants.py FIRST LAST [INVARIANT ...]`.
+The suite runs a few seeds. For more:
+`python tests/support/invariants.py FIRST LAST [INVARIANT ...]`.
 
 The oracle runs the program with torch and notes what reaches each dequantize. It names a weight by
 the float parameter that its dequantized values are nearest to, and shares no code with the package.
@@ -19,12 +20,15 @@ import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import pytest
 import torch
 from evidence import sheets
 from random_models import build
 from torch.utils._pytree import tree_leaves
 
 import torchgraphviz as tgv
+from torchgraphviz.checks.context import Context
+from torchgraphviz.compare import correspond, ledger_of
 
 COUNTS = Counter()
 INVARIANTS = {}
@@ -258,6 +262,31 @@ def measured_errors(case):
 
 
 @invariant
+def blame_agrees_with_measure_and_check(case):
+    try:
+        blamed = tgv.blame(
+            case.program, case.fresh_inputs(), reference=copy.deepcopy(case.model), top=2
+        )
+    except tgv.TorchGraphvizError:
+        COUNTS["could not blame"] += 1
+        return
+    COUNTS["models blamed"] += 1
+    measured = defaultdict(list)
+    for row in tgv.measure(
+        case.program, case.fresh_inputs(), reference=copy.deepcopy(case.model)
+    ).tensors:
+        measured[row.id].append(row.local_sqnr_db)
+    checked = {(each.tensor.id, each.encoding) for each in Context(case.graph, None).encodings}
+    for entry in (*blamed.tensors, *blamed.others):
+        figures = [each for id in entry.ids for each in measured[id] if each is not None]
+        if entry.local_sqnr_db not in (None, *(pytest.approx(each, abs=0.01) for each in figures)):
+            yield f"{entry.names}: {entry.local_sqnr_db} dB by blame, and {figures} by measure"
+        encoding = case.graph.tensor[entry.id].encodings[entry.encoding_index]
+        if sum((id, encoding) in checked for id in entry.ids) != 1:
+            yield f"{entry.names} is one decision for blame, and not for check"
+
+
+@invariant
 def one_doubled_scale_is_one_change(case):
     other = copy.deepcopy(case.program)
     nodes = [n for n in other.graph.nodes if str(n.target).endswith(".quantize_per_tensor.default")]
@@ -318,6 +347,52 @@ def lowering_changes_no_encoding(case):
     yield from (f"delegated: {f}" for f in difference.new_findings if f.rule not in of_lowering)
     tgv.measure(lowered, case.fresh_inputs())
     yield from errors_foretell_the_runtime(case, lowered)
+    if (path := case.folder / "model.pte").exists():
+        yield from the_file_tells_the_same(case, path)
+
+
+def the_file_tells_the_same(case, path):
+    """Holds the program, its archive and its snapshot against the file, and diff against verify."""
+    COUNTS["files held against their programs"] += 1
+    torch.export.save(case.program, case.folder / "model.pt2")
+    verdicts = [
+        tgv.verify(path, each)
+        for each in (case.program, case.folder / "model.pt2", case.folder / "live.json")
+    ]
+    live, archived, kept = (
+        errors(each.findings) - {"weight-differs", "unset-state"} for each in verdicts
+    )
+    if not live == archived == kept:
+        yield f"verify gives {live} live, {archived} on the archive and {kept} on the snapshot"
+    difference = tgv.diff(case.program, path)
+    aspects = {
+        change.aspect for change in (*difference.added, *difference.removed, *difference.changed)
+    }
+    is_other = bool(aspects & {"added", "removed", "arguments", "inputs", "values", "scale"})
+    if is_other != bool(
+        errors(verdicts[0].findings)
+        & {"op-differs", "weight-differs", "scale-differs", "unset-state"}
+    ):
+        yield f"diff lists {sorted(aspects)}, and verify gives {verdicts[0]}"
+    yield from unaccounted(ledger_of(correspond(case.graph, tgv.read(path))))
+
+
+def unaccounted(ledger):
+    """Every op, stored value, encoding and input of both sides must have a state."""
+    for side in (ledger.pairs.old, ledger.pairs.new):
+        things = [("op", op.id) for op in side.graph.ops if op.role in ("compute", "layout")]
+        for tensor in (t for t in side.graph.tensors if not t.is_folded and not t.is_unused):
+            has = {
+                "value": tensor.is_stored,
+                "encoding": tensor.encodings,
+                "input": tensor.role == "input",
+            }
+            things += [(subject, tensor.id) for subject in has if has[subject]]
+        yield from (
+            f"the ledger lacks {each}"
+            for each in things
+            if not ledger.state(each[0], side, each[1])
+        )
 
 
 def errors_foretell_the_runtime(case, lowered):

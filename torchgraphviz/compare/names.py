@@ -4,14 +4,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import takewhile
 
-from torchgraphviz.compare.correspondence import Correspondence, Link
-from torchgraphviz.compare.pairing import match_changes
-from torchgraphviz.compare.shipped_edges import edge_differences
+from torchgraphviz.compare import correspond
+from torchgraphviz.compare.pairing import Correspondence
+from torchgraphviz.compare.steps import Link
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph, Op, Tensor, element_count
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import own_encoding
 from torchgraphviz.ir.op import ModuleCall
+from torchgraphviz.ir.text import counted, type_text
 
 _Modules = tuple[ModuleCall, ...]
 _LEAST_SHARE_OF_OPS = 0.3
@@ -19,23 +20,38 @@ _LEAST_SHARE_OF_LAYERS = 0.9
 
 
 def with_names(graph: Graph, source: Graph) -> Graph:
-    found = match_changes(source, graph)
-    _require_one_model(found)
-    return named_after(found)
+    pairs = correspond(source, graph)
+    _require_one_model(pairs)
+    return named_after(pairs)
 
 
-def named_after(found: Correspondence) -> Graph:
+def named_after(pairs: Correspondence) -> Graph:
     """The new graph. An op with no counterpart still has no source line."""
-    graph, links = found.new.graph, _links(found)
-    ops = {op.id: _named_op(op, links[op.id].old.op) if op.id in links else op for op in graph.ops}
-    ops |= _placed_between(ops, links.keys(), graph)
-    tensors = tuple(_named_tensor(tensor, found, ops, links.keys()) for tensor in graph.tensors)
+    graph, links = pairs.new.graph, _links(pairs)
+    originals = {id: link.old.op for id, link in links.items()} | _same_views(pairs)
+    ops = {op.id: _named_op(op, originals[op.id]) if op.id in originals else op for op in graph.ops}
+    ops |= _placed_between(ops, originals.keys(), graph)
+    tensors = tuple(_named_tensor(tensor, pairs, ops, originals.keys()) for tensor in graph.tensors)
     return replace(graph, ops=tuple(ops.values()), tensors=tensors, record=None)
 
 
-def _links(found: Correspondence) -> dict[str, Link]:
-    graphs = found.old.graph, found.new.graph
-    return {id: link for id, link in found.new.link.items() if _has_one_size(link, *graphs)}
+def _links(pairs: Correspondence) -> dict[str, Link]:
+    graphs = pairs.old.graph, pairs.new.graph
+    return {id: link for id, link in pairs.new.link.items() if _has_one_size(link, *graphs)}
+
+
+def _same_views(pairs: Correspondence) -> dict[str, Op]:
+    """By the id of a backend's view, the program's that is in its place and gives its shape."""
+    old, new, originals = pairs.old, pairs.new, {}
+    ends = [(a.operand, b.operand) for _, a, b in pairs.outputs() if a and b]
+    for first, second in [*(pair for link in pairs.links for pair in link.operands), *ends]:
+        if not (first and second):
+            continue
+        theirs = {(old.graph.op[v.op_id].family, v.shape): v for v in old.views.trail(first).views}
+        for view in new.views.trail(second).views:
+            if same := theirs.get((new.graph.op[view.op_id].family, view.shape)):
+                originals[view.op_id] = old.graph.op[same.op_id]
+    return originals
 
 
 def _has_one_size(link: Link, source: Graph, graph: Graph) -> bool:
@@ -48,14 +64,14 @@ def _has_one_size(link: Link, source: Graph, graph: Graph) -> bool:
     return len(counts - {None}) < 2
 
 
-def _require_one_model(found: Correspondence) -> None:
+def _require_one_model(pairs: Correspondence) -> None:
     """Layers with weights decide. Other ops may have been split up or fused on the way."""
-    source, graph, links = found.old.graph, found.new.graph, _links(found)
+    graph, links = pairs.new.graph, _links(pairs)
     ops = [op for op in graph.ops if op.role == "compute" and op.family != "delegate"]
     weights = ((op, op.operand("weight")) for op in ops if op.family in LAYERS)
     layers = [op for op, weight in weights if weight and graph.tensor[weight.tensor].is_stored]
     noun, share = ("layers", _LEAST_SHARE_OF_LAYERS) if layers else ("ops", _LEAST_SHARE_OF_OPS)
-    cause = next(edge_differences(source, graph), "") if graph.parts else ""
+    cause = _other_ends(pairs) if graph.stage == "file" else ""
     if (paired := sum(op.id in links for op in layers or ops)) < share * len(layers or ops):
         cause = f"Only {paired:,} of its {len(layers or ops):,} {noun} are in them"
     if cause:
@@ -63,6 +79,20 @@ def _require_one_model(found: Correspondence) -> None:
             f"The names are from another model than {graph.name}. {cause}. Give the ETRecord or "
             "the program that it was lowered from."
         )
+
+
+def _other_ends(pairs: Correspondence) -> str:
+    """How the file's methods, inputs or outputs differ from the program's, if they do."""
+    program, shipped = pairs.old.graph, pairs.new.graph
+    for ours, theirs in pairs.methods:
+        for noun, find in (("input", Graph.inputs_of), ("output", Graph.outputs_of)):
+            wanted, given = len(find(program, ours)), len(find(shipped, theirs))
+            if wanted != given:
+                return f"The file has {counted(given, noun)}, and the program {wanted}"
+        for old, new in zip(program.inputs_of(ours), shipped.inputs_of(theirs), strict=True):
+            if pairs.old.views.count(old.id) not in (None, element_count(new.shape)):
+                return f"The file takes {type_text(new)}, and the program {type_text(old)}"
+    return "" if pairs.methods else "The file and the program have no method in common"
 
 
 def _named_op(op: Op, original: Op) -> Op:
@@ -109,16 +139,16 @@ def _common(stacks: list[_Modules]) -> _Modules | None:
 
 
 def _named_tensor(
-    tensor: Tensor, found: Correspondence, ops: dict[str, Op], paired: Collection[str]
+    tensor: Tensor, pairs: Correspondence, ops: dict[str, Op], paired: Collection[str]
 ) -> Tensor:
     if tensor.role == "activation":
         return replace(tensor, module=ops[tensor.op_id].module)
-    original = found.old.graph.tensor.get(found.new.partner.get(tensor.id, ""))
+    original = pairs.old.graph.tensor.get(pairs.new.partner.get(tensor.id, ""))
     # QNN's tools know an input by the name in its wrapper.
-    if original and (tensor.is_stored or found.new.graph.parts):
+    if original and (tensor.is_stored or pairs.new.graph.stage == "file"):
         return replace(tensor, name=original.name, module=original.module)
     # A backend makes a bias where it folds a batch norm.
-    for op in found.new.graph.consumers(tensor.id) if tensor.is_stored else ():
+    for op in pairs.new.graph.consumers(tensor.id) if tensor.is_stored else ():
         bias, module = op.operand("bias"), ops[op.id].module
         if bias and bias.tensor == tensor.id and module and op.id in paired:
             return replace(tensor, name=f"{module}.bias (computed)", module=module)

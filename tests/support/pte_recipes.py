@@ -1,6 +1,6 @@
 """Small programs lowered all the way to a .pte: healthy ones, and broken ones with healthy twins.
 
-`python tests/pte_recipes.py` writes the files in tests/files/pte/ again.
+`python tests/support/pte_recipes.py` writes the files in tests/files/pte/ again.
 """
 
 import copy
@@ -532,7 +532,7 @@ COMMITTED = (
 if __name__ == "__main__":
     import torchgraphviz as tgv
 
-    folder = Path(__file__).parent / "files" / "pte"
+    folder = Path(__file__).parents[1] / "files" / "pte"
     folder.mkdir(exist_ok=True)
     for name in COMMITTED.split():
         RECIPES[name]().save(folder / f"{name}.pte")

@@ -1,15 +1,16 @@
 """One line for each kind of change, and the changes that do not fit their line."""
 
 import math
-import re
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from torchgraphviz.compare.steps import grouped
 from torchgraphviz.ir import Graph
-from torchgraphviz.ir.text import counted, dtype_text
-from torchgraphviz.results.difference import NO_DELEGATE, SECTIONS, Change, ChangeGroup
+from torchgraphviz.ir.op import split_at_layer
+from torchgraphviz.ir.sharing import SharedScales
+from torchgraphviz.ir.text import counted, dtype_text, listed
+from torchgraphviz.results.difference import SECTIONS, Change, ChangeGroup
 from torchgraphviz.results.scale_shift import distance, ratio_text
 
 _FEW = 3
@@ -20,6 +21,7 @@ _VERBS = {
     "op": "{count} in another form",
     "inputs": "{count} with other inputs",
     "shape": "{count} with another shape",
+    "values": "{count} with other values",
     "added": "{count} added",
     "removed": "{count} removed",
 }
@@ -63,8 +65,8 @@ def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
     if first.aspect in _VERBS:
         text = _VERBS[first.aspect].format(count=count)
     elif first.aspect == "precision":
-        text = f"{count} {'fell back to float' if first.new == 'float' else 'newly quantized'}"
-    elif first.new == NO_DELEGATE:
+        text = f"{count} {'fell back to float' if first.is_fallback else 'newly quantized'}"
+    elif first.is_fallback:
         text = f"{count} left {first.old}"
     elif first.aspect == "backend":
         text = f"{count} entered {first.new}"
@@ -73,7 +75,7 @@ def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
     gists = Counter(change.gist for change in changes if change.gist).most_common()
     if gists:
         named = [gist if n == len(changes) or n == 1 else f"{gist} ×{n}" for gist, n in gists]
-        text += f" ({_listed(named)})"
+        text += f" ({listed(named)})"
     # A line about rewiring or shapes says too little by itself.
     is_listed = len(changes) <= _FEW or first.aspect in ("inputs", "shape")
     return ChangeGroup(
@@ -85,12 +87,14 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
     first, distinct = changes[0], list(changes)
     if noun == "activation" and all(first.encodings):
         # A view repeats the scale of what it reads. Each scale is counted and listed once.
-        distinct = [same[0] for same in grouped((c.encodings, c) for c in changes).values()]
+        shared = SharedScales(graph)
+        keys = ((c.encodings[0], shared.first(c.new_id, c.encodings[1])) for c in changes)
+        distinct = [same[0] for same in grouped(zip(keys, changes, strict=True)).values()]
     usual, exceptions = _split(distinct, is_derived=noun == "bias")
-    text = f"{_counted(len(changes), noun)}: "
+    text = f"{counted(len(changes), noun)}: "
     if first.aspect == "scale":
         text += counted(len(distinct), "scale") if len(distinct) < len(changes) else "scales"
-        text += " moved" + f" (stored as {first.gist})" * bool(first.gist)
+        text += f" moved (stored as {first.gist})" if first.gist else " moved"
         text += f", {_spread(usual, len(exceptions))}" if usual and len(changes) > 1 else ""
     else:
         text += first.gist + _where(changes, graph)
@@ -99,10 +103,6 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
             text += f"; real ranges {_spread(usual, len(exceptions))}"
     notable = distinct if len(distinct) <= _FEW else exceptions
     return ChangeGroup(text, tuple(changes), tuple(notable))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} biases" if noun == "bias" and count > 1 else counted(count, noun)
 
 
 def _log_ratio(change: Change) -> float | None:
@@ -181,13 +181,10 @@ def _where(changes: Sequence[Change], graph: Graph) -> str:
 
 
 def _blocks(modules: Iterable[str]) -> dict[str, set[int]]:
-    """The first index in each path, by what precedes it. A path without one has no numbers."""
-    blocks: dict[str, set[int]] = {}
-    for module in modules:
-        if numbered := re.match(r"((?:[^.]+\.)*?)(\d{1,9})(?:\.|$)", module):
-            blocks.setdefault(numbered[1], set()).add(int(numbered[2]))
-        else:
-            blocks.setdefault(module, set())
+    """The first number in each path, by what precedes it. A path without one has no numbers."""
+    blocks: dict[str, set[int]] = defaultdict(set)
+    for before, number, _ in map(split_at_layer, modules):
+        blocks[before].update(() if number is None else [number])
     return blocks
 
 
@@ -195,7 +192,3 @@ def _numbers(numbers: Sequence[int]) -> str:
     runs = grouped((number - index, number) for index, number in enumerate(numbers)).values()
     text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"{{{text}}}" if len(numbers) > 1 else text
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join([*names[:_MOST_NAMED], *["…"] * (len(names) > _MOST_NAMED)])

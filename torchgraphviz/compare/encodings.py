@@ -1,0 +1,453 @@
+"""Compares the encodings of paired tensors, wherever views and fusion have put them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+from torchgraphviz.compare.ledger import Ledger, State, change_of
+from torchgraphviz.compare.leftovers import NOT_DESCRIBED, is_fully_described
+from torchgraphviz.compare.pairing import Side
+from torchgraphviz.compare.steps import Link, grouped
+from torchgraphviz.ir import Encoding, Graph, Operand, Tensor, element_count
+from torchgraphviz.ir.dtypes import rounded_to, storage_bits
+from torchgraphviz.ir.encoding import have_same_scales
+from torchgraphviz.ir.families import KEEPS_VALUES
+from torchgraphviz.ir.flow import fused_next
+from torchgraphviz.ir.text import dtype_text, encoding_text, range_text
+from torchgraphviz.ir.weights import as_rows
+from torchgraphviz.results.scale_shift import ScaleShift
+
+_UNREADABLE = "The scales of {} cannot be read."
+_ONLY_A_SUMMARY = (
+    "A snapshot has only a summary of the scales of {}, so channels are not listed for them and "
+    "the tolerance does not apply."
+)
+NOT_FOUND = "We did not find the scales of {} on the other side."
+WIDENED = "The backend saturates {} only at the ends of their dtype."
+
+
+class Held(NamedTuple):
+    """An encoding, and the tensor that has it."""
+
+    tensor: Tensor
+    encoding: Encoding
+    graph: Graph
+
+    @property
+    def granularity(self) -> str:
+        encoding, shape = self.encoding, self.tensor.shape or ()
+        if encoding.block is None:
+            return "per-tensor" if encoding.axis is None else "per-channel"
+        *outer, last = encoding.block or (1,)
+        if any(size != 1 for size in outer):
+            sizes = (str(size) if isinstance(size, int) else "n" for size in encoding.block)
+            return f"blocks of {'×'.join(sizes)}"
+        if isinstance(last, str) or (last,) == shape[-1:]:
+            return "per-channel" if self.tensor.is_weight else "per-token"
+        return f"groups of {last}"
+
+    @property
+    def scale_count(self) -> int | None:
+        return self.encoding.summary.count if self.encoding.summary else None
+
+    @property
+    def text(self) -> str:
+        """Such as `int4, groups of 32`."""
+        parts = [dtype_text(self.encoding), "dynamic" if self.encoding.scheme == "dynamic" else ""]
+        return ", ".join(filter(None, [*parts, self.granularity.replace("per-tensor", "")]))
+
+
+class FormChange(NamedTuple):
+    """`old` and `new` are None for a trait that only one side states."""
+
+    trait: str
+    old: str | None = None
+    new: str | None = None
+
+    def __str__(self) -> str:
+        old, new = self.old or "", self.new or ""
+        # This gives `groups of 32 → 64`.
+        shared = old.rpartition(" ")[0]
+        return f"{old} → {new.removeprefix(f'{shared} ') if shared else new}"
+
+
+def _width(old: Encoding, new: Encoding, crosses_backend: bool) -> Iterator[FormChange]:
+    if old.bits is None or new.bits is None:
+        if (old.bits is None) != (new.bits is None):
+            yield FormChange("width")
+        elif old.dtype and new.dtype:
+            yield FormChange("dtype", old.dtype, new.dtype)
+    elif dtype_text(old) != dtype_text(new):
+        yield FormChange("dtype", dtype_text(old), dtype_text(new))
+    elif not crosses_backend:
+        # A backend picks its own storage, and keeps no range but that of the dtype.
+        yield FormChange("storage", f"stored as {old.dtype}", f"stored as {new.dtype}")
+        yield FormChange("range", f"q {old.qmin}…{old.qmax}", f"q {new.qmin}…{new.qmax}")
+
+
+def compare_encodings(ledger: Ledger, tolerance: float) -> None:
+    pairs = ledger.pairs
+    comparison = _EncodingComparison(ledger, tolerance)
+    readings = [(old, new, link) for link in pairs.links for old, new in link.operands]
+    by_pair = grouped(
+        ((pairs.old.views.source(old.tensor), pairs.new.views.source(new.tensor)), (old, new, link))
+        for old, new, link in readings
+    )
+    uses = Counter((side, pair[side]) for pair in pairs.tensors for side in (0, 1))
+    for ids in pairs.tensors:
+        old, new = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
+        before, after = held_at(old, pairs.old), held_at(new, pairs.new)
+        if uses[0, old.id] + uses[1, new.id] > 2 and ids in by_pair:
+            # A delegate's copy of a shared weight keeps only the encoding that its own op reads.
+            read = {o.encoding for *operands, _ in by_pair[ids] for o in operands}
+            before, after = ([h for h in held if h.encoding in read] for held in (before, after))
+        if before or after:
+            comparison.compare_tensors(old, new, before, after)
+        for old_operand, new_operand, link in by_pair.get(ids, ()):
+            comparison.compare_reading(old_operand, new_operand, link)
+    for _, first, second in pairs.outputs():
+        if first and second and first.operand and second.operand:
+            comparison.compare_reading(first.operand, second.operand, None)
+    for side in (pairs.old, pairs.new):
+        comparison.settle_the_rest(side)
+
+
+def held_at(tensor: Tensor, side: Side) -> list[Held]:
+    """Its encodings, and those behind unpaired ops that only pass it on or are fused with it."""
+    graph, tensors = side.graph, [tensor]
+    for earlier in tensors:
+        maker = graph.producer(earlier.id)
+        fused = fused_next(maker, graph) if maker and not side.views.is_transparent else None
+        for op in graph.consumers(earlier.id):
+            if side.views.is_transparent:
+                passes_on = (
+                    side.views.is_view(op) and side.views.viewed[op.results[0]].tensor == earlier.id
+                )
+            else:
+                passes_on = op.role == "layout" or op is fused
+            if passes_on:
+                tensors += [graph.tensor[id] for id in op.results if id not in side.partner]
+    return [Held(each, encoding, graph) for each in tensors for encoding in each.encodings]
+
+
+class _EncodingComparison:
+    def __init__(self, ledger: Ledger, tolerance: float) -> None:
+        self._ledger, self._pairs, self._tolerance = ledger, ledger.pairs, tolerance
+        self._counterparts: set[tuple[Encoding | None, Encoding | None]] = set()
+        """The pairs that were compared. Any difference between them is in the ledger."""
+
+    def compare_tensors(
+        self, old: Tensor, new: Tensor, before: list[Held], after: list[Held]
+    ) -> None:
+        olds = {held.encoding: held for held in reversed(before)}
+        news = {held.encoding: held for held in reversed(after)}
+        for encoding in (held.encoding for held in before if held is olds[held.encoding]):
+            if encoding in news:
+                state: State = "hidden" if encoding.scheme == "unreadable" else "equal"
+                ids = olds[encoding].tensor.id, news[encoding].tensor.id
+                self._ledger.add("encoding", state, *ids, _UNREADABLE if state == "hidden" else "")
+        lost = [h for h in before if h is olds[h.encoding] and h.encoding not in news]
+        gained = [h for h in after if h is news[h.encoding] and h.encoding not in olds]
+        if not self._pairs.has_backend_form:
+            # Between programs, an encoding behind an added or removed op comes and goes with it.
+            own_lost, own_gained = (
+                [h for h in lost if h.tensor is old],
+                [h for h in gained if h.tensor is new],
+            )
+            lost = own_lost or (lost[:1] if own_gained and not old.encodings else [])
+            gained = own_gained or (gained[:1] if own_lost and not new.encodings else [])
+        # The same numbers in another form are each other's counterparts, wherever they stand.
+        for first in list(lost):
+            second = next((h for h in gained if have_same_scales(first.encoding, h.encoding)), None)
+            if second:
+                lost.remove(first)
+                gained.remove(second)
+                self._compare(first, second)
+        for one, other in zip_longest(lost, gained):
+            if one and other:
+                self._compare(one, other)
+            else:
+                self._one_sided(old, new, one, other)
+
+    def compare_reading(self, old: Operand, new: Operand, link: Link | None) -> None:
+        """A tensor may have the right encodings, and an op still read the wrong one of them."""
+        pairs = self._pairs
+        ids = pairs.old.views.source(old.tensor), pairs.new.views.source(new.tensor)
+        if ids not in pairs.tensors or (
+            old.encoding == new.encoding and not pairs.has_backend_form
+        ):
+            return
+        tensors = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
+        if tensors[0].is_stored and pairs.has_backend_form:
+            if link and not link.is_decomposed and old == link.old.op.operand("weight"):
+                self._compare_sharing(old, new, link)
+            return
+        read = pairs.old.views.read_as(old), pairs.new.views.read_as(new)
+        if read[0] == read[1] or read in self._counterparts:
+            return
+        if any(each and each.scheme == "unreadable" for each in read):
+            return
+        is_reported = any(
+            self._ledger.state("encoding", side, t.id) in ("different", "hidden")
+            for side, t in zip((pairs.old, pairs.new), tensors, strict=True)
+        )
+        is_reported |= (read[0], None) in self._counterparts or (
+            None,
+            read[1],
+        ) in self._counterparts
+        if is_reported or (
+            not pairs.has_backend_form and set(tensors[0].encodings) != set(tensors[1].encodings)
+        ):
+            return
+        if read[0] and read[1] and pairs.crosses_backend and have_same_scales(read[0], read[1]):
+            return
+        texts = (f"reads {encoding_text(each) if each else 'float'}" for each in read)
+        ends = (link.old.op, link.new.op) if link else tensors
+        change = change_of(
+            "encoding", ends[0], ends[1], *texts, gist=link.new.op.title if link else ""
+        )
+        lowered = pairs.new if pairs.new.graph.is_backend_form else pairs.old
+        if pairs.crosses_backend and not is_fully_described(lowered):
+            self._ledger.add("encoding", "hidden", *ids, NOT_DESCRIBED)
+        else:
+            self._ledger.add("encoding", "different", *ids, change=change)
+
+    def settle_the_rest(self, side: Side) -> None:
+        """The encodings of tensors that have no partner go the way of their ops."""
+        ledger, graph = self._ledger, side.graph
+        for tensor in side.tensors:
+            if not tensor.encodings or ledger.state("encoding", side, tensor.id):
+                continue
+            source = side.views.source(tensor.id)
+            link = side.link.get(tensor.op_id)
+            ops = [op for op in (graph.producer(source),) if op] or graph.consumers(source)
+            states = {ledger.state("op", side, op.id) for op in ops if op.id not in side.link}
+            if any(encoding.scheme == "unreadable" for encoding in tensor.encodings):
+                ledger.add_on(side, "encoding", "hidden", tensor.id, _UNREADABLE)
+            elif (
+                link and tensor.id not in side.partner and graph.op[tensor.op_id].role == "compute"
+            ):
+                self._settle_between_pieces(tensor, link, side)
+            elif source not in side.partner and (worst := states & {"different", "hidden"}):
+                state: State = "different" if "different" in worst else "hidden"
+                ledger.add_on(side, "encoding", state, tensor.id, NOT_FOUND)
+            else:
+                ledger.add_on(side, "encoding", "explained", tensor.id)
+
+    def _settle_between_pieces(self, tensor: Tensor, link: Link, side: Side) -> None:
+        """The pieces of an op may round more often than the whole op does."""
+        is_old = side is self._pairs.old
+        step, other = (link.old, link.new) if is_old else (link.new, link.old)
+        ends = [side.graph.tensor[id] for id in (*step.results, *(o.tensor for o in step.operands))]
+        known = {held.encoding for end in ends for held in held_at(end, side)}
+        self._ledger.add_on(side, "encoding", "explained", tensor.id)
+        for encoding in tensor.encodings if link.is_split and other.results else ():
+            held = Held(tensor, encoding, side.graph)
+            if encoding not in known and is_old:
+                self._one_sided(tensor, self._pairs.new.graph.tensor[other.results[0]], held, None)
+            elif encoding not in known:
+                self._one_sided(self._pairs.old.graph.tensor[other.results[0]], tensor, None, held)
+
+    def _one_sided(self, old: Tensor, new: Tensor, before: Held | None, after: Held | None) -> None:
+        """A tensor that gained or lost an encoding."""
+        held = before or after
+        assert held is not None
+        pair = before.encoding if before else None, after.encoding if after else None
+        self._counterparts.add(pair)
+        ids = (before.tensor if before else old).id, (after.tensor if after else new).id
+        state, reason = self._judge_one_sided(held, new if before else old)
+        if state != "different":
+            self._ledger.add("encoding", state, *ids, reason)
+            return
+
+        def texts(tensor: Tensor, side: Held | None) -> tuple[str, str]:
+            plain = "no such encoding" if tensor.encodings else tensor.dtype or "not quantized"
+            return (encoding_text(side.encoding), side.text) if side else (plain, plain)
+
+        (first, old_form), (second, new_form) = texts(old, before), texts(new, after)
+        gist = f"{old_form} → {new_form}"
+        if old.encodings and new.encodings:
+            gist = f"no longer also as {old_form}" if before else f"now also as {new_form}"
+        change = change_of("encoding", old, new, first, second, encodings=pair, gist=gist)
+        self._ledger.add("encoding", "different", *ids, change=change)
+
+    def _judge_one_sided(self, held: Held, other: Tensor) -> tuple[State, str]:
+        pairs, encoding = self._pairs, held.encoding
+        if encoding.scheme == "unreadable" and (
+            pairs.has_backend_form or other.dtype == held.tensor.dtype
+        ):
+            return "hidden", _UNREADABLE
+        if not pairs.crosses_backend:
+            return "different", ""
+        side, other_side = (
+            (pairs.old, pairs.new) if held.graph is pairs.old.graph else (pairs.new, pairs.old)
+        )
+        source = side.graph.tensor[side.views.source(held.tensor.id)]
+        if encoding.is_off or source.is_stored:
+            return "explained", ""  # A weight that only one side quantizes is compared by value.
+        maker = side.graph.producer(source.id)
+        if (
+            maker
+            and maker.family in KEEPS_VALUES
+            and maker.operands
+            and side.views.read_as(maker.operands[0]) == encoding
+        ):
+            return "explained", ""  # The values lie on that grid already.
+        if not _is_needed(held, side) or element_count(held.tensor.shape) == 0:
+            return "explained", ""
+        lowered = side if side.graph.is_backend_form else other_side
+        if source.id in side.views.overwritten:
+            return "hidden", NOT_FOUND
+        is_beside_hidden = any(
+            self._ledger.state("op", each_side, op.id) == "hidden"
+            for each_side, tensor in ((side, held.tensor), (other_side, other))
+            for op in each_side.views.readers(tensor.id)
+            if op.id not in each_side.link
+        )
+        if is_beside_hidden or not is_fully_described(lowered):
+            return "hidden", NOT_FOUND
+        return "different", ""
+
+    def _compare(self, before: Held, after: Held) -> None:
+        ledger, crosses_backend = self._ledger, self._pairs.crosses_backend
+        old, new = pair = before.encoding, after.encoding
+        tensors, ids = (before.tensor, after.tensor), (before.tensor.id, after.tensor.id)
+        self._counterparts.add(pair)
+        if "unreadable" in (old.scheme, new.scheme):
+            ledger.add("encoding", "hidden", *ids, _UNREADABLE)
+        forms = [*_width(old, new, crosses_backend), *_sharing(before, after, crosses_backend)]
+        for trait in (form.trait for form in forms if form.old is None):
+            reason = f"Only one program states the {trait} of the encoding of {{}}."
+            ledger.add("encoding", "explained" if crosses_backend else "hidden", *ids, reason)
+        forms = [form for form in forms if form.old != form.new]
+        shift = ScaleShift(old, new, self._tolerance)
+        has_moved = (
+            old.summary
+            and new.summary
+            and old.summary.digest != new.summary.digest
+            and shift.count != 0
+        )
+        if forms:
+            first = _described(before, {form.trait: form.old or "" for form in forms})
+            second = _described(after, {form.trait: form.new or "" for form in forms})
+            gist = ", ".join(map(str, forms))
+            change = change_of("encoding", *tensors, first, second, encodings=pair, gist=gist)
+            state, reason = (
+                _judge_forms(before, after, forms)
+                if crosses_backend and not has_moved
+                else ("different", "")
+            )
+            ledger.add_change("encoding", change, state, reason)
+        elif has_moved:
+            dtypes = dict.fromkeys((old.scale_dtype, new.scale_dtype))
+            gist = " → ".join(dtypes) if len(dtypes) > 1 else ""
+            texts = encoding_text(old), encoding_text(new)
+            change = change_of("scale", *tensors, *texts, encodings=pair, shift=shift, gist=gist)
+            state, reason = _judge_rounding(old, new) if crosses_backend else ("different", "")
+            ledger.add_change("encoding", change, state, reason)
+            if shift.count is None and state == "different":
+                ledger.add("encoding", "hidden", *ids, _ONLY_A_SUMMARY)
+        else:
+            ledger.add("encoding", "equal", *ids)
+
+    def _compare_sharing(self, old: Operand, new: Operand, link: Link) -> None:
+        """Equal scales along another axis of a layer's weight give other values."""
+        marks, tensors = [], []
+        for operand, step, side in (
+            (old, link.old, self._pairs.old),
+            (new, link.new, self._pairs.new),
+        ):
+            trail, encoding = side.views.trail(operand), operand.encoding
+            is_spread = encoding and encoding.summary and encoding.summary.count > 1
+            block = (
+                encoding.block_shape(trail.source.shape or ()) if encoding and is_spread else None
+            )
+            if block is None or operand.tensor != trail.source.id:
+                return
+            has_first_scale = np.zeros(side.views.shape(trail.source), bool)
+            has_first_scale[tuple(map(slice, block))] = True
+            marks.append(as_rows(side.views.followed(has_first_scale, trail), step.op))
+            tensors.append(trail.source)
+        if marks[0].shape == marks[1].shape and not np.array_equal(marks[0], marks[1]):
+            texts = "its scales", "the same, shared by other values"
+            pair, gist = (old.encoding, new.encoding), "other values share a scale"
+            change = change_of(
+                "encoding", tensors[0], tensors[1], *texts, encodings=pair, gist=gist
+            )
+            self._ledger.add_change("encoding", change)
+
+
+def _is_needed(held: Held, side: Side) -> bool:
+    """Lowering drops a quantize along with the unneeded ops that alone read it."""
+    readers = (op for op in side.graph.consumers(held.tensor.id) if op.id in side.views.needed)
+    read = {(operand.tensor, operand.encoding) for op in readers for operand in op.operands}
+    read |= {
+        (out.operand.tensor, out.operand.encoding) for out in side.graph.outputs if out.operand
+    }
+    return (held.tensor.id, held.encoding) in read
+
+
+def _judge_forms(before: Held, after: Held, forms: list[FormChange]) -> tuple[State, str]:
+    """What a backend may do to the form of an encoding whose numbers it has kept."""
+    program, lowered = (after, before) if before.graph.is_backend_form else (before, after)
+    old, new, traits = program.encoding, lowered.encoding, {form.trait for form in forms}
+    if old.scheme == new.scheme == "dynamic" and traits == {"granularity"} and old.block is None:
+        return "explained", "The dynamic scales of {} are one for each token, not for the tensor."
+    if traits == {"dtype"} and old.qmin is not None and new.qmin is not None:
+        is_wider = new.qmin <= old.qmin and (old.qmax or 0) <= (new.qmax or 0)
+        if is_wider:
+            return ("explained", "") if program.tensor.is_static else ("different", WIDENED)
+    return "different", ""
+
+
+def _judge_rounding(old: Encoding, new: Encoding) -> tuple[State, str]:
+    """A backend may keep scales in a narrower dtype than the program does."""
+    wide, narrow = sorted((old, new), key=lambda each: -(storage_bits(each.scale_dtype) or 32))
+    if storage_bits(narrow.scale_dtype) != 16:
+        return "different", ""
+    if wide.scales is None or narrow.scales is None:
+        return "hidden", "The snapshot holds only a summary of the scales of {}, which are rounded."
+    is_rounded = np.array_equal(rounded_to(wide.scales, narrow.scale_dtype), narrow.scales)
+    if is_rounded and np.array_equal(np.asarray(wide.zero_points), np.asarray(narrow.zero_points)):
+        return "explained", f"The scales of {{}} are rounded to {narrow.scale_dtype}."
+    return "different", ""
+
+
+def _sharing(old: Held, new: Held, crosses_backend: bool) -> Iterator[FormChange]:
+    """How two encodings differ in which values share a scale, and in when it is chosen."""
+    sides, schemes = (old, new), [old.encoding.scheme, new.encoding.scheme]
+    if "unreadable" in schemes:
+        return
+    if old.encoding.is_off != new.encoding.is_off:
+        states = ["switched off" if side.encoding.is_off else "on" for side in sides]
+        is_unstated = any("switches" in side.graph.unstated for side in sides)
+        yield FormChange("switch") if is_unstated else FormChange("switch", *states)
+    yield FormChange("timing", *("dynamic" if each == "dynamic" else "static" for each in schemes))
+    axes = old.encoding.axis, new.encoding.axis
+    if any(s.encoding.scheme == "dynamic" and "dynamic blocks" in s.graph.unstated for s in sides):
+        if old.granularity != new.granularity:
+            yield FormChange("blocks")
+    elif crosses_backend and old.scale_count is not None and old.scale_count == new.scale_count:
+        return  # The backend may have reordered the axes. `_compare_sharing` follows them.
+    elif old.granularity != new.granularity:
+        yield FormChange("granularity", old.granularity, new.granularity)
+    elif None not in axes and axes[0] != axes[1]:
+        yield FormChange("axis", f"axis {axes[0]}", f"axis {axes[1]}")
+    elif old.scale_count is not None and new.scale_count is not None:
+        yield FormChange("count", f"scales {old.scale_count:,}", f"scales {new.scale_count:,}")
+
+
+def _described(side: Held, changed: dict[str, str]) -> str:
+    """The usual text, and those of the changed traits that it leaves out."""
+    summary, hidden = side.encoding.summary, ["storage", "range", "count"]
+    if side.encoding.scheme == "dynamic":
+        hidden += ["granularity", "axis"]
+    parts = [changed[trait] for trait in hidden if trait in changed]
+    low, high = (summary.real_min, summary.real_max) if summary else (None, None)
+    # Scales of two widths cannot be compared, but the real values that they reach can.
+    if "dtype" in changed and low is not None and high is not None:
+        parts.append(f"range {range_text(low, high)}")
+    return "  ".join([encoding_text(side.encoding), *parts])

@@ -1,0 +1,271 @@
+"""Sees through the ops that only rearrange values, which a backend adds, drops and merges freely.
+
+Two chains of views are compared by what they do. Each is applied to an array that numbers the
+values of its source, and the results must be equal:
+
+    x → transpose(0, 1) → slice(0, 2)        x → slice(1, 2) → permute(1, 0)
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchgraphviz.dialects.lowering import core_form
+from torchgraphviz.ir import Argument, Array, Encoding, Graph, Op, Operand, Ref, Tensor, is_real
+from torchgraphviz.ir.dtypes import SCALAR_TYPES, storage_bits
+from torchgraphviz.ir.families import CONVERSIONS, FILLS, KEEPS_ORDER, KEEPS_VALUES
+from torchgraphviz.ir.flow import permutation
+from torchgraphviz.ir.op import refs_in
+from torchgraphviz.ir.sizes import substitute
+
+_PASSES_ON = KEEPS_ORDER | CONVERSIONS | {"requantize", "concat"}
+
+
+class CannotFollow(Exception):
+    """A size or an argument of a view is not known."""
+
+
+class Trail(NamedTuple):
+    """How an op gets an operand: from `source`, through views that make these tensors in turn."""
+
+    source: Tensor
+    views: tuple[Tensor, ...]
+
+
+class Views:
+    """The views of a graph. Unless `is_transparent`, only those of weights are seen through."""
+
+    def __init__(self, graph: Graph, is_transparent: bool, sizes: Mapping[str, int] = {}) -> None:
+        self.graph, self.is_transparent, self._sizes = graph, is_transparent, sizes
+        self.viewed: dict[str, Operand] = {}
+        """By the id of a view's result, what the view reads."""
+        for op in graph.ops if is_transparent else ():
+            if op.is_shown and op.operands and (operand := _viewed_operand(op, graph)):
+                self.viewed |= dict.fromkeys(op.results, operand)
+
+    def is_view(self, op: Op) -> bool:
+        return bool(op.results) and op.results[0] in self.viewed
+
+    @cached_property
+    def needed(self) -> set[str]:
+        """The ids of the ops that an output or a state depends on. Lowering drops the others."""
+        graph, ops, tensors = self.graph, set(), set(self.graph.returned)
+        outside = (t.id for t in graph.tensors if t.role in ("input", "state"))
+        watched = {*outside, *map(self.source, tensors)}
+        # A branching op comes before the ops of its branches, so one pass may not reach them all.
+        for _ in range(1 + sum(scope.kind in ("branch", "loop") for scope in graph.scopes)):
+            for op in reversed(graph.ops):
+                is_needed = (
+                    not op.results or not tensors.isdisjoint(op.results) or bool(op.spec.writes)
+                )
+                if writes_in_place(op) and op.operands:
+                    is_needed = is_needed or self.source(op.operands[0].tensor) in watched
+                if op.role in ("compute", "layout") and is_needed:
+                    ops.add(op.id)
+                    read = (
+                        [self.viewed[op.results[0]]] if self.is_view(op) else core_form(op).operands
+                    )
+                    tensors.update(operand.tensor for operand in read)
+                    tensors.update(_numbers_behind(op, graph))
+                    watched.update(self.source(operand.tensor) for operand in read)
+        return ops
+
+    @cached_property
+    def overwritten(self) -> set[str]:
+        """Tensors that change in place, which the wiring shows only once it is lowered."""
+        graph, written = self.graph, set()
+        for op in graph.ops:
+            if op.id in self.needed and writes_in_place(op) and op.operands and op.results:
+                target = op.operands[0].tensor
+                is_read_on = graph.consumers(op.results[0]) or op.results[0] in graph.returned
+                source = self.source(target)
+                if source != target or not (is_read_on or graph.tensor[source].role == "state"):
+                    written.add(source)
+        return written
+
+    def source(self, id: str) -> str:
+        while id in self.viewed:
+            id = self.viewed[id].tensor
+        return id
+
+    def trail(self, operand: Operand) -> Trail:
+        ids = list(operand.through)
+        while operand.tensor in self.viewed:
+            result, operand = operand.tensor, self.viewed[operand.tensor]
+            ids = [*operand.through, result, *ids]
+        return Trail(self.graph.tensor[operand.tensor], tuple(self.graph.tensor[id] for id in ids))
+
+    def readers(self, id: str) -> list[Op]:
+        """The ops that read a tensor or a view of it, other than views."""
+        readers = list(self.graph.consumers(id))
+        for op in readers:
+            if self.is_view(op):
+                readers += [
+                    later for result in op.results for later in self.graph.consumers(result)
+                ]
+        return [op for op in readers if not self.is_view(op)]
+
+    def read_as(self, operand: Operand) -> Encoding | None:
+        """The encoding that the operand's values were last rounded to, if they still lie on it."""
+        while not operand.encoding:
+            maker = self.graph.producer(operand.tensor)
+            if operand.tensor in self.viewed:
+                operand = self.viewed[operand.tensor]
+            elif maker and maker.family in KEEPS_VALUES and maker.operands:
+                operand = maker.operands[0]
+            else:
+                break
+        return operand.encoding
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """With the sizes that a .pte has for the symbols, which are the largest."""
+        sizes = [substitute(size, self._sizes) for size in tensor.shape or ()]
+        if tensor.shape is None or not all(isinstance(size, int) for size in sizes):
+            raise CannotFollow
+        return tuple(map(int, sizes))
+
+    def count(self, id: str) -> int | None:
+        try:
+            return math.prod(self.shape(self.graph.tensor[id]))
+        except CannotFollow:
+            return None
+
+    def number(self, operand: Operand) -> float | None:
+        """The one number that fills the operand. Lowering makes such a tensor of `x * 0.5`."""
+        source = self.graph.tensor[self.source(operand.tensor)]
+        if (maker := self.graph.producer(source.id)) and maker.family in FILLS:
+            fill = core_form(maker).arguments["fill_value"]
+            return fill if isinstance(fill, int | float) else None
+        is_constant = source.role in ("constant", "buffer") and source.shape in ((), (1,))
+        return source.stats.low if is_constant and source.stats and not source.encodings else None
+
+    def moves(self, trail: Trail) -> tuple[object, ...]:
+        """Equal for two trails that do the same. Empty if the values keep their order."""
+        ops = (self.graph.op[view.op_id] for view in trail.views)
+        return tuple(
+            (op.kind, repr(literals(op)), view.shape, view.id.removeprefix(op.id))
+            for op, view in zip(ops, trail.views, strict=True)
+            if op.family not in _PASSES_ON
+        )
+
+    def followed(self, array: Array, trail: Trail) -> Array:
+        """What the views make of an array that stands for their source."""
+        try:
+            array = array.reshape(self.shape(trail.source))
+            for view in trail.views:
+                array = self._applied(array, view).reshape(self.shape(view))
+        except (ValueError, LookupError, TypeError) as error:  # the arguments come from a file
+            raise CannotFollow from error
+        return array
+
+    def _applied(self, array: Array, result: Tensor) -> Array:
+        op, shape = self.graph.op[result.op_id], self.shape(result)
+        given: Any = op.arguments
+        if op.family in _PASSES_ON:
+            return array
+        if op.family == "transpose":
+            if (order := permutation(op, array.ndim)) is None:
+                raise CannotFollow
+            return array.transpose(order)
+        if op.family in ("expand", "write"):
+            return np.broadcast_to(array, shape)
+        if op.family == "pixel_shuffle":
+            side = shape[-1] // array.shape[-1]
+            return array.reshape(-1, side, side, *array.shape[-2:]).transpose(0, 3, 1, 4, 2)
+        if "offsets" in given:
+            ends = zip(given["offsets"], shape, strict=True)
+            return array[tuple(slice(start, start + size) for start, size in ends)]
+        if op.spec.is_kernel:
+            raise CannotFollow
+        axis = given.get("dim", 0) % array.ndim
+        if op.family == "repeat":
+            return array.repeat(given["repeats"], axis)
+        start, step = given.get("start") or 0, given.get("step", 1)
+        if op.family == "select" or op.kind == "unbind":
+            return np.asarray(array.take(given.get("index", op.results.index(result.id)), axis))
+        if op.family == "split":
+            earlier = op.results[: op.results.index(result.id)]
+            start = sum(self.shape(self.graph.tensor[id])[axis] for id in earlier)
+        before = (slice(None),) * axis
+        return array[(*before, slice(start, None, step))][(*before, slice(shape[axis]))]
+
+
+def _viewed_operand(op: Op, graph: Graph) -> Operand | None:
+    """None unless the op is a view that we can follow."""
+    first, given = op.operands[0], op.arguments
+    if op.family == "concat":
+        filled = [each for each in op.operands if 0 not in (graph.tensor[each.tensor].shape or ())]
+        return filled[0] if len(filled) == 1 else None
+    if op.kind == "copy" and op.family == "write":
+        return op.operands[-1]
+    if op.family == "cast" and op.results:
+        source, result = graph.tensor[first.tensor], graph.tensor[op.results[0]]
+        is_wider = (storage_bits(result.dtype) or 0) >= (storage_bits(source.dtype) or 0)
+        keeps_values = (
+            is_wider if is_real(source.dtype) == is_real(result.dtype) else is_real(result.dtype)
+        )
+        is_lowerings_own = op.target == "memory.to" or (source.is_stored and not source.shape)
+        return first if keeps_values or is_lowerings_own else None
+    if op.family in ("slice", "select", "split"):
+        is_fixed = not any(isinstance(given.get(name), Ref) for name in ("start", "index"))
+        return first if is_fixed else None
+    if op.kind == "repeat_interleave":
+        return first if isinstance(given.get("repeats"), int) and "dim" in given else None
+    is_view = op.family in _PASSES_ON or op.family in ("transpose", "expand", "pixel_shuffle")
+    return first if is_view and given.get("train") is not True else None
+
+
+def literals(op: Op) -> dict[str, Argument]:
+    """A size given as an argument is left out with the tensors; it shows in the shape."""
+    return {name: value for name, value in op.arguments.items() if not any(refs_in(value))}
+
+
+def with_channels_moved(array: Array, rank: int) -> Array:
+    """For a positive rank, NCHW becomes NHWC at that rank. A negative one undoes that."""
+    if not rank or array.ndim > abs(rank):
+        return array
+    array = array.reshape((1,) * (abs(rank) - array.ndim) + array.shape)
+    return np.moveaxis(array, 1, -1) if rank > 0 else np.moveaxis(array, -1, 1)
+
+
+def _each_head(array: Array, result: tuple[int, ...]) -> Array:
+    """In grouped attention, several heads of the query share a key and a value."""
+    return array.repeat(result[-3] // array.shape[-3], -3) if array.ndim > 2 else array
+
+
+REARRANGEMENTS: Mapping[str, Callable[[Array, tuple[int, ...], int], Array]] = {
+    "transposed": lambda array, result, dim: array.swapaxes(-1, -2),
+    "each_head": lambda array, result, dim: _each_head(array, result),
+    "first_half": lambda array, result, dim: np.split(array, 2, dim)[0],
+    "second_half": lambda array, result, dim: np.split(array, 2, dim)[1],
+}
+"""What an op's pieces may do to one of its operands, given its result's shape and its `dim`."""
+
+
+def _numbers_behind(op: Op, graph: Graph) -> Iterator[str]:
+    """A size may have been taken out of a tensor, as a position in a cache is."""
+    for _, id in op.references():
+        if graph.tensor[id].dtype in SCALAR_TYPES and (maker := graph.producer(id)):
+            yield id
+            if maker.role == "size":
+                yield from _numbers_behind(maker, graph)
+
+
+def writes_in_place(op: Op) -> bool:
+    return bool(op.spec.writes) or (op.title.endswith("_") and not op.title.endswith("__"))
+
+
+def state_updates(views: Views, method: str) -> list[tuple[Tensor, Operand | None]]:
+    """Each state of a method, with its next value if one tensor holds that."""
+    graph = views.graph
+    states = [t for t in graph.tensors if t.role == "state" and graph.method_of(t) == method]
+    owners, updates = {state.id: state.id for state in states}, {}
+    for op in graph.ops if states else ():
+        if writes_in_place(op) and op.operands and op.results and op.operands[0].tensor in owners:
+            owners[op.results[0]] = owners[op.operands[0].tensor]
+            updates[owners[op.results[0]]] = Operand("", op.results[0])
+    returned = {o.name: o.operand for o in graph.outputs if o.role == "state" and o.scope == method}
+    return [(state, updates.get(state.id) or returned.get(state.name)) for state in states]
