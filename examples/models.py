@@ -147,6 +147,17 @@ def whisper_encoder():
     return Selecting(encoder, "last_hidden_state").eval(), (torch.randn(1, 80, 3000) / 2,)
 
 
+def wav2vec2():
+    """One second of a seeded hum stands in for speech."""
+    from transformers import Wav2Vec2ForCTC
+
+    model = Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    time = torch.arange(16000) / 16000
+    noise = torch.randn(16000, generator=torch.Generator().manual_seed(0))
+    hum = (time * (900 + 700 * time)).sin() * (time * 20).sin() + noise / 10
+    return Selecting(model, "logits").eval(), ((hum / hum.std())[None],)
+
+
 def smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
     from transformers import AutoModelForCausalLM
 

@@ -6,30 +6,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.checks import run_checks
-from torchgraphviz.errors import OptionError, UnsupportedProgramError
-from torchgraphviz.ir import Finding, Graph
-from torchgraphviz.ir.finding import SEVERITIES
-from torchgraphviz.loading import DataFiles, data_paths, read
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir import Finding
+from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Difference
 from torchgraphviz.results.measurement import Metric
-from torchgraphviz.results.verification import Tally, Verification
-from torchgraphviz.run import measure, measure_each, require_torch
+from torchgraphviz.results.verification import Verification
+from torchgraphviz.run import measure, require_torch
 from torchgraphviz.view.focus import select
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.files import output_paths
 from torchgraphviz.write.formats import write_formats
 
-if TYPE_CHECKING:
-    from torchgraphviz.run.model import Model
-
 DIFF_FORMATS = ("md", "svg", "xlsx", "png", "pdf", "dot")
 DEFAULT_DIFF_FORMATS = DIFF_FORMATS[:3]
 DEFAULT_TIMEOUT = 600.0
-_NOT_RUN = "Only a run compares what the ops compute: their kinds, their arguments, their wiring."
 
 
 def check(
@@ -57,10 +51,14 @@ def check(
         weights: For a `.pte`, the `.ptd` files that do not lie beside it.
     """
     _require_inputs(inputs, reference=reference, method=method)
-    graph, measurement = read(program, sizes=sizes, names=names, weights=weights), None
+    measurement = None
     if inputs is not None:
-        measurement = measure(program, inputs, reference=reference, method=method)
-    return run_checks(graph, ignore, measurement)
+        require_torch()
+        from torchgraphviz.run.model import open_model
+
+        model = open_model(program, method)
+        program, measurement = model.graph, measure(model, inputs, reference=reference)
+    return run_checks(read(program, sizes=sizes, names=names, weights=weights), ignore, measurement)
 
 
 def diff(
@@ -81,60 +79,26 @@ def diff(
         new: Likewise; it need not be of the same kind.
         tolerance: The relative change of a scale that still counts as none: 0.05 is 5%.
         sizes: Values for symbolic sizes by name, or shapes by input name, for both programs.
-        inputs: Batches to run both on, as for `measure`, to say which is better.
+        inputs: Batches to run both on, as for `measure`, to say which is better. For several
+            methods, a dict from each method's name to its batches.
         reference: The float program or `nn.Module` that both should be close to. Needs `inputs`.
         metric: The one that decides: `sqnr`, `kl`, `top1` or a function, as for `measure`.
         method: Which of several methods to run `inputs` through.
     """
     _require_inputs(inputs, reference=reference, metric=metric, method=method)
     require_tolerance(tolerance)
-    models = [None, None] if inputs is None else open_pair(old, new, method)
-    return diff_models(
-        old, new, tolerance, sizes, models, inputs, reference=reference, metric=metric
-    )
+    if inputs is None:
+        from torchgraphviz.compare.diff import difference_between
 
+        difference = difference_between(
+            read(old, sizes=sizes), read(new, sizes=sizes), float(tolerance)
+        )
+    else:
+        require_torch()
+        from torchgraphviz.run.judging import judged_difference
 
-def open_pair(old: object, new: object, method: str | None) -> list["Model | None"]:
-    """None for a side that cannot be run, such as a committed snapshot. The other still can."""
-    require_torch()
-    from torchgraphviz.run.model import open_model
-
-    try:
-        first = open_model(old, method)
-    except UnsupportedProgramError:
-        return [None, open_model(new, method)]
-    try:
-        return [first, open_model(new, method)]
-    except UnsupportedProgramError:
-        return [first, None]
-
-
-def diff_models(
-    old: object,
-    new: object,
-    tolerance: float,
-    sizes: Sizes | None,
-    models: Sequence["Model | None"] = (None, None),
-    inputs: object = None,
-    *,
-    reference: object = None,
-    metric: Metric | None = None,
-) -> Difference:
-    """`models` is what `open_pair` gave. The command opens them first, to read their inputs."""
-    from torchgraphviz.compare.diff import difference_between, verdict_of
-
-    pairs = zip((old, new), models, strict=True)
-    before, after = (read(model.graph if model else given, sizes=sizes) for given, model in pairs)
-    first = second = None
-    if runnable := [model for model in models if model]:
-        if reference is None and models[0] and not any(each.encodings for each in before.tensors):
-            reference = old
-        found = measure_each(runnable, inputs, reference=reference, metric=metric)
-        first, second = found[0] if models[0] else None, found[-1] if models[1] else None
-    difference = difference_between(before, after, float(tolerance), (first, second))
-    if runnable:
-        verdict = verdict_of(difference, first, second, is_chosen=metric is not None)
-        difference = replace(difference, verdict=verdict)
+        options = float(tolerance), sizes, reference, metric, method
+        difference = judged_difference(old, new, inputs, *options)
     # Two files' names say more than a model's class does. Their folders may be private.
     names = [Path(each).name for each in (old, new) if isinstance(each, str | os.PathLike)]
     return replace(difference, title=" → ".join(names)) if len(set(names)) == 2 else difference
@@ -202,72 +166,23 @@ def verify(
     weights: DataFiles = (),
     method: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    ignore: Sequence[str] = (),
 ) -> Verification:
-    """Compare a `.pte` with the program that it was lowered from.
+    """Say whether a `.pte` is the program that it was lowered from: passed, failed or inconclusive.
 
-    Every scale, zero point and stored value is compared. With `batches`, the file also runs on
-    ExecuTorch's runtime, in another process, and its outputs are compared with the program's.
+    Every op, scale and stored value is compared, and ExecuTorch's runtime loads the file in another
+    process. With `batches` it also runs there, and is held against the program piece by piece.
 
     Args:
         path: The `.pte` file.
         program: Anything that `read` takes. To run it, anything that `measure` takes.
-        batches: A tuple of arguments, a dict of them, or an iterable of either.
+        batches: A tuple of arguments, a dict of them, or an iterable of either. For several
+            methods, a dict from each method's name to its batches.
         weights: `.ptd` files that do not lie beside the `.pte`.
-        method: Which of several methods to run.
+        method: Which of the file's methods to run, and which a program with only one stands for.
         timeout: Seconds that the runtime may take in all.
+        ignore: Findings to leave out, as for `check`.
     """
-    if not isinstance(timeout, Real) or not 0 < timeout < math.inf:
-        raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if method is not None and batches is None:
-        raise OptionError("method is for running the file. Give inputs as well.")
-    shipped = read(path, weights=weights) if isinstance(path, str | os.PathLike) else None
-    if shipped is None or shipped.memory is None or not _is_pte(path):
-        raise OptionError(
-            "verify takes the path of a .pte first, and then the program that it came from. "
-            "To compare two programs, use diff."
-        )
-    if batches is None:
-        tally = _compared(shipped, read(program))
-        tally.not_checked.append("It was not run, since no inputs were given.")
-    else:
-        from torchgraphviz.run import require_torch
+    from torchgraphviz.verifying import verify_file
 
-        require_torch()
-        from torchgraphviz.run.model import open_model
-        from torchgraphviz.run.runtime import compare_on_runtime
-
-        model = open_model(program, method)
-        tally = _compared(shipped, model.graph)
-        data = _data_files(os.fspath(path), data_paths(weights), shipped)
-        compare_on_runtime(os.fspath(path), data, shipped, model, batches, timeout, tally)
-    if not tally.outputs:
-        tally.not_checked.append(_NOT_RUN)
-    return Verification(
-        findings=tuple(sorted(tally.findings, key=lambda each: SEVERITIES.index(each.severity))),
-        outputs=tuple(tally.outputs),
-        not_checked=tuple(tally.not_checked),
-        encodings_compared=tally.encodings_compared,
-        weights_compared=tally.weights_compared,
-    )
-
-
-def _compared(shipped: Graph, program: Graph) -> Tally:
-    from torchgraphviz.compare.pairing import paired_methods
-    from torchgraphviz.compare.verify import Audit
-
-    audit = Audit(program, shipped, paired_methods(program, shipped))
-    hidden = audit.ledger.sentences(audit.hidden())
-    return Tally(audit.findings(), [], hidden, audit.count("encoding"), audit.count("value"))
-
-
-def _is_pte(path: Any) -> bool:
-    """A snapshot of one has its memory plan too."""
-    with open(path, "rb") as file:
-        return file.read(8)[4:6] == b"ET"
-
-
-def _data_files(path: str, given: Sequence[str], shipped: Graph) -> list[str]:
-    """The paths of the .ptd files that reading it has used."""
-    named = {os.path.basename(each): each for each in given}
-    used = list(dict.fromkeys(part.file for part in shipped.parts))[1:]
-    return [named.get(name, os.path.join(os.path.dirname(path), name)) for name in used]
+    return verify_file(path, program, batches, weights, method, timeout, ignore)

@@ -23,6 +23,7 @@ SCHEMAS = {
     "data": ["schema/scalar_type.fbs", "extension/flat_tensor/serialize/flat_tensor.fbs"],
     "xnnpack": ["backends/xnnpack/serialization/schema.fbs"],
     "vulkan": ["backends/vulkan/serialization/schema.fbs"],
+    "etdump": ["devtools/etdump/scalar_type.fbs", "devtools/etdump/etdump_schema_flatcc.fbs"],
     "tosa": ["backends/arm/tosa/schemas/tosa_1.1.fbs"],
 }
 SCALARS = {"byte": "i8", "ubyte": "u8", "uint8": "u8", "short": "i16", "ushort": "u16"}

@@ -70,7 +70,7 @@ def run_checks(
     graph: Graph, ignore: Sequence[str] = (), measurement: Measurement | None = None
 ) -> tuple[Finding, ...]:
     """Errors first. An item of `ignore` is RULE or RULE:GLOB."""
-    is_ignored = _ignoring(ignore, graph)
+    is_ignored = ignoring(ignore, graph, [*RULES, NOT_CHECKED])
     return findings_of(record_checks(graph, measurement), graph, is_ignored)
 
 
@@ -153,8 +153,9 @@ def _not_checked(rules: list[str], ids: Sequence[str], graph: Graph) -> Finding:
     return finding_for(NOT_CHECKED, "", Fault("info", seen, advice), graph)
 
 
-def _ignoring(ignore: Sequence[str], graph: Graph) -> Callable[[str, str], bool]:
-    globs, known = defaultdict(list), [*RULES, NOT_CHECKED]
+def ignoring(ignore: Sequence[str], graph: Graph, known: Sequence[str]) -> Callable[..., bool]:
+    """A test of a rule, an id and optionally a module. `known` are the rules that there are."""
+    globs = defaultdict(list)
     for item in [ignore] if isinstance(ignore, str) else ignore:
         rule, _, glob = str(item).partition(":")
         if rule not in known:
@@ -162,8 +163,8 @@ def _ignoring(ignore: Sequence[str], graph: Graph) -> Callable[[str, str], bool]
             raise OptionError(f"Cannot ignore {rule!r}: there is no such rule.{hint}")
         globs[rule].append(glob or "*")
 
-    def is_ignored(rule: str, id: str) -> bool:
-        names = [id]
+    def is_ignored(rule: str, id: str, module: str = "") -> bool:
+        names = [id, *enclosing_paths(module)]
         if tensor := graph.tensor.get(id):
             names += [id[1:], tensor.name, tensor.node, *enclosing_paths(tensor.module)]
         return any(n == glob or fnmatchcase(n, glob) for glob in globs[rule] for n in names)

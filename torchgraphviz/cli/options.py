@@ -17,7 +17,7 @@ from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
 from torchgraphviz.readers.files import with_listed_files
 from torchgraphviz.results.measurement import METRICS
-from torchgraphviz.run import require_torch
+from torchgraphviz.run import BatchSource, require_torch
 from torchgraphviz.write.files import output_paths, refuse_overwriting
 from torchgraphviz.write.formats import FORMATS
 
@@ -47,6 +47,12 @@ JSON_INFINITY = 999.0
 """Stands for an infinite SQNR, which JSON cannot hold, and sorts and compares as that would."""
 _RANDOM_BATCHES = 4
 
+ignore_option = click.option(
+    "--ignore",
+    multiple=True,
+    metavar="RULE[:GLOB]",
+    help="Skip a rule, everywhere or for matching tensors and modules. Repeatable.",
+)
 metric_option = click.option(
     "--metric", type=click.Choice(METRICS), help="What to judge the output by; sqnr by default."
 )
@@ -104,7 +110,7 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
             type=Path,
             metavar="X.npz",
             help="Arrays named after the inputs, or in order: .npz, .npy, .pt, .safetensors, "
-            "or a .raw file or .txt list of them.",
+            "or a .raw file or .txt list of them. verify and diff also take METHOD=FILE.",
         ),
         click.option("--random", "is_random", is_flag=True, help="Use seeded random inputs."),
         click.option(
@@ -216,6 +222,42 @@ def batches_for(
     if not files:
         return RandomBatches(model, count or _RANDOM_BATCHES, seed, ranges)
     return (batch for path in files for batch in batches_in(path, model.signature))
+
+
+def split_by_method(files: Sequence[Path]) -> dict[str | None, list[Path]]:
+    """`METHOD=FILE` names a method, unless a file is called just that."""
+    by_method: dict[str | None, list[Path]] = {}
+    for path in files:
+        method, _, rest = str(path).partition("=")
+        if rest and not path.is_file():
+            by_method.setdefault(method, []).append(Path(rest))
+        else:
+            by_method.setdefault(None, []).append(path)
+    if None in by_method and len(by_method) > 1:
+        raise OptionError("Give every --inputs as METHOD=FILE, or none of them.")
+    return by_method
+
+
+def batch_sources(
+    by_method: dict[str | None, list[Path]],
+    is_random: bool,
+    seed: int,
+    ranges: Ranges,
+    sizes: Sizes,
+) -> object:
+    """What `verify` and `diff` take as inputs. They open the model themselves."""
+    require_one_source([path for paths in by_method.values() for path in paths], is_random, ranges)
+
+    def make(files: Sequence[Path], model: "Model") -> object:
+        model.signature.sizes = sizes
+        return batches_for(model, files, None, seed, ranges)
+
+    if is_random:
+        return BatchSource(functools.partial(make, ()), suits_every_method=True)
+    sources = {
+        name: BatchSource(functools.partial(make, files)) for name, files in by_method.items()
+    }
+    return sources.get(None, sources)
 
 
 def json_fields(result: Any) -> dict[str, Any]:

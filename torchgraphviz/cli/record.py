@@ -30,11 +30,22 @@ _FIRSTS = "first_move", "first_fallback", "first_finding"
     help="The folder to write. An earlier recording in it is replaced.",
 )
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in python -m.")
+@click.option(
+    "--programs",
+    "saves_programs",
+    is_flag=True,
+    help="Also save the program that goes into each lowering, with its weights, for verify.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print a last line of JSON.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def record_command(
-    output: Path, is_module: bool, as_json: bool, script: str, args: tuple[str, ...]
+    output: Path,
+    is_module: bool,
+    saves_programs: bool,
+    as_json: bool,
+    script: str,
+    args: tuple[str, ...],
 ) -> None:
     """Run SCRIPT as Python would, and write a snapshot and a diagram of each stage that it makes.
 
@@ -49,12 +60,17 @@ def record_command(
     if not is_module and not os.path.exists(script):
         raise OptionError(f"There is no script {script}. To run a module, put -m before its name.")
     name = script if is_module else os.path.basename(os.path.abspath(script))
-    recording, folder = record(name, ["-m" if is_module else "--", script, *args], output)
+    recording, folder = record(
+        name, ["-m" if is_module else "--", script, *args], output, saves_programs
+    )
     for warning in recording.warnings:
         complain("warning", shortened(warning, 500))
     for line in "\n".join(summary_lines(recording)).splitlines():
         click.echo(printable(shortened(line, 300)), err=True)
     if folder:
+        for file, call in recording.programs.items():
+            saved = f"Saved {folder / file}, as it was given to {call}"
+            click.echo(printable(shortened(saved, 300)), err=True)
         click.echo(f"See {printable(str(folder / 'lowering.md'))}", err=True)
     if as_json:
         click.echo(json.dumps(_as_data(recording)))
@@ -66,6 +82,7 @@ def _as_data(recording: Recording) -> dict[str, object]:
         "exit_status": recording.exit_status,
         "ending": recording.ending,
         "warnings": recording.warnings,
+        "programs": list(recording.programs),
         "stages": [
             {"name": stage.name, "call": stage.call, "line": stage.line, "note": stage.note}
             for stage in recording.stages

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -13,7 +14,9 @@ from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.checks import run_checks
 from torchgraphviz.cli.options import (
     Ranges,
+    batch_sources,
     batches_for,
+    ignore_option,
     input_options,
     json_fields,
     json_text,
@@ -21,9 +24,10 @@ from torchgraphviz.cli.options import (
     metric_option,
     names_option,
     require_one_source,
+    split_by_method,
     weights_option,
 )
-from torchgraphviz.cli.streams import coloured, complain, progress, show_finding
+from torchgraphviz.cli.streams import coloured, progress, show_finding
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Finding
 from torchgraphviz.ir.finding import SEVERITIES
@@ -35,8 +39,7 @@ from torchgraphviz.review import (
     DEFAULT_DIFF_FORMATS,
     DEFAULT_TIMEOUT,
     DIFF_FORMATS,
-    diff_models,
-    open_pair,
+    diff,
     require_tolerance,
     verify,
     write_diff,
@@ -53,8 +56,8 @@ TRUST_WITH_INPUTS = (
 )
 _FINDINGS_PRINTED = 20
 _TRUST = (
-    "With --inputs or --random, this command loads PROGRAM with torch and runs both files, which "
-    "trusts them: they can run any code on this computer. Without these, it never does."
+    "ExecuTorch's runtime loads MODEL.pte, if it is installed. With --inputs or --random, torch "
+    "also loads PROGRAM and both are run. That trusts them: they can run any code on this computer."
 )
 
 
@@ -68,12 +71,7 @@ _TRUST = (
     show_default=True,
     help="The least severity that gives exit status 1.",
 )
-@click.option(
-    "--ignore",
-    multiple=True,
-    metavar="RULE[:GLOB]",
-    help="Skip a rule, everywhere or for matching tensors and modules. Repeatable.",
-)
+@ignore_option
 @click.option("--reference", metavar="FLOAT", help="The float model, to judge the output by.")
 @names_option
 @weights_option
@@ -185,23 +183,26 @@ def diff_command(
     # Bad options fail before the slow part.
     paths = output_paths(stem, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)
     require_tolerance(tolerance)
+    by_method = split_by_method(files)
     if output or formats:
-        refuse_overwriting(paths.values(), [old, new, reference, *with_listed_files(files)])
+        read_files = with_listed_files(chain(*by_method.values()))
+        refuse_overwriting(paths.values(), [old, new, reference, *read_files])
     elif focus or title:
         raise OptionError("--focus and --title are for the files that -o writes. Give -o STEM too.")
+    inputs = None
     if files or is_random or reference or metric or method or ranges:
-        require_one_source(files, is_random, ranges)
-        with progress("Loading the models"):
-            models = open_pair(old, new, method)
-        first = next(filter(None, models))
-        first.signature.sizes = sizes
-        batches = batches_for(first, files, None, seed, ranges)
-        difference = diff_models(
-            old, new, tolerance, sizes, models, batches, reference=reference, metric=metric
+        inputs = batch_sources(by_method, is_random, seed, ranges, sizes)
+    with progress(f"Comparing {new}"):
+        difference = diff(
+            old,
+            new,
+            tolerance=tolerance,
+            sizes=sizes,
+            inputs=inputs,
+            reference=reference,
+            metric=metric,
+            method=method,
         )
-    else:
-        with progress(f"Comparing {new}"):
-            difference = diff_models(old, new, tolerance, sizes)
     click.echo(diff_json(difference) if as_json else difference.text(_MOST_UNDER_A_HEADING))
     if output or formats:
         with progress("Writing"):
@@ -217,6 +218,7 @@ def diff_command(
 @click.argument("program")
 @input_options
 @weights_option
+@ignore_option
 @click.option(
     "--timeout",
     type=float,
@@ -237,37 +239,37 @@ def verify_command(
     method: str | None,
     sizes: Sizes,
     weights: tuple[str, ...],
+    ignore: Sequence[str],
     timeout: float,
     as_json: bool,
     output: Path | None,
 ) -> None:
-    """Compare the scales and weights of MODEL.pte with those of PROGRAM, which it was lowered from.
+    """Say whether MODEL.pte is PROGRAM, which it was lowered from: every op, scale and weight.
 
-    With inputs, also run it on ExecuTorch's runtime and compare the outputs. The exit status is 1
-    if it differs, and 2 if nothing could be checked.
+    With inputs, also run it on ExecuTorch's runtime and compare it piece by piece. The exit status
+    is 0 if it passed, 1 if it failed, and 2 if that cannot be told.
 
     \b
     Examples:
       torchgraphviz verify model.pte model.pt2
       torchgraphviz verify model.pte model.pt2 --inputs x.npz
+      torchgraphviz verify model.pte model.pt2 --inputs encode=x.npz --inputs decode=y.npz
     """
+    by_method = split_by_method(files)
     beside = (each for model in (path, program) for each in Path(model).parent.glob("*.ptd"))
-    refuse_overwriting([output], [path, program, *with_listed_files(files), *weights, *beside])
-    source: object = program
+    read_files = with_listed_files(chain(*by_method.values()))
+    refuse_overwriting([output], [path, program, *read_files, *weights, *beside])
     batches = None
     if files or is_random or ranges:
-        require_one_source(files, is_random, ranges)
-        source = model = load_model(program, method, sizes)
-        batches = batches_for(model, files, None, seed, ranges)
+        batches = batch_sources(by_method, is_random, seed, ranges, sizes)
     with progress(f"Verifying {path}"):
-        found = verify(path, source, batches, weights=weights, method=method, timeout=timeout)
-    as_data = json_text({"passed": found.passed, **json_fields(found)})
-    click.echo(as_data if as_json else found.text(_FINDINGS_PRINTED))
-    if output:
-        write_file(
-            output, (as_data if as_json or output.suffix == ".json" else found.text()) + "\n"
+        result = verify(
+            path, program, batches, weights=weights, method=method, timeout=timeout, ignore=ignore
         )
-    if not found.passed:
-        if not found.failed:
-            complain("error", "Nothing could be checked, for the reasons given.")
-        raise click.exceptions.Exit(1 if found.failed else 2)
+    as_data = json_text({"passed": result.passed, "outcome": result.outcome, **json_fields(result)})
+    click.echo(as_data if as_json else result.text(_FINDINGS_PRINTED))
+    if output:
+        is_json = as_json or output.suffix == ".json"
+        write_file(output, (as_data if is_json else result.text()) + "\n")
+    if not result.passed:
+        raise click.exceptions.Exit(1 if result.failed else 2)

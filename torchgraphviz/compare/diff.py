@@ -1,5 +1,6 @@
 """`diff` as a policy over the ledger: every change, the findings that came and went, a verdict."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,9 +16,18 @@ from torchgraphviz.compare.steps import Link
 from torchgraphviz.compare.values import NO_VALUES
 from torchgraphviz.ir import Finding, Graph, id_order
 from torchgraphviz.ir.text import counted, listed
-from torchgraphviz.results.difference import Change, Difference, MetricChange, Verdict
-from torchgraphviz.results.measurement import Measurement, OutputMetric
+from torchgraphviz.results.difference import (
+    FLOAT_ROUNDING_DB,
+    Change,
+    Difference,
+    MetricChange,
+    Verdict,
+)
+from torchgraphviz.results.measurement import Measurement, OutputMetric, decibels_text
 from torchgraphviz.results.scale_shift import distance
+
+_SLIGHT_ROUNDING_DB = 30.0
+"""Half precision, or a bias that is rounded anew, leaves one function at least this close."""
 
 
 def difference_between(
@@ -187,9 +197,16 @@ class _Findings:
 
 
 def verdict_of(
-    difference: Difference, old: Measurement | None, new: Measurement | None, is_chosen: bool
+    difference: Difference,
+    old: Measurement | None,
+    new: Measurement | None,
+    is_chosen: bool,
+    sameness_db: float | None,
 ) -> Verdict:
-    """A side that cannot be run is None. With `is_chosen`, the first metric alone decides."""
+    """A side that cannot be run is None. With `is_chosen`, the first metric alone decides.
+
+    `sameness_db` is how close the two are with quantization off, if that is to be asked.
+    """
     known = new or old
     assert known is not None
     before, after = _by_output(old), _by_output(new)
@@ -204,7 +221,7 @@ def verdict_of(
         metrics=metrics,
         basis=f"{known.data_text}, against {baseline}",
         chosen=known.score.name if known.score and is_chosen else None,
-        obstacle=_obstacle(difference, old, new),
+        obstacle=_obstacle(difference, old, new, sameness_db) or _lack_of_numbers(metrics),
     )
 
 
@@ -212,18 +229,46 @@ def _by_output(measurement: Measurement | None) -> dict[tuple[str, str], OutputM
     return {(each.name, each.output): each for each in measurement.metrics} if measurement else {}
 
 
-def _obstacle(difference: Difference, old: Measurement | None, new: Measurement | None) -> str:
+def _obstacle(
+    difference: Difference,
+    old: Measurement | None,
+    new: Measurement | None,
+    sameness_db: float | None,
+) -> str:
     if old is None or new is None:
         side = "old" if old is None else "new"
         return f"The {side} program cannot be run. For a verdict, give its .pt2 file."
-    if not old.metrics or not new.metrics:
-        return "No output could be compared. Give the float model as the reference."
-    weights = (difference.new.tensor[c.new_id] for c in difference.changed if any(c.encodings))
+    recoded = [difference.new.tensor[c.new_id] for c in difference.changed if any(c.encodings)]
     is_partial = not new.has_reference and (old.weights_not_measured or new.weights_not_measured)
+    weights = [each for each in recoded if each.is_weight and is_partial]
     # A bias follows its input's scale, and its rounding is slight.
-    if is_partial and any(each.is_weight and len(each.shape or ()) > 1 for each in weights):
+    if any(len(each.shape or ()) > 1 for each in weights):
         return (
             "Weights changed, and without their float values these figures leave that out. "
             "Give the float model as the reference."
         )
+    activations = (
+        t for g in (difference.old, difference.new) for t in g.tensors if not t.is_folded
+    )
+    is_half = any(t.dtype in ("float16", "bfloat16") and not t.is_stored for t in activations)
+    needed = _SLIGHT_ROUNDING_DB if weights or is_half else FLOAT_ROUNDING_DB
+    if sameness_db is not None and sameness_db < needed:
+        apart = f"an SQNR of {decibels_text(sameness_db)} against each other"
+        return (
+            "The two compute different functions: with quantization off, their outputs have "
+            f"{apart if math.isfinite(sameness_db) else 'other shapes, or NaN in other places'}. "
+            "To say which is better, give the model that both should match as the reference."
+        )
+    if not old.metrics or not new.metrics:
+        return "No output could be compared. Give the float model as the reference."
+    return ""
+
+
+def _lack_of_numbers(metrics: Sequence[MetricChange]) -> str:
+    for old, new in metrics:
+        if old and new and old.goodness == new.goodness == -math.inf:
+            return (
+                f"Both programs give NaN or infinite values in {new.output or 'their outputs'}. "
+                "Check that the inputs are finite."
+            )
     return ""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgraphviz.compare.ledger import Ledger, State, change_of
+from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, change_of
 from torchgraphviz.compare.leftovers import NOT_DESCRIBED, is_fully_described
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Link, grouped
@@ -26,6 +26,7 @@ _ONLY_A_SUMMARY = (
     "the tolerance does not apply."
 )
 NOT_FOUND = "We did not find the scales of {} on the other side."
+SHARED_OTHERWISE = "other values share a scale"
 WIDENED = "The backend saturates {} only at the ends of their dtype."
 
 
@@ -373,7 +374,7 @@ class _EncodingComparison:
             tensors.append(trail.source)
         if marks[0].shape == marks[1].shape and not np.array_equal(marks[0], marks[1]):
             texts = "its scales", "the same, shared by other values"
-            pair, gist = (old.encoding, new.encoding), "other values share a scale"
+            pair, gist = (old.encoding, new.encoding), SHARED_OTHERWISE
             change = change_of(
                 "encoding", tensors[0], tensors[1], *texts, encodings=pair, gist=gist
             )
@@ -395,7 +396,9 @@ def _judge_forms(before: Held, after: Held, forms: list[FormChange]) -> tuple[St
     program, lowered = (after, before) if before.graph.is_backend_form else (before, after)
     old, new, traits = program.encoding, lowered.encoding, {form.trait for form in forms}
     if old.scheme == new.scheme == "dynamic" and traits == {"granularity"} and old.block is None:
-        return "explained", "The dynamic scales of {} are one for each token, not for the tensor."
+        return "explained", Noteworthy(
+            "The dynamic scales of {} are one for each token, not for the tensor."
+        )
     if traits == {"dtype"} and old.qmin is not None and new.qmin is not None:
         is_wider = new.qmin <= old.qmin and (old.qmax or 0) <= (new.qmax or 0)
         if is_wider:
@@ -412,7 +415,7 @@ def _judge_rounding(old: Encoding, new: Encoding) -> tuple[State, str]:
         return "hidden", "The snapshot holds only a summary of the scales of {}, which are rounded."
     is_rounded = np.array_equal(rounded_to(wide.scales, narrow.scale_dtype), narrow.scales)
     if is_rounded and np.array_equal(np.asarray(wide.zero_points), np.asarray(narrow.zero_points)):
-        return "explained", f"The scales of {{}} are rounded to {narrow.scale_dtype}."
+        return "explained", Noteworthy(f"The scales of {{}} are rounded to {narrow.scale_dtype}.")
     return "different", ""
 
 

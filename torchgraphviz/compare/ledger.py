@@ -28,12 +28,23 @@ class Entry(NamedTuple):
     change: Change | None = None
 
 
+class Noteworthy(str):
+    """A reason for something that a backend may do, and that its user should still hear of."""
+
+
+class Island(NamedTuple):
+    old: list[Op]
+    new: list[Op]
+
+
 class Ledger:
     def __init__(self, pairs: Correspondence) -> None:
         self.pairs = pairs
         self.entries: list[Entry] = []
         self.channels_moved: dict[str, int] = {}
         """By the id of a backend's tensor, the argument of `with_channels_moved` that gives it."""
+        self.islands: list[Island] = []
+        """The ops that are different for want of a partner, grouped by where they lie."""
         self._states: dict[tuple[Subject, str, str], State] = {}
 
     def add(
@@ -58,6 +69,10 @@ class Ledger:
     def state(self, subject: Subject, side: Side, id: str) -> State | None:
         """The worst of its entries: the one state that the thing ends in."""
         return self._states.get((subject, "old" if side is self.pairs.old else "new", id))
+
+    def stand_ins(self) -> dict[str, str]:
+        """By the id of an op that only the new side has, the one old op whose place it takes."""
+        return {new[0].id: old[0].id for old, new in self.islands if len(old) == len(new) == 1}
 
     def partners(self) -> dict[str, str]:
         """By a new tensor's id, that of the old one. An encoding is followed where it moved."""

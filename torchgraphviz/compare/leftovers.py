@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from torchgraphviz.compare.ledger import Ledger
+from torchgraphviz.compare.ledger import Island, Ledger
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.steps import grouped
 from torchgraphviz.compare.views import writes_in_place
@@ -48,6 +48,9 @@ def settle_unpaired_ops(ledger: Ledger) -> None:
         change = one_sided(op, op.name, "; ".join(parts), op.title, side is pairs.new, near)
         ledger.add_change("op", change)
     _settle_unpaired_weights(ledger, near)
+    different = [(side, op) for side, op in leftovers if (side is pairs.new, op.id) not in reasons]
+    for island in _islands(different, pairs, pairs.old) if pairs.crosses_backend else ():
+        ledger.islands.append(Island(*([op for s, op in island if s is side] for side in sides)))
 
 
 def _is_only_a_number(op: Op, side: Side) -> bool:
@@ -74,7 +77,7 @@ def _reasons_to_hide(
     if not is_fully_described(lowered):
         # No backend loses a layer, but one may make layers of other ops.
         is_lost = [
-            side is program and op.family in LAYERS and _has_weight(op, side)
+            side is program and op.family in LAYERS and has_weight(op, side)
             for side, op in leftovers
         ]
         is_made = any(side is lowered and op.family in LAYERS for side, op in leftovers)
@@ -90,7 +93,7 @@ def _reasons_to_hide(
     return reasons
 
 
-def _has_weight(op: Op, side: Side) -> bool:
+def has_weight(op: Op, side: Side) -> bool:
     return any(side.graph.tensor[operand.tensor].is_stored for operand in op.factors)
 
 

@@ -116,6 +116,7 @@ class LoweredPairing:
         self._spread()
         for label in self._labels_to_start_again():
             self._start_again(label)
+        self._pair_twins()
 
     def result(self) -> Correspondence:
         views = self._old.views, self._new.views
@@ -146,7 +147,15 @@ class LoweredPairing:
             while self._pending:
                 self._go_backward(*self._pending.popleft())
 
-    def _go_forward(self, old: Step) -> None:
+    def _pair_twins(self) -> None:
+        """Steps that do the same to the same tensors, and that nothing later has told apart."""
+        for step in list(self._old.unpaired.values()):
+            if step.op.id in self._old.unpaired:
+                self._go_forward(step, takes_first=True)
+                if step.op.id not in self._old.unpaired:
+                    self._spread()
+
+    def _go_forward(self, old: Step, takes_first: bool = False) -> None:
         tensors = self._old.graph.tensor
         varying = [id for id in self._old.sources(old) if not tensors[id].is_static]
         if not varying or any(id not in self._partner for id in varying):
@@ -161,7 +170,7 @@ class LoweredPairing:
         for is_better in (self._has_equal_weights, self._has_equal_settings):
             if len(links) > 1:
                 links = list(filter(is_better, links)) or links
-        if len(links) == 1:
+        if len(links) == 1 or (links and takes_first):
             self._add(links[0])
 
     def _go_backward(self, old_operand: Operand, new_operand: Operand) -> None:

@@ -15,7 +15,7 @@ from torchgraphviz.dialects.lowering import DEFAULTS, work_of
 from torchgraphviz.ir import Argument, Graph, Op, Tensor, element_count
 from torchgraphviz.ir.op import UNREAD
 from torchgraphviz.ir.sizes import SYMBOL, substitute
-from torchgraphviz.ir.text import argument_text, listed, shape_text
+from torchgraphviz.ir.text import argument_text, layout_text, listed, shape_text
 from torchgraphviz.results.difference import NO_DELEGATE, Aspect, Change
 
 _NO_COUNTERPART = "Some arguments of {} have no counterpart in the other form."
@@ -204,7 +204,7 @@ def _tensor_facts(old: Tensor, new: Tensor, ledger: Ledger) -> Iterator[tuple[As
     if old.shape is None or new.shape is None:
         return
     if old.dim_order and new.dim_order and len(old.shape) == len(new.shape):
-        yield "layout", _layout_text(old.dim_order), _layout_text(new.dim_order)
+        yield "layout", layout_text(old.dim_order), layout_text(new.dim_order)
     elif (
         (old.dim_order is None) != (new.dim_order is None)
         and old.role == "input"
@@ -292,9 +292,3 @@ def _compare_ends(ledger: Ledger, wiring: WiringCheck) -> None:
         for (state, old_update), (partner, new_update) in zip(*states, strict=False):
             if old_update and new_update and (state.id, partner.id) in pairs.tensors:
                 wiring.compare_end(f"the next {state.name}", old_update, new_update)
-
-
-def _layout_text(order: tuple[int, ...]) -> str:
-    if list(order) == sorted(order):
-        return "contiguous"
-    return "channels-last" if order == (0, *range(2, len(order)), 1) else f"dim order {list(order)}"

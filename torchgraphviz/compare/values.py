@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgraphviz.compare.ledger import Ledger, State, change_of
+from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, change_of
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Link, Reading
 from torchgraphviz.compare.views import CannotFollow, Trail
@@ -234,7 +234,7 @@ class _ValueComparison:
         wanted, reason = wanted.reshape(values.shape), ""
         if is_real(values.dtype.name) and wanted.dtype.itemsize > values.dtype.itemsize:
             if values.dtype.itemsize < 4:
-                reason = f"The values of {{}} are rounded to {values.dtype.name}."
+                reason = Noteworthy(f"The values of {{}} are rounded to {values.dtype.name}.")
             if (
                 values.dtype == np.float16
                 and backend_named(self._lowered.graph.scope[stored.scope].backend).may_use_half

@@ -97,6 +97,8 @@ KEEPS_INDICES = LAYOUT | {"concat", "repeat", "flip", "roll"}
 FILLS = frozenset({"full", "zeros", "ones"})
 ROUNDS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floor_divide"})
 """These give whole numbers."""
+RANKS = frozenset({"argmax", "argmin", "argsort", "sort", "topk", "max", "min"})
+"""The kinds of op that give the indices of the largest or smallest values."""
 SOFTMAXES = frozenset({"softmax", "log_softmax"})
 MASKING = frozenset({"add", "where", "masked_fill", "maximum"})
 """The ways to put a mask on scores."""

@@ -68,6 +68,20 @@ class MemoryPlan:
 
 
 @dataclass(frozen=True)
+class Instruction:
+    """A portable op or a delegate's call in a .pte, which is what the runtime traces."""
+
+    method: str
+    index: int
+    results: tuple[str, ...]
+    tensor_count: int
+    """A trace holds that many tensors for it: its results, and a delegate's inputs too."""
+    fixed_bytes: int
+    bounded_bytes: int
+    """For those whose size varies, at its largest."""
+
+
+@dataclass(frozen=True)
 class Scope:
     """A method, or a subgraph run by the op `caller`. Its ops refer to outer tensors directly."""
 
@@ -119,6 +133,9 @@ class Graph:
     parts: tuple[Part, ...] = ()
     """Of the file that ships, if the graph was read from one."""
     memory: MemoryPlan | None = None
+    instructions: tuple[Instruction, ...] = field(default=(), compare=False)
+    files: tuple[str, ...] = field(default=(), compare=False)
+    """The paths of the .pte that it was read from, and of the .ptd files that this needs."""
 
     @cached_property
     def op(self) -> Mapping[str, Op]:
@@ -147,6 +164,11 @@ class Graph:
     def is_backend_form(self) -> bool:
         """Whether its ops, layouts and names are a backend's own, and not the program's."""
         return self.stage in ("file", "wrappers")
+
+    @property
+    def has_weights(self) -> bool:
+        """False for a snapshot, which keeps only what the checks said of them."""
+        return self.record is None
 
     @cached_property
     def methods(self) -> tuple[str, ...]:

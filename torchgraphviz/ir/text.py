@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from torchgraphviz.ir.dtypes import is_float, storage_bits
@@ -136,3 +136,13 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     """Such as `a, b, c, d, …`."""
     first = list(islice(names, most + 1))
     return ", ".join(first if len(first) <= most else [*first[:most], "…"])
+
+
+def layout_text(order: Sequence[int]) -> str:
+    if list(order) == sorted(order):
+        return "contiguous"
+    return (
+        "channels-last"
+        if tuple(order) == (0, *range(2, len(order)), 1)
+        else f"dim order {list(order)}"
+    )

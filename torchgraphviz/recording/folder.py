@@ -95,13 +95,19 @@ def _our_files(folder: Path) -> set[str]:
     stages, listed_checksums = _listed_in(folder / "lowering.xlsx")
     ours = set() if stages is None else {"lowering.xlsx"}
     for path in folder.iterdir():
-        is_listed = path.name == "lowering.md" or path.stem in (stages or ())
-        if not is_listed or path.suffix not in _MARKS or path.is_symlink() or not path.is_file():
+        if path.is_symlink() or not path.is_file():
             continue
         if listed_checksums:
-            is_ours = listed_checksums.get(path.name) == _checksum(path)
+            is_ours = path.name in listed_checksums and listed_checksums[path.name] == _checksum(
+                path
+            )
         else:
-            is_ours = _MARKS[path.suffix] in path.read_bytes()[:400]
+            is_listed = path.name == "lowering.md" or path.stem in (stages or ())
+            is_ours = (
+                is_listed
+                and path.suffix in _MARKS
+                and _MARKS[path.suffix] in path.read_bytes()[:400]
+            )
         if is_ours:
             ours.add(path.name)
     return ours
@@ -125,4 +131,8 @@ def _listed_in(workbook: Path) -> tuple[set[object] | None, dict[str, str]]:
 
 
 def _checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
+    digest = hashlib.sha256()
+    with path.open("rb") as file:  # A saved program may be too large to hold.
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()[:32]

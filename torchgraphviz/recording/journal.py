@@ -52,6 +52,9 @@ class Journal:
     """Where the snapshots go."""
     scratch: str
     """A temporary folder, which holds this journal too."""
+    saves_programs: bool = False
+    programs: dict[str, str] = field(default_factory=dict)
+    """By the name of each saved program's file, the call that it was given to."""
     stages: dict[int, Stage] = field(default_factory=dict)
     hooks: dict[str, HookUse] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

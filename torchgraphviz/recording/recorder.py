@@ -22,7 +22,7 @@ from torchgraphviz.readers.live import methods_of, read_live
 from torchgraphviz.recording.journal import Journal, callers, is_importing_library, script_line
 from torchgraphviz.results.lowering import Place, Stage, StageKind
 from torchgraphviz.snapshot.writing import snapshot_text
-from torchgraphviz.write.files import write_file
+from torchgraphviz.write.files import replacing, write_file
 
 _BACKENDS = {"xnnpack": "XNNPACK", "arm": "Arm", "vulkan": "Vulkan", "qualcomm": "QNN"}
 """By package, those whose way of giving reasons is in the table of hooks."""
@@ -207,6 +207,20 @@ class Recorder:
                 self.add(Stage(self.next_number(), kind, "", call.line, note=note), program)
             if place := self.place_of(program):
                 call.sources[method] = place
+
+    def save_program(self, call: Call, programs: Any) -> None:
+        """Before the call, since lowering writes into what it is given."""
+        from torch.export.pt2_archive._package import package_pt2
+
+        saved = self.journal.programs
+        name = f"program-{len(saved) + 1}.pt2" if saved else "program.pt2"
+        methods = dict(programs) if isinstance(programs, Mapping) else {"forward": programs}
+        if list(methods) == ["forward"]:
+            methods = {"model": methods["forward"]}  # This is what `torch.export.load` looks for.
+        with self.guarded(f"the program given to {call.name}"):
+            with replacing(Path(self.journal.folder, name)) as draft, draft.open("wb") as file:
+                package_pt2(file, exported_programs=methods)
+            saved[name] = str(call)
 
     def add_result(self, call: Call, kind: StageKind, program: Any, **details: Any) -> None:
         number = call.number or self.next_number()

@@ -38,7 +38,9 @@ _STARTUP = Path(__file__).absolute().with_name("startup")
 _SECONDS_TO_END = 0.5
 
 
-def record(script: str, arguments: Sequence[str], folder: Path) -> tuple[Recording, Path | None]:
+def record(
+    script: str, arguments: Sequence[str], folder: Path, saves_programs: bool = False
+) -> tuple[Recording, Path | None]:
     """Runs `python ARGUMENTS`, and returns the recording with the folder that holds it, if any.
 
     Once the script has started, a failure of ours is only a warning.
@@ -47,7 +49,7 @@ def record(script: str, arguments: Sequence[str], folder: Path) -> tuple[Recordi
         draft_folder(folder) as draft,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
     ):
-        journal = Journal(str(draft.absolute()), scratch)
+        journal = Journal(str(draft.absolute()), scratch, saves_programs)
         journal.save()
         status = run_python(arguments, journal)
         with _warning_on_failure("read what was recorded", journal.warnings):
@@ -101,6 +103,7 @@ def _recording_of(script: str, status: int, journal: Journal) -> Recording:
         stages=tuple(stages),
         headlines=headlines,
         lowerings=tuple(lowerings),
+        programs=journal.programs,
         hooks=tuple(journal.hooks.values()),
         warnings=tuple(_FOLDERS.sub("", problem) for problem in problems),
     )
@@ -132,6 +135,8 @@ def _shortfalls(journal: Journal) -> Iterator[str]:
         )
     elif not journal.stages:
         yield _NO_STAGES
+    elif journal.saves_programs and not journal.programs:
+        yield "No program was saved, since the script lowered none to ExecuTorch's edge dialect."
 
 
 @contextlib.contextmanager

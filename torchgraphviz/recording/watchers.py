@@ -96,6 +96,8 @@ def _step(recorder: Recorder, name: str, given: Any, before: StageKind, after: S
     with recorder.call(name) as call:
         if call:
             recorder.take_sources(call, given, before)
+            if before == "exported" and recorder.journal.saves_programs:
+                recorder.save_program(call, given)
             call.number = recorder.next_number() if after == "partitioned" else None
         result = yield
         if call:

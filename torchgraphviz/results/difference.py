@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from torchgraphviz.ir import Encoding, Finding, Graph
@@ -15,7 +15,7 @@ from torchgraphviz.results.scale_shift import ScaleShift, distance, ratio_text
 
 Outcome = Literal["better", "worse", "same", "mixed", "unknown"]
 _WORDS = {"better": "Better", "worse": "Worse", "same": "About the same", "unknown": "Not judged"}
-_FLOAT_ROUNDING_DB = 90.0
+FLOAT_ROUNDING_DB = 90.0
 """Above this, an SQNR tells only in which order floats were added."""
 Aspect = Literal[
     "added", "removed", "op", "arguments", "inputs", "shape", "dtype", "layout",
@@ -48,12 +48,12 @@ class MetricChange(NamedTuple):
             return 0.0
         old, new, name = self.old.goodness, self.new.goodness, self.new.name
         if name == "sqnr":
-            old, new = min(old, _FLOAT_ROUNDING_DB), min(new, _FLOAT_ROUNDING_DB)
+            old, new = min(old, FLOAT_ROUNDING_DB), min(new, FLOAT_ROUNDING_DB)
         if old == new or not math.isfinite(new - old):
             return 0.0 if old == new else new - old
         size = max(abs(old), abs(new))
-        least = {"sqnr": 0.2, "kl": max(0.05 * size, 1e-9), "top1": 0.02}.get(name, 0.001 * size)
-        return (new - old) / least
+        least = {"sqnr": 0.2, "kl": max(0.05 * size, 1e-9), "top1": 0.02, "agreement": 0.02}
+        return (new - old) / least.get(name, 0.001 * size)
 
     @property
     def outcome(self) -> Outcome:
@@ -76,6 +76,8 @@ class Verdict:
     """The name of the metric that decides. Without one, all must agree."""
     obstacle: str = ""
     """Why the two sides cannot be judged against each other, if they cannot."""
+    methods: tuple[str, ...] = ()
+    """Those that were run, if there are several. Each output's name then starts with one."""
 
     @property
     def outcome(self) -> Outcome:
@@ -122,7 +124,12 @@ class Verdict:
 
     @property
     def notes(self) -> list[str]:
-        notes = [f"Measured on {self.basis}.", self.obstacle]
+        notes = []
+        for method in self.methods:
+            own = tuple(m for m in self.metrics if m.known.output.partition(" ")[0] == method)
+            part = replace(self, metrics=own, methods=())
+            notes.append(f"{method}: {part.word}: {' · '.join(part.figures)}".removesuffix(": "))
+        notes += [f"Measured on {self.basis}.", self.obstacle]
         if self.measures_disagree:
             notes.append("The measures disagree.")
             outcomes = {each.known.name: each.outcome for each in self.metrics}

@@ -1,6 +1,6 @@
 """What was recorded of a script that lowers models, and what its reports say alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -124,6 +124,8 @@ class Recording:
     headlines: dict[int, str]
     """By stage number."""
     lowerings: tuple[Lowering, ...]
+    programs: Mapping[str, str]
+    """By the name of each saved program's file, the call that it was given to."""
     hooks: tuple[HookUse, ...]
     warnings: tuple[str, ...]
 

@@ -1,8 +1,8 @@
 """What running a program on data showed."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from torchgraphviz.errors import OptionError
@@ -22,7 +22,7 @@ class OutputMetric:
     """How close an output is to the one that it is compared with."""
 
     name: str
-    """One of `METRICS`, or the name of the caller's function followed by `()`."""
+    """One of `METRICS`, `agreement` for integers, or the caller's function followed by `()`."""
     output: str
     """The output's name. It is empty for a function, which gets all outputs."""
     value: float
@@ -39,7 +39,7 @@ class OutputMetric:
         """Such as `23.5 dB`, `0.256` or `30 of 32`."""
         if self.name == "sqnr":
             return decibels_text(self.value)
-        if self.name == "top1":
+        if self.name in ("top1", "agreement"):
             return f"{round(self.value * self.count):,} of {self.count:,}"
         return f"{self.value:.3g}" if self.name == "kl" else f"{self.value:.4g}"
 
@@ -221,3 +221,23 @@ def metric_name(metric: Metric | None) -> str:
             + near_matches(str(metric), METRICS)
         )
     return metric or "sqnr"
+
+
+def across_methods(measurements: Sequence[Measurement]) -> Measurement:
+    """One measurement of several methods, whose outputs then go by their method too."""
+    if len(measurements) == 1:
+        return measurements[0]
+    metrics = (
+        replace(metric, output=f"{each.method} {metric.output}".strip())
+        for each in measurements
+        for metric in each.metrics
+    )
+    return replace(
+        measurements[0],
+        tensors=tuple(tensor for each in measurements for tensor in each.tensors),
+        batches=sum(each.batches for each in measurements),
+        unmatched=tuple(id for each in measurements for id in each.unmatched),
+        outputs=tuple(output for each in measurements for output in each.outputs),
+        metrics=tuple(metrics),
+        weights_not_measured=sum(each.weights_not_measured for each in measurements),
+    )

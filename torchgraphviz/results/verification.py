@@ -1,6 +1,7 @@
 """Whether a shipped file is the program that it came from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Literal
 
 from torchgraphviz.ir import Finding
 from torchgraphviz.ir.text import counted, number_text
@@ -10,24 +11,21 @@ from torchgraphviz.results.measurement import decibels_text
 
 @dataclass(frozen=True)
 class OutputDistance:
-    """An output of the real runtime, against the program's. The SQNR is infinite if they agree."""
+    """The worst piece on the way to an output, in any batch. An infinite SQNR means no error."""
 
     name: str
     sqnr_db: float
     max_abs_error: float
     needed_db: float
-    """The least SQNR that rounding explains."""
+    agreement: float | None = None
+    """For integers and booleans, which are judged by this share of equal or tied values."""
 
-
-@dataclass
-class Tally:
-    """What the comparisons have found so far."""
-
-    findings: list[Finding] = field(default_factory=list)
-    outputs: list[OutputDistance] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
-    encodings_compared: int = 0
-    weights_compared: int = 0
+    @property
+    def cells(self) -> tuple[str, ...]:
+        figures = decibels_text(self.sqnr_db), decibels_text(self.needed_db)
+        if self.agreement is not None:
+            figures = f"{self.agreement:.1%} equal", "all"
+        return self.name, *figures, number_text(self.max_abs_error)
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,40 +40,38 @@ class Verification(Printed):
     """A sentence for each thing that could not be checked."""
     encodings_compared: int
     weights_compared: int
+    doubts: tuple[str, ...] = ()
+    """Those of `not_checked` that keep it from passing, with what would settle them."""
+
+    @property
+    def outcome(self) -> Literal["passed", "failed", "inconclusive"]:
+        if any(finding.severity == "error" for finding in self.findings):
+            return "failed"
+        return "inconclusive" if self.doubts else "passed"
 
     @property
     def failed(self) -> bool:
-        return any(finding.severity == "error" for finding in self.findings)
+        return self.outcome == "failed"
 
     @property
     def passed(self) -> bool:
-        """No error was found, and something was checked."""
-        return not self.failed and bool(
-            self.outputs or self.encodings_compared or self.weights_compared
-        )
+        return self.outcome == "passed"
 
     @property
     def headline(self) -> str:
-        verdict = "passed" if self.passed else "failed" if self.failed else "nothing was checked"
         encodings = counted(self.encodings_compared, "encoding")
-        return f"{verdict} · compared {encodings} and {counted(self.weights_compared, 'weight')}"
+        return (
+            f"{self.outcome} · compared {encodings} and {counted(self.weights_compared, 'weight')}"
+        )
 
     def contents(self, most: int | None) -> list[Section]:
         lines = [line for finding in self.findings[:most] for line in str(finding).split("\n")]
         if most is not None and len(self.findings) > most:
             lines.append(f"… and {len(self.findings) - most:,} more findings.")
-        rows = [
-            (
-                o.name,
-                decibels_text(o.sqnr_db),
-                decibels_text(o.needed_db),
-                number_text(o.max_abs_error),
-            )
-            for o in self.outputs
-        ]
-        table = [("on the runtime", "SQNR", "needed", "largest error"), *rows] if rows else []
-        return [
-            Section(lines),
-            Section(table=table),
-            Section([*(f"not checked: {each}" for each in self.not_checked), self.headline]),
-        ]
+        heading = "on the runtime", "worst piece", "needed", "largest error"
+        table = [heading, *(output.cells for output in self.outputs)] if self.outputs else []
+        left_out = (
+            f"{'cannot tell' if each in self.doubts else 'not checked'}: {each}"
+            for each in self.not_checked
+        )
+        return [Section(lines), Section(table=table), Section([*left_out, self.headline])]

@@ -6,15 +6,20 @@ Importing this package does not import torch; calling into it does.
 """
 
 import importlib.util
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torchgraphviz.errors import TorchGraphvizError
+from torchgraphviz.errors import OptionError, TorchGraphvizError
+from torchgraphviz.ir import Graph
+from torchgraphviz.ir.text import listed
 from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.measurement import Measurement, Metric
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+    from torchgraphviz.run.model import Model
 
 __all__ = ["blame", "extract", "measure", "measure_each"]
 
@@ -82,9 +87,8 @@ def measure_each(
 
     with plain_torch():
         models = [open_model(program, method) for program in programs]
-        return measure_models(
-            models, batches, open_reference(reference, models[0]), metric, progress
-        )
+        float_model = open_reference(reference, models[0])
+        return measure_models(models, batches, float_model, metric, progress).measurements
 
 
 def blame(
@@ -126,3 +130,35 @@ def require_torch() -> None:
         raise TorchGraphvizError(
             "Running a model needs PyTorch. Install it: pip install 'torchgraphviz[torch]'."
         )
+
+
+@dataclass(frozen=True)
+class BatchSource:
+    """Batches that can only be read or drawn once the model is open, as a command's are."""
+
+    make: Callable[["Model"], object]
+    suits_every_method: bool = False
+
+
+def batches_of(given: object, model: "Model") -> object:
+    return given.make(model) if isinstance(given, BatchSource) else given
+
+
+def batches_by_method(
+    batches: object, method: str | None, *graphs: Graph
+) -> dict[str | None, object]:
+    """A dict holds either one batch by input name, or batches by method. None is for no name."""
+    methods = {name for graph in graphs for name in graph.methods}
+    inputs = {t.name for graph in graphs for t in graph.tensors if t.role == "input"}
+    if not isinstance(batches, Mapping):
+        return {method: batches}
+    has_sources = any(isinstance(each, BatchSource) for each in batches.values())
+    if not has_sources and (methods - inputs).isdisjoint(batches):
+        return {method: batches}
+    if method is not None:
+        raise OptionError("The inputs name their methods already. Leave method out.")
+    if unknown := [name for name in batches if name not in methods]:
+        raise OptionError(
+            f"There is no method {unknown[0]!r}. There are {listed(sorted(methods), 12)}."
+        )
+    return dict(batches)

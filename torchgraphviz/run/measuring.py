@@ -3,13 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchgraphviz.ir import Tensor, id_order
 from torchgraphviz.ir.sharing import maskable
 from torchgraphviz.results.measurement import Measurement, Metric, TensorError
+from torchgraphviz.run.closeness import closeness_of
 from torchgraphviz.run.editing import EditableModel, Rounded
 from torchgraphviz.run.grids import as_tensor, grid_of
 from torchgraphviz.run.inspecting import keeping
@@ -21,6 +22,15 @@ from torchgraphviz.run.reference import match_reference, paired_inputs
 from torchgraphviz.run.signature import Inputs, batch_count
 from torchgraphviz.run.tallies import ErrorSums, decibels, widen
 
+_NEARLY_ALL = 0.999
+"""A few integers may flip where floats differ only in their last bits."""
+
+
+class Measured(NamedTuple):
+    measurements: list[Measurement]
+    sameness_db: float | None
+    """How close two models' outputs are with quantization off, in the worst batch, if known."""
+
 
 def measure_models(
     models: Sequence[Model],
@@ -28,13 +38,14 @@ def measure_models(
     reference: Model | None,
     metric: Metric | None,
     progress: bool | None,
-) -> list[Measurement]:
+) -> Measured:
     """The batches are read once, and the reference runs once on each."""
     meters = [_Meter(model, reference, metric) for model in models]
     wanted = {id for meter in meters for id in meter.counterparts.values()}
     renamers = [paired_inputs(models[0], model, "another model") for model in models]
     to_reference = paired_inputs(models[0], reference or models[0], "the reference")
     state = reference.fresh_state() if reference else None
+    sameness: float | None = None
     with progress_bar("Measuring", batch_count(batches), "batch", progress) as bar:
         for inputs in models[0].signature.batches(batches):
             truths: dict[str, list[Any]] = defaultdict(list)
@@ -42,10 +53,33 @@ def measure_models(
             if reference:
                 visit = keeping(wanted, truths)
                 expected = reference.run(to_reference(inputs), state=state, visit=visit)
-            for meter, renamed in zip(meters, renamers, strict=True):
+            unquantized = [
                 meter.add(renamed(inputs), expected, truths)
+                for meter, renamed in zip(meters, renamers, strict=True)
+            ]
+            if len(unquantized) == 2 and unquantized[0] and unquantized[1]:
+                score = _sameness_db(unquantized[0], unquantized[1])
+                sameness = score if sameness is None else min(sameness, score)
             bar.update()
-    return [meter.result(is_random=isinstance(batches, RandomBatches)) for meter in meters]
+    is_random = isinstance(batches, RandomBatches)
+    return Measured([meter.result(is_random) for meter in meters], sameness)
+
+
+def _sameness_db(first: Sequence[Any], second: Sequence[Any]) -> float:
+    pairs = [
+        (one, other.reshape(one.shape) if one.numel() == other.numel() else None)
+        for one, other in zip(first, second, strict=False)
+        if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor) and one.numel()
+    ]
+    scores = []
+    for one, other in pairs:
+        if other is None:
+            return -math.inf
+        if one.is_floating_point() == other.is_floating_point():
+            closeness = closeness_of(one, other)
+            is_slight = (closeness.agreement or 0) > _NEARLY_ALL
+            scores.append(math.inf if is_slight else closeness.score)
+    return min(scores, default=math.inf)
 
 
 class _Meter:
@@ -80,7 +114,8 @@ class _Meter:
 
     def add(
         self, inputs: Inputs, expected: list[Any] | None, truths: Mapping[str, list[Any]]
-    ) -> None:
+    ) -> list[Any] | None:
+        """Returns the outputs with quantization off, if this run has them."""
         self._truths, self._turns = truths, Counter()
         outputs = self._model.run(inputs, state=self._state, changes=self._changes)
         if self._unquantized:
@@ -89,6 +124,9 @@ class _Meter:
             self._outputs.add(outputs, expected)
         self._truths = {}
         self._batches += 1
+        if self._unquantized:
+            return expected
+        return None if self._tensors else outputs
 
     def result(self, is_random: bool) -> Measurement:
         rows = [

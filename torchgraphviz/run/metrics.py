@@ -33,6 +33,8 @@ class _Mean:
 class OutputComparison:
     """SQNR is taken for every float output, and KL and top-1 agreement for class scores.
 
+    Any other output of integers or booleans gets the share that agrees.
+
     With `is_brief`, only SQNR and the chosen metric are taken, which is quicker.
     """
 
@@ -43,6 +45,7 @@ class OutputComparison:
         self._means: dict[tuple[str, str], _Mean] = {}
         self.scores = _score_outputs(model, is_asked=self.name in ("kl", "top1"))
         """The places of the outputs that count as class scores."""
+        self._is_brief = is_brief
         self._takes_top1 = not is_brief or self.name == "top1"
         if is_brief and self.name not in ("kl", "top1"):
             self.scores = []
@@ -67,8 +70,9 @@ class OutputComparison:
                     if self._takes_top1:
                         agrees = (output.argmax(-1) == truth.argmax(-1)) & ~output.isnan().any(-1)
                         self._mean("top1", described.name).add(agrees)
-            elif place in self.scores:
-                self._mean("top1", described.name).add(output.flatten() == truth.flatten())
+            elif not truth.is_complex() and (place in self.scores or not self._is_brief):
+                name = "top1" if place in self.scores else "agreement"
+                self._mean(name, described.name).add(output.flatten() == truth.flatten())
 
     def metrics(self) -> tuple[OutputMetric, ...]:
         """The chosen metric first, and within each metric the worst output first."""
@@ -86,7 +90,7 @@ class OutputComparison:
                 f"The metric {self.name} needs an output with class scores along its last axis, "
                 "in both models. Use sqnr, or pass a function."
             )
-        order = [self.name, *METRICS]
+        order = [self.name, *METRICS, "agreement"]
         return tuple(sorted(found, key=lambda each: (order.index(each.name), each.goodness)))
 
     def _mean(self, name: str, output: str) -> _Mean:

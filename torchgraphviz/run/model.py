@@ -57,7 +57,10 @@ class LiveProgram:
     facts: tuple[Fact, ...]
 
 
+@collector_paused()
 def open_program(program: object) -> LiveProgram:
+    if isinstance(program, LiveProgram):
+        return program
     if isinstance(program, Graph):
         raise UnsupportedProgramError(f"A Graph describes a program and cannot run. {_CURE}")
     if isinstance(program, str | os.PathLike):

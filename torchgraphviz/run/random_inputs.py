@@ -17,7 +17,7 @@ from torchgraphviz.ir.sizes import substitute, symbols_in
 from torchgraphviz.quant.evidence import first_argument
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model
-from torchgraphviz.run.signature import Inputs
+from torchgraphviz.run.signature import Inputs, laid_out
 
 Range = tuple[float, float]
 
@@ -44,12 +44,13 @@ class RandomBatches:
         limits = _index_limits(self.model.assembly.graph, values)
         generator = torch.Generator().manual_seed(self.seed)
         for _ in range(self.count):
-            yield signature.fixed | {
-                name: _drawn(
+            batch: Inputs = dict(signature.fixed)
+            for name, tensor in free.items():
+                value = _drawn(
                     tensor, values, self.ranges.get(name), limits.get(tensor.id), generator
                 )
-                for name, tensor in free.items()
-            }
+                batch[name] = laid_out(value, tensor) if tensor.size is None else value
+            yield batch
 
 
 def example_inputs(model: Model) -> Inputs:

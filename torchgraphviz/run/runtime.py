@@ -1,240 +1,248 @@
-"""Runs a .pte on ExecuTorch's runtime, and compares its outputs with those of its program."""
+"""Runs a .pte on ExecuTorch's runtime, in another process, and says whose fault a failure is.
 
-import json
+    with Runtime(graph, timeout) as runtime:
+        runtime.load("forward")
+        outputs = runtime.run(inputs)
+
+This module does not import torch, since loading needs none here.
+"""
+
+import atexit
+import contextlib
+import importlib.util
 import os
+import pickle
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+from torchgraphviz.errors import ReadError, TorchGraphvizError
+from torchgraphviz.ir import Graph
+from torchgraphviz.ir.text import bytes_text, listed
+from torchgraphviz.readers.pte.etdump import Trace, read_traces
 
-from torchgraphviz.ir import Finding, Graph
-from torchgraphviz.ir.text import counted, shape_text
-from torchgraphviz.results.measurement import decibels_text
-from torchgraphviz.results.verification import OutputDistance, Tally
-from torchgraphviz.run import measure
-from torchgraphviz.run.model import Model
-from torchgraphviz.run.signature import Inputs
-from torchgraphviz.run.tallies import Ratio
-
-CLOSE_DB = 30.0
-"""Healthy layers are 38 dB or more from their graph, and the known faults leave 17 or less."""
-NOISE_MARGIN_DB = 6.0
-"""Two right ways of rounding differ by 3 dB more than each differs from float."""
-_TELLS_NOTHING_DB = 3.0
-_RUNS_ON_ANY_COMPUTER = {"XnnpackBackend"}
-_ALWAYS_BUILT_IN = ("aten", "dim_order_ops")
-_OUR_OWN = ("memory", "higher_order", "loop", "executorch_prim")
+_NEED_A_VENDORS_LIBRARY = {"QnnBackend", "OpenvinoBackend", "VgfBackend", "CudaBackend"}
+"""The runtime lists these backends whether or not the library that they call is installed."""
+_BUILT_IN = ("aten", "dim_order_ops", "memory", "higher_order", "loop", "executorch_prim")
 _LOG_LINE = re.compile(r"\[\w+\.(?:cpp|h):\d+\] (.+)")
 _HARMLESS = ("cpuinfo", "verification requested but not available")
 _LONGEST_LOG = 1 << 16
+_KILLED = 9
+_SIGNALLED = 128
+"""As a shell does, the child adds this to the number of the signal that ended its worker."""
 
 
-@dataclass
+class FileFailure(Exception):
+    """The file does not load or run. The argument is a sentence with the runtime's reason."""
+
+
+class CannotRun(Exception):
+    """Nothing is known against the file. The argument is the cause, and any cure."""
+
+
+class NotAvailable(CannotRun):
+    """This computer's runtime lacks something that the file needs."""
+
+
 class _Child:
-    """How far it got, and what it said."""
+    def __init__(self) -> None:
+        self.owner = os.getpid(), sys.executable
+        self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, Path(__file__).resolve().with_name("runtime_child.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            cwd=tempfile.gettempdir(),
+            # Without this, importing ExecuTorch may download Qualcomm's SDK.
+            env={"QNN_SDK_ROOT": "", **os.environ},
+            start_new_session=True,
+        )
 
-    stage: str = "start"
-    backends: list[str] = field(default_factory=list)
-    kernels: list[str] = field(default_factory=list)
-    refuses_ptd: bool = False
-    failure: str = ""
-    timed_out: bool = False
-
-
-def compare_on_runtime(
-    path: str,
-    data_paths: Sequence[str],
-    shipped: Graph,
-    model: Model,
-    batches: object,
-    timeout: float,
-    tally: Tally,
-) -> None:
-    """State carries over from batch to batch, on both sides."""
-    methods = [scope.name for scope in shipped.scopes if scope.kind == "method"]
-    method = methods[0] if len(methods) == 1 else model.method
-    tally.not_checked += [f"Method {name} was not run." for name in methods if name != method]
-    if method not in methods:
-        return
-    if len(data_paths) > 1:
-        tally.not_checked.append("It was not run: ExecuTorch's Python runtime takes only one .ptd.")
-        return
-    with tempfile.TemporaryDirectory() as name:
-        folder, count = Path(name), 0
-        for count, inputs in enumerate(model.signature.batches(batches), 1):
-            torch.save(_as_planned(inputs, shipped, method), folder / f"inputs{count - 1}.pt")
-        job = {
-            "path": os.path.abspath(path),
-            "data_path": os.path.abspath(data_paths[0]) if data_paths else None,
-            "method": method,
-            "batches": count,
-            "namespaces": sorted({op.target.partition(".")[0] for op in shipped.ops}),
-        }
-        torch.save(job, folder / "job.pt")
-        child = _run_child(folder, timeout)
-        if child.stage == "done":
-            _compare_outputs(folder, count, model, tally)
-        elif reason := _why_not_here(child, shipped, method):
-            tally.not_checked.append(f"It was not run: {reason}.")
-        else:
-            tally.findings.append(_failure(child, timeout))
-
-
-def _as_planned(inputs: Inputs, shipped: Graph, method: str) -> list[Any]:
-    """The runtime takes each tensor's memory as it is, so that must have the planned order."""
-    planned = [t for t in shipped.tensors if t.role == "input" and t.scope == method]
-    values = list(inputs.values())
-    for index, (value, tensor) in enumerate(zip(values, planned, strict=False)):
-        if isinstance(value, torch.Tensor) and value.dim() == len(order := tensor.dim_order or ()):
-            laid_out = torch.empty_permuted(value.shape, order, dtype=value.dtype)
-            values[index] = laid_out.copy_(value.detach())
-    return values
-
-
-def _run_child(folder: Path, timeout: float) -> _Child:
-    # Run by its path, the script would have its own folder first among the places to import from.
-    start = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    script = Path(__file__).with_name("runtime_child.py")
-    # Without this, importing ExecuTorch may download Qualcomm's SDK.
-    environment = {"QNN_SDK_ROOT": "", **os.environ}
-    child, status = _Child(), 0
-    with open(folder / "log", "w+b") as log:
+    def ask(self, request: tuple[Any, ...]) -> tuple[bool, Any] | None:
+        """None if the process has ended."""
+        assert self.process.stdin and self.process.stdout
+        self.log.truncate(0)
         try:
-            status = subprocess.run(
-                [sys.executable, "-c", start, script, folder],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=folder,
-                env=environment,
-                timeout=timeout,
-            ).returncode
-        except subprocess.TimeoutExpired:
-            child.timed_out = True
-        log.seek(max(log.seek(0, os.SEEK_END) - _LONGEST_LOG, 0))
-        lines = log.read().decode(errors="replace").strip().splitlines()
-    progress = folder / "progress"
-    for line in progress.read_text().splitlines() if progress.exists() else ():
-        vars(child).update(json.loads(line))
-    # The exception gives only a number. The runtime's first complaint gives the cause.
-    complaints = (line for line in lines if not any(word in line for word in _HARMLESS))
-    logged = [found[1] for line in complaints if (found := _LOG_LINE.search(line))]
-    child.failure = next(iter(logged or lines[-1:]), "").strip().rstrip(".")[:300]
-    if status < 0:
-        child.failure = "; ".join([f"it crashed ({signal.strsignal(-status)})", *logged[:1]])
-    return child
+            pickle.dump(request, self.process.stdin)
+            self.process.stdin.flush()
+            reply: tuple[bool, Any] = pickle.load(self.process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.process.wait()
+            return None
+        return reply
+
+    def complaint(self) -> str:
+        """An exception gives only a number. The runtime's first complaint gives the cause."""
+        self.log.seek(0)
+        lines = self.log.read(_LONGEST_LOG).decode(errors="replace").strip().splitlines()
+        lines = [line for line in lines if not any(word in line for word in _HARMLESS)]
+        logged = [match[1] for line in lines if (match := _LOG_LINE.search(line))]
+        return next(iter(logged or lines[-1:]), "").strip().rstrip(".")[:300]
+
+    def kill(self) -> None:
+        if self.process.poll() is None and sys.platform == "linux":
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(OSError), self.process, self.log:
+            pass
 
 
-def _why_not_here(child: _Child, shipped: Graph, method: str) -> str:
-    """The reason, if the failure is this computer's and not the file's."""
-    if child.stage == "start":
-        cause = "it took too long" if child.timed_out else child.failure
-        return f"ExecuTorch's runtime did not start ({cause}). Install executorch to run it"
-    if child.refuses_ptd:
-        return "the Python runtime of this ExecuTorch takes no .ptd"
-    backends = {
-        scope.backend for scope in shipped.scopes if scope.backend and scope.method == method
-    }
-    if others := sorted(backends - _RUNS_ON_ANY_COMPUTER.intersection(child.backends)):
-        return f"{', '.join(others)} cannot run on this computer"
-    known = {name.replace("::", ".").removesuffix(".default") for name in child.kernels}
-    missing = {
-        op.target
-        for op in shipped.ops
-        if shipped.method_of(op) == method and not shipped.scope[op.scope].backend
-        if not op.target.startswith(_ALWAYS_BUILT_IN + _OUR_OWN)
-        if op.target.removesuffix(".default") not in known
-    }
-    return f"this computer has no kernel for {', '.join(sorted(missing)[:3])}" if missing else ""
+_idle: list[_Child] = []
+"""Children that have done a session well. Each ends by itself after a minute."""
 
 
-def _failure(child: _Child, timeout: float) -> Finding:
-    if child.timed_out:
-        message = f"The runtime did not finish in {timeout:g} s. If it is only slow, raise timeout."
-    else:
-        verb = "load" if child.stage == "load" else "run"
-        message = f"ExecuTorch's runtime cannot {verb} the file: {child.failure}."
-    return Finding("runtime-failed", "error", "", "", "", message)
+@atexit.register
+def _close_idle_children() -> None:
+    for child in _idle:
+        if child.owner[0] == os.getpid():
+            child.close()
 
 
-def _batches_in(folder: Path, count: int, model: Model) -> Iterator[Inputs]:
-    for index in range(count):
-        values = torch.load(folder / f"inputs{index}.pt")
-        yield dict(zip(model.signature.inputs, values, strict=True))
-
-
-def _compare_outputs(folder: Path, count: int, model: Model, tally: Tally) -> None:
-    state, ratios = model.fresh_state(), {out.name: Ratio() for out in model.outputs}
-    largest = dict.fromkeys(ratios, 0.0)
-    for index, inputs in enumerate(_batches_in(folder, count, model)):
-        expected, found = model.run(inputs, state=state), torch.load(folder / f"outputs{index}.pt")
-        # Older files return their state too, before the outputs.
-        found = found[max(len(found) - len(expected), 0) :]
-        if len(found) < len(expected):
-            return _wrong(tally, "", f"The file returns only {counted(len(found), 'output')}.")
-        for name, wanted, got in zip(ratios, expected, found, strict=True):
-            if wanted is None or isinstance(wanted, str):
-                continue
-            wanted, got = _real(wanted), _real(got)
-            if wanted.shape != got.shape:
-                shapes = shape_text(got.shape), shape_text(wanted.shape)
-                return _wrong(
-                    tally, name, "The runtime gives {}, and the program {}.".format(*shapes)
-                )
-            # Where the program itself gives NaN, the file is right to do so.
-            kept = ~(wanted.isnan() & got.isnan())
-            wanted, got = wanted[kept].double(), got[kept].double()
-            ratios[name].compare(wanted, got)
-            errors = (wanted - got)[wanted != got].abs().nan_to_num(torch.inf, torch.inf)
-            largest[name] = max(largest[name], float(errors.max()) if len(errors) else 0.0)
-    distances = {name: db for name, ratio in ratios.items() if (db := ratio.decibels) is not None}
-    if empty := [name for name in ratios if name not in distances]:
-        tally.not_checked.append(f"There is no finite number to compare in {', '.join(empty)}.")
-    is_far = min(distances.values(), default=CLOSE_DB) < CLOSE_DB
-    noise = _own_noise(model, _batches_in(folder, count, model)) if is_far else {}
-    for name, sqnr in distances.items():
-        needed = min(CLOSE_DB, noise.get(name, torch.inf) - NOISE_MARGIN_DB)
-        tally.outputs.append(OutputDistance(name, sqnr, largest[name], needed))
-        _judge(name, sqnr, needed, tally)
+def _idle_child() -> _Child | None:
+    for child in list(_idle):
+        if child.owner == (os.getpid(), sys.executable):
+            with contextlib.suppress(ValueError):  # Another thread has taken it.
+                _idle.remove(child)
+                return child
     return None
 
 
-def _real(output: Any) -> torch.Tensor:
-    values = torch.as_tensor(torch.nan if output is None else output)
-    return torch.view_as_real(values) if values.is_complex() else values
+def is_installed() -> bool:
+    return importlib.util.find_spec("executorch") is not None
 
 
-def _own_noise(model: Model, batches: Iterator[Inputs]) -> dict[str, float]:
-    """Each output's SQNR against the same program with its quantization switched off.
+class Runtime:
+    """`graph` is the file's. `timeout` is for all the waiting together, in seconds."""
 
-    A value that rounds the other way moves all that follow, so in a deep model a healthy runtime
-    drifts about as far from the graph as the graph is from float.
-    """
-    metrics = measure(model, batches, progress=False).metrics
-    return {metric.output: metric.value for metric in metrics if metric.name == "sqnr"}
+    def __init__(self, graph: Graph, timeout: float) -> None:
+        self._graph, self._path, self._data_paths = graph, graph.files[0], graph.files[1:]
+        self._timeout = self._seconds_left = timeout
+        self._child: _Child | None = None
+        self._abilities: tuple[list[str], list[str], list[str]] | None = None
+
+    def __enter__(self) -> "Runtime":
+        """The child starts at once, so that it imports while the caller does other work."""
+        if is_installed():
+            with contextlib.suppress(OSError):  # `_begin` tries again, and reports it.
+                self._child = _idle_child() or _Child()
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        child, self._child = self._child, None
+        if child is None:
+            return
+        is_reusable = error_type is None and sys.platform == "linux"
+        if is_reusable and (self._abilities is None or child.ask(("end",))):
+            _idle.append(child)
+        else:
+            child.close()
+
+    def load(self, method: str, trace_bytes: int = 0) -> None:
+        """State starts afresh. With `trace_bytes`, the results of every instruction are kept."""
+        backends, kernels, known_options = self._begin()
+        options: dict[str, Any] = {}
+        if trace_bytes:
+            options |= {"enable_etdump": True, "debug_buffer_size": trace_bytes}
+        if self._data_paths:
+            options["data_path"] = self._data_paths[0]
+        if len(self._data_paths) > ("data_path" in known_options):
+            raise NotAvailable("ExecuTorch's Python runtime cannot take that many .ptd files")
+        try:
+            self._ask("load", self._path, method, options)
+        except FileFailure:
+            if lack := _lack(self._graph, method, backends, kernels):
+                raise NotAvailable(lack) from None
+            raise
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        outputs: list[Any] = self._ask("run", list(inputs))
+        return outputs
+
+    @contextlib.contextmanager
+    def traces(self, trace_bytes: int) -> Iterator[list[Trace]]:
+        """One for each run since loading. The method must then be loaded again."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            paths = os.path.join(folder, "events"), os.path.join(folder, "values")
+            try:
+                self._ask("write_trace", *paths)
+                is_written = os.path.exists(paths[0])  # A runtime built without a tracer has none.
+                traces = read_traces(*paths) if is_written else []
+            except (FileFailure, ReadError, OSError):
+                raise TorchGraphvizError(
+                    f"Cannot write the runtime's trace, {bytes_text(trace_bytes)}, into the "
+                    "temporary folder. Free some space there, or set TMPDIR to another."
+                ) from None
+            yield traces
+
+    def _begin(self) -> tuple[list[str], list[str], list[str]]:
+        if not is_installed():
+            raise NotAvailable("ExecuTorch is not installed")
+        namespaces = sorted({op.target.partition(".")[0] for op in self._graph.ops})
+        # An idle child may have ended just now, so a new one gets a second try.
+        for is_last_try in (False, True):
+            try:
+                if self._abilities is None:
+                    self._child = self._child or _Child()
+                    self._abilities = self._ask("begin", namespaces)
+            except (FileFailure, OSError) as error:
+                if is_last_try:
+                    cause = str(error).partition(": ")[2].rstrip(".") or error
+                    raise CannotRun(f"ExecuTorch's runtime did not start ({cause})") from None
+        assert self._abilities is not None
+        return self._abilities
+
+    def _ask(self, *request: Any) -> Any:
+        child, started = self._child, time.monotonic()
+        assert child is not None
+        timer = threading.Timer(max(self._seconds_left, 0), child.kill)
+        timer.start()
+        try:
+            reply = child.ask(request)
+        finally:
+            timer.cancel()
+        self._seconds_left -= time.monotonic() - started
+        if reply and reply[0]:
+            return reply[1]
+        cause = child.complaint() or (reply[1].strip().rstrip(".") if reply else "")
+        if reply is None:
+            self._child = self._abilities = None
+            child.close()
+            status = child.process.returncode
+            number = -status if status < 0 else status - _SIGNALLED
+            if self._seconds_left <= 0:
+                raise CannotRun(
+                    f"the runtime did not finish in {self._timeout:g} s. If it is only slow, "
+                    "raise timeout"
+                )
+            if number == _KILLED:
+                raise CannotRun("the runtime was killed, as happens when memory runs out")
+            if number > 0:
+                cause = "; ".join(filter(None, [f"it crashed ({signal.strsignal(number)})", cause]))
+        raise FileFailure(f"ExecuTorch's runtime cannot {request[0]} the file: {cause}.")
 
 
-def _judge(name: str, sqnr: float, needed: float, tally: Tally) -> None:
-    if sqnr < needed:
-        _wrong(
-            tally,
-            name,
-            f"The runtime's output is {decibels_text(sqnr)} from the program's; rounding explains "
-            f"no less than {decibels_text(needed)}.",
-        )
-    elif sqnr < CLOSE_DB and needed < _TELLS_NOTHING_DB:
-        tally.not_checked.append(
-            f"The runtime's {name} is {decibels_text(sqnr)} from the program's, but on these "
-            "inputs the program's own rounding is as large. Use inputs like those of calibration."
-        )
-
-
-def _wrong(tally: Tally, output: str, message: str) -> None:
-    tally.findings.append(Finding("runtime-differs", "error", "", output, "", message))
+def _lack(graph: Graph, method: str, backends: Sequence[str], kernels: Sequence[str]) -> str:
+    """What the method needs that this computer does not have, if anything."""
+    needed = {scope.backend for scope in graph.scopes if scope.backend and scope.method == method}
+    if others := sorted(needed - (set(backends) - _NEED_A_VENDORS_LIBRARY)):
+        return f"{listed(others)} cannot run on this computer"
+    known = {name.replace("::", ".").removesuffix(".default") for name in kernels}
+    missing = {
+        op.target
+        for op in graph.ops
+        if graph.method_of(op) == method and not graph.scope[op.scope].backend
+        if not op.target.startswith(_BUILT_IN)
+        if op.target.removesuffix(".default") not in known
+    }
+    return f"this computer has no kernel for {listed(sorted(missing), 3)}" if missing else ""

@@ -149,7 +149,7 @@ class Signature:
         if not isinstance(value, torch.Tensor) or value.dtype != example.dtype:
             got = torch_name(value.dtype) if hasattr(value, "dtype") else type(value).__name__
             raise OptionError(f"Input {name} must be {type_text(tensor)}, not {got}. Convert it.")
-        return value
+        return laid_out(value, tensor) if is_array else value
 
 
 _LITERALS = (bool, int, float, str, type(None))
@@ -203,3 +203,10 @@ def _calling_convention(program: Any) -> tuple[TreeSpec | None, list[str]]:
 def _children(tree: TreeSpec) -> list[TreeSpec]:
     """torch 2.9 has only `children_specs`, which later versions warn about."""
     return tree.children() if hasattr(tree, "children") else tree.children_specs
+
+
+def laid_out(value: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+    """In the memory layout that the input was exported with."""
+    if len(order := tensor.dim_order or ()) != value.ndim:
+        return value
+    return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)

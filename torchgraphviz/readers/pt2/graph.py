@@ -252,8 +252,8 @@ def _lineage(from_node: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(reversed(names)))[::-1]
 
 
-def _bound(number: int | None) -> int | None:
-    return None if number is None or abs(number) >= 2**62 else number
+def _bound(end: int | str | None) -> int | None:
+    return end if isinstance(end, int) and abs(end) < 2**62 else None
 
 
 def _allocation(text: object) -> object:

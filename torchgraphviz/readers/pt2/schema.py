@@ -197,8 +197,10 @@ class GraphModule(Struct):
 
 
 class Range(Struct):
-    min_val: int | None
-    max_val: int | None
+    """An ETRecord has `Infinity` for an open end, which is read as text."""
+
+    min_val: int | str | None
+    max_val: int | str | None
 
 
 class Program(Struct):

@@ -45,7 +45,18 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
         rest = {k: s for k, s in named.items() if (s.path, s.start) not in claimed}
         claims += [Claim(span, "other data", key) for key, span in rest.items()]
     parts = tuple(part for file in container.files for part in parts_of(file, claims, ids))
-    assembly.graph = replace(assembly.graph, parts=parts, memory=_memory_plan(methods, ids))
+    instructions = (
+        replace(each, results=tuple(ids.get(key, "") for key in each.results))
+        for method in methods
+        for each in method.instructions
+    )
+    assembly.graph = replace(
+        assembly.graph,
+        parts=parts,
+        memory=_memory_plan(methods, ids),
+        instructions=tuple(instructions),
+        files=tuple(file.path for file in container.files),
+    )
     return assembly
 
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchgraphviz.ir import Ref
+from torchgraphviz.ir.graph import Instruction
 from torchgraphviz.readers.assemble import MAX_SUBGRAPH_DEPTH
 from torchgraphviz.readers.limits import DamageError
 from torchgraphviz.readers.pte.container import Blob, BlobGraph, Claim, Container
@@ -54,6 +55,8 @@ class Method:
         self._targets = [_target(operator) for operator in plan["operators"]]
         chain = item(plan["chains"], 0, "chain of instructions")
         self._steps = [each.required("instr_args") for each in chain["instructions"]]
+        self.instructions: list[Instruction] = []
+        """Their results go by key."""
         self._jumps_back = defaultdict(list)
         for position, step in enumerate(self._steps):
             if step.kind == "JumpFalseCall" and step["destination_instruction"] <= position:
@@ -90,7 +93,8 @@ class Method:
             if step.kind == "KernelCall":
                 self._kernel(step)
             elif step.kind == "DelegateCall":
-                self.delegates.call(step["delegate_index"], step["args"])
+                node = self.delegates.call(step["delegate_index"], step["args"])
+                self._add_instruction(node, step["args"])
             elif step.kind == "MoveCall":
                 self._wiring.move(step["move_from"], self._single(step["move_to"]))
             elif step.kind != "FreeCall":
@@ -105,7 +109,17 @@ class Method:
             is_dtype = name.endswith("dtype") and type(value) is int
             arguments[name] = dtype_numbered(value) if is_dtype else value
         check_arguments(arguments)
-        self._wiring.add_op(target, arguments, written)
+        self._add_instruction(self._wiring.add_op(target, arguments, written), written)
+
+    def _add_instruction(self, node: RawNode, traced: Sequence[int]) -> None:
+        tensors = [tensor for index in traced if (tensor := self._values.tensor(index))]
+        fixed = sum(tensor.bytes for tensor in tensors if not tensor.is_dynamic)
+        bounded = sum(tensor.bytes for tensor in tensors if tensor.is_dynamic)
+        keys = tuple(result.key for result in node.results)
+        position = self._wiring.position
+        self.instructions.append(
+            Instruction(self.name, position, keys, len(tensors), fixed, bounded)
+        )
 
     def _split(self, step: Table) -> tuple[str, list[int], tuple[int, ...]]:
         """A kernel takes its arguments, then its `out` tensors, then these again as its result."""
@@ -207,7 +221,7 @@ class Delegates:
         self.inner_keys: dict[str, str] = {}
         """For each result of an opened delegate, the key that it has inside."""
 
-    def call(self, index: int, arguments: Sequence[int]) -> None:
+    def call(self, index: int, arguments: Sequence[int]) -> RawNode:
         table, wiring = item(self._tables, index, "delegate"), self._wiring
         backend, span = table["id"] or "unnamed backend", self._container.blob(table)
         if not all(wiring.values.members(each) == (each,) for each in arguments):
@@ -229,6 +243,7 @@ class Delegates:
         node = wiring.add_op(_CALL, given, arguments[count:])
         for result, output in zip(node.results, graph.outputs, strict=False):
             self.inner_keys[result.key] = output.value.id
+        return node
 
     def _input_count(self, arguments: Sequence[int]) -> int:
         """Where the outputs start, which only the blob states.

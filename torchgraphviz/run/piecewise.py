@@ -1,0 +1,289 @@
+"""Holds one call of a file against its program, piece by piece.
+
+One value that rounds the other way moves all that follow, so the outputs of a deep quantized model
+say little. Here the program carries on from the runtime's own value at each traced place:
+
+    file      x ── piece ── a ── piece ── b
+                            ↓             ↓         compared, and then taken over
+    program   x ── piece ── a ── piece ── b
+
+A place agrees at a fixed SQNR. Below that, the program runs once more, without the roundings inside
+its pieces. If that moves the place as far, the run cannot tell. Otherwise the place departs.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchgraphviz.compare.ledger import Ledger
+from torchgraphviz.compare.traced import Place, is_coarse, places_in
+from torchgraphviz.compare.views import writes_in_place
+from torchgraphviz.ir import Encoding, Op, Ref, is_real
+from torchgraphviz.ir.families import RANKS
+from torchgraphviz.ir.text import shape_text
+from torchgraphviz.readers.pte.etdump import Trace
+from torchgraphviz.run.closeness import Closeness, Ranking, closeness_of
+from torchgraphviz.run.editing import EditableModel
+from torchgraphviz.run.execution import Attributes, Changes, Replacement
+from torchgraphviz.run.grids import Grid, as_tensor, grid_of
+from torchgraphviz.run.model import Model
+from torchgraphviz.run.reference import FloatWeights
+from torchgraphviz.run.signature import Inputs
+from torchgraphviz.run.tallies import widen
+
+COARSE_DB = 30.0
+"""For quantized or half precision pieces. Healthy ones have 36 dB or more, known faults 17."""
+FLOAT_DB = 60.0
+"""For float32, where healthy pieces have 100 dB or more."""
+_MARGIN_DB = 6.0
+"""Two right ways of rounding differ by 3 dB more than each differs from none."""
+_TIE_DB = 10.0
+"""The largest of many errors is about three times their mean."""
+
+
+@dataclass
+class Observation:
+    """A place or an output in one call."""
+
+    id: str
+    """The program's tensor."""
+    shipped_id: str
+    needed_db: float
+    closeness: Closeness | None
+    misfit: str = ""
+    """How the two differ, where they have no values to compare."""
+    output: str = ""
+    outcome: Literal["agrees", "blurred", "departs"] = "agrees"
+    """Blurred is too far to agree, but no farther than the roundings inside its piece explain."""
+    wanted: Tensor | None = None
+    """The program's value, kept only until the outcome is known."""
+
+    @property
+    def score(self) -> float:
+        return self.closeness.score if self.closeness else -math.inf
+
+
+class Piecewise:
+    """State carries over from call to call, until `reset`."""
+
+    def __init__(self, model: Model, ledger: Ledger, shipped_method: str) -> None:
+        self._model, self._views = model, ledger.pairs.old.views
+        self._shipped = ledger.pairs.new.graph
+        self._shipped_outputs = self._shipped.outputs_of(shipped_method)
+        nodes = model.flat.nodes
+        self._places = [p for p in places_in(ledger, shipped_method) if p.tensor.id in nodes]
+        self.starts = {place.tensor.id for place in self._places}
+        self.ran: set[str] = set()
+        """The ids of what the program has computed so far, which leaves out untaken branches."""
+        self.reset()
+
+    def reset(self) -> None:
+        self._state = self._model.fresh_state()
+
+    def compare(
+        self, inputs: Inputs, outputs: Sequence[Any], trace: Trace | None
+    ) -> list[Observation]:
+        """`outputs` and `trace` are the runtime's. Places come first, in the program's order."""
+        written = self._model.schedule.written_attributes
+        before = self._state | copy.deepcopy({name: self._state[name] for name in written})
+        seen: dict[str, Observation] = {}
+
+        def observe(place: Place, wanted: Tensor, given: Tensor, ranking: Ranking | None) -> None:
+            needed = COARSE_DB if place.is_coarse else FLOAT_DB
+            grid = _grid(place.encoding, wanted)
+            seen[place.tensor.id] = _observed(
+                place.tensor.id, place.shipped.id, needed, wanted, given, grid, ranking
+            )
+
+        expected = self._run(inputs, self._state, trace, observe, {})
+        taken = {observation.shipped_id for observation in seen.values()}
+        observations = [*seen.values(), *self._compare_outputs(expected, outputs, taken)]
+        if any(each.wanted is not None for each in observations):
+            self._allow_for_rounding(observations, inputs, before, trace)
+        return observations
+
+    def _run(
+        self,
+        inputs: Inputs,
+        state: Attributes,
+        trace: Trace | None,
+        observe: Callable[[Place, Tensor, Tensor, Ranking | None], None],
+        changes: Mapping[str, Replacement],
+    ) -> list[Any]:
+        replacements = dict(changes)
+        for place in self._places if trace else ():
+            assert trace is not None
+            op = self._model.graph.op[place.tensor.op_id]
+            scores = next(iter(op.arguments.values()), None) if op.kind in RANKS else None
+            reads = (place.tensor.id, scores.id) if isinstance(scores, Ref) else (place.tensor.id,)
+            compute = partial(self._take_over, place, op, trace, observe)
+            replacements[place.tensor.id] = Replacement(reads, compute)
+        run = self._model.start(
+            inputs, state=state, changes=Changes(self._model.schedule, replacements)
+        )
+        outputs = run.finish()
+        self.ran.update(id.partition(".")[0] for id in run.seconds)
+        return outputs
+
+    def _take_over(
+        self,
+        place: Place,
+        op: Op,
+        trace: Trace,
+        observe: Callable[..., None],
+        own: Any,
+        *scores: Any,
+    ) -> Any:
+        array = trace.result(place.instruction, place.position)
+        if array is None or not isinstance(own, Tensor) or not own.numel():
+            return own
+        given, wanted = as_tensor(array), own
+        if own.is_floating_point() and not given.is_floating_point():
+            if (grid := _grid(place.encoding, given)) is None:
+                return own
+            given = grid.real(grid.split(given.float()))
+        order = None if place.order is None else torch.from_numpy(place.order.copy()).long()
+        if order is not None:
+            wanted = own.flatten()[order]
+        if given.numel() != wanted.numel():
+            observe(place, wanted, given, None)
+            return own
+        given = given.reshape(wanted.shape)
+        # Random numbers and unset memory are right whatever they are.
+        is_arbitrary = self._model.flat.nodes[place.tensor.id] in self._model.schedule.drawing
+        if not is_arbitrary and "empty" not in op.kind:
+            ranking = _ranking(op, scores[0], place.is_coarse) if scores and order is None else None
+            observe(place, wanted, given, ranking)
+        if order is not None:
+            given = own.flatten().index_put((order,), given.to(own.dtype)).reshape(own.shape)
+        # Writing in place keeps state and views in step. Any other result may be the caller's.
+        return (own if writes_in_place(op) else torch.empty_like(own)).copy_(given)
+
+    def _compare_outputs(
+        self, expected: Sequence[Any], outputs: Sequence[Any], starts: set[str]
+    ) -> list[Observation]:
+        # Older files return their state too, before the outputs.
+        outputs = outputs[max(len(outputs) - len(expected), 0) :]
+        observations = []
+        for index, (output, wanted, given) in enumerate(
+            zip(self._model.outputs, expected, outputs, strict=False)
+        ):
+            if wanted is None or isinstance(wanted, str):
+                continue
+            theirs = next(iter(self._shipped_outputs[index:]), None)
+            shipped_id = theirs.operand.tensor if theirs and theirs.operand else ""
+            wanted, given = (torch.as_tensor(math.nan if x is None else x) for x in (wanted, given))
+            encoding = self._views.read_as(output.operand) if output.operand else None
+            grid = _grid(encoding, wanted) if wanted.shape == given.shape else None
+            # Either side may return its stored integers, and leave dequantizing to its caller.
+            wanted, given = (
+                grid.real(grid.split(x.float())).reshape(x.shape)
+                if grid and not x.is_floating_point()
+                else x
+                for x in (wanted, given)
+            )
+            needed = COARSE_DB if is_coarse(shipped_id, self._shipped, starts) else FLOAT_DB
+            id = output.operand.tensor if output.operand else ""
+            if wanted.numel() or wanted.shape != given.shape:
+                observations.append(_observed(id, shipped_id, needed, wanted, given, grid, None))
+                observations[-1].output = output.name
+        return observations
+
+    def _allow_for_rounding(
+        self,
+        observations: list[Observation],
+        inputs: Inputs,
+        state: Attributes,
+        trace: Trace | None,
+    ) -> None:
+        def settle(observation: Observation, unrounded: Tensor) -> None:
+            wanted, observation.wanted = observation.wanted, None
+            if wanted is not None and wanted.shape == unrounded.shape:
+                noise_db = closeness_of(wanted, unrounded.to(wanted.dtype)).score
+                if math.isfinite(observation.score) and observation.score >= noise_db - _MARGIN_DB:
+                    observation.outcome = "blurred"
+
+        at_places = {each.id: each for each in observations if not each.output}
+
+        def observe(place: Place, unrounded: Tensor, *_: object) -> None:
+            if place.tensor.id in at_places:
+                settle(at_places[place.tensor.id], unrounded)
+
+        outputs = self._run(inputs, state, trace, observe, self._other_rounding(set(at_places)))
+        named = {out.name: value for out, value in zip(self._model.outputs, outputs, strict=True)}
+        for observation in observations:
+            if isinstance(value := named.get(observation.output), Tensor):
+                settle(observation, value)
+
+    def _other_rounding(self, starts: set[str]) -> dict[str, Replacement]:
+        """No quantizing inside a piece, and each float off by up to its last bit."""
+        model, graph = self._model, self._model.graph
+        jitter = partial(_jittered, torch.Generator().manual_seed(0))
+        changes = {
+            id: Replacement((id,), jitter)
+            for op in graph.ops
+            if op.role == "compute" and not writes_in_place(op)
+            for id in op.results
+            if id in model.flat.nodes and is_real(graph.tensor[id].dtype)
+        }
+        editable = EditableModel(model, FloatWeights(model, None, None))
+        for rounding in (each for decision in editable.decisions for each in decision.roundings):
+            source = graph.tensor[self._views.source(rounding.tensor)]
+            # Both sides round equal values alike, unless each chooses its own scales.
+            is_shared = source.id in starts or source.role == "input"
+            if not source.is_static and not (is_shared and rounding.written.is_static):
+                changes |= editable.replacements(rounding, lambda rounded: rounded.values)
+        return changes
+
+
+def _observed(
+    id: str,
+    shipped_id: str,
+    needed_db: float,
+    wanted: Tensor,
+    given: Tensor,
+    grid: Grid | None,
+    ranking: Ranking | None,
+) -> Observation:
+    if wanted.shape != given.shape:
+        theirs, ours = shape_text(given.shape), shape_text(wanted.shape)
+        misfit = f"the runtime gives {theirs}, and the program {ours}"
+        return Observation(id, shipped_id, needed_db, None, misfit, outcome="departs")
+    closeness = closeness_of(wanted, given, grid, ranking)
+    observation = Observation(id, shipped_id, needed_db, closeness)
+    if closeness.score < (needed_db if closeness.agreement is None else math.inf):
+        observation.outcome, observation.wanted = "departs", wanted.clone()
+    return observation
+
+
+def _grid(encoding: Encoding | None, values: Tensor) -> Grid | None:
+    """Only one scale for the whole tensor holds in any layout."""
+    has_one_scale = encoding and encoding.scheme == "per-tensor" and not encoding.is_off
+    return grid_of(encoding, values) if encoding and has_one_scale else None
+
+
+def _ranking(op: Op, scores: Any, is_coarse: bool) -> Ranking | None:
+    if not isinstance(scores, Tensor) or not scores.ndim:
+        return None
+    axis = op.arguments.get("dim", None if op.kind in ("argmax", "argmin") else -1)
+    if not isinstance(axis, int):
+        scores, axis = scores.flatten(), 0
+    size = float(widen(scores).nan_to_num(0, 0, 0).abs().median())
+    return Ranking(
+        scores, axis, size * 10 ** ((_TIE_DB - (COARSE_DB if is_coarse else FLOAT_DB)) / 20)
+    )
+
+
+def _jittered(generator: torch.Generator, values: Any) -> Any:
+    if not isinstance(values, Tensor) or not values.is_floating_point() or values.itemsize < 2:
+        return values
+    signs = torch.randint(-1, 2, values.shape, generator=generator, dtype=torch.int8)
+    return torch.empty_like(values).copy_(
+        widen(values) * (1 + signs * torch.finfo(values.dtype).eps)
+    )
