@@ -33,12 +33,30 @@ def bind_sizes(graph: Graph, sizes: Sizes | None) -> Graph:
         raise OptionError(f"sizes must be a dict such as {{'batch': 4}}, not {sizes!r}.")
     if not sizes:
         return graph
+    graph = _within_bounds(graph, sizes)
     demands = [each for name, given in sizes.items() for each in _demands(graph, str(name), given)]
     values = _solved(demands, {symbol.name: symbol for symbol in graph.symbols})
     try:
         return _bound(graph, values)
     except ReadError as error:
         raise OptionError(str(error)) from None
+
+
+def _within_bounds(graph: Graph, sizes: Sizes) -> Graph:
+    """A .pte holds only the largest of each shape, so no other follows from that of an input."""
+    bound = {}
+    for name, given in sizes.items():
+        for tensor in (each for each in _inputs(graph, name) if each.is_bounded):
+            shape = tuple(demand.value for demand in _demands(graph, name, given))
+            if any(size > int(most) for size, most in zip(shape, tensor.shape or (), strict=False)):
+                raise OptionError(
+                    f"{name}={shape_text(shape)} is out of range: the file takes up to "
+                    f"{shape_text(tensor.shape)}."
+                )
+            bound[tensor.id] = replace(tensor, shape=shape, is_bounded=False)
+    return (
+        replace(graph, tensors=tuple(bound.get(t.id, t) for t in graph.tensors)) if bound else graph
+    )
 
 
 def _demands(graph: Graph, name: str, given: Any) -> Iterator[_Demand]:
@@ -86,7 +104,8 @@ def _shape_demands(graph: Graph, name: str, shape: list[int]) -> Iterator[_Deman
 def _inputs(graph: Graph, name: str) -> list[Tensor]:
     """Where methods share an input's name, those that can vary are the ones meant."""
     named = [t for t in graph.tensors if t.role == "input" and name in (t.name, t.node)]
-    return [t for t in named if any(isinstance(size, str) for size in t.shape or ())] or named
+    varying = [t for t in named if t.is_bounded or any(isinstance(n, str) for n in t.shape or ())]
+    return varying or named
 
 
 def _input_list(graph: Graph) -> str:

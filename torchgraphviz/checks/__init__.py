@@ -32,6 +32,7 @@ from torchgraphviz.results.measurement import Measurement
 RULES: Mapping[str, Rule] = {
     "ruined-output": measured.ruined_output,
     "invalid-scale": parameters.invalid_scale,
+    "invalid-value": weights.invalid_value,
     "inconsistent-encoding": parameters.inconsistent_encoding,
     "dequantize-overflow": parameters.dequantize_overflow,
     "backend-refuses": backends.backend_refuses,

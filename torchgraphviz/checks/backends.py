@@ -24,11 +24,12 @@ from torchgraphviz.checks.context import (
     summary_of,
 )
 from torchgraphviz.checks.weights import values_of
-from torchgraphviz.dialects.xnnpack import XNNPACK, lacks_a_conversion
+from torchgraphviz.dialects.xnnpack import NARROW_SCALES, XNNPACK, lacks_a_conversion
 from torchgraphviz.ir import Graph, Op, Severity, Tensor, is_real, widened
-from torchgraphviz.ir.dtypes import normal_range
+from torchgraphviz.ir.dtypes import normal_range, storage_bits
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import own_encoding, read_as
+from torchgraphviz.ir.graph import dim_order_text
 from torchgraphviz.ir.op import Miswiring
 from torchgraphviz.ir.tensor import sample_positions
 from torchgraphviz.ir.text import encoding_text, number_text, range_text
@@ -43,6 +44,8 @@ def backend_refuses(context: Context) -> Iterator[Answer]:
         _zero_point_beyond_int8,
         _weight_scale_not_positive,
         _scales_across_outputs,
+        _narrow_channel_scales,
+        _layout_not_taken,
         _scale_changed_by_move,
         _conversion_aborts,
     ):
@@ -144,6 +147,41 @@ def _scales_across_outputs(layer: Layer, context: Context) -> Fault | None:
         "error",
         f"Scales follow axis {axis}, but the output channels are on axis {expected}",
         f"{_DOES_NOT_LOAD}; give each output channel a scale.",
+    )
+
+
+@for_each(_layers)
+def _narrow_channel_scales(layer: Layer, context: Context) -> Fault | None:
+    encoding = layer.encoding
+    is_narrow = encoding.scheme == "per-channel" and storage_bits(encoding.scale_dtype) == 16
+    if not (is_narrow or encoding.note == NARROW_SCALES) or not _runs_on_integers(layer, context):
+        return None
+    return Fault(
+        "error",
+        "Its scales for each channel have 16 bits, and the runtime reads them as float32",
+        f"{_DOES_NOT_LOAD}; quantize with weight_scale_dtype=torch.float32.",
+    )
+
+
+def _images(context: Context) -> Iterator[tuple[str, Tensor]]:
+    """The inputs of four axes that XNNPACK reads."""
+    tensors = context.graph.tensor
+    read = {
+        operand.tensor: tensors[operand.tensor]
+        for _, op in _ops(context)
+        for operand in op.operands
+    }
+    return ((id, t) for id, t in read.items() if t.role == "input" and len(t.dim_order or ()) == 4)
+
+
+@for_each(_images)
+def _layout_not_taken(tensor: Tensor, context: Context) -> Fault | None:
+    if tensor.dim_order in ((0, 1, 2, 3), (0, 2, 3, 1)):
+        return None
+    return Fault(
+        "error",
+        f"It has {dim_order_text(tensor)}, which is neither contiguous nor channels-last",
+        "XNNPACK fails on the first call; export with an example from torch.empty(shape).",
     )
 
 

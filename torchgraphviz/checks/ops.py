@@ -57,15 +57,32 @@ def stranded_quantize(context: Context) -> Iterator[Answer]:
         scope = graph.scope[op.scope]
         if op.family not in CONVERSIONS or scope.backend or scope.method not in lowered:
             continue
+        source = context.shown_source(op.results[0])
         makers = [graph.producer(id) for _, id in op.references()]
         if any(maker and maker.family == "choose_scales" for maker in makers):
-            fault = Fault(
-                "warning",
-                f"Its dynamic {op.title} is outside every delegate",
-                'to_executorch fails with "Missing out variants" unless the quantized kernels are '
-                "loaded, and the layer runs in float; leave this layer unquantized.",
+            if not _is_for_a_cache(source, graph):
+                seen = f"Its dynamic {op.title} is outside every delegate"
+                advice = (
+                    'to_executorch fails with "Missing out variants" unless the quantized kernels '
+                    "are loaded, and the layer runs in float; leave this layer unquantized."
+                )
+                yield Answer(source, Fault("warning", seen, advice))
+        elif op.title == "dequantize_affine" and graph.stage == "program":
+            seen = "Its dequantize_affine is outside every delegate, and has no kernel"
+            advice = (
+                'to_executorch fails with "Missing out variants" unless its config has '
+                "do_quant_fusion_and_const_prop=True."
             )
-            yield Answer(context.shown_source(op.results[0]), fault)
+            yield Answer(source, Fault("warning", seen, advice))
+
+
+def _is_for_a_cache(id: str, graph: Graph) -> bool:
+    readers = [
+        op for op in graph.consumers(id) if any(o.tensor == id and o.encoding for o in op.operands)
+    ]
+    return bool(readers) and all(
+        op.family in ("update_cache", "attention", "write") for op in readers
+    )
 
 
 def left_in_float(context: Context) -> Iterator[Answer]:
@@ -116,6 +133,10 @@ def _float_layer(op: Op, derived: set[str], context: Context) -> str | None:
         return None
     if op.family == "batch_norm" and context.has_static_activations and not context.is_prepared:
         return f"{op.title} was not folded into a layer, and runs in float"
+    if op.family == "recurrent":
+        matrices = (o for o in op.operands if len(tensors[o.tensor].shape or ()) == 2)
+        is_float = any(tensors[o.tensor].role == "parameter" and not o.encoding for o in matrices)
+        return f"{op.title} has float weights" if is_float else None
     if op.family not in PRODUCTS:
         return None
     weights = [o for o in op.factors if tensors[o.tensor].is_static]

@@ -9,6 +9,7 @@ import numpy as np
 from torchgraphviz.checks.context import Answer, CannotCheck, Context, Fault, for_each
 from torchgraphviz.checks.weights import values_of
 from torchgraphviz.ir import Tensor, element_count
+from torchgraphviz.ir.flow import is_written_before_it_is_read
 from torchgraphviz.ir.graph import Part
 from torchgraphviz.ir.tensor import sample_positions
 from torchgraphviz.ir.text import dtype_text, range_text
@@ -27,6 +28,8 @@ def _states(context: Context) -> Iterator[tuple[str, Tensor]]:
 @for_each(_states)
 def unset_state(tensor: Tensor, context: Context) -> Fault | None:
     """A live program still has the value that was meant. The file has lost it."""
+    if is_written_before_it_is_read(tensor, context.graph):
+        return None
     if context.graph.parts:
         seen = "The file holds no first value for this state"
         return Fault("info", seen, f"`verify` tells whether the program had one. {INITIALIZE_IT}")

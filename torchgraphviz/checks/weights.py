@@ -1,5 +1,6 @@
 """Rules about how a weight is quantized, and how much of its range it uses."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ from torchgraphviz.checks.context import (
     summary_of,
 )
 from torchgraphviz.ir import Array, Encoding, Tensor, is_float, is_real, widened
-from torchgraphviz.ir.families import SQUASHING
+from torchgraphviz.ir.families import HAS_WEIGHTS, SQUASHING
 from torchgraphviz.ir.text import number_text
 from torchgraphviz.ir.weights import FloatOriginals
 
@@ -202,3 +203,14 @@ def extremes(tensor: Tensor, encoding: Encoding, axis: int = 0) -> tuple[Array, 
     if spans_rows:
         low, high = low.min(0), high.max(0)
     return np.ravel(low).astype(float), np.ravel(high).astype(float)
+
+
+def invalid_value(context: Context) -> Iterator[Answer]:
+    """Only vectors are read, such as biases. A NaN in a quantized matrix shows in its scales."""
+    for op in (each for each in context.ops if each.family in HAS_WEIGHTS):
+        for tensor in (context.graph.tensor[operand.tensor] for operand in op.operands):
+            is_vector = tensor.is_stored and is_real(tensor.dtype) and len(tensor.shape or ()) == 1
+            if is_vector and (stats := tensor.stats) and not math.isfinite(stats.high - stats.low):
+                seen = f"It holds {'NaN' if math.isnan(stats.low) else 'infinity'}"
+                advice = "That spreads to all that follow; look at the checkpoint and its dtype."
+                yield Answer(tensor.id, Fault("error", seen, advice))

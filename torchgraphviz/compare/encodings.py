@@ -124,13 +124,13 @@ def held_at(tensor: Tensor, side: Side) -> list[Held]:
         fused = fused_next(maker, graph) if maker and not side.views.is_transparent else None
         for op in graph.consumers(earlier.id):
             if side.views.is_transparent:
-                passes_on = (
-                    side.views.is_view(op) and side.views.viewed[op.results[0]].tensor == earlier.id
-                )
+                viewed = side.views.viewed
+                later = [
+                    id for id in op.results if id in viewed and viewed[id].tensor == earlier.id
+                ]
             else:
-                passes_on = op.role == "layout" or op is fused
-            if passes_on:
-                tensors += [graph.tensor[id] for id in op.results if id not in side.partner]
+                later = list(op.results) if op.role == "layout" or op is fused else []
+            tensors += [graph.tensor[id] for id in later if id not in side.partner]
     return [Held(each, encoding, graph) for each in tensors for encoding in each.encodings]
 
 
@@ -287,8 +287,10 @@ class _EncodingComparison:
             (pairs.old, pairs.new) if held.graph is pairs.old.graph else (pairs.new, pairs.old)
         )
         source = side.graph.tensor[side.views.source(held.tensor.id)]
-        if encoding.is_off or source.is_stored:
-            return "explained", ""  # A weight that only one side quantizes is compared by value.
+        is_bias = (encoding.bits or 0) >= 32
+        if encoding.is_off or (source.is_stored and (is_bias or not side.graph.is_backend_form)):
+            # A backend may round a bias, or store a weight dequantized. Their values are compared.
+            return "explained", ""
         maker = side.graph.producer(source.id)
         if (
             maker

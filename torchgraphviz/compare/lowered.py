@@ -167,10 +167,14 @@ class LoweredPairing:
                 link for new in self._downstream(readers) if (link := self._in_pieces(old, new))
             ]
         links = [link for link in links if self._reads_partners(link)]
-        for is_better in (self._has_equal_weights, self._has_equal_settings):
+        for is_better in (
+            self._has_equal_weights,
+            self._has_equal_settings,
+            self._reads_equal_parts,
+        ):
             if len(links) > 1:
                 links = list(filter(is_better, links)) or links
-        if len(links) == 1 or (links and takes_first):
+        if len(links) == 1 or (links and takes_first and self._reads_equal_parts(links[0])):
             self._add(links[0])
 
     def _go_backward(self, old_operand: Operand, new_operand: Operand) -> None:
@@ -307,6 +311,11 @@ class LoweredPairing:
         # A backend may have moved the channels, and with them the axes that an op works along.
         names = (old.keys() & new.keys()) - ({"dim"} if link.new.op.spec.is_kernel else set())
         return all(is_same_setting(old[name], new[name]) for name in names)
+
+    def _reads_equal_parts(self, link: Link) -> bool:
+        ours, theirs = self._old.views, self._new.views
+        parts = ((ours.picked(old), theirs.picked(new)) for old, new in link.operands)
+        return all(old == new or None in (old, new) for old, new in parts)
 
     def _reads_partners(self, link: Link) -> bool:
         """Whether both steps read the same tensors, constants aside, and give as many values."""

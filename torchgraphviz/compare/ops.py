@@ -5,7 +5,13 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from torchgraphviz.compare.ledger import Ledger, State, Subject, change_of
-from torchgraphviz.compare.leftovers import neighbours, one_sided, settle_unpaired_ops, tensor_text
+from torchgraphviz.compare.leftovers import (
+    is_fully_described,
+    neighbours,
+    one_sided,
+    settle_unpaired_ops,
+    tensor_text,
+)
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.steps import Link, Step, is_same_setting, settings
 from torchgraphviz.compare.views import literals, state_updates
@@ -15,7 +21,7 @@ from torchgraphviz.dialects.lowering import DEFAULTS, work_of
 from torchgraphviz.ir import Argument, Graph, Op, Tensor, element_count
 from torchgraphviz.ir.op import UNREAD
 from torchgraphviz.ir.sizes import SYMBOL, substitute
-from torchgraphviz.ir.text import argument_text, layout_text, listed, shape_text
+from torchgraphviz.ir.text import argument_text, counted, layout_text, listed, shape_text
 from torchgraphviz.results.difference import NO_DELEGATE, Aspect, Change
 
 _NO_COUNTERPART = "Some arguments of {} have no counterpart in the other form."
@@ -204,7 +210,12 @@ def _tensor_facts(old: Tensor, new: Tensor, ledger: Ledger) -> Iterator[tuple[As
     if old.shape is None or new.shape is None:
         return
     if old.dim_order and new.dim_order and len(old.shape) == len(new.shape):
-        yield "layout", layout_text(old.dim_order), layout_text(new.dim_order)
+        # An axis of one element could lie anywhere.
+        ours, theirs = (
+            [a for a in order if old.shape[a] != 1] for order in (old.dim_order, new.dim_order)
+        )
+        if ours != theirs:
+            yield "layout", layout_text(old.dim_order), layout_text(new.dim_order)
     elif (
         (old.dim_order is None) != (new.dim_order is None)
         and old.role == "input"
@@ -289,6 +300,15 @@ def _compare_ends(ledger: Ledger, wiring: WiringCheck) -> None:
             ledger.add_on(side, "output", "different", name, change=one_sided_output)
     for old, new in pairs.methods if pairs.crosses_backend else ():
         states = state_updates(pairs.old.views, old), state_updates(pairs.new.views, new)
+        if (
+            len(states[0]) != len(states[1])
+            and is_fully_described(pairs.old)
+            and is_fully_described(pairs.new)
+        ):
+            before, after = (counted(len(each), "tensor") + " of state" for each in states)
+            ledger.add_change(
+                "input", Change("tensor", "shape", "state", "", "", "", before, after)
+            )
         for (state, old_update), (partner, new_update) in zip(*states, strict=False):
             if old_update and new_update and (state.id, partner.id) in pairs.tensors:
                 wiring.compare_end(f"the next {state.name}", old_update, new_update)

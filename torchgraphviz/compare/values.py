@@ -17,6 +17,7 @@ from torchgraphviz.dialects import backend_named, backend_running
 from torchgraphviz.ir import Array, Encoding, Op, Operand, Tensor, is_real, widened
 from torchgraphviz.ir.dtypes import normal_range
 from torchgraphviz.ir.families import LAYERS
+from torchgraphviz.ir.flow import is_written_before_it_is_read
 from torchgraphviz.ir.text import counted, range_text
 from torchgraphviz.ir.weights import folded_norm, norm_after
 
@@ -90,16 +91,12 @@ class _ValueComparison:
             and (stats := program.stats)
             and not program.starts_unset
         ):
-            change = change_of("values", old, new, range_text(stats.low, stats.high), "unset")
             is_zero = stats.low == stats.high == 0
-            ledger.add(
-                "value",
-                "explained" if is_zero else "different",
-                old.id,
-                new.id,
-                LEFT_UNSET,
-                None if is_zero else change,
-            )
+            if is_zero or is_written_before_it_is_read(program, self._program.graph):
+                ledger.add("value", "explained", old.id, new.id)
+            else:
+                change = change_of("values", old, new, range_text(stats.low, stats.high), "unset")
+                ledger.add_change("value", change, reason=LEFT_UNSET)
             return
         is_recoded = not is_real(old.dtype) or not is_real(new.dtype)
         is_recoded &= ledger.state("encoding", pairs.new, new.id) == "different"

@@ -14,7 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchgraphviz.dialects.lowering import core_form
-from torchgraphviz.ir import Argument, Array, Encoding, Graph, Op, Operand, Ref, Tensor, is_real
+from torchgraphviz.ir import (
+    Argument,
+    Array,
+    Encoding,
+    Graph,
+    Op,
+    Operand,
+    Ref,
+    Tensor,
+    id_order,
+    is_real,
+)
 from torchgraphviz.ir.dtypes import SCALAR_TYPES, storage_bits
 from torchgraphviz.ir.families import CONVERSIONS, FILLS, KEEPS_ORDER, KEEPS_VALUES
 from torchgraphviz.ir.flow import permutation
@@ -45,6 +56,9 @@ class Views:
         for op in graph.ops if is_transparent else ():
             if op.is_shown and op.operands and (operand := _viewed_operand(op, graph)):
                 self.viewed |= dict.fromkeys(op.results, operand)
+            elif op.spec.writes:
+                # The new value that a wrapped op returns is the tensor that it writes in a file.
+                self.viewed |= dict(zip(op.results[1:], written_operands(op), strict=False))
 
     def is_view(self, op: Op) -> bool:
         return bool(op.results) and op.results[0] in self.viewed
@@ -61,7 +75,7 @@ class Views:
                 is_needed = (
                     not op.results or not tensors.isdisjoint(op.results) or bool(op.spec.writes)
                 )
-                if writes_in_place(op) and op.operands:
+                if _writes_first_operand(op):
                     is_needed = is_needed or self.source(op.operands[0].tensor) in watched
                 if op.role in ("compute", "layout") and is_needed:
                     ops.add(op.id)
@@ -78,7 +92,7 @@ class Views:
         """Tensors that change in place, which the wiring shows only once it is lowered."""
         graph, written = self.graph, set()
         for op in graph.ops:
-            if op.id in self.needed and writes_in_place(op) and op.operands and op.results:
+            if op.id in self.needed and _writes_first_operand(op) and op.results:
                 target = op.operands[0].tensor
                 is_read_on = graph.consumers(op.results[0]) or op.results[0] in graph.returned
                 source = self.source(target)
@@ -108,6 +122,27 @@ class Views:
                 ]
         return [op for op in readers if not self.is_view(op)]
 
+    def writes_before(self, op: Op, operand: Operand) -> int:
+        """How many of a cache's updates the op sees in its operand."""
+        trail = self.trail(operand)
+        earlier = (
+            each
+            for each in self.graph.consumers(trail.source.id)
+            if len(each.results) == 1 and id_order(each.id) < id_order(op.id)
+        )
+        in_place = sum(trail.source.id in (o.tensor for o in written_operands(e)) for e in earlier)
+        return in_place + sum(bool(self.graph.op[view.op_id].spec.writes) for view in trail.views)
+
+    def picked(self, operand: Operand) -> float | None:
+        """A number that differs between two slices of a tensor, and not between two orders."""
+        try:
+            trail = self.trail(operand)
+            return float(
+                self.followed(np.arange(math.prod(self.shape(trail.source))), trail).mean()
+            )
+        except CannotFollow:
+            return None
+
     def read_as(self, operand: Operand) -> Encoding | None:
         """The encoding that the operand's values were last rounded to, if they still lie on it."""
         while not operand.encoding:
@@ -122,6 +157,8 @@ class Views:
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         """With the sizes that a .pte has for the symbols, which are the largest."""
+        if tensor.dtype in SCALAR_TYPES:
+            return ()
         sizes = [substitute(size, self._sizes) for size in tensor.shape or ()]
         if tensor.shape is None or not all(isinstance(size, int) for size in sizes):
             raise CannotFollow
@@ -148,7 +185,7 @@ class Views:
         return tuple(
             (op.kind, repr(literals(op)), view.shape, view.id.removeprefix(op.id))
             for op, view in zip(ops, trail.views, strict=True)
-            if op.family not in _PASSES_ON
+            if op.family not in _PASSES_ON and not op.spec.writes
         )
 
     def followed(self, array: Array, trail: Trail) -> Array:
@@ -164,7 +201,7 @@ class Views:
     def _applied(self, array: Array, result: Tensor) -> Array:
         op, shape = self.graph.op[result.op_id], self.shape(result)
         given: Any = op.arguments
-        if op.family in _PASSES_ON:
+        if op.family in _PASSES_ON or op.spec.writes:
             return array
         if op.family == "transpose":
             if (order := permutation(op, array.ndim)) is None:
@@ -258,13 +295,22 @@ def writes_in_place(op: Op) -> bool:
     return bool(op.spec.writes) or (op.title.endswith("_") and not op.title.endswith("__"))
 
 
+def _writes_first_operand(op: Op) -> bool:
+    return writes_in_place(op) and not op.spec.writes and bool(op.operands)
+
+
+def written_operands(op: Op) -> list[Operand]:
+    """Those of an op such as a cache's update, whose name does not show that it writes."""
+    return [operand for operand in core_form(op).operands if operand.name in op.spec.writes]
+
+
 def state_updates(views: Views, method: str) -> list[tuple[Tensor, Operand | None]]:
     """Each state of a method, with its next value if one tensor holds that."""
     graph = views.graph
     states = [t for t in graph.tensors if t.role == "state" and graph.method_of(t) == method]
     owners, updates = {state.id: state.id for state in states}, {}
     for op in graph.ops if states else ():
-        if writes_in_place(op) and op.operands and op.results and op.operands[0].tensor in owners:
+        if _writes_first_operand(op) and op.results and op.operands[0].tensor in owners:
             owners[op.results[0]] = owners[op.operands[0].tensor]
             updates[owners[op.results[0]]] = Operand("", op.results[0])
     returned = {o.name: o.operand for o in graph.outputs if o.role == "state" and o.scope == method}

@@ -117,6 +117,11 @@ class WiringCheck:
             texts = self._other_source(
                 old, new, lambda why: self._ledger.add("op", "hidden", *ids, why)
             )
+            if (
+                not texts
+                and pairs.old.graph.tensor[pairs.old.views.source(old.tensor)].role == "state"
+            ):
+                texts = self._other_moment(old, new, link)
             if numbers[0] is None or numbers[1] is None:
                 if texts:
                     yield "inputs", texts[0], texts[1]
@@ -159,6 +164,15 @@ class WiringCheck:
             if is_unpaired or not pairs.has_backend_form:
                 return None
         return f"old {before.id} {before.name}", f"{after.id} {after.name}"
+
+    def _other_moment(self, old: Operand, new: Operand, link: Link) -> tuple[str, str] | None:
+        """A cache is one tensor before and after its update, so only the order tells them apart."""
+        before = self._pairs.old.views.writes_before(link.old.op, old)
+        after = self._pairs.new.views.writes_before(link.new.op, new)
+        if before == after or not self._pairs.has_backend_form:
+            return None
+        first, second = (f"its {old.name} after {counted(n, 'update')}" for n in (before, after))
+        return first, second
 
     def _compare_unordered(self, link: Link) -> Iterator[tuple[Aspect, str, str]]:
         """An operand that is itself new or gone has been reported already."""

@@ -5,9 +5,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from torchgraphviz.dialects import spec_of
 from torchgraphviz.dialects.rows import restated
 from torchgraphviz.ir import Argument, Graph, Op
 from torchgraphviz.ir.families import FILLS
+from torchgraphviz.ir.op import wrapped_target
 
 _SAME_WORK = {
     "linear": "matmul",
@@ -31,6 +33,7 @@ DEFAULTS: Mapping[str, Argument] = {
     **dict.fromkeys(("step", "correction"), 1),
     **dict.fromkeys(("padding", "start", "value", "diagonal"), 0),
     **dict.fromkeys(("descending", "stable", "training", "align_corners", "accumulate"), False),
+    **dict.fromkeys(("is_causal", "is_seq_at_dim_2", "drpout_p"), False),
     **dict.fromkeys(("count_include_pad", "largest", "sorted", "unbiased"), True),
     **dict.fromkeys(("kernel_size", "dim", "rounding_mode", "divisor_override"), None),
     "bounds": (-math.inf, math.inf),
@@ -120,6 +123,8 @@ def work_of(op: Op) -> str:
 def core_form(op: Op) -> Op:
     """One of torch's ops, restated as the op that lowering turns it into."""
     given = op.arguments
+    if op.spec.writes and (wrapped := wrapped_target(op.target, given)):
+        return _writing_in_place(op, wrapped)
     if op.family == "square":
         return restated(op, "pow", exponent=2)
     if op.family == "rsub" and given.get("alpha", 1) == 1:
@@ -145,3 +150,15 @@ def core_form(op: Op) -> Op:
     if op.kind.startswith("adaptive_avg_pool") and given.get("output_size") in ((1,), (1, 1)):
         return restated(op, dim=(-1,) if op.kind.endswith("1d") else (-2, -1))
     return op
+
+
+def _writing_in_place(op: Op, wrapped: str) -> Op:
+    """Export wraps an op that writes, so that it returns the new values. Lowering unwraps it."""
+    given, bases = dict(op.arguments), [o for o in op.operands if o.name == "_all_bases"]
+    operands = {operand.name: operand for operand in op.operands}
+    for name in op.spec.writes:
+        if isinstance(index := given.pop(f"_{name}_base_index", None), int) and index < len(bases):
+            operands[name] = replace(bases[index], name=name)
+    del given["0"]
+    ordered = (operands[name] for name in spec_of(wrapped).arguments if name in operands)
+    return replace(op, arguments=given, operands=tuple(ordered))

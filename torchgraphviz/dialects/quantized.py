@@ -31,7 +31,7 @@ def _beside_offsets(pairs: Array, channels: int) -> tuple[Array, Array]:
 _WEIGHT = ScaleArguments(
     "weight", "weight_scales", "weight_zero_points", "block", "weight_quant_min", "weight_quant_max"
 )
-_EMBEDDING = layer("embedding", "OI", 5, 0)
+_EMBEDDING = replace(layer("embedding", "OI", 5, 0), needs_no_delegate=True)
 _LINEAR = layer("linear", "OI", 0, 1)
 _TINYGEMM = ScaleArguments(
     "mat2", "qScaleAndZeros", per="block", packing=Packing("uint4", None), arrange=_beside_offsets
@@ -59,7 +59,7 @@ _DECOMPOSED: Rows = {
     "fake_quant_per_channel": conversion("fake_quantize", "scales", "zero_points", "channel"),
     "choose_qparams choose_qparams_symmetric choose_qparams_per_token choose_qparams_affine "
     "choose_qparams_per_token_asymmetric choose_qparams_per_token_asymmetric_impl "
-    "choose_scale_float8": OpSpec("choose_scales"),
+    "choose_scale_float8": OpSpec("choose_scales", needs_no_delegate=True),
     "convert_element_type": OpSpec("cast"),
     "embedding_byte": replace(_EMBEDDING, scales=(_WEIGHT,)),
     "embedding_4bit": _packed_embedding("int4", 4, 0),
@@ -119,16 +119,46 @@ _ONEDNN: Rows = {
         "add", scales=(prefixed("self"), prefixed("other"), prefixed(RESULT, "output"))
     ),
 }
+_ATTENTION = "query key value start_pos attn_mask drpout_p is_causal scale"
+_UPDATE = OpSpec("update_cache", writes=("cache",))
 _LLAMA: Rows = {
-    "custom_sdpa custom_quantized_sdpa": OpSpec("attention"),
-    "sdpa_with_kv_cache": OpSpec("attention", writes=("key_cache", "value_cache")),
-    "update_cache update_cache_with_indices": OpSpec("update_cache", writes=("cache",)),
+    "custom_sdpa": taking("attention", _ATTENTION),
+    "custom_quantized_sdpa": taking(
+        "attention",
+        f"{_ATTENTION} q_zero_points q_scales k_zero_points k_scales v_zero_points v_scales "
+        "is_seq_at_dim_2",
+        *(
+            ScaleArguments(name, f"{name[0]}_scales", f"{name[0]}_zero_points", "token")
+            for name in ("query", "key", "value")
+        ),
+    ),
+    "sdpa_with_kv_cache": taking(
+        OpSpec("attention", writes=("key_cache", "value_cache")),
+        "query key value key_cache value_cache start_pos seq_len attn_mask drpout_p is_causal "
+        "scale",
+    ),
+    "update_cache": taking(_UPDATE, "value cache start_pos"),
+    "update_cache_with_indices": taking(_UPDATE, "value cache start_pos indices"),
     "fast_hadamard_transform": OpSpec("hadamard"),
+}
+# torchao's kernels for Arm pack a weight into one run of bytes, in an order of their own.
+_LOW_BIT: Rows = {
+    names.format(bits): spec
+    for bits in range(1, 9)
+    for names, spec in {
+        "embedding_{}bit": taking(
+            layer("embedding", None, 5, 0),
+            "packed_weight_qvals num_embeddings embedding_dim weight_scales weight_zeros indices",
+            ScaleArguments("packed_weight_qvals", "weight_scales", "weight_zeros", "block"),
+        ),
+        "linear_8bit_act_{}bit_weight": layer("linear", None, 0, 1),
+    }.items()
 }
 TABLES = {
     "quantized_decomposed torchao pt2e_quant": _DECOMPOSED,
     TORCH_NAMESPACES: _ATEN,
     "onednn": kernels(_ONEDNN),
-    "llama": _LLAMA,
+    "llama": {names: replace(spec, needs_no_delegate=True) for names, spec in _LLAMA.items()},
+    "torchao": {names: replace(spec, needs_no_delegate=True) for names, spec in _LOW_BIT.items()},
     "observer": {"*": OpSpec("fake_quantize")},
 }

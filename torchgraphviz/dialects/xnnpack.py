@@ -116,6 +116,7 @@ def _as_aten(op: Op) -> Op:
 
 
 _ALIGN_CORNERS = 8
+NARROW_SCALES = "lowering has stored each of its scales in two bytes"
 XNNPACK = Backend(
     name="XnnpackBackend",
     namespace="xnnpack",

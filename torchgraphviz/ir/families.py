@@ -62,6 +62,8 @@ class OpSpec:
     """It takes a bias at any scale, and not only at input scale × weight scale."""
     is_kernel: bool = False
     """A backend's own op. Where there is one, the backend has already fused all that it will."""
+    needs_no_delegate: bool = False
+    """Its kernel is written to run outside every delegate, so there it has not fallen back."""
 
 
 UNKNOWN = OpSpec("unknown")

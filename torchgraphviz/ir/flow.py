@@ -9,6 +9,7 @@ from torchgraphviz.ir.families import ACTIVATIONS, KEEPS_VALUES, REARRANGING
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand
 from torchgraphviz.ir.sizes import Size
+from torchgraphviz.ir.tensor import Tensor
 
 _FUSED_WITH_ANY = ACTIVATIONS | REARRANGING | {"batch_norm", "dropout"}
 _Key = TypeVar("_Key", bound=Hashable)
@@ -142,3 +143,20 @@ class DisjointSets(Generic[_Key]):
     def join(self, first: _Key, second: _Key) -> None:
         earlier, later = sorted(map(self.leader, (first, second)), key=self._order.__getitem__)
         self._leaders[later] = earlier
+
+
+def is_written_before_it_is_read(state: Tensor, graph: Graph) -> bool:
+    """Whether it is a blank cache, of which attention reads only the positions written so far."""
+    if state.stats and state.stats.low != state.stats.high:
+        return False  # It may have been filled with a prompt.
+    versions, is_read = {state.id}, False
+    for op in graph.ops:
+        if op.family in ("size", "noise") or versions.isdisjoint(id for _, id in op.references()):
+            continue
+        if op.family == "attention" and "start_pos" in op.arguments:
+            is_read = True
+        elif op.family in ("update_cache", "getitem", "write"):
+            versions.update(op.results)
+        else:
+            return False
+    return is_read

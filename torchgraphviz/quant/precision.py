@@ -82,6 +82,7 @@ class _Judge:
         is_layer = op.family in PRODUCTS and (
             bool(constants) or op.spec.is_kernel or bool(op.spec.scales)
         )
+        is_layer |= op.family == "attention" and bool(op.spec.scales)
         needs_no_scale = op.role != "compute" or not gives_reals or is_layer
         return "quantized" if writes_quantized or needs_no_scale else "float"
 
@@ -89,7 +90,8 @@ class _Judge:
         """A kernel quantizes a bias by itself, and takes a mask or a single number as it is."""
         tensor = self._graph.tensor[constant.tensor]
         if op.family in LAYERS:
-            return constant != op.operand("bias") and len(tensor.shape or ()) > 1
+            is_packed = constant == op.operand("weight") and constant.encoding is not None
+            return is_packed or (constant != op.operand("bias") and len(tensor.shape or ()) > 1)
         if op.family == "add":
             makers = (self._graph.producer(operand.tensor) for operand in op.operands)
             if any(maker and fused_next(maker, self._graph) for maker in makers):

@@ -135,7 +135,9 @@ class _FxReader:
         value = self._types.value(node)
         result = described(node.name, value)
         if role == "input":
-            result = result._replace(dim_order=dim_order(value))
+            # A final program states the order that its file will, which strides may leave open.
+            planned = getattr(node.meta.get("spec"), "dim_order", None)
+            result = result._replace(dim_order=tuple(planned) if planned else dim_order(value))
         raw = RawNode(node.name, name, [result], role)
         raw.values, raw.handle, raw.annotations = values, node, backend_annotations(node, ())
         self._nodes[node.name], self._meanings[node] = raw, Ref(node.name)

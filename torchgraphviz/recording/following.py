@@ -134,11 +134,17 @@ class History:
             yield replace(lowering, title=lowering.title + ending)
 
     def _is_aside(self, path: list[Place], paths: list[list[Place]]) -> bool:
-        """Whether it only exports what another path goes on to lower, as to save the program."""
-        steps = {place for place in path if self.stages[place.stage].kind != "exported"} | {path[0]}
-        ends_in_export = self.stages[path[-1].stage].kind == "exported"
-        further = (other for other in paths if self.stages[other[-1].stage].kind != "exported")
-        return ends_in_export and any(steps <= set(other) for other in further)
+        """Whether it only exports or transforms what another path goes on to lower.
+
+        A script exports a converted model to save it, and `export_llm` drops one of its transforms.
+        """
+
+        def is_minor(place: Place) -> bool:
+            return self.stages[place.stage].kind in ("exported", "transformed")
+
+        steps = {place for place in path if not is_minor(place)} | {path[0]}
+        further = (other for other in paths if not is_minor(other[-1]))
+        return is_minor(path[-1]) and any(steps <= set(other) for other in further)
 
     def _paths(self) -> Iterator[list[Place]]:
         places = [

@@ -171,18 +171,16 @@ class Runtime:
 
     @contextlib.contextmanager
     def traces(self, trace_bytes: int) -> Iterator[list[Trace]]:
-        """One for each run since loading. The method must then be loaded again."""
+        """One for each run since loading, or none. The method must then be loaded again."""
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             paths = os.path.join(folder, "events"), os.path.join(folder, "values")
+            traces: list[Trace] = []
             try:
                 self._ask("write_trace", *paths)
-                is_written = os.path.exists(paths[0])  # A runtime built without a tracer has none.
-                traces = read_traces(*paths) if is_written else []
+                traces = read_traces(*paths)
             except (FileFailure, ReadError, OSError):
-                raise TorchGraphvizError(
-                    f"Cannot write the runtime's trace, {bytes_text(trace_bytes)}, into the "
-                    "temporary folder. Free some space there, or set TMPDIR to another."
-                ) from None
+                # Unless the disk is full, this runtime has no tracer, or none for such a dtype.
+                _require_space(trace_bytes)
             yield traces
 
     def _begin(self) -> tuple[list[str], list[str], list[str]]:
@@ -229,6 +227,7 @@ class Runtime:
                 raise CannotRun("the runtime was killed, as happens when memory runs out")
             if number > 0:
                 cause = "; ".join(filter(None, [f"it crashed ({signal.strsignal(number)})", cause]))
+        _require_space(_LONGEST_LOG)  # The runtime aborts if it cannot write its log.
         raise FileFailure(f"ExecuTorch's runtime cannot {request[0]} the file: {cause}.")
 
 
@@ -246,3 +245,15 @@ def _lack(graph: Graph, method: str, backends: Sequence[str], kernels: Sequence[
         if op.target.removesuffix(".default") not in known
     }
     return f"this computer has no kernel for {listed(sorted(missing), 3)}" if missing else ""
+
+
+def _require_space(length: int) -> None:
+    try:
+        with tempfile.TemporaryFile() as file:
+            for start in range(0, length, _LONGEST_LOG):
+                file.write(bytes(min(_LONGEST_LOG, length - start)))
+    except OSError as error:
+        raise TorchGraphvizError(
+            f"The runtime needs {bytes_text(length)} in the temporary folder: {error.strerror}. "
+            "Free some space there, or set TMPDIR to another."
+        ) from None

@@ -59,7 +59,7 @@ class MethodRun:
             for out in model.outputs
         }
         self._telling: set[str] = set()
-        self._calls, self._shows_state = 0, False
+        self._calls, self._shows_state, self._is_untraced = 0, False, False
         self.departures: dict[str, Sighting] = {}
         """By the program's id, the first call in which each place departs, the earliest first."""
         self.blurred: dict[str, Sighting] = {}
@@ -109,9 +109,6 @@ class MethodRun:
                 for call, (outputs, trace) in zip(group, results, strict=True):
                     self._add(call, outputs, trace)
             if self._states and (later := next(calls, None)):
-                self.notes.append(
-                    f"From {later.name} on, the trace was full, so only outputs were compared."
-                )
                 self._runtime.load(self._method)
                 for call in group:
                     self._execute(call)
@@ -190,6 +187,12 @@ class MethodRun:
 
     def _add(self, call: Call, outputs: Sequence[Any], trace: Trace | None) -> None:
         self._calls += 1
+        if trace is None and self._piecewise.starts and not self._is_untraced:
+            self._is_untraced = True
+            self.notes.append(
+                f"From {call.name} on, only the outputs were compared. The runtime gives no trace "
+                "of half precision, and none was taken of gigabytes of values."
+            )
         tensors = (x for x in call.inputs.values() if isinstance(x, torch.Tensor))
         is_blank = not any(varies(x.abs() if x.is_complex() else x.double()) for x in tensors)
         observations = self._piecewise.compare(call.inputs, outputs, trace)

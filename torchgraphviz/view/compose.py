@@ -136,6 +136,7 @@ def _with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
     backends = [backend_of(op, graph) for op in ops]
     left = [op for op in ops if not (backend_of(op, graph) or op.family == "delegate")]
     costly = [op for op in left if op.role == "compute" and op.precision != "integer"]
+    costly = [op for op in costly if not op.spec.needs_no_delegate]
     backend = ", ".join(dict.fromkeys(filter(None, backends)))
     if backend and left:
         backend += f": {len(ops) - len(left)} of {len(ops)} ops"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchgraphviz.dialects.xnnpack import lacks_a_conversion
+from torchgraphviz.dialects.xnnpack import NARROW_SCALES, lacks_a_conversion
 from torchgraphviz.ir import Array, Ref
 from torchgraphviz.ir.dtypes import numpy_dtype
 from torchgraphviz.ir.op import Annotation, Miswiring, Parameters, refs_in
@@ -205,6 +205,8 @@ class _XnnpackReader:
         axis = given["channel_dim"]
         channels = item(shape, axis, "axis")
         if kind == "PerChannelQuant":
+            if (index := given["scale_buffer_idx"]) and self._span(index).length == 2 * channels:
+                return [Parameters(dtype=dtype, unreadable=NARROW_SCALES)]
             scales = self._scales(given, value, channels, "float32")
             return [Parameters(scale=scales, dtype=dtype, axis=axis)]
         if (group := given["group_size"]) <= 0 or len(shape) != 2 or math.prod(shape) % group:

@@ -93,7 +93,7 @@ def node_records(
     for op in compute_ops(graph):
         op_records[op.id].is_compute = True
     for op in fallback_ops(graph):
-        op_records[op.id].is_fallback = True
+        op_records[op.id].is_fallback = not op.spec.needs_no_delegate
     errors, leaving = error_records(measurement), _leaving(graph)
     for id, record in tensor_records.items():
         record.errors, record.leaves = errors.get(id), leaving.get(id)
