@@ -1,5 +1,6 @@
 import functools
 import json
+import math
 import re
 import tracemalloc
 from pathlib import Path
@@ -8,12 +9,15 @@ import faults as f
 import numpy as np
 import pytest
 import recipes
+import tiny
 import torch
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from recipes import Fn
+from torch import nn
 
+import torchgraphviz as tgv
 from torchgraphviz import draw_graph, read
 from torchgraphviz.checks import RULES, run_checks
 from torchgraphviz.checks import weights as usage
@@ -375,3 +379,22 @@ def test_terminal_and_json_output():
     assert re.match(r"error: range-blown: %\d+ add: The range is .*\n    recipes.py:\d+: ", text)
     first = json.loads(CliRunner().invoke(main, ["check", "model.pt2", "--json"]).stdout)
     assert first["findings"][0].keys() >= {"rule", "severity", "id", "name", "module", "message"}
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_bias_that_is_not_finite_is_an_error(value):
+    program = tiny.quantized(nn.Sequential(nn.Linear(64, 8)))
+    assert not tgv.check(program)
+    program.state_dict["0.bias"].data[3] = value
+    assert ("invalid-value", "0.bias") in [
+        (f.rule, f.name) for f in tgv.check(program) if f.severity == "error"
+    ]
+
+
+def test_a_float_lstm_among_quantized_layers_is_a_warning():
+    layers = {"lstm": nn.LSTM(8, 8), "head": nn.Linear(8, 256)}
+    model = tiny.Net(lambda m, x: m.head(m.lstm(x)[0][-1]), **layers)
+    findings = tgv.check(tiny.quantized(model, (torch.randn(100, 1, 8),)))
+    assert [(f.rule, f.module) for f in findings if f.severity == "warning"] == [
+        ("left-in-float", "lstm")
+    ]

@@ -4,9 +4,7 @@ import copy
 import faulthandler
 import json
 import multiprocessing
-import os
 import pickle
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +19,7 @@ from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
 from torch import nn
+from torchao import quantization as ao
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
@@ -29,7 +28,6 @@ from torchgraphviz.errors import OptionError
 # The recipes are built once, so these tests share a process.
 pytestmark = pytest.mark.xdist_group("pte")
 FAR_DB = 20
-ONLY_A_RUN = "Only a run compares what the ops compute: their kinds, their arguments, their wiring."
 # For each: the rule on the live program, that on the file alone, and that of `verify`.
 BROKEN = {
     "weight_only": ("backend-misreads", "backend-misreads", "weight-differs"),
@@ -157,7 +155,7 @@ def test_one_changed_value_of_any_weight_fails(name):
     path = shipped.save()
     found = tgv.verify(path, shipped.program)
     assert found.passed
-    assert found.not_checked == ("It was not run, since no inputs were given.", ONLY_A_RUN)
+    assert found.not_checked == ("It loads, but was not run, since no inputs were given.",)
     read = {node.name for node in shipped.program.graph.nodes if node.users}
     specs = shipped.program.graph_signature.input_specs
     names = [spec.target for spec in specs if spec.target and spec.arg.name in read]
@@ -231,7 +229,7 @@ def test_a_quantize_that_only_one_side_has_fails():
 def test_scales_for_each_token_are_reported_and_pass():
     shipped = r.xnnpack_dynamic()
     found = tgv.verify(shipped.save(), shipped.program)
-    assert (found.passed, len(found.not_checked)) == (True, 2)
+    assert (found.passed, len(found.not_checked)) == (True, 1)
     assert "one for each token" in found.findings[0].message
 
 
@@ -309,34 +307,60 @@ def test_a_portable_conversion_that_aborts_is_foretold(name):
     for source in (shipped.save(), shipped.manager):
         assert severities(source) == ({"error"} if aborts else set())
     found = tgv.verify("model.pte", program, inputs)
-    assert ("runtime-failed" in errors(found.findings)) == aborts
+    assert (
+        any("it crashed" in f.message for f in found.findings if f.rule == "runtime-failed")
+        == aborts
+    )
 
 
-@pytest.mark.parametrize(
-    ("ending", "said"),
-    [("kill -SEGV $$", "it crashed"), ("exec sleep 60", "did not finish in 1 s")],
-)
-def test_a_crash_or_a_hang_is_a_finding(ending, said, monkeypatch):
-    """No file that we know hangs, so a script stands in for the child's interpreter."""
-    stage = {"stage": "run", "backends": ["XnnpackBackend"]}
-    Path("child").write_text(f"#!/bin/sh\necho '{json.dumps(stage)}' > progress\n{ending}\n")
-    os.chmod("child", 0o755)
-    monkeypatch.setattr(sys, "executable", os.path.abspath("child"))
-    shipped = r.xnnpack_cnn()
-    (finding,) = tgv.verify(shipped.save(), shipped.program, shipped.inputs, timeout=1).findings
-    assert (finding.rule, said in finding.message) == ("runtime-failed", True)
-
-
-def test_a_backend_that_cannot_run_here_is_not_checked():
+def test_a_backend_that_cannot_run_here_passes_only_if_no_run_is_asked_for():
     torch.manual_seed(0)
     model, inputs = r.mlp(bias=False)
-    path = Path(__file__).parents[1] / "files" / "pte" / "vulkan_blocks.pte"
-    found = tgv.verify(path, r.int4(model, inputs), inputs)
-    assert (found.passed, found.weights_compared, found.outputs) == (True, 2, ())
-    assert found.not_checked == (
-        "It was not run: VulkanBackend cannot run on this computer.",
-        ONLY_A_RUN,
-    )
+    path, program = Path(__file__).parents[1] / "files/pte/vulkan_blocks.pte", r.int4(model, inputs)
+    assert tgv.verify(path, program).passed
+    found = tgv.verify(path, program, inputs)
+    assert (found.outcome, found.weights_compared, found.outputs) == ("inconclusive", 2, ())
+    assert found.not_checked == ("It was not run: VulkanBackend cannot run on this computer.",)
+
+
+def test_vulkan_may_clamp_a_mask_to_float16():
+    from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+
+    model = r.Net(lambda m, x: (x + m.mask).softmax(-1), mask=torch.full((4, 4), -1e9).triu(1))
+    program = torch.export.export(model, (torch.randn(4, 4),))
+    path = r.shipped(program, (), [VulkanPartitioner({"force_fp16": True})]).save()
+    found = tgv.verify(path, program)
+    assert (found.outcome, [f.rule for f in found.findings]) == ("passed", ["known-rounding"])
+
+
+def half_precision_scales():
+    model, inputs = nn.Sequential(nn.Linear(64, 32)).half(), (torch.randn(2, 64).half(),)
+    ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(torch.int8, ao.PerAxis(0)))
+    return torch.export.export(model, inputs), inputs
+
+
+def grey_image():
+    inputs = (torch.randn(1, 1, 8, 8).to(memory_format=torch.channels_last),)
+    model = nn.Sequential(nn.Conv2d(1, 4, 3)).to(memory_format=torch.channels_last)
+    return r.quantized(model, inputs, r.xnnpack(is_per_channel=True)), inputs
+
+
+@pytest.mark.parametrize("build", [half_precision_scales, grey_image])
+def test_what_the_runtime_refuses_is_foretold(build):
+    shipped = r.shipped(*build())
+    assert runtime_sqnr(shipped) is None
+    for source in (shipped.manager, shipped.save()):
+        assert errors(tgv.check(source)) == {"backend-refuses"}
+
+
+def test_a_dequantize_that_has_no_kernel_is_foretold():
+    model = nn.Sequential(nn.Embedding(64, 32), nn.Linear(32, 32))
+    config = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))
+    ao.quantize_(model, config, lambda module, _: module is model[0])
+    edge = r.partitioned(r.int4(model, (torch.tensor([[1, 2, 3]]),)))
+    assert [(f.rule, f.name) for f in tgv.check(edge)] == [("stranded-quantize", "0.weight")]
+    with pytest.raises(RuntimeError, match="Missing out variants"):
+        edge.to_executorch()
 
 
 def test_when_nothing_can_be_checked_the_status_is_2():

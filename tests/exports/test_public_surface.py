@@ -33,7 +33,7 @@ ADDED_ARGUMENTS = {
     tgv.write_diff: "focus title",
     tgv.measure: "metric",
     DrawGraph: "names",
-    tgv.verify: "path program batches weights method timeout",
+    tgv.verify: "path program batches weights method timeout ignore",
     tgv.blame: "program batches reference metric top method progress",
     tgv.suggest: (
         "model quantizer batches target_db metric target max_bytes allow lower time_limit progress"
@@ -54,9 +54,9 @@ ADDED_FLAGS = {
     "check": "--inputs --random --reference --names --weights",
     "diff": "--inputs --random --reference --metric --focus --title",
     "measure": "--metric",
-    "verify": "--inputs --random --weights --json -o",
+    "verify": "--inputs --random --weights --json -o --ignore",
     "blame": "--inputs --random --reference --metric --json -o",
-    "record": "-o -m --json",
+    "record": "-o -m --json --programs",
 }
 TENSOR_COLUMNS = (
     "id name module op graph role shape dtype bits scheme axis block count scale zero_point offset "

@@ -21,6 +21,7 @@ from executorch.runtime import Runtime
 from random_models import LAYERS, PLAIN, W
 from tiny import xnnpack_quantizer
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torchgraphviz as tgv
@@ -133,7 +134,9 @@ def healthy(seed):
 
 def outputs_of(program, batches):
     module = copy.deepcopy(program).module(check_guards=False)
-    return torch.cat([module(*batch)[0].detach().double().flatten() for batch in batches])
+    return torch.cat(
+        [tree_leaves(module(*batch))[0].detach().double().flatten() for batch in batches]
+    )
 
 
 def sqnr(wanted, given):

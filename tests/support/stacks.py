@@ -36,7 +36,7 @@ OBSTACLES = {
             "a_reduced_range|static_activation_of_torchao|an_mx_weight|static_cache_of_executorchs|"
             "unknown_qnn_tensor_version|documented_pass|portable/functions|flatc_finds|"
             "layer_that_matters|takes_no_more_than|written_plan_for_quantize|every_hook_is_there|"
-            "runtime_is_compared_from_the_command_line"
+            "runtime_is_compared_from_the_command_line|test_language_models"
         ),
         "our tables are held against a later version's, which has more": (
             "field_table_is_executorchs|vocabulary_is_torchs|argument_names_are_torchs"

@@ -153,7 +153,9 @@ def _scales_across_outputs(layer: Layer, context: Context) -> Fault | None:
 @for_each(_layers)
 def _narrow_channel_scales(layer: Layer, context: Context) -> Fault | None:
     encoding = layer.encoding
-    is_narrow = encoding.scheme == "per-channel" and storage_bits(encoding.scale_dtype) == 16
+    # A 4-bit weight with one scale in each row is lowered as blocks, whose scales may be narrow.
+    has_channel_scales = encoding.scheme == "per-channel" and encoding.bits == 8
+    is_narrow = has_channel_scales and storage_bits(encoding.scale_dtype) == 16
     if not (is_narrow or encoding.note == NARROW_SCALES) or not _runs_on_integers(layer, context):
         return None
     return Fault(

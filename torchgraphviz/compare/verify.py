@@ -145,9 +145,10 @@ class Audit:
         elif entry.reason == WIDENED:
             advice = "Values that the program clips pass through; run it on real inputs to see."
             fault = Fault("warning", seen, advice)
-        return self._finding(
-            rule, (change.new_id or change.near_id) if change else entry.new_id, fault
-        )
+        id = (change.new_id or change.near_id) if change else entry.new_id
+        finding = self._finding(rule, id, fault)
+        # Of the ops that a backend has fused, only the program can say which one it is.
+        return replace(finding, module="") if entry.subject == "op" else finding
 
     def _finding(self, rule: str, id: str, fault: Fault) -> Finding:
         """`id` is that of an op or a tensor of the file."""
