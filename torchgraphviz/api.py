@@ -84,11 +84,15 @@ def draw_graph(
         raise OptionError("Pass inputs= to measure the program, or measurement=, but not both.")
     if metric is not None and inputs is None and measurement is None:
         raise OptionError("metric= is for a measured program. Pass inputs= as well.")
+    if inputs is not None:
+        from torchgraphviz.run import measure, open_to_run
+
+        program = open_to_run(program, method)
     graph = read(program, sizes=sizes, names=names, weights=weights)
     if inputs is not None:
         from torchgraphviz.run import measure
 
-        measurement = measure(program, inputs, reference=reference, method=method, metric=metric)
+        measurement = measure(program, inputs, reference=reference, metric=metric)
     elif measurement is not None:
         _require_measurement_of(graph, measurement)
         if metric is not None:

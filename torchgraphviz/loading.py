@@ -60,7 +60,7 @@ def _graph_of(program: object, weights: Sequence[str] = ()) -> Graph:
         return with_scale_parts(recognised(found))
     if weights:
         raise OptionError(ONLY_FOR_PTE)
-    # A report holds its graph.
+    # A report or an opened model holds its graph.
     graph = getattr(program, "graph", program)
     return graph if isinstance(graph, Graph) else recognised(read_live(program))
 

@@ -15,7 +15,7 @@ from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Difference
 from torchgraphviz.results.measurement import Metric
 from torchgraphviz.results.verification import Verification
-from torchgraphviz.run import measure, require_torch
+from torchgraphviz.run import measure, open_to_run, require_torch
 from torchgraphviz.view.focus import select
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.files import output_paths
@@ -53,11 +53,8 @@ def check(
     _require_inputs(inputs, reference=reference, method=method)
     measurement = None
     if inputs is not None:
-        require_torch()
-        from torchgraphviz.run.model import open_model
-
-        model = open_model(program, method)
-        program, measurement = model.graph, measure(model, inputs, reference=reference)
+        program = open_to_run(program, method)
+        measurement = measure(program, inputs, reference=reference)
     return run_checks(read(program, sizes=sizes, names=names, weights=weights), ignore, measurement)
 
 

@@ -372,4 +372,4 @@ def prove_on_runtime(
             return "lowering", f"Its .pte could not be verified: {first_line(error)}."
     if found.failed:
         return "simulation", f"It lowers, but its .pte FAILS verify: {found.findings[0].message}"
-    return "runtime" if found.outputs else "lowering", " ".join(found.not_checked)
+    return "runtime" if found.passed else "lowering", " ".join(found.not_checked)

@@ -162,3 +162,13 @@ def batches_by_method(
             f"There is no method {unknown[0]!r}. There are {listed(sorted(methods), 12)}."
         )
     return dict(batches)
+
+
+def open_to_run(program: object, method: str | None) -> "Model":
+    """`read` and `measure` both take the result, so that the program is read only once."""
+    require_torch()
+    from torchgraphviz.run.isolation import plain_torch
+    from torchgraphviz.run.model import open_model
+
+    with plain_torch():
+        return open_model(program, method)

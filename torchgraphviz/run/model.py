@@ -18,10 +18,11 @@ from torch.fx import GraphModule
 
 from torchgraphviz.errors import OptionError, ReadError, UnsupportedProgramError
 from torchgraphviz.ir import Graph
-from torchgraphviz.loading import collector_paused, read
+from torchgraphviz.loading import collector_paused
 from torchgraphviz.quant import recognition
 from torchgraphviz.quant.evidence import Fact
 from torchgraphviz.readers.assemble import Assembly, assemble
+from torchgraphviz.readers.files import read_file
 from torchgraphviz.readers.fx import read_exported
 from torchgraphviz.readers.live import methods_of, read_live
 from torchgraphviz.readers.pt2 import weights_without_data
@@ -89,13 +90,14 @@ def _loaded(path: Path) -> LiveProgram:
     from torch.export.pt2_archive._package import load_pt2
 
     # Reading it without torch first turns away a damaged file before any of its code can run.
-    stored = read(path)
+    opened = read_file(path)
     with path.open("rb") as file:
-        if (start := file.read(8))[:2] != b"PK":
+        if (start := file.read(8))[:2] != b"PK" or isinstance(opened, bytes):
             what = "a snapshot, which has no weights"
             if start[4:6] == b"ET":
                 what = "compiled for ExecuTorch's runtime, which only `verify` runs"
             raise UnsupportedProgramError(f"{path} is {what}. {_CURE}")
+        stored = opened.graph
         # torch would load fake weights as zeros.
         if empty := weights_without_data(str(path)):
             raise without_data(next(iter(empty)))

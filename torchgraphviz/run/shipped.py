@@ -190,8 +190,8 @@ class MethodRun:
         if trace is None and self._piecewise.starts and not self._is_untraced:
             self._is_untraced = True
             self.notes.append(
-                f"From {call.name} on, only the outputs were compared. The runtime gives no trace "
-                "of half precision, and none was taken of gigabytes of values."
+                f"From {call.name} on, only the outputs were compared. There is no trace of "
+                "half precision, of a method that returns None, or of gigabytes of values."
             )
         tensors = (x for x in call.inputs.values() if isinstance(x, torch.Tensor))
         is_blank = not any(varies(x.abs() if x.is_complex() else x.double()) for x in tensors)

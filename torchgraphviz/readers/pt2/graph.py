@@ -159,7 +159,9 @@ class _GraphReader:
         found = {}
         order: tuple[str, ...] = ()
         for index, given in enumerate(node.inputs):
-            name = given.name if has_schema or given.kind == schema.KEYWORD else ""
+            # An ETRecord does not say which arguments are keywords. A wrapped op's all are.
+            is_keyword = given.kind == schema.KEYWORD or "auto_functionalized" in target
+            name = given.name if has_schema or is_keyword else ""
             if not name:
                 order = edge_arguments().get(target, ()) if has_schema else ()
                 name = order[index] if index < len(order) else str(index)
