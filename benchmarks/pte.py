@@ -1,14 +1,14 @@
 """The figures in docs/pte.md: `python benchmarks/pte.py [WORD ...]`.
 
-It lowers three pretrained models and a 2 GB one to XNNPACK, which takes 12 GB of memory and
-about ten minutes, and keeps them in out/benchmark. Then it checks each and times the command line.
+It lowers six pretrained models and a 2 GB one to XNNPACK, which takes 12 GB of memory and
+about fifteen minutes, and keeps them in out/benchmark. Then it checks each and times the command line.
 """
 
 import os
 import statistics
 import subprocess
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 sys.path.extend(str(Path(__file__).parent.parent / name) for name in ("examples", "tests/support"))
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from pte_evidence import compare_xnnpack_scales
 from pte_recipes import Net, qd, rounded
-from run import CLI, FOLDER, REPEATS, whole_process
+from run import CLI, FOLDER, REPEATS, measured, whole_process
 
 import torchgraphviz as tgv
 
@@ -47,13 +47,21 @@ def large():
     return torch.export.export(Net(run, **parts), inputs), inputs
 
 
+LINEARS = partial(models.quantize_pt2e, linears_only=True)
 MODELS = {
     "resnet18": lambda: pretrained(models.resnet18, models.quantize_pt2e),
-    "distilbert": lambda: pretrained(
-        models.distilbert, lambda *given: models.quantize_pt2e(*given, linears_only=True)
-    ),
+    "distilbert": lambda: pretrained(models.distilbert, LINEARS),
+    "vit": lambda: pretrained(models.vit, LINEARS),
+    "whisper": lambda: pretrained(models.whisper_encoder, LINEARS),
+    "wav2vec2": lambda: pretrained(models.wav2vec2, partial(LINEARS, is_dynamic=True)),
     "smollm2": lambda: pretrained(models.smollm2, models.quantize_8da4w),
     "large": large,
+}
+aten = torch.ops.aten
+OTHER_ACTIVATION = {
+    aten.relu.default: aten.gelu.default,
+    aten.gelu.default: aten.relu.default,
+    aten.silu.default: aten.relu.default,
 }
 
 
@@ -71,17 +79,39 @@ def built(name):
     return path
 
 
+def with_another_activation(path):
+    """The program with one activation changed, two thirds of the way in, and that one's module."""
+    program = torch.export.load(path)
+    nodes = [node for node in program.graph.nodes if node.target in OTHER_ACTIVATION]
+    node = nodes[2 * len(nodes) // 3]
+    node.target = OTHER_ACTIVATION[node.target]
+    program.graph_module.recompile()
+    return program, list(node.meta["nn_module_stack"].values())[-1][0]
+
+
 def correctness(path):
-    graph = tgv.read(path)
+    graph, archive = tgv.read(path), path.with_suffix(".pt2")
     assert sum(part.bytes for part in graph.parts) == path.stat().st_size
-    scales, started = compare_xnnpack_scales(path, graph), time.perf_counter()
-    found = tgv.verify(path, path.with_suffix(".pt2"), (np.load(path.with_suffix(".npy")),))
-    assert found.passed, found
-    (output,) = found.outputs
-    return (
-        f"| {path.stem} | {scales:,} | {found.encodings_compared} | {found.weights_compared} "
-        f"| {output.sqnr_db:.1f} | {output.needed_db:.1f} | {time.perf_counter() - started:.0f} |"
-    )
+    scales, inputs = compare_xnnpack_scales(path, graph), (np.load(path.with_suffix(".npy")),)
+    changed, module = with_another_activation(archive)
+    for batches in (None, inputs):
+        healthy, wrong = (tgv.verify(path, each, batches) for each in (archive, changed))
+        assert healthy.passed, healthy
+        assert (wrong.findings[0].rule, wrong.findings[0].module) == ("op-differs", module), wrong
+    departure = next((f.module for f in wrong.findings if f.rule == "runtime-differs"), "")
+    figures = (f"{each.outputs[0].sqnr_db:.1f}" for each in (healthy, wrong))
+    return f"| {path.stem} | {scales:,} | {' | '.join(figures)} | {module} | {departure} |"
+
+
+def cost(path):
+    """Of the whole command, on one batch and on several."""
+    cells = []
+    for count in (1, 8):
+        np.save(FOLDER / "batches.npy", np.stack([np.load(path.with_suffix(".npy"))] * count))
+        command = *CLI, "verify", path, path.with_suffix(".pt2"), "--inputs", "batches.npy"
+        seconds, megabytes, _ = measured(command)
+        cells += [f"{seconds:.0f}", f"{megabytes:,.0f}"]
+    return f"| {path.stem} | {' | '.join(cells)} |"
 
 
 def cpu_seconds(*command):
@@ -100,11 +130,14 @@ def cpu_seconds(*command):
 def main(words):
     FOLDER.mkdir(parents=True, exist_ok=True)
     paths = {name: built(name) for name in MODELS if not words or name in words}
-    print("| File | Scales equal | Encodings | Weights | Runtime dB | Needed dB | Verify seconds |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, path in paths.items():
-        if name != "large":
-            print(correctness(path), flush=True)
+    real = [path for name, path in paths.items() if name != "large"]
+    print("| File | Scales equal | Worst dB | With a change | Changed in | The run departs in |")
+    print("|---|--:|--:|--:|---|---|")
+    for path in real:
+        print(correctness(path), flush=True)
+    print("\n| verify | 1 batch, s | MB | 8 batches, s | MB |\n|---|--:|--:|--:|--:|")
+    for path in real:
+        print(cost(path), flush=True)
     importing = cpu_seconds(sys.executable, "-c", "import torch")
     print(f"\n| To SVG | File MB | CPU s | Of `import torch` ({importing:.2f} s) | Peak MB |")
     print("|---|--:|--:|--:|--:|")

@@ -1,18 +1,22 @@
 """Draw a quantized PyTorch program, and list every scale in it."""
 
-from torchgraphviz.api import draw_graph
-from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
-from torchgraphviz.ir import Finding, Graph
-from torchgraphviz.loading import read
-from torchgraphviz.passes import DrawGraphPass
-from torchgraphviz.plans import Plan, suggest
-from torchgraphviz.results.blame import Blame
-from torchgraphviz.results.difference import Difference
-from torchgraphviz.results.measurement import Measurement
-from torchgraphviz.results.report import Report
-from torchgraphviz.results.verification import Verification
-from torchgraphviz.review import check, diff, verify, write_diff
-from torchgraphviz.run import blame, extract, measure
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchgraphviz.api import draw_graph
+    from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
+    from torchgraphviz.ir import Finding, Graph
+    from torchgraphviz.loading import read
+    from torchgraphviz.passes import DrawGraphPass
+    from torchgraphviz.plans import Plan, suggest
+    from torchgraphviz.results.blame import Blame
+    from torchgraphviz.results.difference import Difference
+    from torchgraphviz.results.measurement import Measurement
+    from torchgraphviz.results.report import Report
+    from torchgraphviz.results.verification import Verification
+    from torchgraphviz.review import check, diff, verify, write_diff
+    from torchgraphviz.run import blame, extract, measure
 
 __all__ = [
     "Blame",
@@ -37,3 +41,30 @@ __all__ = [
     "verify",
     "write_diff",
 ]
+_HOMES = {
+    "api": "draw_graph",
+    "errors": "TorchGraphvizError TorchGraphvizWarning",
+    "ir": "Finding Graph",
+    "loading": "read",
+    "passes": "DrawGraphPass",
+    "plans": "Plan suggest",
+    "results.blame": "Blame",
+    "results.difference": "Difference",
+    "results.measurement": "Measurement",
+    "results.report": "Report",
+    "results.verification": "Verification",
+    "review": "check diff verify write_diff",
+    "run": "blame extract measure",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Each name is imported when first used, so that drawing loads nothing else."""
+        for module, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

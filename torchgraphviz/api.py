@@ -90,8 +90,6 @@ def draw_graph(
         program = open_to_run(program, method)
     graph = read(program, sizes=sizes, names=names, weights=weights)
     if inputs is not None:
-        from torchgraphviz.run import measure
-
         measurement = measure(program, inputs, reference=reference, metric=metric)
     elif measurement is not None:
         _require_measurement_of(graph, measurement)

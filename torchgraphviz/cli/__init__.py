@@ -4,6 +4,8 @@ In: arguments. Out: results on standard output, files, and an exit status. This 
 error into one line and a status, so the commands simply raise.
 """
 
+import atexit
+import gc
 import importlib
 import os
 import traceback
@@ -14,7 +16,6 @@ import click
 
 from torchgraphviz.cli.streams import complain, prepare_streams
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
-from torchgraphviz.loading import collector_paused
 
 COMMANDS = {
     **dict.fromkeys(["draw", "dump"], "draw"),
@@ -24,7 +25,7 @@ COMMANDS = {
     "record": "record",
 }
 """The module of each."""
-_BRIEF_COMMANDS = ("dump", "check", "diff")
+_BRIEF_COMMANDS = ("draw", "dump", "check", "diff")
 """They hold one or two large graphs and make no garbage worth collecting."""
 _COULD_NOT, _INTERRUPTED = 2, 130
 
@@ -45,12 +46,14 @@ class _Commands(click.Group):
             hint = f"To draw it, run: torchgraphviz draw {args[0]}"
             hint = hint if os.path.isfile(args[0]) else f"Choose from {', '.join(COMMANDS)}."
             ctx.fail(f"No such command {args[0]!r}. {hint}")
-        if args[0] in _BRIEF_COMMANDS:
-            ctx.with_resource(collector_paused())
+        if args[0] in _BRIEF_COMMANDS and gc.isenabled():
+            gc.disable()
+            ctx.call_on_close(gc.enable)
         return super().resolve_command(ctx, args)
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         prepare_streams()
+        atexit.register(gc.freeze)  # Python would search the whole graph for cycles as it ends.
         # On Windows click would expand a glob of modules, such as `model.*`, into file names.
         return super().main(*args, **{"windows_expand_args": False, **kwargs})
 
