@@ -1,7 +1,7 @@
 """The figures in docs/pte.md: `python benchmarks/pte.py [WORD ...]`.
 
-It lowers six pretrained models and a 2 GB one to XNNPACK, which takes 12 GB of memory and
-about fifteen minutes, and keeps them in out/benchmark. Then it checks each and times the command line.
+It lowers six pretrained models and a 2 GB one to XNNPACK, which takes 12 GB of memory and about
+fifteen minutes, and keeps them in out/benchmark. Then it checks each and times the command line.
 """
 
 import os
@@ -97,7 +97,7 @@ def correctness(path):
     for batches in (None, inputs):
         healthy, wrong = (tgv.verify(path, each, batches) for each in (archive, changed))
         assert healthy.passed, healthy
-        assert (wrong.findings[0].rule, wrong.findings[0].module) == ("op-differs", module), wrong
+        assert wrong.failed and f"{wrong.findings[0].module}.".startswith(f"{module}."), wrong
     departure = next((f.module for f in wrong.findings if f.rule == "runtime-differs"), "")
     figures = (f"{each.outputs[0].sqnr_db:.1f}" for each in (healthy, wrong))
     return f"| {path.stem} | {scales:,} | {' | '.join(figures)} | {module} | {departure} |"

@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from torchgraphviz.plans import Plan, suggest
     from torchgraphviz.results.blame import Blame
     from torchgraphviz.results.difference import Difference
+    from torchgraphviz.results.localization import Localization
     from torchgraphviz.results.measurement import Measurement
     from torchgraphviz.results.report import Report
     from torchgraphviz.results.verification import Verification
     from torchgraphviz.review import check, diff, verify, write_diff
-    from torchgraphviz.run import blame, extract, measure
+    from torchgraphviz.run import blame, extract, locate, measure
 
 __all__ = [
     "Blame",
@@ -24,6 +25,7 @@ __all__ = [
     "DrawGraphPass",
     "Finding",
     "Graph",
+    "Localization",
     "Measurement",
     "Plan",
     "Report",
@@ -35,6 +37,7 @@ __all__ = [
     "diff",
     "draw_graph",
     "extract",
+    "locate",
     "measure",
     "read",
     "suggest",
@@ -50,11 +53,12 @@ _HOMES = {
     "plans": "Plan suggest",
     "results.blame": "Blame",
     "results.difference": "Difference",
+    "results.localization": "Localization",
     "results.measurement": "Measurement",
     "results.report": "Report",
     "results.verification": "Verification",
     "review": "check diff verify write_diff",
-    "run": "blame extract measure",
+    "run": "blame extract locate measure",
 }
 
 if not TYPE_CHECKING:

@@ -12,6 +12,7 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import DataFiles, collector_paused, data_paths, read
 from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement, Metric, metric_name
 from torchgraphviz.results.report import Report
 from torchgraphviz.view.focus import select
@@ -40,7 +41,7 @@ def draw_graph(
     reference: object = None,
     method: str | None = None,
     metric: Metric | None = None,
-    measurement: Measurement | Blame | None = None,
+    measurement: Measurement | Blame | Localization | None = None,
     title: str | None = None,
     names: object = None,
     weights: DataFiles = (),
@@ -62,7 +63,7 @@ def draw_graph(
         reference: The float program to measure accumulated error against. Needs `inputs`.
         method: Which of a program manager's methods to run `inputs` through.
         metric: What to judge the output by, as in `measure`. Needs `inputs` or `measurement`.
-        measurement: What `measure` or `blame` returned for this program, to show it.
+        measurement: What `measure`, `blame` or `locate` returned for this program, to show it.
         title: The heading of every file, in place of the model's name.
         names: For a `.pte` or QNN's wrappers, the ETRecord or program that gives their modules.
         weights: For a `.pte`, the `.ptd` files that do not lie beside it.
@@ -101,6 +102,7 @@ def draw_graph(
         formats,
         measurement=measurement if isinstance(measurement, Measurement) else None,
         blame=measurement if isinstance(measurement, Blame) else None,
+        located=measurement if isinstance(measurement, Localization) else None,
         view=view,
         focus=focus,
         channels=channels,
@@ -118,6 +120,7 @@ def write_report(
     *,
     measurement: Measurement | None = None,
     blame: Blame | None = None,
+    located: Localization | None = None,
     view: str = "auto",
     focus: str | int | None = None,
     channels: str = "auto",
@@ -129,6 +132,8 @@ def write_report(
     paths = output_paths(path, formats, FORMATS, DEFAULT_FORMATS)
     selected = None if focus is None else select(graph, focus)
     findings = run_checks(graph, ignore, measurement)
+    if located:
+        findings = (*located.findings(graph), *findings)
     summary, marks = headline(graph, findings), finding_marks(findings)
     if measurement:
         from torchgraphviz.view.marks import error_marks
@@ -147,6 +152,11 @@ def write_report(
         summary += f" · output {blame.against_reference or blame.whole}" if blame.whole else ""
         summary += " · differs from its reference unquantized" if blame.departure else ""
         summary += " · blamed on random data" if blame.is_random else ""
+    if located:
+        from torchgraphviz.write.measured_sheets import add_backend_sheet
+
+        more_sheets = [*more_sheets, partial(add_backend_sheet, located=located)]
+        summary += f" · {located.headline}"
     contents = Contents(
         replace(graph, name=title) if title else graph,
         summary,
@@ -154,6 +164,7 @@ def write_report(
         findings=findings,
         blame=blame,
         measurement=measurement,
+        located=located,
         view=view,
         focus=focus,
         selected=selected,
@@ -167,9 +178,16 @@ def write_report(
 
 def _require_measurement_of(graph: Graph, measurement: object) -> None:
     """Errors are placed by id, so those of another program would land on the wrong tensors."""
+    if isinstance(measurement, Localization):
+        ops = (*measurement.ops, *measurement.reproducer_ops)
+        if any(op.id not in graph.op or graph.op[op.id].name != op.name for op in ops):
+            raise OptionError("That result is of another program. Pass the one given to locate.")
+        return
     if not isinstance(measurement, Measurement | Blame):
         given = type(measurement).__name__
-        raise OptionError(f"measurement= takes the result of measure() or blame(), not a {given}.")
+        raise OptionError(
+            f"measurement= takes the result of measure(), blame() or locate(), not a {given}."
+        )
     for error in measurement.tensors:
         tensor = graph.tensor.get(error.id)
         index = getattr(error, "encoding_index", 0)
@@ -180,8 +198,8 @@ def _require_measurement_of(graph: Graph, measurement: object) -> None:
             )
 
 
-def _led_by(metric: Metric, measurement: Measurement | Blame) -> Measurement:
-    if isinstance(measurement, Blame):
+def _led_by(metric: Metric, measurement: object) -> Measurement:
+    if not isinstance(measurement, Measurement):
         raise OptionError("The ranking has its metric already. Pass metric= to blame() instead.")
     name = metric_name(metric)
     chosen = [each for each in measurement.metrics if each.name == name]

@@ -15,7 +15,7 @@ from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Difference
 from torchgraphviz.results.measurement import Metric
 from torchgraphviz.results.verification import Verification
-from torchgraphviz.run import measure, open_to_run, require_torch
+from torchgraphviz.run import measure_each, open_to_run, require_torch
 from torchgraphviz.view.focus import select
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.files import output_paths
@@ -36,6 +36,7 @@ def check(
     method: str | None = None,
     names: object = None,
     weights: DataFiles = (),
+    float16: bool = False,
 ) -> tuple[Finding, ...]:
     """Look for faults in a program's quantization. Errors come first.
 
@@ -49,12 +50,14 @@ def check(
         method: Which of several methods to run `inputs` through.
         names: For a `.pte`, where to take module paths and source lines from, as for `read`.
         weights: For a `.pte`, the `.ptd` files that do not lie beside it.
+        float16: Look at a float32 program as a backend that computes in float16 would. Needs
+            `inputs`. A half program is always looked at so.
     """
-    _require_inputs(inputs, reference=reference, method=method)
+    _require_inputs(inputs, reference=reference, method=method, float16=float16 or None)
     measurement = None
     if inputs is not None:
         program = open_to_run(program, method)
-        measurement = measure(program, inputs, reference=reference)
+        (measurement,) = measure_each([program], inputs, reference=reference, float16=float16)
     return run_checks(read(program, sizes=sizes, names=names, weights=weights), ignore, measurement)
 
 

@@ -7,10 +7,11 @@ told. Whatever then remains, and whatever kept a run from happening, makes it in
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING
 
-from torchgraphviz.checks import ignoring
+from torchgraphviz.checks import ignoring, record_checks
 from torchgraphviz.compare.pairing import paired_methods
 from torchgraphviz.compare.verify import RULES_OF_VERIFY, Audit
 from torchgraphviz.errors import OptionError
@@ -20,7 +21,13 @@ from torchgraphviz.ir.text import counted, listed
 from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.results.measurement import decibels_text
 from torchgraphviz.results.verification import OutputDistance, Verification
-from torchgraphviz.run import BatchSource, batches_by_method, batches_of, require_torch
+from torchgraphviz.run import (
+    BatchSource,
+    batches_by_method,
+    batches_of,
+    measure_each,
+    require_torch,
+)
 from torchgraphviz.run.runtime import CannotRun, FileFailure, NotAvailable, Runtime
 
 if TYPE_CHECKING:
@@ -32,7 +39,7 @@ _TELLS_NOTHING_DB = 3.0
 _GIVE_INPUTS = "A run on real inputs would settle it."
 _GIVE_OTHERS = (
     "The run could not tell. Give inputs like those of calibration, on which the outputs vary, and "
-    "two batches or more if it has state."
+    "two batches or more if it has state. `locate` runs each op of a compiled delegate alone."
 )
 
 
@@ -188,13 +195,21 @@ class _Verifier:
 
         model = Model(live, ours)
         run, is_done = MethodRun(self._runtime, model, audit.ledger, theirs), False
+        batches = batches_of(batches, model)
+        if computes_in_half := _computes_in_half(self._shipped, theirs):
+            batches = list(model.signature.batches(batches))
         try:
-            run.run(batches_of(batches, model))
+            run.run(batches)
             is_done = True
         except CannotRun as cause:
             self._doubts.append(f"{self._subject(theirs)} was not run: {cause}.")
         except FileFailure as failure:
             self._fail(audit, theirs, failure)
+        if computes_in_half and (run.departures or not is_done):
+            # The program's own values show an overflow, also where the backend cannot run.
+            (measurement,) = measure_each([model], batches, progress=False, float16=True)
+            record = record_checks(self._program, measurement, only=["float16-overflow"])
+            self._add(audit, [replace(finding, id="") for finding in record.findings])
         self._outputs += run.outputs.values()
         self._notes += run.notes
         where = f" of {theirs}" if len(self._shipped.methods) > 1 else ""
@@ -283,3 +298,11 @@ def _distance_text(sighting: "Sighting") -> str:
         f"the runtime's values have an SQNR of {decibels_text(seen.closeness.sqnr_db)} against the "
         f"program's, where {decibels_text(seen.needed_db)} is needed"
     )
+
+
+def _computes_in_half(shipped: Graph, method: str) -> bool:
+    """Whether a delegate's compile specs, or its tensors, say so."""
+    scopes = {s.name: s for s in shipped.scopes if s.backend and s.method == method}
+    specs = (value for s in scopes.values() for key, value in s.compile_specs if "precision" in key)
+    dtypes = (t.dtype for t in shipped.tensors if t.scope in scopes)
+    return "float16" in (*specs, *dtypes)

@@ -31,6 +31,7 @@ from torchgraphviz.results.measurement import Measurement
 
 RULES: Mapping[str, Rule] = {
     "ruined-output": measured.ruined_output,
+    "float16-overflow": measured.float16_overflow,
     "invalid-scale": parameters.invalid_scale,
     "invalid-value": weights.invalid_value,
     "inconsistent-encoding": parameters.inconsistent_encoding,
@@ -50,6 +51,7 @@ RULES: Mapping[str, Rule] = {
     "scale-floor": weights.scale_floor,
     "bounded-range": ranges.bounded_range,
     "channel-axis": weights.channel_axis,
+    "computed-weight": weights.computed_weight,
     "multiplier": accumulators.multiplier,
     "starved-channels": weights.starved_channels,
     "duplicate-weight": weights.duplicate_weight,

@@ -48,6 +48,7 @@ def backend_refuses(context: Context) -> Iterator[Answer]:
         _layout_not_taken,
         _scale_changed_by_move,
         _conversion_aborts,
+        _state_in_a_delegate,
     ):
         yield from rule(context)
 
@@ -302,8 +303,17 @@ def _raw_integers(weight: Tensor, context: Context) -> Fault | None:
 
 def miswired(context: Context) -> Iterator[Answer]:
     for op in context.graph.ops:
-        if op.results and (found := op.miswiring or _in_file(op, context.graph)):
+        found = op.results and (op.miswiring or _in_file(op, context.graph))
+        if found and found.place != "surplus":
             fault = None if found.place == "unread blob" else _fault(found, op)
+            yield Answer(context.shown_source(op.results[0]), fault)
+
+
+def _state_in_a_delegate(context: Context) -> Iterator[Answer]:
+    seen = "The delegate updates state, so its blob has more outputs than its call"
+    fault = Fault("error", seen, "The runtime refuses that; keep the update out of the delegate.")
+    for op in context.graph.ops:
+        if op.results and op.miswiring and op.miswiring.place == "surplus":
             yield Answer(context.shown_source(op.results[0]), fault)
 
 

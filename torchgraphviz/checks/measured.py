@@ -1,11 +1,12 @@
 """Rules about what a run on data showed: a ruined output, and values that were clipped."""
 
+import math
 from collections.abc import Iterator
 
 from torchgraphviz.checks.context import Answer, Context, Fault
 from torchgraphviz.ir import Graph, Severity, id_order
 from torchgraphviz.ir.finding import place_text
-from torchgraphviz.ir.text import range_text
+from torchgraphviz.ir.text import number_text, range_text
 from torchgraphviz.results.measurement import (
     Measurement,
     clipping_advice,
@@ -101,3 +102,20 @@ def clipping(context: Context) -> Iterator[Answer]:
             reach = f"The data spans {range_text(*ends)}. " if ends else ""
             fault = Fault("warning", text, reach + clipping_advice(seen.range_cut_by or cut_by))
         yield Answer(seen.id, fault)
+
+
+def float16_overflow(context: Context) -> Iterator[Answer]:
+    measurement = context.measurement
+    for id, kind, value in measurement.float16_faults if measurement else ():
+        size = number_text(value)
+        seen = {
+            "overflow": f"It reaches {size}, and float16 ends at 65,504",
+            "squares": f"Inside it, squares come to {size}, and float16 ends at 65,504",
+            "vanishes": f"It divides by values as small as {size}, which float16 blurs or drops",
+        }[kind]
+        if value == math.inf:
+            seen = "It gives infinity from finite values, as float16 ends at 65,504"
+        cure = "raise eps or scale the values up" if kind == "vanishes" else "scale the values down"
+        is_certain = kind == "overflow" and not (measurement and measurement.is_random)
+        advice = f"Keep this op in float32, or {cure} before it."
+        yield Answer(id, Fault("error" if is_certain else "warning", seen, advice))

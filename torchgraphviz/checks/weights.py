@@ -214,3 +214,20 @@ def invalid_value(context: Context) -> Iterator[Answer]:
                 seen = f"It holds {'NaN' if math.isnan(stats.low) else 'infinity'}"
                 advice = "That spreads to all that follow; look at the checkpoint and its dtype."
                 yield Answer(tensor.id, Fault("error", seen, advice))
+
+
+@for_each(lambda context: ((layer.weight.tensor, layer) for layer in layers(context)))
+def computed_weight(layer: Layer, context: Context) -> Fault | None:
+    weight, summary = context.graph.tensor[layer.weight.tensor], layer.encoding.summary
+    maker = context.graph.producer(weight.id)
+    is_signed = (layer.encoding.qmin or 0) < 0
+    if (
+        not (maker and summary and is_signed and summary.zero_point_max)
+        or layer.op.family == "matmul"
+    ):
+        return None
+    return Fault(
+        "warning",
+        f"This weight comes from {maker.title}, and so has a zero point, as an activation does",
+        "Most backends refuse that or run it in float; store it as a parameter of its own.",
+    )

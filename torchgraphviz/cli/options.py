@@ -269,6 +269,7 @@ def json_fields(result: Any) -> dict[str, Any]:
             if isinstance(value, float) and not math.isfinite(value):
                 is_sqnr = name.endswith("_db") or (name == "value" and found["name"] == "sqnr")
                 found[name] = math.copysign(JSON_INFINITY, value) if is_sqnr else str(value)
+        found.pop("float16_faults", None)  # `check` reports them, as findings.
         return found
 
     return asdict(result, dict_factory=finite)

@@ -44,7 +44,7 @@ from torchgraphviz.review import (
     verify,
     write_diff,
 )
-from torchgraphviz.run import measure
+from torchgraphviz.run import measure_each
 from torchgraphviz.write.diff_text import diff_json
 from torchgraphviz.write.files import output_paths, refuse_overwriting, write_file
 
@@ -73,6 +73,7 @@ _TRUST = (
 )
 @ignore_option
 @click.option("--reference", metavar="FLOAT", help="The float model, to judge the output by.")
+@click.option("--float16", is_flag=True, help="With inputs, look for what float16 cannot hold.")
 @names_option
 @weights_option
 @input_options
@@ -82,6 +83,7 @@ def check_command(
     fail_on: str,
     ignore: Sequence[str],
     reference: str | None,
+    float16: bool,
     names: str | None,
     weights: Sequence[str],
     files: list[Path],
@@ -101,11 +103,12 @@ def check_command(
     """
     source: object = model
     measurement = None
-    if files or is_random or reference or method or ranges:
+    if files or is_random or reference or method or ranges or float16:
         require_one_source(files, is_random, ranges)
         opened = load_model(model, method, sizes)
         batches = batches_for(opened, files, None, seed, ranges)
-        source, measurement = opened.graph, measure(opened, batches, reference=reference)
+        source = opened.graph
+        (measurement,) = measure_each([opened], batches, reference=reference, float16=float16)
     with progress(f"Checking {model}"):
         graph = read(source, sizes=sizes, names=names, weights=weights)
         findings = run_checks(graph, ignore, measurement)

@@ -25,7 +25,7 @@ _OTHER_PROGRAM = "Give the program that it was lowered from."
 _RULE_OF_A_SUBJECT = {"op": "op-differs", "value": "weight-differs", "encoding": "scale-differs"}
 RULES_OF_VERIFY = (
     *("other-program", "op-differs", "scale-differs", "weight-differs", "known-rounding"),
-    *("runtime-failed", "runtime-differs", "unset-state", *_ABOUT_THE_RUNTIME),
+    *("runtime-failed", "runtime-differs", "unset-state", "float16-overflow", *_ABOUT_THE_RUNTIME),
 )
 
 

@@ -96,6 +96,8 @@ class Scope:
     size: int | None = None
     """The bytes of a compiled delegate, where they were read from a file."""
     compile_specs: tuple[tuple[str, str], ...] = ()
+    scratch: int | None = None
+    """The bytes of memory that a compiled delegate says that it needs."""
     method: str = ""
     """The name of the method that this scope is, or is inside."""
 

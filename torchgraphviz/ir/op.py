@@ -48,7 +48,7 @@ class Source(NamedTuple):
 class Miswiring(NamedTuple):
     """Where the two ends of a tensor in a delegate's blob do not agree, with the dtype of each."""
 
-    place: Literal["edge", "node", "unwritten", "unread blob"]
+    place: Literal["edge", "node", "unwritten", "surplus", "unread blob"]
     given: str | None = None
     """What comes to the delegate's edge, or what the node reads."""
     taken: str | None = None

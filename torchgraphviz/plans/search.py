@@ -29,6 +29,7 @@ from torchgraphviz.review import verify
 from torchgraphviz.run import blame
 from torchgraphviz.run.blaming.trials import loss_of
 from torchgraphviz.run.isolation import export_quietly, first_line, progress_bar, snapshot
+from torchgraphviz.run.lowering import write_lowered
 from torchgraphviz.run.metrics import OutputComparison
 from torchgraphviz.run.model import Model, open_model
 from torchgraphviz.run.signature import Inputs, is_one_batch
@@ -354,18 +355,14 @@ def prove_on_runtime(
     program: ExportedProgram, lower: Callable[[Any], Any], batches: object
 ) -> tuple[Level, str]:
     """How far the program got, and what stopped it. A failure must not cost the caller the plan."""
-    try:
-        # Some backends rewrite the program that they are given.
-        lowered = lower(copy.deepcopy(program))
-        lowered = lowered.to_executorch() if hasattr(lowered, "to_executorch") else lowered
-    except Exception as error:  # the caller's own code runs here
-        return "simulation", f"Lowering FAILED: {type(error).__name__}: {first_line(error)}."
-    if not hasattr(lowered, "write_tensor_data_to_file"):
-        return "lowering", ""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "plan.pte")
-        path.write_bytes(lowered.buffer)
-        lowered.write_tensor_data_to_file(folder)
+        try:
+            # Some backends rewrite the program that they are given.
+            if not write_lowered(copy.deepcopy(program), lower, path):
+                return "lowering", ""
+        except Exception as error:  # the caller's own code runs here
+            return "simulation", f"Lowering FAILED: {type(error).__name__}: {first_line(error)}."
         try:
             found = verify(path, program, batches)
         except TorchGraphvizError as error:

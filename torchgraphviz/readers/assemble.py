@@ -205,6 +205,7 @@ class _Assembler:
                 backend=body.backend or scope.backend,
                 size=body.size,
                 compile_specs=body.compile_specs,
+                scratch=body.scratch,
                 method=scope.method,
             )
             results = self._add_scope(inner, body, operands, changing, depth + 1)

@@ -185,7 +185,7 @@ class _FxReader:
         raw = RawNode(node.name, target, [], handle=node, modules=self._module_calls(node))
         raw.arguments = {name: self._argument(given[name]) for name in order}
         raw.source = source_line(node.meta.get("stack_trace"))
-        raw.lineage, raw.debug_handle = _lineage(node), node.meta.get("debug_handle")
+        raw.lineage, raw.debug_handle = lineage_of(node), node.meta.get("debug_handle")
         raw.annotations = backend_annotations(node, positions)
         if node.op == "call_module":
             self._describe_module(node, raw)
@@ -250,7 +250,7 @@ class _FxReader:
         return torch_name(value) if has_own_text else getattr(value, "__name__", "object")
 
 
-def _lineage(node: Node) -> tuple[str, ...]:
+def lineage_of(node: Node) -> tuple[str, ...]:
     names, sources = [], node.meta.get("from_node")
     while sources:
         names.append(sources[0].name)

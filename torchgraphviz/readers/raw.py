@@ -78,6 +78,7 @@ class RawGraph:
     """Weights that the module holds and the graph no longer mentions."""
     size: int | None = None
     compile_specs: tuple[tuple[str, str], ...] = ()
+    scratch: int | None = None
 
 
 def dim_order_of(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

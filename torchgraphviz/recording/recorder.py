@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchgraphviz.checks import record_checks
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import collector_paused, recognised
+from torchgraphviz.readers.fx import lineage_of
 from torchgraphviz.readers.live import methods_of, read_live
 from torchgraphviz.recording.journal import Journal, callers, is_importing_library, script_line
 from torchgraphviz.results.lowering import Place, Stage, StageKind
@@ -45,7 +46,7 @@ class Refusals:
         self.reasons.append((_node_key(node), backend, _tidied(reason)))
 
     def add_before_decomposing(self, node: Any, backend: str, reason: str) -> None:
-        """An op that no backend wants whole is split up, and its pieces share only their call."""
+        """An op that no backend wants whole is split up, and its pieces share only their origin."""
         if call := _call_key(node):
             self.reasons.append((call, backend, f"{node.target} was split up: {_tidied(reason)}"))
 
@@ -84,8 +85,9 @@ def _node_key(node: Any) -> Hashable:
 
 
 def _call_key(node: Any) -> Hashable:
-    call = node.meta.get("torch_fn")
-    return call and (*call, node.meta.get("stack_trace"), *node.meta.get("nn_module_stack", ()))
+    """One call, such as that of an attention, may be many ops. Their lineage tells those apart."""
+    call, first_name = node.meta.get("torch_fn"), (node.name, *lineage_of(node))[-1]
+    return call and (*call, first_name, node.meta.get("stack_trace"))
 
 
 def _tidied(reason: object) -> str:

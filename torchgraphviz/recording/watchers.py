@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from torchgraphviz.ir import Graph
 from torchgraphviz.loading import read, recognised
 from torchgraphviz.readers.assemble import assemble
 from torchgraphviz.readers.fx import read_exported
@@ -154,7 +155,32 @@ def to_executorch(recorder: Recorder, manager: Any, /, *_: Any, **__: Any) -> Wa
             for number, data in enumerate((final._tensor_data or {}).values()):
                 with open(Path(folder, f"data{number}.ptd"), "wb") as file:
                     data.write_to_file(file)
-            recorder.write(stage, read(path))
+            graph = read(path)
+            if any(op.family == "delegate" and op.is_shown for op in graph.ops):
+                graph = _with_what_was_compiled(graph, read(final))
+                stage = replace(
+                    stage, note="Each delegate shows the graph that its compiler was given"
+                )
+            recorder.write(stage, graph)
+
+
+def _with_what_was_compiled(shipped: Graph, final: Graph) -> Graph:
+    """The final program, whose delegates keep their graphs, with what the file says of each."""
+    ours, theirs = ([s for s in g.scopes if s.kind == "delegate"] for g in (final, shipped))
+    stated = {
+        scope.name: replace(
+            scope,
+            label=f"{scope.label}, as given to its compiler",
+            size=other.size,
+            compile_specs=other.compile_specs,
+            scratch=other.scratch,
+        )
+        for method in final.methods
+        for scope, other in zip(
+            *([s for s in each if s.method == method] for each in (ours, theirs)), strict=False
+        )
+    }
+    return replace(final, scopes=tuple(stated.get(scope.name, scope) for scope in final.scopes))
 
 
 def derive(recorder: Recorder, program: Any, /, *_: Any, **__: Any) -> Watch:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.graph import near_matches
@@ -14,6 +14,7 @@ METRICS = ("sqnr", "kl", "top1")
 Metric: TypeAlias = str | Callable[[Any, Any], Any]
 """One of `METRICS`, or `metric(outputs, reference_outputs)`, which is higher when better."""
 Observer = Literal["moving average", "histogram"]
+Float16Kind = Literal["overflow", "squares", "vanishes"]
 _OUTPUTS_PRINTED = 6
 
 
@@ -79,6 +80,14 @@ class TensorError:
     """The observer that gives this very range from these batches, although they reach beyond it."""
 
 
+class Float16Fault(NamedTuple):
+    """A result or an inner square that is too large for float16, or a divisor too small."""
+
+    id: str
+    kind: Float16Kind
+    value: float
+
+
 @dataclass(frozen=True, repr=False)
 class Measurement(Printed):
     """`print` gives the output's metrics and the worst tensors."""
@@ -99,6 +108,8 @@ class Measurement(Printed):
     weights_not_measured: int = 0
     """How many quantized weights had no float values to be compared with."""
     method: str = "forward"
+    float16_faults: tuple[Float16Fault, ...] = ()
+    """Looked for in a half program, or where that was asked for."""
 
     @property
     def score(self) -> OutputMetric | None:
@@ -239,5 +250,6 @@ def across_methods(measurements: Sequence[Measurement]) -> Measurement:
         unmatched=tuple(id for each in measurements for id in each.unmatched),
         outputs=tuple(output for each in measurements for output in each.outputs),
         metrics=tuple(metrics),
+        float16_faults=tuple(fault for each in measurements for fault in each.float16_faults),
         weights_not_measured=sum(each.weights_not_measured for each in measurements),
     )

@@ -6,14 +6,17 @@ Importing this package does not import torch; calling into it does.
 """
 
 import importlib.util
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
 from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement, Metric
 
 if TYPE_CHECKING:
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 
     from torchgraphviz.run.model import Model
 
-__all__ = ["blame", "extract", "measure", "measure_each"]
+__all__ = ["blame", "extract", "locate", "measure", "measure_each"]
 
 
 def extract(
@@ -77,6 +80,7 @@ def measure_each(
     metric: Metric | None = None,
     method: str | None = None,
     progress: bool | None = None,
+    float16: bool = False,
 ) -> list[Measurement]:
     """As `measure`, for programs that take the same inputs, in one pass over the batches."""
     require_torch()
@@ -88,7 +92,7 @@ def measure_each(
     with plain_torch():
         models = [open_model(program, method) for program in programs]
         float_model = open_reference(reference, models[0])
-        return measure_models(models, batches, float_model, metric, progress).measurements
+        return measure_models(models, batches, float_model, metric, progress, float16).measurements
 
 
 def blame(
@@ -123,6 +127,38 @@ def blame(
         model = open_model(program, method)
         search = BlameSearch(model, open_reference(reference, model), metric, top, progress)
         return search.run(batches)
+
+
+def locate(
+    program: object,
+    lower: Callable[[Any], Any],
+    batches: object = None,
+    *,
+    method: str | None = None,
+    time_limit: float | None = None,
+    progress: bool | None = None,
+) -> Localization:
+    """Name the ops that a backend computes differently, or shrink a program that it fails on.
+
+    Args:
+        program: As for `measure`, from before lowering.
+        lower: A function from an ExportedProgram to what `to_edge_transform_and_lower` or
+            `to_executorch` gives. It is called with parts of the program too.
+        batches: As for `measure`. By default, the program's example inputs.
+        method: Which of several methods to take.
+        time_limit: Seconds after which the best so far is returned, as it is on Ctrl-C.
+        progress: Whether to show a progress bar. By default, only on a terminal.
+    """
+    if not callable(lower):
+        raise OptionError("lower must be a function that takes an ExportedProgram and lowers it.")
+    if time_limit is not None and not (isinstance(time_limit, Real) and time_limit > 0):
+        raise OptionError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
+    model = open_to_run(program, method)
+    from torchgraphviz.run.isolation import plain_torch
+    from torchgraphviz.run.locating import Locator
+
+    with plain_torch():
+        return Locator(model, lower, batches, time_limit or math.inf, progress).run()
 
 
 def require_torch() -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchgraphviz.errors import OptionError, ReadError
-from torchgraphviz.ir import Array, widened
+from torchgraphviz.ir import Array, Tensor, element_count, widened
 from torchgraphviz.ir.dtypes import numpy_dtype
 from torchgraphviz.ir.text import type_text
 from torchgraphviz.readers.files import is_list, listed_files
@@ -42,7 +42,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def _listed_arrays(path: Path) -> dict[str, Array]:
-    """Golden values. Raw files say nothing of themselves, and Qualcomm's runner writes float32."""
+    """Golden values, as bytes. Raw files say nothing of themselves, so `raw_values` reads them."""
     lines = list(listed_files(path))
     if len(lines) != 1:
         raise ReadError(f"{path} has {len(lines)} lines. List the files of one batch on one line.")
@@ -84,8 +84,8 @@ _READERS: Mapping[str, tuple[Callable[[Path], Any], str]] = {
         "Save it again.",
     ),
     ".raw": (
-        lambda path: np.frombuffer(path.read_bytes(), np.float32),
-        "Write float32 values with ndarray.tofile.",
+        lambda path: np.frombuffer(path.read_bytes(), np.uint8),
+        "Write it with ndarray.tofile.",
     ),
 }
 
@@ -132,7 +132,7 @@ def by_position(arrays: Mapping[str, _Item], names: list[str]) -> dict[str, _Ite
 def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
     """One batch, or several if every array has one more axis in front than its input."""
     free = [name for name in signature.inputs if name not in signature.fixed]
-    if is_list(path) or path.suffix.lower() == ".raw":
+    if is_raw(path):
         for files in listed_files(path) if is_list(path) else [{"arr_0": path}]:
             if len(files) > len(signature.inputs):
                 raise ReadError(
@@ -163,9 +163,27 @@ def _raw(path: Path, name: str, signature: Signature) -> Array:
     tensor = signature.bound({}).tensor[signature.inputs[name].id]
     shape = [size if isinstance(size, int) else -1 for size in tensor.shape or ()]
     try:
-        return np.frombuffer(path.read_bytes(), numpy_dtype(tensor.dtype or "")).reshape(shape)
+        return raw_values(path.read_bytes(), tensor).reshape(shape)
     except ValueError:
         raise ReadError(
             f"The {path.stat().st_size:,} bytes of {path} do not make input {name}, which is "
             f"{type_text(tensor)}. Write that dtype, and bind dynamic sizes with --shape."
         ) from None
+
+
+def is_raw(path: Path) -> bool:
+    return is_list(path) or path.suffix.lower() == ".raw"
+
+
+def raw_values(data: bytes, tensor: Tensor) -> Array:
+    """ExecuTorch's runner uses a tensor's own dtype, and qnn-net-run float32 for any."""
+    dtype, count = numpy_dtype(tensor.dtype or ""), element_count(tensor.shape)
+    if dtype is None or len(data) % 4 or (dtype.itemsize != 4 and len(data) != 4 * (count or 0)):
+        return np.frombuffer(data, dtype)
+    floats = np.frombuffer(data, np.float32)
+    if dtype.kind not in "biu":
+        return floats
+    # Read as floats, small integers are tiny fractions, and negative ones are NaN.
+    with np.errstate(invalid="ignore"):
+        is_whole = bool((floats % 1 == 0).all() and (abs(floats) <= 1 << 24).all())
+    return floats.astype(dtype) if is_whole else np.frombuffer(data, dtype)

@@ -53,7 +53,7 @@ def extract_part(
     bound = bind_sizes(model.graph, sizes)
     tensors = [bound.tensor[node.meta[ID]] for node in inputs]
     try:
-        return _exported(model, graph, tensors, [examples[n] for n in inputs], is_cut=bool(cuts))
+        return export_graph(model, graph, tensors, [examples[n] for n in inputs], is_cut=bool(cuts))
     except Exception as error:  # tracing runs every op's own code
         cause = first_line(error)
         raise TorchGraphvizError(
@@ -140,9 +140,10 @@ def _values(model: Model, examples: Inputs, nodes: list[Node]) -> dict[Node, Any
     return {node: found[node.meta[ID]] for node in nodes}
 
 
-def _exported(
+def export_graph(
     model: Model, graph: Graph, tensors: list[Tensor], examples: list[Any], is_cut: bool
 ) -> ExportedProgram:
+    """`tensors` say which sizes of its inputs vary. Unless it is cut, they are nested as before."""
     tree = None if is_cut else model.signature.tree
     if tree is not None:
         results = graph.output_node().args[0]

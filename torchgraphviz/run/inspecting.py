@@ -15,7 +15,7 @@ from torchgraphviz.ir import Array, Encoding, id_order
 from torchgraphviz.ir.graph import aligned
 from torchgraphviz.ir.op import enclosing_paths
 from torchgraphviz.ir.text import shape_text
-from torchgraphviz.run.arrays import as_array, by_position, read_arrays
+from torchgraphviz.run.arrays import as_array, by_position, is_raw, raw_values, read_arrays
 from torchgraphviz.run.execution import CONTROL_FLOW, Visitor
 from torchgraphviz.run.grids import as_tensor, grid_of
 from torchgraphviz.run.isolation import snapshot
@@ -93,7 +93,8 @@ def expectations(path: Path, model: Model) -> list[Expectation]:
         if values.dtype.kind not in "biufc":
             raise OptionError(f"{key!r} in {path} holds {values.dtype}. Save numbers only.")
         if key in outputs:
-            found.append(Expectation(key, outputs[key].tensor, key, values))
+            id = outputs[key].tensor
+            found.append(Expectation(key, id, key, _typed(values, id, path, model)))
             continue
         try:
             ids = list(named_ids(model, [key]).values())
@@ -101,10 +102,22 @@ def expectations(path: Path, model: Model) -> list[Expectation]:
             raise OptionError(f"In {path}: {error} Outputs are {', '.join(outputs)}.") from None
         if len(ids) != 1:
             raise OptionError(f"In {path}: {key!r} has several results. Name one, as in {ids[0]}.")
-        found.append(Expectation(key, ids[0], None, values))
+        found.append(Expectation(key, ids[0], None, _typed(values, ids[0], path, model)))
     if not found:
         raise OptionError(f"{path} holds no arrays, so there is nothing to compare with.")
     return sorted(found, key=lambda each: id_order(each.id) if each.id else (math.inf,))
+
+
+def _typed(values: Array, id: str | None, path: Path, model: Model) -> Array:
+    if not is_raw(path) or id is None:
+        return values
+    try:
+        return raw_values(values.tobytes(), model.graph.tensor[id])
+    except ValueError:
+        raise OptionError(
+            f"A file of {path} has {values.size:,} bytes, which do not make {model.described(id)}. "
+            "Write its values in its own dtype, or as float32."
+        ) from None
 
 
 def departure(

@@ -12,6 +12,7 @@ from torchgraphviz.ir.sharing import maskable
 from torchgraphviz.results.measurement import Measurement, Metric, TensorError
 from torchgraphviz.run.closeness import closeness_of
 from torchgraphviz.run.editing import EditableModel, Rounded
+from torchgraphviz.run.float16 import Float16Watcher, is_half
 from torchgraphviz.run.grids import as_tensor, grid_of
 from torchgraphviz.run.inspecting import keeping
 from torchgraphviz.run.isolation import progress_bar
@@ -38,9 +39,10 @@ def measure_models(
     reference: Model | None,
     metric: Metric | None,
     progress: bool | None,
+    float16: bool = False,
 ) -> Measured:
     """The batches are read once, and the reference runs once on each."""
-    meters = [_Meter(model, reference, metric) for model in models]
+    meters = [_Meter(model, reference, metric, float16) for model in models]
     wanted = {id for meter in meters for id in meter.counterparts.values()}
     renamers = [paired_inputs(models[0], model, "another model") for model in models]
     to_reference = paired_inputs(models[0], reference or models[0], "the reference")
@@ -83,7 +85,9 @@ def _sameness_db(first: Sequence[Any], second: Sequence[Any]) -> float:
 
 
 class _Meter:
-    def __init__(self, model: Model, reference: Model | None, metric: Metric | None) -> None:
+    def __init__(
+        self, model: Model, reference: Model | None, metric: Metric | None, float16: bool
+    ) -> None:
         self._model, self._has_reference, graph = model, reference is not None, model.graph
         partners, self._floats = match_reference(model, reference)
         editable = EditableModel(model, self._floats)
@@ -108,6 +112,7 @@ class _Meter:
                 "state": editable.fresh_state(),
             }
         self._outputs = OutputComparison(model, metric)
+        self._half = Float16Watcher(graph) if float16 or is_half(graph) else None
         self._batches = 0
         self._truths: Mapping[str, list[Any]] = {}
         self._turns: Counter[tuple[str, int]] = Counter()
@@ -117,7 +122,8 @@ class _Meter:
     ) -> list[Any] | None:
         """Returns the outputs with quantization off, if this run has them."""
         self._truths, self._turns = truths, Counter()
-        outputs = self._model.run(inputs, state=self._state, changes=self._changes)
+        visit = self._half.visit if self._half else None
+        outputs = self._model.run(inputs, state=self._state, changes=self._changes, visit=visit)
         if self._unquantized:
             expected = self._model.run(inputs, **self._unquantized)
         if expected is not None:
@@ -153,6 +159,7 @@ class _Meter:
             metrics=self._outputs.metrics() if self._has_reference or self._unquantized else (),
             has_reference=self._has_reference,
             method=self._model.method,
+            float16_faults=self._half.faults() if self._half else (),
             weights_not_measured=sum(t.id in blank for t in self._tensors if t.is_weight),
         )
 

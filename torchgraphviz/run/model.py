@@ -40,7 +40,8 @@ _LIBRARIES = {
     "dim_order_ops": ("executorch.exir",),
     "executorch_prim": ("executorch.exir",),
     "llama": ("executorch.extension.llm.custom_ops.custom_ops",),
-    "cortex_m": ("executorch.backends.cortex_m.ops.operators",),
+    # The module that defines these ops survives its import only if the passes come first.
+    "cortex_m": ("executorch.backends.cortex_m.passes.cortex_m_pass_manager",),
     "cadence": ("executorch.backends.cadence.aot.ops_registrations",),
     "torchvision": ("torchvision",),
     "torchaudio": ("torchaudio",),
@@ -147,7 +148,7 @@ def _import_libraries(path: Path, targets: set[str]) -> None:
         libraries = _LIBRARIES.get(namespace, ())
         for library in libraries:
             if not _is_registered(target):
-                with contextlib.suppress(ImportError, OSError):
+                with contextlib.suppress(Exception):  # Its ops are then reported as missing.
                     importlib.import_module(library)
         if not _is_registered(target):
             package = f" (install {libraries[-1].partition('.')[0]})" if libraries else ""

@@ -7,8 +7,8 @@ say little. Here the program carries on from the runtime's own value at each tra
                             ↓             ↓         compared, and then taken over
     program   x ── piece ── a ── piece ── b
 
-A place agrees at a fixed SQNR. Below that, the program runs once more, without the roundings inside
-its pieces. If that moves the place as far, the run cannot tell. Otherwise the place departs.
+A place agrees at a fixed SQNR. Below that, the program runs once more, with the roundings inside
+its pieces nudged as far as the backend rightly may. If that moves the place as far, the run cannot tell. Otherwise the place departs.
 """
 
 import copy
@@ -22,14 +22,15 @@ import torch
 from torch import Tensor
 
 from torchgraphviz.compare.ledger import Ledger
-from torchgraphviz.compare.traced import Place, is_coarse, places_in
+from torchgraphviz.compare.leftovers import is_fully_described
+from torchgraphviz.compare.traced import Place, is_coarse, piece_before, places_in
 from torchgraphviz.compare.views import writes_in_place
-from torchgraphviz.ir import Encoding, Op, Ref, is_real
-from torchgraphviz.ir.families import RANKS
+from torchgraphviz.ir import Encoding, Graph, Op, Ref, is_real
+from torchgraphviz.ir.families import PRODUCTS, RANKS
 from torchgraphviz.ir.text import shape_text
 from torchgraphviz.readers.pte.etdump import Trace
 from torchgraphviz.run.closeness import Closeness, Ranking, closeness_of
-from torchgraphviz.run.editing import EditableModel
+from torchgraphviz.run.editing import EditableModel, Rounded
 from torchgraphviz.run.execution import Attributes, Changes, Replacement
 from torchgraphviz.run.grids import Grid, as_tensor, grid_of
 from torchgraphviz.run.model import Model
@@ -42,7 +43,9 @@ COARSE_DB = 30.0
 FLOAT_DB = 60.0
 """For float32, where healthy pieces have 100 dB or more."""
 _MARGIN_DB = 6.0
-"""Two right ways of rounding differ by 3 dB more than each differs from none."""
+"""One trial of another rounding is only a sample of how far it can move a value."""
+_LEAST_LEEWAY = 0.05
+"""In steps, for the fixed-point arithmetic of a backend that we know."""
 _TIE_DB = 10.0
 """The largest of many errors is about three times their mean."""
 
@@ -63,6 +66,7 @@ class Observation:
     """Blurred is too far to agree, but no farther than the roundings inside its piece explain."""
     wanted: Tensor | None = None
     """The program's value, kept only until the outcome is known."""
+    grid: Grid | None = None
 
     @property
     def score(self) -> float:
@@ -76,6 +80,7 @@ class Piecewise:
         self._model, self._views = model, ledger.pairs.old.views
         self._shipped = ledger.pairs.new.graph
         self._shipped_outputs = self._shipped.outputs_of(shipped_method)
+        self._is_described = is_fully_described(ledger.pairs.new)
         nodes = model.flat.nodes
         self._places = [p for p in places_in(ledger, shipped_method) if p.tensor.id in nodes]
         self.starts = {place.tensor.id for place in self._places}
@@ -205,7 +210,9 @@ class Piecewise:
         def settle(observation: Observation, unrounded: Tensor) -> None:
             wanted, observation.wanted = observation.wanted, None
             if wanted is not None and wanted.shape == unrounded.shape:
-                noise_db = closeness_of(wanted, unrounded.to(wanted.dtype)).score
+                # An output has been rounded already, and that last rounding is no inner one.
+                grid = observation.grid if observation.output else None
+                noise_db = closeness_of(unrounded.to(wanted.dtype), wanted, grid).score
                 if math.isfinite(observation.score) and observation.score >= noise_db - _MARGIN_DB:
                     observation.outcome = "blurred"
 
@@ -222,9 +229,10 @@ class Piecewise:
                 settle(observation, value)
 
     def _other_rounding(self, starts: set[str]) -> dict[str, Replacement]:
-        """No quantizing inside a piece, and each float off by up to its last bit."""
+        """Another right way to round inside each piece, with each float off by its last bit."""
         model, graph = self._model, self._model.graph
-        jitter = partial(_jittered, torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        jitter = partial(_jittered, generator)
         changes = {
             id: Replacement((id,), jitter)
             for op in graph.ops
@@ -235,11 +243,40 @@ class Piecewise:
         editable = EditableModel(model, FloatWeights(model, None, None))
         for rounding in (each for decision in editable.decisions for each in decision.roundings):
             source = graph.tensor[self._views.source(rounding.tensor)]
-            # Both sides round equal values alike, unless each chooses its own scales.
-            is_shared = source.id in starts or source.role == "input"
-            if not source.is_static and not (is_shared and rounding.written.is_static):
+            is_exact = source.id in starts or source.role == "input"
+            if source.is_static or (is_exact and rounding.written.is_static):
+                continue  # Both sides round equal values alike.
+            if rounding.written.is_static and self._is_described:
+                steps = _leeway(source.id, rounding.written, graph)
+                changes |= editable.replacements(rounding, partial(_nudged, generator, steps))
+            else:
+                # The backend may choose other scales, or approximate, and so round quite otherwise.
                 changes |= editable.replacements(rounding, lambda rounded: rounded.values)
         return changes
+
+
+def _leeway(id: str, encoding: Encoding, graph: Graph) -> float:
+    """In steps. A backend rounds a layer's bias to input scale × weight scale."""
+    steps = _LEAST_LEEWAY
+    for op in piece_before(id, graph, {t.id for t in graph.tensors if t.encodings}):
+        summaries = [each.encoding.summary for each in op.factors if each.encoding]
+        scales = [summary.scale_max for summary in summaries if summary]
+        if (
+            op.family in PRODUCTS
+            and len(scales) == 2
+            and encoding.summary
+            and encoding.summary.scale_min
+        ):
+            steps = max(steps, scales[0] * scales[1] / encoding.summary.scale_min)
+    return min(steps, 0.5)
+
+
+def _nudged(generator: torch.Generator, steps: float, rounded: Rounded) -> Tensor:
+    if (grid := rounded.written) is None:
+        return rounded.values
+    values = grid.split(rounded.values)
+    noise = (2 * torch.rand(values.shape, generator=generator) - 1) * steps * grid.scale
+    return grid.nearest((values + noise).reshape(grid.shape))
 
 
 def _observed(
@@ -256,7 +293,7 @@ def _observed(
         misfit = f"the runtime gives {theirs}, and the program {ours}"
         return Observation(id, shipped_id, needed_db, None, misfit, outcome="departs")
     closeness = closeness_of(wanted, given, grid, ranking)
-    observation = Observation(id, shipped_id, needed_db, closeness)
+    observation = Observation(id, shipped_id, needed_db, closeness, grid=grid)
     if closeness.score < (needed_db if closeness.agreement is None else math.inf):
         observation.outcome, observation.wanted = "departs", wanted.clone()
     return observation

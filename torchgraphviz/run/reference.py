@@ -147,9 +147,17 @@ def paired_inputs(model: Model, other: Model, role: str) -> Callable[[Inputs], I
     """A function from the inputs of `model` to those of `other`, which messages call `role`."""
     names = _input_names(model, other, role)
 
+    def converted(value: Any, name: str) -> Any:
+        """A half model can be held against its float32 original."""
+        example = other.signature.examples[name]
+        are_floats = all(
+            isinstance(x, torch.Tensor) and x.is_floating_point() for x in (value, example)
+        )
+        return value.to(example.dtype) if are_floats else value
+
     def renamed(inputs: Inputs) -> Inputs:
         try:
-            return other.signature.checked({theirs: inputs[ours] for ours, theirs in names.items()})
+            return other.signature.checked({b: converted(inputs[a], b) for a, b in names.items()})
         except OptionError as error:
             raise OptionError(f"{role.capitalize()} takes other inputs. {error}") from None
 

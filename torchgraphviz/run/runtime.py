@@ -23,16 +23,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.errors import ReadError, TorchGraphvizError
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import bytes_text, listed
 from torchgraphviz.readers.pte.etdump import Trace, read_traces
 
-_NEED_A_VENDORS_LIBRARY = {"QnnBackend", "OpenvinoBackend", "VgfBackend", "CudaBackend"}
-"""The runtime lists these backends whether or not the library that they call is installed."""
+_NO_LIBRARY = re.compile(r"cannot open|dlopen|shared object|library", re.IGNORECASE)
+"""The runtime lists a backend such as QNN whether or not the library that it calls is there."""
 _BUILT_IN = ("aten", "dim_order_ops", "memory", "higher_order", "loop", "executorch_prim")
-_LOG_LINE = re.compile(r"\[\w+\.(?:cpp|h):\d+\] (.+)")
-_HARMLESS = ("cpuinfo", "verification requested but not available")
+_LOG_LINE = re.compile(r"(?:\[\w+\.(?:cpp|h):\d+\]|\[ERROR\] \[Qnn ExecuTorch\]:) +(.+)")
+_HARMLESS = ("cpuinfo", "verification requested but not available", "GraphHtpSettings option")
 _LONGEST_LOG = 1 << 16
 _KILLED = 9
 _SIGNALLED = 128
@@ -122,6 +123,13 @@ def is_installed() -> bool:
     return importlib.util.find_spec("executorch") is not None
 
 
+def start_early() -> None:
+    """Lets a child import while the caller lowers."""
+    if is_installed():
+        with contextlib.suppress(OSError):  # `Runtime` tries again, and reports it.
+            _idle.append(_idle_child() or _Child())
+
+
 class Runtime:
     """`graph` is the file's. `timeout` is for all the waiting together, in seconds."""
 
@@ -160,7 +168,9 @@ class Runtime:
             raise NotAvailable("ExecuTorch's Python runtime cannot take that many .ptd files")
         try:
             self._ask("load", self._path, method, options)
-        except FileFailure:
+        except FileFailure as failure:
+            if _NO_LIBRARY.search(str(failure)):
+                backends = [name for name in backends if name == XNNPACK.name]
             if lack := _lack(self._graph, method, backends, kernels):
                 raise NotAvailable(lack) from None
             raise
@@ -234,7 +244,7 @@ class Runtime:
 def _lack(graph: Graph, method: str, backends: Sequence[str], kernels: Sequence[str]) -> str:
     """What the method needs that this computer does not have, if anything."""
     needed = {scope.backend for scope in graph.scopes if scope.backend and scope.method == method}
-    if others := sorted(needed - (set(backends) - _NEED_A_VENDORS_LIBRARY)):
+    if others := sorted(needed - set(backends)):
         return f"{listed(others)} cannot run on this computer"
     known = {name.replace("::", ".").removesuffix(".default") for name in kernels}
     missing = {

@@ -44,9 +44,14 @@ class Sighting(NamedTuple):
 
 
 class MethodRun:
-    """`method` is the file's, and `model` the program's that it stands for."""
+    """`method` is the file's, and `model` the program's that it stands for.
 
-    def __init__(self, runtime: Runtime, model: Model, ledger: Ledger, method: str) -> None:
+    Without `traces`, only the outputs are compared.
+    """
+
+    def __init__(
+        self, runtime: Runtime, model: Model, ledger: Ledger, method: str, traces: bool = True
+    ) -> None:
         self._runtime, self._model, self._method = runtime, model, method
         self._shipped = ledger.pairs.new.graph
         self._planned = self._shipped.inputs_of(method)
@@ -59,13 +64,16 @@ class MethodRun:
             for out in model.outputs
         }
         self._telling: set[str] = set()
-        self._calls, self._shows_state, self._is_untraced = 0, False, False
+        self._traces, self._is_untraced = traces, not traces
+        self.calls, self._shows_state = 0, False
         self.departures: dict[str, Sighting] = {}
         """By the program's id, the first call in which each place departs, the earliest first."""
         self.blurred: dict[str, Sighting] = {}
         """Likewise, the worst call of each place that could not be judged."""
         self.outputs: dict[str, OutputDistance] = {}
         """For each output, the worst piece on the way to it, in any call."""
+        self.worst: list[Observation | None] = [None] * len(model.outputs)
+        """For each output itself, its worst call."""
         self.notes: list[str] = []
 
     def run(self, batches: object) -> None:
@@ -76,7 +84,7 @@ class MethodRun:
         first = next(calls)
         self._require_runnable(first.inputs)
         self._run_calls(chain([first], calls))
-        self._shows_state = bool(self._states) and self._calls > 1
+        self._shows_state = bool(self._states) and self.calls > 1
         if largest := self._at_largest_size(first.inputs):
             self._piecewise.reset()
             self._run_calls(iter([Call("batch 0 repeated to the largest size", largest)]))
@@ -129,7 +137,7 @@ class MethodRun:
         """A trace that outgrows its buffer aborts, so only an untraced call counts as failing."""
         likely = sum(self._trace_bytes(call.inputs) for call in group)
         for size in dict.fromkeys([likely, len(group) * self._trace_bytes(None)]):
-            if size > _LARGEST_TRACE:
+            if size > _LARGEST_TRACE or not self._traces:
                 break
             try:
                 self._runtime.load(self._method, size)
@@ -186,7 +194,7 @@ class MethodRun:
         return ""
 
     def _add(self, call: Call, outputs: Sequence[Any], trace: Trace | None) -> None:
-        self._calls += 1
+        self.calls += 1
         if trace is None and self._piecewise.starts and not self._is_untraced:
             self._is_untraced = True
             self.notes.append(
@@ -211,6 +219,9 @@ class MethodRun:
             before = self._ops_before[output.output]
             places = (p for p in observations if not p.output and p.id.partition(".")[0] in before)
             self._add_output(output, [output, *places])
+            index = list(self._ops_before).index(output.output)
+            known = self.worst[index] or output
+            self.worst[index] = min(known, output, key=lambda o: (o.outcome != "departs", o.score))
 
     def _add_output(self, output: Observation, pieces: list[Observation]) -> None:
         """The program has taken over each traced value, so the output itself shows little."""

@@ -73,6 +73,7 @@ class Scope(Record):
     backend: str | None = None
     size: Count | None = None
     compile_specs: tuple[tuple[str, str], ...] = ()
+    scratch: Count | None = None
 
 
 class Summary(Record, kw_only=True):

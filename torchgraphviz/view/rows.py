@@ -166,6 +166,8 @@ def _delegate_rows(delegate: Scope, graph: Graph) -> Iterator[Row]:
     """Partitions mostly share their compile specs, which only the first of them lists."""
     if delegate.size is not None:
         yield "compiled", bytes_text(delegate.size)
+    if delegate.scratch is not None:
+        yield "scratch", bytes_text(delegate.scratch)
     specs = delegate.compile_specs
     first = next(scope for scope in graph.scopes if scope.compile_specs == specs)
     if specs and first is not delegate:

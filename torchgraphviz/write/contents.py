@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.results.blame import Blame
+from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.view.picture import Mark
 
@@ -23,6 +24,7 @@ class Contents:
     findings: Sequence[Finding] = ()
     measurement: Measurement | None = None
     blame: Blame | None = None
+    located: Localization | None = None
     difference: "Difference | None" = None
     view: str = "auto"
     focus: str | int | None = None

@@ -31,7 +31,13 @@ def _markdown(path: Path, contents: Contents) -> None:
 
         write_file(
             path,
-            model_markdown(contents.graph, contents.findings, contents.measurement, contents.blame),
+            model_markdown(
+                contents.graph,
+                contents.findings,
+                contents.measurement,
+                contents.blame,
+                contents.located,
+            ),
         )
     else:
         from torchgraphviz.write.diff_text import diff_markdown

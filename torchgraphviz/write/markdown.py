@@ -8,6 +8,7 @@ from torchgraphviz.analysis.coverage import compute_ops, fallback_ops, headline,
 from torchgraphviz.ir import Finding, Graph, Op, Tensor
 from torchgraphviz.ir.text import bytes_text, counted, encoding_text, number_text, shape_text
 from torchgraphviz.results.blame import Blame, BlamedTensor, Histogram
+from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import LOCAL_ERROR_NOTE, Measurement, share_text
 from torchgraphviz.view.grid import LEGEND, BlockGrid, Cell, block_grids
 from torchgraphviz.view.marks import blame_marks, error_marks
@@ -38,6 +39,7 @@ def model_markdown(
     findings: Sequence[Finding],
     measurement: Measurement | None = None,
     blame: Blame | None = None,
+    located: Localization | None = None,
 ) -> str:
     encoded = [tensor for tensor in graph.tensors if tensor.encodings]
     marks = finding_marks(findings) + (error_marks(measurement) if measurement else [])
@@ -47,6 +49,7 @@ def model_markdown(
             f"## {text(graph.name, 100)}",
             *(_quality(graph, measurement) if measurement else []),
             f"**{text(headline(graph, findings))}**",
+            *([f"**{text(located.headline, 400)}**", *map(text, located.notes)] if located else []),
             *(blame_blocks(blame) if blame else []),
             *(findings_blocks("Findings", findings) if findings else ["No findings."]),
             *(_worst_tensors(measurement) if measurement else []),

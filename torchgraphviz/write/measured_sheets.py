@@ -14,6 +14,7 @@ from openpyxl.utils import get_column_letter
 from torchgraphviz.ir import Graph, id_order
 from torchgraphviz.ir.text import shortened
 from torchgraphviz.results.blame import Blame, BlamedTensor, Histogram
+from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement, TensorError
 from torchgraphviz.write.sheets import SCALE_FORMAT, Book, Column, add_chart
 
@@ -38,6 +39,15 @@ _ERROR_COLUMNS = (
     Column("note", 34),
     Column("chart_local", number_format="0.0"),
     Column("chart_total", number_format="0.0"),
+)
+_BACKEND_COLUMNS = (
+    Column("id", 7),
+    Column("name", 30),
+    Column("module", 40),
+    Column("outcome"),
+    Column("sqnr_db", number_format="0.0", is_sqnr=True),
+    Column("steps", number_format="0.0"),
+    Column("source", 60),
 )
 _SERIES: tuple[tuple[str, Any, str], ...] = (
     ("local", "circle", "0969DA"),
@@ -234,3 +244,20 @@ def _set_title(chart: Any, text: str) -> None:
     chart.title = text
     for paragraph in chart.title.tx.rich.p:
         paragraph.r[0].rPr = CharacterProperties(sz=1000, b=paragraph is chart.title.tx.rich.p[0])
+
+
+def add_backend_sheet(book: Book, located: Localization) -> None:
+    rows = (
+        [
+            op.id,
+            op.name,
+            op.module,
+            "differs" if op.differs else "agrees",
+            op.sqnr_db,
+            op.steps,
+            op.source,
+        ]
+        for op in located.ops
+    )
+    if located.ops:
+        book.add_table("Backend", _BACKEND_COLUMNS, rows, frozen_columns=2)

@@ -12,12 +12,15 @@ from dataclasses import replace
 from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Ref
 from torchgraphviz.ir.graph import Arena, MemoryPlan, Slot
+from torchgraphviz.ir.op import Miswiring
 from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.limits import DamageError, blaming
+from torchgraphviz.readers.pte.compiled import ETHOS_U, vela_stream
 from torchgraphviz.readers.pte.container import Claim, Container, DataFile, parts_of
 from torchgraphviz.readers.pte.method import Method
-from torchgraphviz.readers.pte.spans import CURE, stored_values
+from torchgraphviz.readers.pte.spans import CURE, in_memory, stored_values
 from torchgraphviz.readers.pte.values import layout_of
+from torchgraphviz.readers.pte.vulkan import output_count
 from torchgraphviz.readers.pte.xnnpack import mark_miswirings
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue
 
@@ -120,4 +123,12 @@ def as_delegate(inner: RawGraph, backend: str, blob: bytes) -> RawGraph:
     inner.backend = backend
     if backend == XNNPACK.name:
         mark_miswirings(inner, blob)
+    elif ops := [node for node in inner.nodes if node.role == "activation" and node.results]:
+        results = [out for out in inner.outputs if out.role == "output"]
+        if backend == ETHOS_U and (vela := vela_stream(in_memory(blob))):
+            dtypes = {Ref(value.key): value.dtype for node in inner.nodes for value in node.results}
+            inputs = [node.results[0].dtype for node in inner.nodes if node.role == "input"]
+            ops[-1].miswiring = vela.miswiring(inputs, [dtypes.get(out.value) for out in results])
+        elif backend == "VulkanBackend" and output_count(in_memory(blob)) > len(results):
+            ops[-1].miswiring = Miswiring("surplus")
     return inner

@@ -16,6 +16,7 @@ from torchgraphviz.ir import Ref
 from torchgraphviz.ir.graph import Instruction
 from torchgraphviz.readers.assemble import MAX_SUBGRAPH_DEPTH
 from torchgraphviz.readers.limits import DamageError
+from torchgraphviz.readers.pte.compiled import ETHOS_U, compile_specs, vela_stream
 from torchgraphviz.readers.pte.container import Blob, BlobGraph, Claim, Container
 from torchgraphviz.readers.pte.flatbuffer import Table, item
 from torchgraphviz.readers.pte.tosa import read_tosa
@@ -40,7 +41,6 @@ READERS: Mapping[str, Callable[[Blob], BlobGraph | None]] = {
 }
 """Each gives None for a blob of a version that it does not know."""
 _CALL = "higher_order.executorch_call_delegate"
-_LONGEST_SPEC = 200
 
 
 class Method:
@@ -51,10 +51,13 @@ class Method:
         self._budget = container.budget
         self.lifetimes = Lifetimes(self._values, self.arenas)
         self._wiring = Wiring(self._values, self.lifetimes, container)
-        self.delegates = Delegates(plan["delegates"], self._wiring, container)
         self._targets = [_target(operator) for operator in plan["operators"]]
         chain = item(plan["chains"], 0, "chain of instructions")
         self._steps = [each.required("instr_args") for each in chain["instructions"]]
+        calls = ((n, step) for n, step in enumerate(self._steps) if "args" in step.field_names)
+        last_uses = {index: n for n, step in calls for index in step["args"]}
+        last_uses |= dict.fromkeys(plan["outputs"], len(self._steps))
+        self.delegates = Delegates(plan["delegates"], self._wiring, container, last_uses)
         self.instructions: list[Instruction] = []
         """Their results go by key."""
         self._jumps_back = defaultdict(list)
@@ -216,7 +219,15 @@ def _keys(tree_spec: str, *path: int) -> list[str]:
 
 
 class Delegates:
-    def __init__(self, tables: Sequence[Table], wiring: Wiring, container: Container) -> None:
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        wiring: Wiring,
+        container: Container,
+        last_uses: Mapping[int, int],
+    ) -> None:
+        """`last_uses` has, by a value's index, the last instruction that takes it."""
+        self._last_uses = last_uses
         self._tables, self._wiring, self._container = tables, wiring, container
         self.inner_keys: dict[str, str] = {}
         """For each result of an opened delegate, the key that it has inside."""
@@ -231,16 +242,25 @@ class Delegates:
             reader(Blob(span, len(arguments), self._container, wiring.name)) if reader else None
         )
         self._container.claims.append(Claim(span, "graph" if opened else "delegate", backend))
-        count = len(arguments) - len(opened.outputs) if opened else self._input_count(arguments)
+        vela = vela_stream(span) if backend == ETHOS_U else None
+        if known := opened or vela:
+            count = max(len(arguments) - len(known.outputs), 0)
+        else:
+            count = self._input_count(arguments)
         operands = [wiring.read(each, "delegate") for each in arguments[:count]]
         graph = RawGraph([], [])
         if opened:
             operands = [item(operands, place, "a delegate's input") for place, _ in opened.inputs]
             graph = self._joined(opened, arguments[:count], arguments[count:])
-        specs = tuple(_compile_spec(spec) for spec in table["compile_specs"])
+        stated = ((spec["key"], spec.small_bytes("value")) for spec in table["compile_specs"])
+        specs = tuple(row for key, value in stated for row in compile_specs(key, value))
         graph = replace(graph, backend=backend, size=span.length, compile_specs=specs)
+        graph.scratch = vela.scratch if vela else None
         given = {str(place): value for place, value in enumerate([graph, *operands])}
         node = wiring.add_op(_CALL, given, arguments[count:])
+        if vela:
+            dtypes = [wiring.values.described(each).dtype for each in arguments]
+            node.miswiring = vela.miswiring(dtypes[:count], dtypes[count:])
         for result, output in zip(node.results, graph.outputs, strict=False):
             self.inner_keys[result.key] = output.value.id
         return node
@@ -249,14 +269,18 @@ class Delegates:
         """Where the outputs start, which only the blob states.
 
         They are the last arguments, new, and numbered in a row. A view is new too: it is told by
-        lying on a tensor of another shape that nothing else has read.
+        lying on a tensor of another shape that is still needed, or by being the only input.
         """
         wiring, count = self._wiring, len(arguments)
         while count and not wiring.is_defined(index := arguments[count - 1]):
             if count < len(arguments):
                 tensor = wiring.values[index]
                 base = wiring.lifetimes.base_of(tensor)
-                is_view = base is not None and not wiring.lifetimes.was_read(base)
+                is_view = base is not None and (
+                    count == 1
+                    or not wiring.lifetimes.was_read(base)
+                    or self._last_uses.get(base, 0) >= wiring.position
+                )
                 if is_view or index + 1 != arguments[count]:
                     break
             count -= 1
@@ -301,12 +325,3 @@ def _permutation(source: RawValue, result: RawValue) -> tuple[int, ...] | None:
     if order == tuple(sorted(order)) or inner.shape != tuple(shape[axis] for axis in order):
         return None
     return order if outer is source else tuple(map(order.index, range(len(order))))
-
-
-def _compile_spec(table: Table) -> tuple[str, str]:
-    """Values are bytes, and backends put text, numbers or whole flatbuffers in them."""
-    value = table.small_bytes("value")
-    text = value.decode(errors="replace")
-    if len(value) <= _LONGEST_SPEC and text.isprintable() and "\ufffd" not in text:
-        return table["key"], text
-    return table["key"], f"0x{value.hex()}" if len(value) <= 8 else f"{len(value):,} bytes"

@@ -5,10 +5,13 @@ Scales are among the arguments, where the table in `dialects/` finds them.
 
 from typing import Any
 
+from torchgraphviz.dialects import spec_of
 from torchgraphviz.ir import Ref
+from torchgraphviz.ir.families import UNKNOWN
+from torchgraphviz.ir.op import Miswiring
 from torchgraphviz.readers.limits import DamageError
 from torchgraphviz.readers.pte.container import Blob, BlobGraph, split_blob
-from torchgraphviz.readers.pte.flatbuffer import Table, item, root_table
+from torchgraphviz.readers.pte.flatbuffer import Budget, Table, item, root_table
 from torchgraphviz.readers.pte.spans import Span, checked_shape
 from torchgraphviz.readers.pte.values import argument_names, check_arguments
 from torchgraphviz.readers.raw import RawNode, RawValue
@@ -20,6 +23,15 @@ def read_vulkan(blob: Blob) -> BlobGraph | None:
         return None
     root = root_table(graph, "vulkan", "VkGraph", blob.container.budget)
     return _VulkanReader(blob, root, constants).read(root) if root["chain"] else None
+
+
+def output_count(blob: Span) -> int:
+    """0 for a blob that cannot be read."""
+    try:
+        graph, _ = split_blob(blob, b"VH00")
+        return len(root_table(graph, "vulkan", "VkGraph", Budget(blob.length))["output_ids"])
+    except DamageError:
+        return 0
 
 
 class _VulkanReader:
@@ -34,14 +46,21 @@ class _VulkanReader:
         for call in root["chain"]:
             self._add_op(call)
         ids = [member for id in root["output_ids"] for member in self._members(id)]
-        if len(inputs) + len(ids) > self._blob.argument_count:
-            raise DamageError("a Vulkan delegate has more inputs and outputs than arguments")
+        if (surplus := len(inputs) + len(ids) - self._blob.argument_count) > len(ids):
+            raise DamageError("a Vulkan delegate has more inputs than arguments")
+        if surplus > 0:
+            # The new values of state come first, and the call has no place for them.
+            ids, self._nodes[-1].miswiring = ids[surplus:], Miswiring("surplus")
         outputs = [self._tensor(id, "output") for id in ids]
         return BlobGraph(inputs, self._nodes, outputs, converts=True)
 
     def _add_op(self, call: Table) -> None:
         target, given = call["name"], call["args"]
-        target = target if "." in target else f"operator.{target}"
+        if target.count(".") == 1:  # The blob leaves out the namespace of some ops.
+            is_llamas = spec_of(f"llama.{target}") is not UNKNOWN
+            target = f"{'llama' if is_llamas else 'aten'}.{target}"
+        elif "." not in target:
+            target = f"operator.{target}"
         written = self._members(item(given, len(given) - 1, "argument"))
         names = argument_names(target, len(given) - 1)
         arguments = {name: self._read(id, name) for name, id in zip(names, given, strict=False)}

@@ -1,0 +1,231 @@
+"""`locate`: names the ops that a backend computes differently, or shrinks a program that fails.
+
+The whole program is lowered and run, and so is a copy that is cut into pieces, each with exact
+inputs. If the whole fails, or differs though no piece does, pieces are taken away for as long as it
+still does so in the same way.
+"""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from torchgraphviz.compare import correspond, ledger_of
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir import Op
+from torchgraphviz.ir.text import counted
+from torchgraphviz.loading import read
+from torchgraphviz.results.localization import JudgedOp, Localization
+from torchgraphviz.run.cutting import Cutter, Part, Piece
+from torchgraphviz.run.isolation import first_line, progress_bar, snapshot
+from torchgraphviz.run.lowering import Failure, Lower, lower_apart
+from torchgraphviz.run.model import Model, open_model
+from torchgraphviz.run.piecewise import Observation
+from torchgraphviz.run.random_inputs import example_inputs
+from torchgraphviz.run.runtime import CannotRun, FileFailure, Runtime, start_early
+from torchgraphviz.run.shipped import MethodRun
+
+_FEW_STEPS = 2.5
+_FINE_DB = 40.0
+"""A healthy quantized op is within two steps, or has this SQNR, as 16-bit tables do."""
+_LONGEST_RUN = 3600.0
+_DIFFERS = "differs"
+
+
+class Locator:
+    def __init__(
+        self, model: Model, lower: Lower, batches: object, time_limit: float, progress: bool | None
+    ) -> None:
+        if any(scope.kind == "delegate" for scope in model.graph.scopes):
+            raise OptionError("The program is lowered already. Pass the one that lower takes.")
+        start_early()
+        self._model, self._lower, self._progress = model, lower, progress
+        self._deadline = time.monotonic() + time_limit
+        given = [example_inputs(model)] if batches is None else model.signature.batches(batches)
+        self._batches = [{name: snapshot(x) for name, x in each.items()} for each in given]
+        self._cutter = Cutter(model, self._batches)
+        self._pieces_told = False
+        self._result = Localization("inconclusive")
+        """The best so far, which an interruption returns."""
+
+    def run(self) -> Localization:
+        with progress_bar("Locating", None, "lowering", self._progress) as self._bar:
+            try:
+                self._search()
+            except (TimeoutError, KeyboardInterrupt) as stop:
+                why = "The time ran out" if isinstance(stop, TimeoutError) else "It was interrupted"
+                self._note(f"{why}, so this is the best so far.")
+            except CannotRun as cause:
+                self._note(f"It lowers, but was not run: {cause}.")
+        return self._result
+
+    def _search(self) -> None:
+        pieces, program = self._cutter.pieces, self._model.program
+        if isinstance(program, ExportedProgram):
+            whole = self._try(program, self._model, self._batches)
+        else:
+            program = (part := self._cutter.only(pieces)).program
+            whole = self._try_part(part)
+        if isinstance(whole, Failure):
+            self._update(outcome="fails", error=whole.text)
+            self._keep(program, pieces)
+            self._shrink(pieces, whole.kind)
+            return
+        if whole.departures:
+            self._update(outcome="differs")
+            self._keep(program, pieces)
+        if wrong := self._judge_each_piece():
+            # Alone, it may be partitioned otherwise, and then not differ.
+            if not self._still_shows(wrong[:1], _DIFFERS) and whole.departures:
+                self._shrink(pieces, _DIFFERS)
+        elif whole.departures:
+            self._shrink(pieces, _DIFFERS)
+        elif self._pieces_told or (whole.told() and not whole.blurred):
+            self._update(outcome="agrees")
+        else:
+            self._note("The run could not tell. Give inputs like those of calibration.")
+
+    def _judge_each_piece(self) -> list[Piece]:
+        """Returns those that differ, the worst first."""
+        try:
+            part = self._cutter.cut_apart()
+        except Exception as error:  # Tracing runs every op's own code.
+            self._note(
+                f"No op was run alone, as torch cannot export the pieces: {first_line(error)}."
+            )
+            return []
+        shapes = [getattr(x, "shape", x) for x in part.program.example_inputs[0]]
+        fitting = (
+            b
+            for b in self._cutter.batches_for(part)
+            if [getattr(x, "shape", x) for x in b] == shapes
+        )
+        run = self._try(part.program, open_model(part.program), fitting, is_cut=True)
+        if isinstance(run, Failure):
+            self._note(f"No op was run alone, as only the whole program works. {run.text}")
+            return []
+        if run.calls < len(self._batches):
+            left = counted(len(self._batches) - run.calls, "batch")
+            self._note(f"The ops were not run alone on {left} of other sizes than the first.")
+        self._pieces_told = bool(run.told())
+        judged = {
+            piece: _judged(piece, seen)
+            for piece, seen in zip(part.outputs, run.worst, strict=False)
+            if seen
+        }
+        ranked = sorted(
+            judged, key=lambda piece: (not judged[piece].differs, judged[piece].sqnr_db)
+        )
+        # An op with several results stands once, for the worst of them.
+        ops: dict[str, JudgedOp] = {}
+        for piece in ranked:
+            ops.setdefault(piece.op.id, judged[piece])
+        self._update(ops=tuple(ops.values()))
+        wrong = [piece for piece in ranked if judged[piece].differs]
+        if wrong:
+            self._update(outcome="differs")
+            if self._result.reproducer is None:
+                self._keep(part.program, part.outputs)
+        return wrong
+
+    def _shrink(self, pieces: Sequence[Piece], sought: str) -> None:
+        """Delta debugging: keeps any run of pieces that suffices, or else drops any that is spare."""
+        count = 2
+        while len(pieces) > 1:
+            size = math.ceil(len(pieces) / count)
+            starts = range(0, len(pieces), size)
+            runs = [pieces[start : start + size] for start in starts]
+            rests = [[*pieces[:start], *pieces[start + size :]] for start in starts if count > 2]
+            smaller = next((each for each in runs + rests if self._still_shows(each, sought)), None)
+            if smaller is not None:
+                pieces, count = smaller, 2 if len(smaller) <= size else max(count - 1, 2)
+            elif size == 1:
+                return
+            else:
+                count = min(2 * count, len(pieces))
+
+    def _still_shows(self, pieces: Sequence[Piece], sought: str) -> bool:
+        try:
+            part = self._cutter.only(pieces)
+        except Exception:  # A part that torch cannot export shows nothing.
+            return False
+        run = self._try_part(part, is_cut=len(pieces) == 1)
+        if isinstance(run, Failure):
+            shows = run.kind == sought
+        elif len(pieces) == 1:
+            shows = sought == _DIFFERS and any(
+                seen and _judged(pieces[0], seen).differs for seen in run.worst
+            )
+        else:
+            shows = sought == _DIFFERS and bool(run.departures)
+        if shows:
+            self._keep(part.program, pieces)
+        return shows
+
+    def _try_part(self, part: Part, is_cut: bool = False) -> MethodRun | Failure:
+        batches = self._cutter.batches_for(part)
+        return self._try(part.program, open_model(part.program), batches, is_cut)
+
+    def _try(
+        self,
+        program: ExportedProgram,
+        model: Model,
+        batches: Iterable[object],
+        is_cut: bool = False,
+    ) -> MethodRun | Failure:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "model.pte")
+            failure = lower_apart(program, self._lower, path, self._seconds_left())
+            self._bar.update()
+            if failure:
+                return failure
+            shipped = read(path)
+            pairs = correspond(model.graph, shipped, {model.method: shipped.methods[0]})
+            ledger = ledger_of(pairs, with_values=False)
+            with Runtime(shipped, min(self._seconds_left(), _LONGEST_RUN)) as runtime:
+                run = MethodRun(runtime, model, ledger, shipped.methods[0], traces=not is_cut)
+                try:
+                    run.run(batches)
+                except FileFailure as error:
+                    return Failure(str(error))
+                except CannotRun:
+                    self._seconds_left()
+                    raise
+            return run
+
+    def _seconds_left(self) -> float:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return left
+
+    def _update(self, **changes: Any) -> None:
+        self._result = replace(self._result, **changes)
+
+    def _note(self, sentence: str) -> None:
+        self._update(notes=(*self._result.notes, sentence))
+
+    def _keep(self, program: ExportedProgram, pieces: Sequence[Piece]) -> None:
+        ops = {piece.op.id: _described(piece.op, math.nan, None, False) for piece in pieces}
+        self._update(reproducer=program, reproducer_ops=tuple(ops.values()))
+        self._bar.set_postfix_str(f"{counted(len(ops), 'op')} left")
+
+
+def _judged(piece: Piece, seen: Observation) -> JudgedOp:
+    """Neither steps nor decibels judge a quantized op alone."""
+    if seen.closeness is None:
+        return _described(piece.op, -math.inf, None, differs=True)
+    sqnr, largest, *_ = seen.closeness
+    if piece.encoding is None or piece.encoding.summary is None:
+        return _described(piece.op, sqnr, None, seen.outcome == "departs")
+    steps = largest / piece.encoding.summary.scale_max
+    differs = steps > _FEW_STEPS and sqnr < _FINE_DB
+    return _described(piece.op, sqnr, steps, differs)
+
+
+def _described(op: Op, sqnr_db: float, steps: float | None, differs: bool) -> JudgedOp:
+    return JudgedOp(op.id, op.name, op.module, str(op.source or ""), sqnr_db, steps, differs)
