@@ -250,7 +250,10 @@ class _Verifier:
             f"{place_text('', tensor.name, tensor.module)} on {worst.call}: "
             f"{_distance_text(worst)}."
         )
-        if worst.observation.score < _TELLS_NOTHING_DB:
+        from torchgraphviz.run.piecewise import COARSE_DB
+
+        coarse = (each.observation for each in sightings if each.observation.needed_db == COARSE_DB)
+        if any(each.score < _TELLS_NOTHING_DB for each in coarse):
             self._doubts.append(f"{sentence} Give inputs like those of calibration.")
         else:
             self._notes.append(sentence)
@@ -264,6 +267,8 @@ class _Verifier:
         for entry in audit.hidden():
             if ops := audit.ops_of(entry):
                 is_told = not told.isdisjoint(ops)
+                if entry.subject == "value" and self._program.tensor[entry.old_id].role == "state":
+                    is_told &= any(run.shows_state for run in runs.values())
             else:
                 is_told = clear >= audit.methods_of(entry)
             if not is_told:

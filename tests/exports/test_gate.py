@@ -406,3 +406,99 @@ def test_diff_counts_integer_outputs_and_does_not_judge_nan():
     assert (verdict.outcome, labels.new.value) == ("worse", pytest.approx(int(kept) / 400))
     verdict = tgv.diff(program(0.03), program(0.03), inputs=(inputs[0] * torch.nan,)).verdict
     assert (verdict.outcome, "NaN" in verdict.obstacle) == ("unknown", True)
+
+
+def both(in_file, in_program, inputs, **parts):
+    return (
+        export(Net(run, **copy.deepcopy(parts)).eval(), copy.deepcopy(inputs))
+        for run in (in_file, in_program)
+    )
+
+
+def writes_its_state(m, x, rows=slice(None)):
+    y = x + m.w
+    m.w[rows].copy_(x[0, rows])
+    return y
+
+
+SQUARE = (torch.randn(4, 4, generator=torch.Generator().manual_seed(0)),)
+LOOKALIKES = {
+    "rows of a softmax": (
+        lambda m, x: x.view(2, 8).softmax(-1).flatten(),
+        lambda m, x: x.view(8, 2).softmax(-1).flatten(),
+    ),
+    "axis of a broadcast": (lambda m, x: x * m.w[:, None], lambda m, x: x * m.w),
+    "indexed axis": (lambda m, x: x[m.order], lambda m, x: x[:, m.order]),
+    "dtype of an output": (lambda m, x: x.argmax(1).float(), lambda m, x: x.argmax(1)),
+    "cast that wraps": (
+        lambda m, x: (x.abs() * 200).to(torch.uint8).to(torch.int8).float(),
+        lambda m, x: (x.abs() * 200).to(torch.uint8).float(),
+    ),
+    "large integer": (
+        lambda m, x: (x * 9).long() * 1000000007 % 97,
+        lambda m, x: (x * 9).long() * 1000000009 % 97,
+    ),
+    "written input": (lambda m, x: x.add(1) * 2, lambda m, x: x.add_(1) * 2),
+    "state written in part": (writes_its_state, lambda m, x: writes_its_state(m, x, slice(2))),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_the_same_ops_may_still_compute_something_else(name):
+    parts = {"w": torch.zeros(4) if "state" in name else torch.randn(4)}
+    shipped, program = both(*LOOKALIKES[name], SQUARE, order=torch.tensor([2, 0, 1, 3]), **parts)
+    path = lowered(shipped, [])
+    assert not tgv.verify(path, program).passed
+    assert tgv.verify(path, program, [SQUARE, SQUARE]).failed
+
+
+@pytest.mark.parametrize("large", [-1e4, 3e4], ids=["mask", "outlier"])
+def test_a_few_large_values_hide_no_error(large):
+    inputs, added = (torch.randn(2, 4, 64),), torch.zeros(2, 4, 64)
+    added[0, 0, 0] = large
+    shipped, program = both(
+        lambda m, x: F.instance_norm(x) + m.k,
+        lambda m, x: F.instance_norm(x, eps=0.1) + m.k,
+        inputs,
+        k=added,
+    )
+    path = lowered(shipped)
+    assert (tgv.verify(path, shipped, inputs).passed, tgv.verify(path, program, inputs).failed) == (
+        True,
+        True,
+    )
+
+
+def assigns_a_row(m, x):
+    y = x.clone()
+    y[0] = y[1]
+    return y * 2
+
+
+UNUSUAL = {
+    "row assignment": assigns_a_row,
+    "written input": lambda m, x: m.linear(x.div_(255)),
+    "two clamps": lambda m, x: F.relu6(m.conv(x[None]).relu()),
+    "uneven padding": lambda m, x: F.conv2d(x[None], m.conv.weight, padding="same"),
+    "values that cancel": lambda m, x: F.layer_norm(m.linear(x), (8,)).mean(-1),
+    "linear as a batched product": lambda m, x: F.linear(x.transpose(1, 2), m.linear.weight),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_but_healthy_file_passes(name):
+    inputs = (torch.randn(3, 8, 8),)
+    model = Net(UNUSUAL[name], linear=nn.Linear(8, 8), conv=nn.Conv2d(3, 4, 2)).requires_grad_(
+        False
+    )
+    program = export(model, copy.deepcopy(inputs))
+    for partitioners in (None, []):
+        path = lowered(program, partitioners)
+        assert not tgv.verify(path, program).failed
+        assert tgv.verify(path, program, inputs).passed
+
+
+def test_an_argument_that_the_backend_drops_is_told():
+    program = export(nn.GELU("tanh"), SQUARE)
+    (finding,) = tgv.verify(lowered(program), program).findings
+    assert (finding.rule, "`approximate`" in finding.message) == ("known-rounding", True)

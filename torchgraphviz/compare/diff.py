@@ -28,6 +28,7 @@ from torchgraphviz.results.scale_shift import distance
 
 _SLIGHT_ROUNDING_DB = 30.0
 """Half precision, or a bias that is rounded anew, leaves one function at least this close."""
+_ANY_ROUNDING_DB = 3.0
 
 
 def difference_between(
@@ -252,6 +253,10 @@ def _obstacle(
     )
     is_half = any(t.dtype in ("float16", "bfloat16") and not t.is_stored for t in activations)
     needed = _SLIGHT_ROUNDING_DB if weights or is_half else FLOAT_ROUNDING_DB
+    if new.has_reference and (old.tensors or new.tensors):
+        # One side is the other's float model. Weights that it does not have stay quantized.
+        has_all = not (old.weights_not_measured or new.weights_not_measured)
+        needed = _SLIGHT_ROUNDING_DB if has_all else _ANY_ROUNDING_DB
     if sameness_db is not None and sameness_db < needed:
         apart = f"an SQNR of {decibels_text(sameness_db)} against each other"
         return (

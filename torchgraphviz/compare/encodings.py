@@ -386,7 +386,8 @@ class _EncodingComparison:
 def _is_needed(held: Held, side: Side) -> bool:
     """Lowering drops a quantize along with the unneeded ops that alone read it."""
     readers = (op for op in side.graph.consumers(held.tensor.id) if op.id in side.views.needed)
-    read = {(operand.tensor, operand.encoding) for op in readers for operand in op.operands}
+    working = (op for op in readers if {side.views.count(id) for id in op.results} != {0})
+    read = {(operand.tensor, operand.encoding) for op in working for operand in op.operands}
     read |= {
         (out.operand.tensor, out.operand.encoding) for out in side.graph.outputs if out.operand
     }

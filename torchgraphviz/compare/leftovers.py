@@ -87,14 +87,29 @@ def _reasons_to_hide(
     for island in _islands(leftovers, pairs, program):
         wholes = [op for side, op in island if side is program]
         pieces = [op for side, op in island if side is lowered]
-        is_write = program.views.overwritten and any(op.kind.endswith("_scatter") for op in pieces)
-        if is_write or any(_may_have_become(op, pieces, program) for op in wholes):
+        is_write = program.views.overwritten and any(
+            op.kind.endswith("_scatter") or op.family == "where" for op in pieces
+        )
+        if (
+            is_write
+            or _is_uneven_padding(pieces, lowered)
+            or any(_may_have_become(op, pieces, program) for op in wholes)
+        ):
             reasons |= {(side is pairs.new, op.id): SPLIT_UP for side, op in island}
     return reasons
 
 
 def has_weight(op: Op, side: Side) -> bool:
     return any(side.graph.tensor[operand.tensor].is_stored for operand in op.factors)
+
+
+def _is_uneven_padding(pieces: list[Op], lowered: Side) -> bool:
+    """With `padding="same"` and a window of an even size, lowering pads one side beforehand."""
+    if [op.family for op in pieces] != ["pad"]:
+        return False
+    links = (lowered.link.get(op.id) for op in lowered.views.readers(pieces[0].results[0]))
+    wholes = (op for link in links if link for op in (link.old.op, link.new.op))
+    return any(op.arguments.get("padding") == "same" for op in wholes)
 
 
 def _may_have_become(op: Op, pieces: list[Op], program: Side) -> bool:

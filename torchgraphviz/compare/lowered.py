@@ -135,6 +135,11 @@ class LoweredPairing:
             for (old, old_update), (new, new_update) in zip(*states, strict=True):
                 self._pair(old.id, new.id)
                 ends.append((old_update, new_update))
+        inputs = (
+            state_updates(self._old.views, first, "input"),
+            state_updates(self._new.views, second, "input"),
+        )
+        ends += [(old, new) for (_, old), (_, new) in zip(*inputs, strict=False)]
         self._pending += [(old, new) for old, new in ends if old and new]
 
     def _spread(self) -> None:
@@ -269,7 +274,13 @@ class LoweredPairing:
             is_fused &= "bounds" not in settings(link.old.op, self._old.graph)
         else:
             is_fused = link.new.op.spec.is_kernel and not (new and new.family == "clamp")
-        return link._replace(old=_joined(link.old, old)) if is_fused else link
+        if not is_fused:
+            return link
+        joined = _joined(link.old, old)
+        later = self._old.next_after(joined)
+        if later and later.family == "clamp" and not (new and new.family == "clamp"):
+            joined = _joined(joined, later)
+        return link._replace(old=joined)
 
     def _with_separate_bias(self, link: Link) -> Link | None:
         """A linear whose input is not contiguous becomes a product and an addition."""

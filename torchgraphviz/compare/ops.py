@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 
-from torchgraphviz.compare.ledger import Ledger, State, Subject, change_of
+from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, Subject, change_of
 from torchgraphviz.compare.leftovers import (
     is_fully_described,
     neighbours,
@@ -18,7 +18,10 @@ from torchgraphviz.compare.views import literals, state_updates
 from torchgraphviz.compare.wiring import WiringCheck
 from torchgraphviz.dialects import backend_named
 from torchgraphviz.dialects.lowering import DEFAULTS, work_of
-from torchgraphviz.ir import Argument, Graph, Op, Tensor, element_count
+from torchgraphviz.dialects.rows import ANY_VALUE
+from torchgraphviz.ir import Argument, Graph, Op, Operand, Output, Tensor, element_count, is_real
+from torchgraphviz.ir.families import ACTIVATIONS
+from torchgraphviz.ir.flow import result_bounds
 from torchgraphviz.ir.op import UNREAD
 from torchgraphviz.ir.sizes import SYMBOL, substitute
 from torchgraphviz.ir.text import argument_text, counted, layout_text, listed, shape_text
@@ -77,6 +80,8 @@ def _compare_settings(link: Link, ledger: Ledger, channels_moved: int) -> None:
             continue
         values = [given.get(name, DEFAULTS.get(name, UNREAD)) for given in (before, after)]
         if is_same_setting(values[0], values[1], name, adds_an_axis=len(ranks) > 1):
+            if ANY_VALUE in values and DEFAULTS.get(name) not in values:
+                ledger.add("op", "explained", old.id, new.id, _ignored(name))
             continue
         # `padding="same"` cannot be compared with a number.
         has_one_form = isinstance(values[0], str) == isinstance(values[1], str)
@@ -89,6 +94,10 @@ def _compare_settings(link: Link, ledger: Ledger, channels_moved: int) -> None:
         ledger.add_change("op", change_of("arguments", old, new, *texts, gist=new.title))
 
 
+def _ignored(name: str) -> Noteworthy:
+    return Noteworthy(f"The argument `{name}` of {{}} is dropped.")
+
+
 def _compare_bounds(link: Link, ledger: Ledger) -> None:
     """The bounds of an activation that a backend has fused into the op before it."""
     old, new, pairs = link.old.ops[-1], link.new.ops[-1], ledger.pairs
@@ -96,6 +105,9 @@ def _compare_bounds(link: Link, ledger: Ledger) -> None:
         return
     given = settings(old, pairs.old.graph), settings(new, pairs.new.graph)
     before, after = (each.get("bounds", DEFAULTS["bounds"]) for each in given)
+    if len(clamps := [op for op in link.old.ops if op.family in ACTIVATIONS]) > 1:
+        lows, highs = zip(*map(result_bounds, clamps), strict=True)
+        before = max(lows), min(highs)
     if is_same_setting(before, after):
         return
     if _has_aten_arguments(old) and _has_aten_arguments(new):
@@ -285,6 +297,7 @@ def _compare_ends(ledger: Ledger, wiring: WiringCheck) -> None:
         if first and second and first.operand and second.operand:
             ledger.add("output", "equal", name, name)
             wiring.compare_end(name, first.operand, second.operand)
+            _compare_output_dtypes(name, first, second, ledger)
         elif first and second and not (first.operand or second.operand):
             ledger.add("output", "equal", name, name)
         else:
@@ -309,6 +322,44 @@ def _compare_ends(ledger: Ledger, wiring: WiringCheck) -> None:
             ledger.add_change(
                 "input", Change("tensor", "shape", "state", "", "", "", before, after)
             )
-        for (state, old_update), (partner, new_update) in zip(*states, strict=False):
-            if old_update and new_update and (state.id, partner.id) in pairs.tensors:
-                wiring.compare_end(f"the next {state.name}", old_update, new_update)
+        inputs = (
+            state_updates(pairs.old.views, old, "input"),
+            state_updates(pairs.new.views, new, "input"),
+        )
+        for ours, theirs in (*zip(*states, strict=False), *zip(*inputs, strict=False)):
+            if (ours[0].id, theirs[0].id) in pairs.tensors:
+                _compare_update(ours, theirs, ledger, wiring)
+
+
+def _compare_update(
+    ours: tuple[Tensor, Operand | None],
+    theirs: tuple[Tensor, Operand | None],
+    ledger: Ledger,
+    wiring: WiringCheck,
+) -> None:
+    """Of a state or an input that is written to."""
+    (old, old_update), (new, new_update), pairs = ours, theirs, ledger.pairs
+    program, tensor = (pairs.new, new) if pairs.old.graph.is_backend_form else (pairs.old, old)
+    is_in_part = program.views.overwritten.get(tensor.id, False)
+    is_described = is_fully_described(pairs.old) and is_fully_described(pairs.new)
+    if old_update and new_update:
+        wiring.compare_end(f"the next {old.name}", old_update, new_update)
+    elif (old_update or new_update) and (is_in_part or not is_described):
+        ledger.add("value", "hidden", old.id, new.id, "We cannot follow what is written to {}.")
+    elif old_update or new_update or is_in_part:
+        is_written = (bool(update) or (is_in_part and t is tensor) for t, update in (ours, theirs))
+        before, after = ("it written to" if each else "it unchanged" for each in is_written)
+        ledger.add_change("input", change_of("inputs", old, new, before, after))
+
+
+def _compare_output_dtypes(name: str, old: Output, new: Output, ledger: Ledger) -> None:
+    """A cast that loses nothing is seen through, but an application reads an output's bytes."""
+    graphs = ledger.pairs.old.graph, ledger.pairs.new.graph
+    before, after = graphs[0].tensor[old.tensor or ""], graphs[1].tensor[new.tensor or ""]
+    is_stored = any(out.operand and out.operand.encoding for out in (old, new))
+    is_quantized_end = is_stored and is_real(before.dtype) != is_real(after.dtype)
+    is_known = None not in (before.dtype, after.dtype, before.shape, after.shape)
+    is_file = "file" in (graphs[0].stage, graphs[1].stage)
+    if is_file and is_known and before.dtype != after.dtype and not is_quantized_end:
+        change = change_of("dtype", before, after, str(before.dtype), str(after.dtype))
+        ledger.add("output", "different", name, name, change=change)

@@ -18,7 +18,7 @@ from torchgraphviz.ir import Finding, Graph, Op, id_order
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.text import listed
 
-_ABOUT_THE_RUNTIME = ("backend-refuses", "backend-misreads", "multiplier")
+_ABOUT_THE_RUNTIME = ("backend-refuses", "backend-misreads", "multiplier", "bias-scale")
 """The rules whose errors mean that the file does not load, or does not compute its graph."""
 _LOWER_AGAIN = "Lower this very program again; if the file still differs, lowering has changed it."
 _OTHER_PROGRAM = "Give the program that it was lowered from."
@@ -41,6 +41,8 @@ class Audit:
     def findings(self) -> list[Finding]:
         """The errors come in the program's order, so that the first is where the two part."""
         refusals = record_checks(self.named, only=_ABOUT_THE_RUNTIME).findings
+        # A portable kernel applies a bias's own scale. A delegate takes it for that of the sum.
+        refusals = tuple(f for f in refusals if f.rule != "bias-scale" or self._is_delegated(f.id))
         different = [
             e for e in self.ledger.entries if e.state == "different" and e.subject != "method"
         ]
@@ -62,6 +64,9 @@ class Audit:
 
     def hidden(self) -> list[Entry]:
         return [entry for entry in self.ledger.entries if entry.state == "hidden"]
+
+    def _is_delegated(self, id: str) -> bool:
+        return any(op.spec.is_kernel for op in self.named.consumers(id))
 
     def error_count(self) -> int:
         return sum(e.state == "different" and e.subject != "method" for e in self.ledger.entries)
@@ -195,7 +200,7 @@ def _wording(entry: Entry, pairs: Correspondence) -> tuple[str, str]:
         return rule, f"It differs from the program's {change.extent}: {change.new} for {change.old}"
     if change.aspect == "inputs" and entry.subject == "output":
         return rule, f"The file's {change.name} comes from other layers or inputs: {change.new}"
-    if change.aspect == "inputs":
+    if change.aspect == "inputs" and entry.subject == "op":
         op = pairs.new.graph.op[entry.new_id]
         seen = f"{op.title} is fed by other layers or inputs than in the program: {change.new}"
         return "other-program" if op.family in LAYERS else rule, seen

@@ -26,13 +26,14 @@ from torchgraphviz.ir import (
     id_order,
     is_real,
 )
-from torchgraphviz.ir.dtypes import SCALAR_TYPES, storage_bits
+from torchgraphviz.ir.dtypes import SCALAR_TYPES, full_range, storage_bits
 from torchgraphviz.ir.families import CONVERSIONS, FILLS, KEEPS_ORDER, KEEPS_VALUES
 from torchgraphviz.ir.flow import permutation
 from torchgraphviz.ir.op import refs_in
 from torchgraphviz.ir.sizes import substitute
 
 _PASSES_ON = KEEPS_ORDER | CONVERSIONS | {"requantize", "concat"}
+_MAY_COPY = _PASSES_ON - {"reshape"}
 
 
 class CannotFollow(Exception):
@@ -88,16 +89,19 @@ class Views:
         return ops
 
     @cached_property
-    def overwritten(self) -> set[str]:
-        """Tensors that change in place, which the wiring shows only once it is lowered."""
-        graph, written = self.graph, set()
+    def overwritten(self) -> dict[str, bool]:
+        """Tensors that change in place, which the wiring shows only once it is lowered.
+
+        The value is false where only a copy is written to, which we see through like a view.
+        """
+        graph, written = self.graph, dict[str, bool]()
         for op in graph.ops:
             if op.id in self.needed and _writes_first_operand(op) and op.results:
-                target = op.operands[0].tensor
+                source, views = self.trail(op.operands[0])
                 is_read_on = graph.consumers(op.results[0]) or op.results[0] in graph.returned
-                source = self.source(target)
-                if source != target or not (is_read_on or graph.tensor[source].role == "state"):
-                    written.add(source)
+                if source.id != op.operands[0].tensor or not (is_read_on or source.role == "state"):
+                    is_copy = any(graph.op[view.op_id].family in _MAY_COPY for view in views)
+                    written[source.id] = written.get(source.id, False) or not is_copy
         return written
 
     def source(self, id: str) -> str:
@@ -240,12 +244,8 @@ def _viewed_operand(op: Op, graph: Graph) -> Operand | None:
         return op.operands[-1]
     if op.family == "cast" and op.results:
         source, result = graph.tensor[first.tensor], graph.tensor[op.results[0]]
-        is_wider = (storage_bits(result.dtype) or 0) >= (storage_bits(source.dtype) or 0)
-        keeps_values = (
-            is_wider if is_real(source.dtype) == is_real(result.dtype) else is_real(result.dtype)
-        )
         is_lowerings_own = op.target == "memory.to" or (source.is_stored and not source.shape)
-        return first if keeps_values or is_lowerings_own else None
+        return first if _holds_every_value(result.dtype, source.dtype) or is_lowerings_own else None
     if op.family in ("slice", "select", "split"):
         is_fixed = not any(isinstance(given.get(name), Ref) for name in ("start", "index"))
         return first if is_fixed else None
@@ -255,9 +255,21 @@ def _viewed_operand(op: Op, graph: Graph) -> Operand | None:
     return first if is_view and given.get("train") is not True else None
 
 
+def _holds_every_value(wide: str | None, narrow: str | None) -> bool:
+    if wide == narrow or narrow == "bool" or is_real(wide) != is_real(narrow):
+        return wide == narrow or narrow == "bool" or is_real(wide)
+    if is_real(wide):
+        return (storage_bits(wide) or 0) > (storage_bits(narrow) or 0)
+    outer, inner = full_range(wide), full_range(narrow)
+    return bool(outer and inner and outer[0] <= inner[0] and inner[1] <= outer[1])
+
+
 def literals(op: Op) -> dict[str, Argument]:
     """A size given as an argument is left out with the tensors; it shows in the shape."""
-    return {name: value for name, value in op.arguments.items() if not any(refs_in(value))}
+    given = {name: value for name, value in op.arguments.items() if not any(refs_in(value))}
+    if isinstance(indices := op.arguments.get("indices"), tuple):
+        given["indexed_axes"] = tuple(n for n, index in enumerate(indices) if index is not None)
+    return given
 
 
 def with_channels_moved(array: Array, rank: int) -> Array:
@@ -304,14 +316,21 @@ def written_operands(op: Op) -> list[Operand]:
     return [operand for operand in core_form(op).operands if operand.name in op.spec.writes]
 
 
-def state_updates(views: Views, method: str) -> list[tuple[Tensor, Operand | None]]:
-    """Each state of a method, with its next value if one tensor holds that."""
+def state_updates(
+    views: Views, method: str, role: str = "state"
+) -> list[tuple[Tensor, Operand | None]]:
+    """Each state or each input of a method, with its next value if another tensor holds that."""
     graph = views.graph
-    states = [t for t in graph.tensors if t.role == "state" and graph.method_of(t) == method]
+    in_method = (t for t in graph.tensors if t.role == role and graph.method_of(t) == method)
+    states = [t for t in in_method if role == "state" or t.scope == method]
     owners, updates = {state.id: state.id for state in states}, {}
     for op in graph.ops if states else ():
         if _writes_first_operand(op) and op.results and op.operands[0].tensor in owners:
             owners[op.results[0]] = owners[op.operands[0].tensor]
             updates[owners[op.results[0]]] = Operand("", op.results[0])
     returned = {o.name: o.operand for o in graph.outputs if o.role == "state" and o.scope == method}
-    return [(state, updates.get(state.id) or returned.get(state.name)) for state in states]
+    nexts = (updates.get(state.id) or returned.get(state.name) for state in states)
+    return [
+        (state, update if update and views.source(update.tensor) != state.id else None)
+        for state, update in zip(states, nexts, strict=True)
+    ]

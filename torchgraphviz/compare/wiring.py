@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import dropwhile
+from collections.abc import Callable, Hashable, Iterator
+from itertools import dropwhile, filterfalse
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from torchgraphviz.compare.steps import Link, Number, Reading
 from torchgraphviz.compare.views import REARRANGEMENTS, CannotFollow, Views, with_channels_moved
 from torchgraphviz.dialects import backend_named
 from torchgraphviz.dialects.lowering import core_form, may_be_split, work_of
-from torchgraphviz.ir import Array, Op, Operand, Size, element_count, is_real
-from torchgraphviz.ir.dtypes import storage_bits
-from torchgraphviz.ir.families import LAYERS
+from torchgraphviz.ir import Array, Op, Operand, element_count, is_real
+from torchgraphviz.ir.dtypes import rounded_to
+from torchgraphviz.ir.families import ALONG_AXES, HAS_WEIGHTS, LAYERS, MAY_MULTIPLY
 from torchgraphviz.ir.text import counted, shape_text
 from torchgraphviz.ir.weights import as_rows
 from torchgraphviz.results.difference import Aspect, Change
@@ -35,7 +35,7 @@ class WiringCheck:
         program, lowered = (pairs.new, pairs.old) if self._is_reversed else (pairs.old, pairs.new)
         self._program, self._lowered = program, lowered
         self._is_described = not pairs.crosses_backend or is_fully_described(lowered)
-        self._overwritten = program.views.overwritten if pairs.crosses_backend else set()
+        self._overwritten = program.views.overwritten if pairs.crosses_backend else {}
         self._parameters = {t.name for t in pairs.old.graph.tensors if t.role == "parameter"}
         self._answers: dict[Hashable, bool] = {}
 
@@ -52,6 +52,8 @@ class WiringCheck:
             facts += self._compare_weights_in_place(link)
         moved, misread = self._layout_of(link.reversed() if self._is_reversed else link, old, new)
         facts += [("inputs", name, f"{name} in another order") for name in misread]
+        if self._pairs.has_backend_form and not misread:
+            facts += self._compare_shapes(link.reversed() if self._is_reversed else link, moved)
         for aspect, before, after in facts:
             if aspect == "inputs" and (reason := self._excuse(link)):
                 self._ledger.add("op", "hidden", old.id, new.id, reason)
@@ -244,6 +246,34 @@ class WiringCheck:
         self._ledger.channels_moved |= dict.fromkeys(link.new.results, moved)
         return moved, names
 
+    def _compare_shapes(self, link: Link, moved: int) -> Iterator[tuple[Aspect, str, str]]:
+        """Equal values in one order may still be other rows or images, or broadcast otherwise."""
+        op, ours, theirs = link.old.op, self._program.views, self._lowered.views
+        works_along_axes = op.family in ALONG_AXES or not {"dim", "dims"}.isdisjoint(op.arguments)
+        broadcasts = len(link.old.operands) > 1 and op.family not in MAY_MULTIPLY | LAYERS
+        if link.is_decomposed and op.family != "masked_fill":
+            return
+        for old, new in link.operands if works_along_axes or broadcasts else ():
+            trails = ours.trail(old), theirs.trail(new)
+            if trails[0].source.is_static and (op.family in HAS_WEIGHTS or link.norm):
+                continue  # A backend has its own layout for a weight, and its values are compared.
+            with contextlib.suppress(CannotFollow):
+                wanted, given = (
+                    views.shape((trail.source, *trail.views)[-1])
+                    for views, trail in zip((ours, theirs), trails, strict=True)
+                )
+                wanted = with_channels_moved(np.broadcast_to(0, wanted), moved).shape
+                # A backend adds an axis to run a 1-D op as a 2-D one.
+                drop = filterfalse if len(wanted) != len(given) and works_along_axes else dropwhile
+                sizes = [list(drop(lambda size: size == 1, shape)) for shape in (wanted, given)]
+                if sizes[0] != sizes[1] and math.prod(wanted) == math.prod(given):
+                    texts = [f"{old.name} as {shape_text(shape)}" for shape in (wanted, given)]
+                    yield (
+                        ("inputs", texts[1], texts[0])
+                        if self._is_reversed
+                        else ("inputs", texts[0], texts[1])
+                    )
+
     def _possible_layouts(self, link: Link) -> list[int]:
         ours, theirs = link.old.op, link.new.op
         if not (ours.spec.is_kernel or theirs.spec.is_kernel) or not (
@@ -308,7 +338,7 @@ class WiringCheck:
             and moves == ((), ())
             and (not moved or shapes[0] == old.source.shape)
         ):
-            return link is None or _broadcasts_alike(shapes, link, moved)
+            return True
         # Each block of a model asks the same again.
         result = link and link.old.results and self._program.graph.tensor[link.old.results[0]].shape
         before_views = tuple(
@@ -336,19 +366,7 @@ class WiringCheck:
             given = theirs.followed(with_channels_moved(numbers, moved_before), new)
             wanted, given = aligned_for(wanted, given, reading, link, ours, moved)
             self._answers[key] = np.array_equal(wanted, given)
-        return self._answers[key] and (link is None or _broadcasts_alike(shapes, link, moved))
-
-
-def _broadcasts_alike(shapes: Sequence[tuple[Size, ...] | None], link: Link, moved: int) -> bool:
-    """A column and a row hold the same values in the same order, and are added differently."""
-    old, new = (list(dropwhile(lambda size: size == 1, shape or ())) for shape in shapes)
-    if moved or link.is_decomposed or not {"other", "condition"} & link.old.op.arguments.keys():
-        return True
-    if link.old.op.family in LAYERS or link.old.op.operands[0].through:
-        return True
-    return [size == 1 for size in old] == [size == 1 for size in new] or not all(
-        isinstance(size, int) for size in old
-    )
+        return self._answers[key]
 
 
 def aligned_for(
@@ -363,12 +381,16 @@ def aligned_for(
             wanted = REARRANGEMENTS[name](wanted, result, dim if isinstance(dim, int) else -1)
         is_weight = whole.family in LAYERS and reading.old == whole.operand("weight")
         is_product = whole.family in ("matmul", "linear") or whole.family == "attention"
-        if is_product and wanted.size < given.size and wanted.ndim >= 2:
-            # A batched product takes a copy of a shared operand for each item of the batch.
+        # A batched product takes a copy of a shared operand for each item of the batch.
+        is_shared = is_product and 0 < wanted.size < given.size and wanted.ndim >= 2
+        is_rows = is_weight and not link.is_decomposed
+        if is_shared and not (is_rows and wanted.ndim == 2):
             with contextlib.suppress(ValueError):
                 wanted = np.broadcast_to(wanted, (*result[:-2], *wanted.shape[-2:]))
-        if is_weight and not link.is_decomposed:
+        if is_rows:
             wanted, given = as_rows(wanted, whole), as_rows(given, link.new.op)
+            if is_shared and not given.size % wanted.size:
+                wanted = np.tile(wanted, given.size // wanted.size)
         elif whole.family == "prelu" and wanted.ndim == 1:
             return wanted, given.ravel()
         else:
@@ -384,6 +406,18 @@ def _is_zeros(given: Operand | Number | None, side: Side) -> bool:
 def _is_same_number(old: float, new: float, link: Link, pairs: Correspondence) -> bool:
     """A number that has become a tensor is rounded to the dtype that the op computes in."""
     steps = (pairs.old, link.old), (pairs.new, link.new)
-    dtypes = [side.graph.tensor[o.tensor].dtype for side, step in steps for o in step.operands]
-    rounding = 2.0**-7 if any(is_real(d) and storage_bits(d) == 16 for d in dtypes) else 2.0**-22
-    return math.isclose(old, new, rel_tol=rounding) or (math.isnan(old) and math.isnan(new))
+    tensors = [
+        side.graph.tensor[id]
+        for side, step in steps
+        for id in (*step.results, *(o.tensor for o in step.operands))
+    ]
+    dtypes = ["float32" if tensor.encodings else tensor.dtype for tensor in tensors]
+    if old == new or (math.isnan(old) and math.isnan(new)):
+        return True
+    # Integers are exact. What is computed in half precision is rounded to float32 first.
+    roundings = {dtype for dtype in dtypes if dtype and is_real(dtype)}
+    for dtype in roundings | {"float32"} if roundings else ():
+        first, second = rounded_to(np.array([old, new], np.float32), dtype)
+        if first == second:
+            return True
+    return False

@@ -90,8 +90,10 @@ def pieces_of(op: Op, graph: Graph) -> list[str]:
     scores = f"matmul(mul(query, {scale**0.5}), mul(transposed(each_head(key)), {scale**0.5}))"
     if op.arguments.get("is_causal"):
         masks = ["where(logical_and(le(sub(arange(), arange()), 0), 1), 0, -inf)"]
+    elif any(o.name == "attn_mask" and graph.tensor[o.tensor].dtype == "bool" for o in op.operands):
+        masks = ["where(attn_mask, 0, -inf)", "where(logical_not(attn_mask), -inf, 0)"]
     else:
-        masks = ["where(attn_mask, 0, -inf)", "where(logical_not(attn_mask), -inf, 0)", "attn_mask"]
+        masks = ["attn_mask"]
     is_masked = op.arguments.get("is_causal") or op.arguments.get("attn_mask")
     forms = []
     for masked in [f"add({scores}, {mask})" for mask in masks] if is_masked else [scores]:

@@ -113,6 +113,12 @@ HAS_WEIGHTS = CONVOLUTIONS | {
     "batch_norm",
 }
 """Every operand but the first is a weight."""
+ALONG_AXES = (
+    CONVOLUTIONS
+    | SOFTMAXES
+    | {"max_pool", "average", "upsample", "pad", "layer_norm", "group_norm", "batch_norm", "prelu"}
+)
+"""What these give depends on the shape of their input, and not only on its values."""
 MAY_MULTIPLY = PRODUCTS | {"attention", "recurrent", "delegate", "unknown"}
 """These count towards MACs."""
 

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from torchgraphviz.run.grids import Grid
-from torchgraphviz.run.tallies import Ratio, decibels, widen
+from torchgraphviz.run.tallies import MASKED, Ratio, decibels, widen
 
 _FEW_INTEGERS = 32
 """Fewer class indices or flags than this may agree by chance."""
+_OUTLIER = 100
+"""Times the mean size. A language model's hidden state has a few values thousands of times that."""
 
 
 class Closeness(NamedTuple):
@@ -20,8 +22,8 @@ class Closeness(NamedTuple):
     """For integers and booleans, the share that is equal or tied."""
     score: float
     """In decibels, and infinite without error. It leaves out what rounding or a tie allows."""
-    is_telling: bool
-    """The values vary, so that another computation would hardly have given them."""
+    evidence: float
+    """From 1 on, another computation would hardly have given these values. Batches add up."""
 
 
 class Ranking(NamedTuple):
@@ -54,6 +56,11 @@ def closeness_of(
         beyond = Ratio()
         beyond.add(given, error.sub_(grid.scale / 2).clamp_(min=0))
         score = max(sqnr, decibels(plain.signal, beyond.noise))
+    if not grid and plain.noise and (is_kept := _ordinary(wanted)) is not None:
+        rest = Ratio()
+        rest.compare(wanted[is_kept], given[is_kept])
+        if rest.signal:
+            score = sqnr = min(sqnr, decibels(rest.signal, rest.noise))
     largest = plain.peak
     if not is_finite or sqnr == -math.inf:
         errors = (wanted - given)[wanted != given].abs().nan_to_num(math.inf, math.inf)
@@ -61,6 +68,17 @@ def closeness_of(
     return Closeness(
         sqnr, largest, None, score, varies(given if is_finite else given[given.isfinite()])
     )
+
+
+def _ordinary(values: Tensor) -> Tensor | None:
+    """Where they are neither a mask's nor outliers, which would hide any error in the others."""
+    low, high = map(float, values.aminmax())
+    if low < MASKED <= high:
+        kept = values >= MASKED
+        return kept & (values.abs() <= _OUTLIER * values[kept].abs().mean())
+    limit = _OUTLIER * float(values.abs().mean())
+    is_dense = max(-low, high) > limit and int(values.count_nonzero()) > values.numel() / 2
+    return values.abs() <= limit if is_dense else None
 
 
 def varies(values: Tensor) -> bool:
@@ -77,9 +95,9 @@ def _of_integers(wanted: Tensor, given: Tensor, ranking: Ranking | None) -> Clos
     if ranking and differs.any():
         differs &= ~_are_tied(wanted, given, ranking)
     share = int(differs.sum()) / differs.numel()
-    is_telling = wanted.numel() >= _FEW_INTEGERS and varies(wanted.double())
+    evidence = wanted.numel() / _FEW_INTEGERS if varies(wanted.double()) else 0
     sqnr = decibels(plain.signal, plain.noise)
-    return Closeness(sqnr, plain.peak, 1 - share, decibels(1, share), is_telling)
+    return Closeness(sqnr, plain.peak, 1 - share, decibels(1, share), evidence)
 
 
 def _are_tied(wanted: Tensor, given: Tensor, ranking: Ranking) -> Tensor:

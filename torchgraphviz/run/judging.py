@@ -36,7 +36,7 @@ def judged_difference(
     shared = [name for name in after.methods if name in before.methods]
     if isinstance(inputs, BatchSource) and inputs.suits_every_method and shared and not method:
         by_method = dict.fromkeys(shared, inputs)
-    is_float = programs[0] and not any(tensor.encodings for tensor in before.tensors)
+    is_float = [not any(tensor.encodings for tensor in graph.tensors) for graph in (before, after)]
     sides: tuple[list[Measurement], list[Measurement]] = [], []
     sameness = []
     for name, batches in by_method.items():
@@ -48,7 +48,8 @@ def judged_difference(
             if program
         }
         first = next(iter(models.values()))
-        baseline = first if is_float and reference is None else open_reference(reference, first)
+        floats = (model for side, model in models.items() if is_float[side])
+        baseline = next(floats, None) if reference is None else open_reference(reference, first)
         measured = measure_models(
             [*models.values()], batches_of(batches, first), baseline, metric, None
         )

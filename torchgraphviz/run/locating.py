@@ -95,9 +95,7 @@ class Locator:
         try:
             part = self._cutter.cut_apart()
         except Exception as error:  # Tracing runs every op's own code.
-            self._note(
-                f"No op was run alone, as torch cannot export the pieces: {first_line(error)}."
-            )
+            self._note(f"No op was run alone, as the pieces do not export: {first_line(error)}.")
             return []
         shapes = [getattr(x, "shape", x) for x in part.program.example_inputs[0]]
         fitting = (
@@ -134,7 +132,7 @@ class Locator:
         return wrong
 
     def _shrink(self, pieces: Sequence[Piece], sought: str) -> None:
-        """Delta debugging: keeps any run of pieces that suffices, or else drops any that is spare."""
+        """Delta debugging: keeps a run of pieces that suffices, or else drops a spare one."""
         count = 2
         while len(pieces) > 1:
             size = math.ceil(len(pieces) / count)

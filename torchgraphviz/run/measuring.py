@@ -42,7 +42,9 @@ def measure_models(
     float16: bool = False,
 ) -> Measured:
     """The batches are read once, and the reference runs once on each."""
-    meters = [_Meter(model, reference, metric, float16) for model in models]
+    # Unless the reference is a third model, it must be asked whether the two are one function.
+    runs_unquantized = reference is None or reference in models
+    meters = [_Meter(model, reference, metric, float16, runs_unquantized) for model in models]
     wanted = {id for meter in meters for id in meter.counterparts.values()}
     renamers = [paired_inputs(models[0], model, "another model") for model in models]
     to_reference = paired_inputs(models[0], reference or models[0], "the reference")
@@ -73,7 +75,7 @@ def _sameness_db(first: Sequence[Any], second: Sequence[Any]) -> float:
         for one, other in zip(first, second, strict=False)
         if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor) and one.numel()
     ]
-    scores = []
+    scores = [] if len(first) == len(second) else [-math.inf]
     for one, other in pairs:
         if other is None:
             return -math.inf
@@ -86,7 +88,12 @@ def _sameness_db(first: Sequence[Any], second: Sequence[Any]) -> float:
 
 class _Meter:
     def __init__(
-        self, model: Model, reference: Model | None, metric: Metric | None, float16: bool
+        self,
+        model: Model,
+        reference: Model | None,
+        metric: Metric | None,
+        float16: bool,
+        runs_unquantized: bool,
     ) -> None:
         self._model, self._has_reference, graph = model, reference is not None, model.graph
         partners, self._floats = match_reference(model, reference)
@@ -106,7 +113,7 @@ class _Meter:
         self._changes = editable.watching(dict.fromkeys(firsts.values(), self._count))
         self._state = editable.fresh_state()
         self._unquantized = None
-        if editable.decisions and reference is None:
+        if editable.decisions and runs_unquantized:
             self._unquantized = {
                 "changes": editable.changes({}, "off"),
                 "state": editable.fresh_state(),
@@ -124,15 +131,15 @@ class _Meter:
         self._truths, self._turns = truths, Counter()
         visit = self._half.visit if self._half else None
         outputs = self._model.run(inputs, state=self._state, changes=self._changes, visit=visit)
+        unquantized = None if self._tensors else outputs
         if self._unquantized:
-            expected = self._model.run(inputs, **self._unquantized)
+            unquantized = self._model.run(inputs, **self._unquantized)
+            expected = expected if self._has_reference else unquantized
         if expected is not None:
             self._outputs.add(outputs, expected)
         self._truths = {}
         self._batches += 1
-        if self._unquantized:
-            return expected
-        return None if self._tensors else outputs
+        return unquantized
 
     def result(self, is_random: bool) -> Measurement:
         rows = [

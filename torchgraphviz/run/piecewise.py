@@ -8,7 +8,8 @@ say little. Here the program carries on from the runtime's own value at each tra
     program   x ── piece ── a ── piece ── b
 
 A place agrees at a fixed SQNR. Below that, the program runs once more, with the roundings inside
-its pieces nudged as far as the backend rightly may. If that moves the place as far, the run cannot tell. Otherwise the place departs.
+its pieces nudged as far as the backend rightly may. If that moves the place as far, the run cannot
+tell. Otherwise the place departs.
 """
 
 import copy
@@ -46,6 +47,7 @@ _MARGIN_DB = 6.0
 """One trial of another rounding is only a sample of how far it can move a value."""
 _LEAST_LEEWAY = 0.05
 """In steps, for the fixed-point arithmetic of a backend that we know."""
+_TINY = 1e-4
 _TIE_DB = 10.0
 """The largest of many errors is about three times their mean."""
 
@@ -127,7 +129,11 @@ class Piecewise:
             op = self._model.graph.op[place.tensor.op_id]
             scores = next(iter(op.arguments.values()), None) if op.kind in RANKS else None
             reads = (place.tensor.id, scores.id) if isinstance(scores, Ref) else (place.tensor.id,)
-            compute = partial(self._take_over, place, op, trace, observe)
+            compute: Callable[..., Any] = partial(self._take_over, place, op, trace, observe)
+            jitter = changes.get(place.tensor.id)
+            if jitter and not place.tensor.encodings:
+                # The next piece may cancel nearly all of it, and leave only its last bits.
+                compute = partial(_then, compute, jitter.compute)
             replacements[place.tensor.id] = Replacement(reads, compute)
         run = self._model.start(
             inputs, state=state, changes=Changes(self._model.schedule, replacements)
@@ -212,8 +218,17 @@ class Piecewise:
             if wanted is not None and wanted.shape == unrounded.shape:
                 # An output has been rounded already, and that last rounding is no inner one.
                 grid = observation.grid if observation.output else None
-                noise_db = closeness_of(unrounded.to(wanted.dtype), wanted, grid).score
-                if math.isfinite(observation.score) and observation.score >= noise_db - _MARGIN_DB:
+                noise = closeness_of(unrounded.to(wanted.dtype), wanted, grid)
+                is_as_far = (
+                    math.isfinite(observation.score)
+                    and observation.score >= noise.score - _MARGIN_DB
+                )
+                # Where values cancel, an SQNR is one rounding error over another.
+                error = observation.closeness.largest_error if observation.closeness else math.inf
+                is_tiny = (
+                    observation.needed_db == FLOAT_DB and error <= 4 * noise.largest_error < _TINY
+                )
+                if is_as_far or is_tiny:
                     observation.outcome = "blurred"
 
         at_places = {each.id: each for each in observations if not each.output}
@@ -324,3 +339,7 @@ def _jittered(generator: torch.Generator, values: Any) -> Any:
     return torch.empty_like(values).copy_(
         widen(values) * (1 + signs * torch.finfo(values.dtype).eps)
     )
+
+
+def _then(first: Callable[..., Any], second: Callable[[Any], Any], *values: Any) -> Any:
+    return second(first(*values))

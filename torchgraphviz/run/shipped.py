@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 
 from torchgraphviz.compare.ledger import Ledger
 from torchgraphviz.compare.traced import piece_before
+from torchgraphviz.compare.views import writes_in_place
 from torchgraphviz.errors import TorchGraphvizError
 from torchgraphviz.ir import Tensor, is_real
 from torchgraphviz.ir.text import layout_text
@@ -53,7 +55,7 @@ class MethodRun:
         self, runtime: Runtime, model: Model, ledger: Ledger, method: str, traces: bool = True
     ) -> None:
         self._runtime, self._model, self._method = runtime, model, method
-        self._shipped = ledger.pairs.new.graph
+        self._shipped, self._views = ledger.pairs.new.graph, ledger.pairs.old.views
         self._planned = self._shipped.inputs_of(method)
         self._states = [t for t in self._shipped.tensors if t.role == "state" and t.scope == method]
         self._piecewise = Piecewise(model, ledger, method)
@@ -63,9 +65,9 @@ class MethodRun:
             }
             for out in model.outputs
         }
-        self._telling: set[str] = set()
+        self._evidence: dict[str, float] = defaultdict(float)
         self._traces, self._is_untraced = traces, not traces
-        self.calls, self._shows_state = 0, False
+        self.calls, self.shows_state = 0, False
         self.departures: dict[str, Sighting] = {}
         """By the program's id, the first call in which each place departs, the earliest first."""
         self.blurred: dict[str, Sighting] = {}
@@ -84,7 +86,7 @@ class MethodRun:
         first = next(calls)
         self._require_runnable(first.inputs)
         self._run_calls(chain([first], calls))
-        self._shows_state = bool(self._states) and self.calls > 1
+        self.shows_state = bool(self._states) and self.calls > 1
         if largest := self._at_largest_size(first.inputs):
             self._piecewise.reset()
             self._run_calls(iter([Call("batch 0 repeated to the largest size", largest)]))
@@ -93,9 +95,16 @@ class MethodRun:
         """The ids of the program's ops at which a difference would have shown."""
         graph, ran = self._model.graph, self._piecewise.ran
         told: set[str] = set()
-        for id in self._telling:
-            told.update(op.id for op in piece_before(id, graph, self._telling))
-        if self._shows_state and told:
+        telling = {id for id, evidence in self._evidence.items() if evidence >= 1}
+        for id in telling:
+            told.update(op.id for op in piece_before(id, graph, telling))
+        read = {self._views.source(o.tensor) for id in told for o in graph.op[id].operands}
+        for op in graph.ops:
+            # No edge leads from an op that writes through a view to those that read the tensor.
+            target = op.operands[0].tensor if op.operands and writes_in_place(op) else ""
+            if op.results and self._views.source(target) in read | telling:
+                told.update(each.id for each in piece_before(op.results[0], graph, telling))
+        if self.shows_state and told:
             told = set(ran)  # What one call leaves in the state shows in the next.
         for id in self.blurred:
             told.difference_update(op.id for op in piece_before(id, graph, self._piecewise.starts))
@@ -213,8 +222,8 @@ class MethodRun:
                     *filter(None, [self.blurred.get(seen.id)]),
                 ]
                 self.blurred[seen.id] = min(sightings, key=lambda each: each.observation.score)
-            elif seen.closeness and seen.closeness.is_telling and not is_blank:
-                self._telling.add(seen.id)
+            elif seen.closeness and not is_blank:
+                self._evidence[seen.id] += seen.closeness.evidence
         for output in (each for each in observations if each.output):
             before = self._ops_before[output.output]
             places = (p for p in observations if not p.output and p.id.partition(".")[0] in before)

@@ -15,7 +15,7 @@ from torchgraphviz.results.measurement import Observer
 from torchgraphviz.run.grids import Grid
 from torchgraphviz.run.roundings import UNBOUNDED, activation_bounds
 
-_MASKED = -9000.0
+MASKED = -9000.0
 """Masks are -1e4, -1e9, the lowest float or -inf, with a score added."""
 _LEFT_OUT_BY_SOFTMAX = 64
 """A score this far below the best of its row has no weight, as under a mask such as -100."""
@@ -147,7 +147,7 @@ class ErrorSums:
         """Which of the values, in the tensor's own shape, are a mask's. None if none is."""
         if not self._is_maskable or not values.ndim:
             return None
-        is_mask = values < _MASKED
+        is_mask = values < MASKED
         if self._adds_mask:
             is_mask |= values < values.amax(-1, keepdim=True) - _LEFT_OUT_BY_SOFTMAX
         return is_mask if is_mask.any() else None

@@ -40,6 +40,8 @@ READERS: Mapping[str, Callable[[Blob], BlobGraph | None]] = {
     "TOSABackend": read_tosa,
 }
 """Each gives None for a blob of a version that it does not know."""
+_LEAF = '"type": null'
+"""In the JSON with which torch describes how outputs are nested."""
 _CALL = "higher_order.executorch_call_delegate"
 
 
@@ -79,7 +81,10 @@ class Method:
             out._replace(value=str(out.value)) if type(out.value) is tuple else out
             for out in outputs
         ]
-        outputs = named_outputs(outputs, _keys(meta["encoded_out_str"]) if meta else None)
+        # An input that the method writes to is returned too, before the real outputs.
+        spec = meta["encoded_out_str"] if meta else ""
+        written = max(len(outputs) - (spec.count(_LEAF) or len(outputs)), 0)
+        outputs = named_outputs(outputs[written:], _keys(spec) if meta else None)
         return RawGraph(wiring.top.nodes, wiring.state_outputs() + outputs)
 
     def _walk(self, position: int, stop: int, depth: int) -> None:
