@@ -139,6 +139,10 @@ def distilbert(name="distilbert/distilbert-base-uncased"):
     return Selecting(model, "last_hidden_state").eval(), token_ids(name)[0]
 
 
+def minilm():
+    return distilbert("sentence-transformers/all-MiniLM-L6-v2")
+
+
 def whisper_encoder():
     from transformers import WhisperModel
 
@@ -211,3 +215,31 @@ def lower_to_xnnpack(program, **options):
     from executorch.exir import to_edge_transform_and_lower
 
     return to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()], **options)
+
+
+def quantize_for_qnn(model, inputs, scheme="use_8a8w", batches=None):
+    """With Qualcomm's quantizer, which needs none of its SDK."""
+    from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    quantizer = QnnQuantizer()
+    per_channel = {"is_conv_per_channel": True, "is_linear_per_channel": True}
+    quantizer.set_default_quant_config(QuantDtype[scheme], **per_channel)
+    prepared = prepare_pt2e(
+        torch.export.export(model, inputs).module(check_guards=False), quantizer
+    )
+    with torch.no_grad():
+        for batch in batches or [inputs]:
+            prepared(*batch)
+    return torch.export.export(convert_pt2e(prepared), inputs)
+
+
+def lower_to_qnn(program, **options):
+    """For a Snapdragon 8 Gen 3. It needs Qualcomm's compiler: see docs/qualcomm.md."""
+    from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+    from executorch.backends.qualcomm.utils import utils
+
+    htp = utils.generate_htp_compiler_spec(use_fp16=False)
+    spec = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, htp)
+    module, inputs = program.module(check_guards=False), program.example_inputs[0]
+    return utils.to_edge_transform_and_lower_to_qnn(module, inputs, spec, **options)

@@ -11,7 +11,7 @@ from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, change_of
 from torchgraphviz.compare.leftovers import NOT_DESCRIBED, is_fully_described
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Link, grouped
-from torchgraphviz.ir import Encoding, Graph, Operand, Tensor, element_count
+from torchgraphviz.ir import Encoding, Graph, Operand, Tensor
 from torchgraphviz.ir.dtypes import rounded_to, storage_bits
 from torchgraphviz.ir.encoding import have_same_scales
 from torchgraphviz.ir.families import KEEPS_VALUES
@@ -299,7 +299,7 @@ class _EncodingComparison:
             and side.views.read_as(maker.operands[0]) == encoding
         ):
             return "explained", ""  # The values lie on that grid already.
-        if not _is_needed(held, side) or element_count(held.tensor.shape) == 0:
+        if not _is_needed(held, side) or 0 in (held.tensor.shape or ()):
             return "explained", ""
         lowered = side if side.graph.is_backend_form else other_side
         if source.id in side.views.overwritten:
@@ -386,8 +386,7 @@ class _EncodingComparison:
 def _is_needed(held: Held, side: Side) -> bool:
     """Lowering drops a quantize along with the unneeded ops that alone read it."""
     readers = (op for op in side.graph.consumers(held.tensor.id) if op.id in side.views.needed)
-    working = (op for op in readers if {side.views.count(id) for id in op.results} != {0})
-    read = {(operand.tensor, operand.encoding) for op in working for operand in op.operands}
+    read = {(operand.tensor, operand.encoding) for op in readers for operand in op.operands}
     read |= {
         (out.operand.tensor, out.operand.encoding) for out in side.graph.outputs if out.operand
     }
