@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export QNN_SDK_ROOT :=
 
-.PHONY: demo quick test stacks lint benchmark pictures system-tools actionlint
+.PHONY: demo quick test test-qnn stacks lint benchmark pictures system-tools
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/demo.py
@@ -10,9 +10,21 @@ demo: .venv/examples.installed
 quick: .venv/quick.installed
 	$(BIN)/python -m pytest -n 2 -q tests/quick $(ARGS)
 
-test: .venv/dev.installed node_modules/.package-lock.json system-tools actionlint
-	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" OMP_NUM_THREADS=1 \
-		$(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
+test: .venv/dev.installed node_modules/.package-lock.json system-tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)
+
+# Qualcomm's libraries are under its own licence, so only a contributor who accepts that gets them.
+QNN := $(CURDIR)/out/qnn
+
+test-qnn: .venv/dev.installed $(QNN)/onnxruntime_qnn
+	PYTHONPATH="$(QNN)" LD_LIBRARY_PATH="$(QNN)/onnxruntime_qnn" OMP_NUM_THREADS=1 \
+		$(BIN)/python -m pytest -q tests/qnn $(ARGS)
+
+$(QNN)/onnxruntime_qnn: | .venv/dev.installed
+	@echo "This installs Qualcomm's onnxruntime-qnn into out/qnn. Its libraries are under Qualcomm's"
+	@echo "own licence, Qualcomm_LICENSE.pdf in that wheel; docs/qualcomm.md sums it up."
+	@test "$(ACCEPT_QNN_LICENCE)" = yes || { echo "To go on: make test-qnn ACCEPT_QNN_LICENCE=yes"; exit 1; }
+	$(BIN)/python -m pip install --quiet --no-deps --target "$(QNN)" executorch==1.6.0 onnxruntime-qnn==2.7.0
 
 # ExecuTorch pins its torch. These are the oldest and the newest pair; `make test` runs one between.
 # Each takes over 5 GB, so they stay out of CI and are deleted once their tests pass.
@@ -53,9 +65,3 @@ node_modules/.package-lock.json: package-lock.json | system-tools
 
 system-tools:
 	@sh .ci/install-system-tools
-
-# Debian has no actionlint, so it comes from conda-forge unless it is on PATH.
-actionlint: .venv/dev.installed
-	@command -v actionlint >/dev/null || test -x .venv/tools/bin/actionlint \
-		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" -c conda-forge actionlint \
-		|| { echo "The tests need actionlint, or micromamba to install it." >&2; exit 1; }

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from torchgraphviz.loading import read
     from torchgraphviz.passes import DrawGraphPass
     from torchgraphviz.plans import Plan, suggest
+    from torchgraphviz.profiling import profile
     from torchgraphviz.results.blame import Blame
     from torchgraphviz.results.difference import Difference
     from torchgraphviz.results.localization import Localization
     from torchgraphviz.results.measurement import Measurement
     from torchgraphviz.results.report import Report
+    from torchgraphviz.results.timing import Timing
     from torchgraphviz.results.verification import Verification
     from torchgraphviz.review import check, diff, verify, write_diff
     from torchgraphviz.run import blame, extract, locate, measure
@@ -29,6 +31,7 @@ __all__ = [
     "Measurement",
     "Plan",
     "Report",
+    "Timing",
     "TorchGraphvizError",
     "TorchGraphvizWarning",
     "Verification",
@@ -39,6 +42,7 @@ __all__ = [
     "extract",
     "locate",
     "measure",
+    "profile",
     "read",
     "suggest",
     "verify",
@@ -51,11 +55,13 @@ _HOMES = {
     "loading": "read",
     "passes": "DrawGraphPass",
     "plans": "Plan suggest",
+    "profiling": "profile",
     "results.blame": "Blame",
     "results.difference": "Difference",
     "results.localization": "Localization",
     "results.measurement": "Measurement",
     "results.report": "Report",
+    "results.timing": "Timing",
     "results.verification": "Verification",
     "review": "check diff verify write_diff",
     "run": "blame extract locate measure",

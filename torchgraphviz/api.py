@@ -15,6 +15,7 @@ from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement, Metric, metric_name
 from torchgraphviz.results.report import Report
+from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.focus import select
 from torchgraphviz.view.picture import finding_marks
 from torchgraphviz.write.contents import Contents
@@ -41,7 +42,7 @@ def draw_graph(
     reference: object = None,
     method: str | None = None,
     metric: Metric | None = None,
-    measurement: Measurement | Blame | Localization | None = None,
+    measurement: Measurement | Blame | Localization | Timing | None = None,
     title: str | None = None,
     names: object = None,
     weights: DataFiles = (),
@@ -63,7 +64,7 @@ def draw_graph(
         reference: The float program to measure accumulated error against. Needs `inputs`.
         method: Which of a program manager's methods to run `inputs` through.
         metric: What to judge the output by, as in `measure`. Needs `inputs` or `measurement`.
-        measurement: What `measure`, `blame` or `locate` returned for this program, to show it.
+        measurement: What `measure`, `blame`, `locate` or `profile` returned for it, to show that.
         title: The heading of every file, in place of the model's name.
         names: For a `.pte` or QNN's wrappers, the ETRecord or program that gives their modules.
         weights: For a `.pte`, the `.ptd` files that do not lie beside it.
@@ -86,9 +87,9 @@ def draw_graph(
     if metric is not None and inputs is None and measurement is None:
         raise OptionError("metric= is for a measured program. Pass inputs= as well.")
     if inputs is not None:
-        from torchgraphviz.run import measure, open_to_run
+        from torchgraphviz.run import measure, open_runnable
 
-        program = open_to_run(program, method)
+        program, weights = open_runnable(program, method, weights), ()
     graph = read(program, sizes=sizes, names=names, weights=weights)
     if inputs is not None:
         measurement = measure(program, inputs, reference=reference, metric=metric)
@@ -103,6 +104,7 @@ def draw_graph(
         measurement=measurement if isinstance(measurement, Measurement) else None,
         blame=measurement if isinstance(measurement, Blame) else None,
         located=measurement if isinstance(measurement, Localization) else None,
+        timing=measurement if isinstance(measurement, Timing) else None,
         view=view,
         focus=focus,
         channels=channels,
@@ -121,6 +123,7 @@ def write_report(
     measurement: Measurement | None = None,
     blame: Blame | None = None,
     located: Localization | None = None,
+    timing: Timing | None = None,
     view: str = "auto",
     focus: str | int | None = None,
     channels: str = "auto",
@@ -157,6 +160,11 @@ def write_report(
 
         more_sheets = [*more_sheets, partial(add_backend_sheet, located=located)]
         summary += f" · {located.headline}"
+    if timing:
+        from torchgraphviz.view.marks import time_marks
+
+        marks += time_marks(timing, graph)
+        summary += f" · {timing.headline}"
     contents = Contents(
         replace(graph, name=title) if title else graph,
         summary,
@@ -165,6 +173,7 @@ def write_report(
         blame=blame,
         measurement=measurement,
         located=located,
+        timing=timing,
         view=view,
         focus=focus,
         selected=selected,
@@ -183,10 +192,18 @@ def _require_measurement_of(graph: Graph, measurement: object) -> None:
         if any(op.id not in graph.op or graph.op[op.id].name != op.name for op in ops):
             raise OptionError("That result is of another program. Pass the one given to locate.")
         return
+    if isinstance(measurement, Timing):
+        calls = {each.op for each in graph.instructions}
+        if any(
+            op.id not in calls or not (op.backend or graph.op[op.id].title == op.name)
+            for op in measurement.ops
+        ):
+            raise OptionError("Those times are of another file. Pass the one given to profile.")
+        return
     if not isinstance(measurement, Measurement | Blame):
         given = type(measurement).__name__
         raise OptionError(
-            f"measurement= takes the result of measure(), blame() or locate(), not a {given}."
+            f"measurement= takes the result of measure, blame, locate or profile, not a {given}."
         )
     for error in measurement.tensors:
         tensor = graph.tensor.get(error.id)

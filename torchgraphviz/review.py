@@ -15,7 +15,7 @@ from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Difference
 from torchgraphviz.results.measurement import Metric
 from torchgraphviz.results.verification import Verification
-from torchgraphviz.run import measure_each, open_to_run, require_torch
+from torchgraphviz.run import measure_each, open_runnable, require_torch
 from torchgraphviz.view.focus import select
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.files import output_paths
@@ -56,7 +56,7 @@ def check(
     _require_inputs(inputs, reference=reference, method=method, float16=float16 or None)
     measurement = None
     if inputs is not None:
-        program = open_to_run(program, method)
+        program, weights = open_runnable(program, method, weights), ()
         (measurement,) = measure_each([program], inputs, reference=reference, float16=float16)
     return run_checks(read(program, sizes=sizes, names=names, weights=weights), ignore, measurement)
 

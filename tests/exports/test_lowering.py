@@ -69,7 +69,7 @@ def test_delegates_are_wired_to_their_real_inputs_and_summed_up():
     book = sheets(report.files["xlsx"])
     summary = [row[:2] for row in book["Summary"]]
     assert summary[summary.index(("Taken by XnnpackBackend", "ops")) + 1] == ("linear", 2)
-    assert summary[summary.index(("Not delegated (fell back)", "ops")) + 1] == ("cumsum", 1)
+    assert summary[summary.index(("Not delegated", "ops")) + 1] == ("cumsum", 1)
     assert "XnnpackBackend" in row_named(book, "b.weight")["graph"]
 
 

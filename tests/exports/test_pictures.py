@@ -288,7 +288,7 @@ def test_a_table_that_is_only_sliced_shows_no_samples():
 def test_ops_that_fell_back_stand_out():
     lowered = committed.snapshot("partly_delegated_manager")
     picture = drawn(lowered)
-    fallen = [texts[0] for texts in picture.cards.values() if "fell back" in texts]
+    fallen = [texts[0] for texts in picture.cards.values() if "not delegated" in texts]
     assert fallen == ["cumsum"]
     report = tgv.draw_graph(lowered, formats=["xlsx", "md"])
     ops = [row for row in sheets(report.files["xlsx"])["Ops"] if row["role"] == "compute"]
@@ -393,7 +393,7 @@ def test_a_fallback_gives_its_reason():
     graph = tgv.read(committed.snapshot("partly_delegated_manager"))
     ops = tuple(replace(op, fallback_reason="no kernel for it") for op in graph.ops)
     text, _, markdown = everywhere(replace(graph, ops=ops))
-    assert "fell back (no kernel for it)" in text
+    assert "not delegated (no kernel for it)" in text
     assert "| no kernel for it |" in markdown
 
 

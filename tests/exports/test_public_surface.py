@@ -28,12 +28,14 @@ SIGNATURES = {
 ADDED_ARGUMENTS = {
     tgv.draw_graph: "metric measurement title names weights",
     tgv.read: "names weights",
-    tgv.check: "inputs reference method names weights",
+    tgv.check: "inputs reference method names weights float16",
     tgv.diff: "inputs reference metric method",
     tgv.write_diff: "focus title",
     tgv.measure: "metric",
     DrawGraph: "names",
     tgv.verify: "path program batches weights method timeout ignore",
+    tgv.locate: "program lower batches method time_limit progress",
+    tgv.profile: "path batches names etdump method weights",
     tgv.blame: "program batches reference metric top method progress",
     tgv.suggest: (
         "model quantizer batches target_db metric target max_bytes allow lower time_limit progress"
@@ -49,9 +51,10 @@ FLAGS = {
     "measure": "--inputs --random --range --reference --json -o",
 }
 ADDED_FLAGS = {
-    "draw": "--title --names --weights",
-    "dump": "--memory --names --weights",
-    "check": "--inputs --random --reference --names --weights",
+    "draw": "--title --names --weights --etdump",
+    "dump": "--memory --names --weights --etdump",
+    "check": "--inputs --random --reference --names --weights --float16",
+    "run": "--names --weights",
     "diff": "--inputs --random --reference --metric --focus --title",
     "measure": "--metric",
     "verify": "--inputs --random --weights --json -o --ignore",
@@ -72,13 +75,13 @@ COLUMNS = {
 ADDED_COLUMNS = {
     "Activations": "stored_dtype dim_order",
     "Weights": "stored_dtype dim_order packed_bytes",
-    "Ops": "backend",
+    "Ops": "backend ms",
 }
 
 
 def test_exported_names():
     classes = "Difference Finding Graph Measurement Report TorchGraphvizError TorchGraphvizWarning"
-    classes += " Blame Plan Verification"
+    classes += " Blame Plan Verification Localization Timing"
     functions = {each.__name__ for each in SIGNATURES | ADDED_ARGUMENTS} - {"DrawGraph"}
     assert set(tgv.__all__) == {*classes.split(), *functions}
 

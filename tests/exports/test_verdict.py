@@ -74,7 +74,9 @@ def test_an_unchanged_model_is_the_same_and_retrained_weights_are_not():
         "b.weight",
         "in 64 of 64 values",
     )
-    assert tgv.diff(reference(), f.exported(retrained), inputs=(X,)).verdict.outcome == "worse"
+    for given, outcome in ((None, "unknown"), (reference(), "worse")):
+        difference = tgv.diff(reference(), f.exported(retrained), inputs=(X,), reference=given)
+        assert difference.verdict.outcome == outcome
 
 
 def logits(change):

@@ -55,7 +55,10 @@ def test_every_backend_has_the_programs_scales(name):
         for role in ("input", "weight"):
             wanted, found = theirs.operand(role).encoding, ours.operand(role).encoding
             assert found.summary.digest == wanted.summary.digest
-    assert tgv.verify(FILES / f"{name}.pte", program).passed
+    # A snapshot has no weights, so it can fail a file but never pass one.
+    result = tgv.verify(FILES / f"{name}.pte", program)
+    assert (result.outcome, result.findings) == ("inconclusive", ())
+    assert "Give the program itself" in result.doubts[-1]
 
 
 @pytest.mark.parametrize("name", ["tosa_cnn", "cortex_m_cnn"])

@@ -371,7 +371,7 @@ def the_file_tells_the_same(case, path):
     is_other = bool(aspects & {"added", "removed", "arguments", "inputs", "values", "scale"})
     if is_other != bool(
         errors(verdicts[0].findings)
-        & {"op-differs", "weight-differs", "scale-differs", "unset-state"}
+        & {"other-program", "op-differs", "weight-differs", "scale-differs", "unset-state"}
     ):
         yield f"diff lists {sorted(aspects)}, and verify gives {verdicts[0]}"
     yield from unaccounted(ledger_of(correspond(case.graph, tgv.read(path))))

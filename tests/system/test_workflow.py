@@ -58,8 +58,9 @@ def four_bits():
     return f.xnnpack(f.three_layers(), weight_qmin=-7, weight_qmax=7)
 
 
-def test_it_passes_actionlint():
-    subprocess.run(["actionlint", str(WORKFLOW)], check=True)
+def test_it_fits_githubs_schema():
+    checker = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "github-workflows"]
+    subprocess.run([*checker, str(WORKFLOW)], check=True)
 
 
 def test_it_installs_from_git_and_compares_with_a_snapshot(monkeypatch):

@@ -142,6 +142,14 @@ def arena_bytes(plan: MemoryPlan) -> Counter[str]:
     return totals
 
 
+def scratch_bytes(graph: Graph) -> Counter[str]:
+    """What delegates state that they need, by method. They run in turn, and so share it."""
+    most: Counter[str] = Counter()
+    for scope in graph.scopes:
+        most[scope.method] = max(most[scope.method], scope.scratch or 0)
+    return +most
+
+
 def with_live_bytes(plan: MemoryPlan) -> list[tuple[Slot, int]]:
     """Slots in the order they are first written, each with all the bytes that are then alive.
 

@@ -1,7 +1,7 @@
 """How much of a graph is quantized, and who runs it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -102,11 +102,22 @@ def is_quantized(tensor: Tensor) -> bool:
     return any(not encoding.is_off for encoding in tensor.encodings)
 
 
-def fallback_ops(graph: Graph) -> list[Op]:
-    """The ops outside every delegate, in a program that has one."""
+def fallback_ops(graph: Graph, ms: Mapping[str, float] = {}) -> list[Op]:
+    """The ops outside every delegate, in a program that has one. The most costly come first.
+
+    That goes by their time, where `ms` has it by id, and then by their MACs and their size.
+    """
     if not has_delegate(graph):
         return []
-    return [op for op in graph.ops if op.is_shown and not backend_of(op, graph)]
+
+    def cost(op: Op) -> tuple[float, int, bool, int]:
+        macs, written = macs_of(op, graph), sum(graph.tensor[id].nbytes or 0 for id in op.results)
+        # A size that varies leaves the MACs unknown, but they are more than none.
+        count = macs if isinstance(macs, int) else int(may_multiply(op))
+        return ms.get(op.id, 0), count, op.role == "compute" and op.precision != "integer", written
+
+    outside = (op for op in graph.ops if op.is_shown and not backend_of(op, graph))
+    return sorted(outside, key=cost, reverse=True)
 
 
 def ops_by_backend(graph: Graph) -> dict[str | None, Counter[str]]:

@@ -13,6 +13,7 @@ import numpy as np
 from torchgraphviz.checks import (
     accumulators,
     backends,
+    costs,
     measured,
     ops,
     parameters,
@@ -42,6 +43,8 @@ RULES: Mapping[str, Rule] = {
     "uncalibrated": parameters.uncalibrated,
     "training-mode": ops.training_mode,
     "stranded-quantize": ops.stranded_quantize,
+    "slow-fallback": costs.slow_fallback,
+    "large-arena": costs.large_arena,
     "left-in-float": ops.left_in_float,
     "range-blown": ranges.range_blown,
     "concat-drowned": ranges.concat_drowned,

@@ -214,7 +214,7 @@ def _portable_conversions(context: Context) -> Iterator[tuple[str, Op]]:
             continue
         is_lowered = is_partitioned or graph.stage != "program"
         if is_lowered and op.target.startswith("quantized_decomposed.") and op.results:
-            yield context.shown_source(op.results[0]), op
+            yield context.graph.shown_source(op.results[0]), op
 
 
 @for_each(_portable_conversions)
@@ -306,7 +306,7 @@ def miswired(context: Context) -> Iterator[Answer]:
         found = op.results and (op.miswiring or _in_file(op, context.graph))
         if found and found.place != "surplus":
             fault = None if found.place == "unread blob" else _fault(found, op)
-            yield Answer(context.shown_source(op.results[0]), fault)
+            yield Answer(context.graph.shown_source(op.results[0]), fault)
 
 
 def _state_in_a_delegate(context: Context) -> Iterator[Answer]:
@@ -314,7 +314,7 @@ def _state_in_a_delegate(context: Context) -> Iterator[Answer]:
     fault = Fault("error", seen, "The runtime refuses that; keep the update out of the delegate.")
     for op in context.graph.ops:
         if op.results and op.miswiring and op.miswiring.place == "surplus":
-            yield Answer(context.shown_source(op.results[0]), fault)
+            yield Answer(context.graph.shown_source(op.results[0]), fault)
 
 
 def _in_file(op: Op, graph: Graph) -> Miswiring | None:

@@ -78,13 +78,6 @@ class Context:
             return None
         return seen.observed_min, seen.observed_max
 
-    def shown_source(self, id: str) -> str:
-        """The tensor itself, or the one that it stands for if it is part of a Q or DQ."""
-        graph = self.graph
-        while graph.tensor[id].is_folded and (op := graph.producer(id)) and op.references():
-            id = op.references()[0][1]
-        return id
-
     def has_values(self, tensor: Tensor) -> bool:
         """Lets a rule go on without a tensor's values.
 

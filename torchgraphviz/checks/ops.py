@@ -57,7 +57,7 @@ def stranded_quantize(context: Context) -> Iterator[Answer]:
         scope = graph.scope[op.scope]
         if op.family not in CONVERSIONS or scope.backend or scope.method not in lowered:
             continue
-        source = context.shown_source(op.results[0])
+        source = context.graph.shown_source(op.results[0])
         makers = [graph.producer(id) for _, id in op.references()]
         if any(maker and maker.family == "choose_scales" for maker in makers):
             if not _is_for_a_cache(source, graph):
@@ -201,5 +201,5 @@ def _islands(context: Context) -> Iterator[Answer]:
         others = f", as in {counted(len(firsts) - 1, 'other place')}" if len(firsts) > 1 else ""
         ops = counted(sum(count for _, count in counts), "float op")
         seen = f"{ops} between quantized ones ({named}){others}"
-        advice = "Each crossing takes time; quantize them if the backend can."
+        advice = "Quantize them if the backend can, and if `profile` shows that they take time."
         yield Answer(firsts[0].results[0], Fault("info", seen, advice))

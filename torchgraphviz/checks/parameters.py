@@ -173,7 +173,7 @@ def _integer_input(context: Context) -> Iterator[Answer]:
             "It takes floats only, so the program fails or loses them; keep the quantizer from "
             "annotating integer tensors.",
         )
-        yield Answer(context.shown_source(source.id), fault)
+        yield Answer(context.graph.shown_source(source.id), fault)
 
 
 def uncalibrated(context: Context) -> Iterator[Answer]:
@@ -260,7 +260,7 @@ def dequantize_overflow(context: Context) -> Iterator[Answer]:
         ):
             continue
         tensor, highest = (
-            graph.tensor[context.shown_source(op.results[0])],
+            graph.tensor[context.graph.shown_source(op.results[0])],
             op.arguments.get("quant_max"),
         )
         casts_first = any(place.per in ("tensor", "block") for place in op.spec.scales)

@@ -1,5 +1,6 @@
 """The commands that show one model: `draw` and `dump`."""
 
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -10,13 +11,13 @@ from torchgraphviz.analysis.cost import (
     Cost,
     arena_bytes,
     bytes_by_kind,
-    has_delegate,
     module_costs,
     op_costs,
+    scratch_bytes,
     total_cost,
     with_live_bytes,
 )
-from torchgraphviz.api import VIEWS, draw_graph
+from torchgraphviz.api import DEFAULT_FORMATS, VIEWS, draw_graph
 from torchgraphviz.cli.options import names_option, size_options, weights_option
 from torchgraphviz.cli.streams import progress, show_finding
 from torchgraphviz.errors import OptionError
@@ -25,11 +26,15 @@ from torchgraphviz.ir.graph import aligned, listing
 from torchgraphviz.ir.text import counted, printable, type_text
 from torchgraphviz.loading import read
 from torchgraphviz.view.focus import select
+from torchgraphviz.write.files import output_paths, refuse_overwriting
 from torchgraphviz.write.formats import FORMATS
 
 _MOST_FINDINGS = 20
 _COST_COLUMNS = ("MACs", "parameter bytes")
 _MEMORY_COLUMNS = ("id", "name", "graph", "arena", "address", "bytes", "first", "last", "type")
+_etdump_option = click.option(
+    "--etdump", metavar="FILE", help="For a .pte, show the times that a runner has traced."
+)
 
 
 @click.command("draw")
@@ -62,6 +67,7 @@ _MEMORY_COLUMNS = ("id", "name", "graph", "arena", "address", "bytes", "first", 
 @size_options
 @names_option
 @weights_option
+@_etdump_option
 @click.option(
     "--channels",
     type=click.Choice(["auto", "all"]),
@@ -79,7 +85,9 @@ _MEMORY_COLUMNS = ("id", "name", "graph", "arena", "address", "bytes", "first", 
     help="How long one Graphviz layout may take.",
 )
 @click.option("--title", help="The heading of every file, in place of the model's name.")
-def draw_command(model: str, output: str, formats: tuple[str, ...], **options: Any) -> None:
+def draw_command(
+    model: str, output: str, formats: tuple[str, ...], etdump: str | None, **options: Any
+) -> None:
     """Write a diagram and a workbook of scales.
 
     \b
@@ -90,7 +98,16 @@ def draw_command(model: str, output: str, formats: tuple[str, ...], **options: A
       torchgraphviz draw model.pt2 --shape x=4,3,224,224 --view full
     """
     with progress(f"Drawing {model}"):
-        report = draw_graph(model, output, formats=",".join(formats) or None, **options)
+        source: object = model
+        chosen = ",".join(formats) or None
+        if etdump:
+            from torchgraphviz.profiling import profile
+
+            paths = output_paths(output, chosen, FORMATS, DEFAULT_FORMATS).values()
+            refuse_overwriting(paths, [model, etdump, options["names"], *options["weights"]])
+            source = read(model, names=options.pop("names"), weights=options.pop("weights"))
+            options["measurement"] = profile(source, etdump=etdump)
+        report = draw_graph(source, output, formats=chosen, **options)
     click.echo(printable(f"{report.graph.name}: {report.headline}"))
     for finding in report.findings[:_MOST_FINDINGS]:
         show_finding(finding)
@@ -109,6 +126,7 @@ def draw_command(model: str, output: str, formats: tuple[str, ...], **options: A
 @click.option("--memory", is_flag=True, help="List a .pte's memory plan and its size instead.")
 @names_option
 @weights_option
+@_etdump_option
 @size_options
 def dump_command(
     model: str,
@@ -117,6 +135,7 @@ def dump_command(
     memory: bool,
     names: str | None,
     weights: tuple[str, ...],
+    etdump: str | None,
     sizes: Sizes,
 ) -> None:
     """List the ops, with their ids, shapes and encodings.
@@ -128,13 +147,22 @@ def dump_command(
       torchgraphviz dump model.pt2 --cost --set x_dim0=4
       torchgraphviz dump model.pte --memory --names model.etrecord
     """
-    if cost and memory:
-        raise OptionError("--cost and --memory give different tables. Ask for one at a time.")
+    if cost + memory + bool(etdump) > 1:
+        raise OptionError(
+            "--cost, --memory and --etdump give different tables. Ask for one at a time."
+        )
     with progress(f"Reading {model}"):
         graph = read(model, sizes=sizes, names=names, weights=weights)
     shown = {*graph.op, *graph.tensor} if focus is None else select(graph, focus)
     if memory:
         click.echo(_memory_text(graph, shown))
+        return
+    if etdump:
+        from torchgraphviz.profiling import profile
+
+        timing = profile(graph, etdump=etdump)
+        ops = tuple(op for op in timing.ops if not shown.isdisjoint((op.id, *op.inner)))
+        click.echo(replace(timing, ops=ops).text())
         return
     rows = listing(graph, shown)
     click.echo(_with_costs(rows, graph, shown) if cost else aligned(rows))
@@ -185,7 +213,12 @@ def _memory_text(graph: Graph, shown: set[str]) -> str:
             f"{method} needs {size:,} bytes in {arenas}. "
             f"At most {peak:,} are alive, at instruction {position:,}."
         )
-    if has_delegate(graph):
+        if scratch := scratch_bytes(graph)[method]:
+            lines[-1] = (
+                f"{method} needs {size + scratch:,} bytes: {scratch:,} of scratch that a delegate "
+                f"states, and {size:,} in {arenas}, of which at most {peak:,} are alive."
+            )
+    if any(scope.kind == "delegate" and scope.scratch is None for scope in graph.scopes):
         lines.append(f"{NOT_PLANNED}: its inner tensors and packed weights come on top.")
     for file in dict.fromkeys(part.file for part in graph.parts):
         kinds = bytes_by_kind(part for part in graph.parts if part.file == file)

@@ -14,6 +14,7 @@ from torchgraphviz.cli.options import (
     input_options,
     json_fields,
     json_text,
+    load,
     load_model,
     report_options,
     require_one_source,
@@ -143,11 +144,14 @@ def blame_command(
     """
     require_one_source(files, is_random, ranges)
     require_report_options(count, is_random, output, formats, [path, reference], files)
-    model = load_model(path, method, sizes)
+    source = load(path)
     from torchgraphviz.run.blaming import BlameSearch
+    from torchgraphviz.run.model import Model
     from torchgraphviz.run.reference import open_reference
 
     with progress("Preparing"):
+        model = Model(source, method)
+        model.signature.sizes = sizes
         search = BlameSearch(model, open_reference(reference, model), metric, top, progress=None)
     try:
         search.run(batches_for(model, files, count, seed, ranges))

@@ -15,14 +15,16 @@ from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.api import DEFAULT_FORMATS, write_report
 from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
+from torchgraphviz.loading import DataFiles
 from torchgraphviz.readers.files import with_listed_files
 from torchgraphviz.results.measurement import METRICS
-from torchgraphviz.run import BatchSource, require_torch
+from torchgraphviz.run import BatchSource, open_runnable, require_torch
 from torchgraphviz.write.files import output_paths, refuse_overwriting
 from torchgraphviz.write.formats import FORMATS
 
 if TYPE_CHECKING:
-    from torchgraphviz.run.model import LiveProgram, Model
+    from torchgraphviz.run.file_model import Runnable
+    from torchgraphviz.run.model import LiveProgram
     from torchgraphviz.run.signature import Inputs
 
 _NUMBER = "[0-9]{1,19}"
@@ -177,7 +179,7 @@ def require_report_options(
         raise OptionError("--formats is for the files that -o writes. Give -o STEM as well.")
 
 
-def write_files(model: "Model", output: str, formats: str | None, **shown: Any) -> None:
+def write_files(model: "Runnable", output: str, formats: str | None, **shown: Any) -> None:
     with progress("Drawing"):
         report = write_report(
             bind_sizes(model.graph, model.signature.sizes), output, formats, **shown
@@ -203,17 +205,15 @@ def load(path: str) -> "LiveProgram":
         return open_program(path)
 
 
-def load_model(path: str, method: str | None, sizes: Sizes) -> "Model":
-    source = load(path)
-    from torchgraphviz.run.model import Model
-
-    model = Model(source, method)
+def load_model(path: str, method: str | None, sizes: Sizes, weights: DataFiles = ()) -> "Runnable":
+    with progress(f"Loading {path}"):
+        model = open_runnable(path, method, weights)
     model.signature.sizes = sizes
     return model
 
 
 def batches_for(
-    model: "Model", files: Sequence[Path], count: int | None, seed: int, ranges: Ranges
+    model: "Runnable", files: Sequence[Path], count: int | None, seed: int, ranges: Ranges
 ) -> Iterable["Inputs"]:
     """The batches in the files, read as they are needed, or else random ones."""
     from torchgraphviz.run.arrays import batches_in
@@ -248,7 +248,7 @@ def batch_sources(
     """What `verify` and `diff` take as inputs. They open the model themselves."""
     require_one_source([path for paths in by_method.values() for path in paths], is_random, ranges)
 
-    def make(files: Sequence[Path], model: "Model") -> object:
+    def make(files: Sequence[Path], model: "Runnable") -> object:
         model.signature.sizes = sizes
         return batches_for(model, files, None, seed, ranges)
 
@@ -270,6 +270,7 @@ def json_fields(result: Any) -> dict[str, Any]:
                 is_sqnr = name.endswith("_db") or (name == "value" and found["name"] == "sqnr")
                 found[name] = math.copysign(JSON_INFINITY, value) if is_sqnr else str(value)
         found.pop("float16_faults", None)  # `check` reports them, as findings.
+        found.pop("is_of_a_file", None)
         return found
 
     return asdict(result, dict_factory=finite)

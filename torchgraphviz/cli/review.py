@@ -105,7 +105,7 @@ def check_command(
     measurement = None
     if files or is_random or reference or method or ranges or float16:
         require_one_source(files, is_random, ranges)
-        opened = load_model(model, method, sizes)
+        opened, weights = load_model(model, method, sizes, weights), ()
         batches = batches_for(opened, files, None, seed, ranges)
         source = opened.graph
         (measurement,) = measure_each([opened], batches, reference=reference, float16=float16)

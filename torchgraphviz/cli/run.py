@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
+from torchgraphviz import profiling
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.cli.options import (
     TRUST,
@@ -15,8 +16,10 @@ from torchgraphviz.cli.options import (
     input_options,
     load,
     load_model,
+    names_option,
     require_one_source,
     size_options,
+    weights_option,
 )
 from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
@@ -27,10 +30,11 @@ from torchgraphviz.readers.files import with_listed_files
 from torchgraphviz.write.files import refuse_overwriting, replacing
 
 if TYPE_CHECKING:
+    from torchgraphviz.run.file_model import Runnable
     from torchgraphviz.run.inspecting import Expectation
-    from torchgraphviz.run.model import Model
 
 _SHOWN_VALUES = 6
+_SLOWEST_PRINTED = 20
 _TOLERANCE = click.FloatRange(0)
 
 
@@ -58,6 +62,8 @@ _TOLERANCE = click.FloatRange(0)
     help="Absolute tolerance of --expect; by default one step of a quantized tensor, else 1e-5.",
 )
 @click.option("--profile", is_flag=True, help="Add the time per op and per module.")
+@names_option
+@weights_option
 def run_command(
     path: str,
     files: list[Path],
@@ -72,6 +78,8 @@ def run_command(
     rtol: float,
     atol: float | None,
     profile: bool,
+    names: str | None,
+    weights: tuple[str, ...],
 ) -> None:
     """Run the model, and print or save its outputs and any other tensors.
 
@@ -80,11 +88,13 @@ def run_command(
       torchgraphviz run model.pt2 --inputs x.npz --node %42 -o values.npz
       torchgraphviz run model.pt2 --inputs x.npz --expect device.npz
       torchgraphviz run model.pt2 --random --range image=0..1 --profile
+      torchgraphviz run model.pte --inputs x.npz --profile --names model.pt2
     """
     require_one_source(files, is_random, ranges)
-    refuse_overwriting([output], [path, *with_listed_files([*files, expect])])
-    model = load_model(path, method, sizes)
+    refuse_overwriting([output], [path, names, *weights, *with_listed_files([*files, expect])])
+    model = load_model(path, method, sizes, weights)
     from torchgraphviz.run import arrays, inspecting
+    from torchgraphviz.run.model import Model
 
     if output:
         arrays.require_writable(output)
@@ -110,7 +120,14 @@ def run_command(
         arrays.write_arrays(output, {key: values.get(id) for key, id in named.items()} | outputs)
     if profile:
         with progress("Timing"):
-            text = inspecting.profile_text(model, inputs)
+            if isinstance(model, Model):
+                text = inspecting.profile_text(model, inputs)
+            else:
+                values_in_order = tuple(inputs.values())
+                timing = profiling.profile(
+                    model.graph, values_in_order, names=names, method=model.method
+                )
+                text = timing.text(_SLOWEST_PRINTED)
         click.echo(f"\n{text}")
     if expect:
         found = (outputs[e.output] if e.output else values.get(e.id or "") for e in expected)
@@ -139,7 +156,7 @@ def _described(value: Any) -> list[str]:
 
 
 def _comparison(
-    model: "Model", expected: list["Expectation"], verdicts: list[str | None]
+    model: "Runnable", expected: list["Expectation"], verdicts: list[str | None]
 ) -> list[str]:
     names = [model.described(each.id) if each.id else each.key for each in expected]
     departing = [place for place, verdict in enumerate(verdicts) if verdict]

@@ -218,9 +218,10 @@ def verdict_of(
         )
     metrics = tuple(MetricChange(before.get(key), after.get(key)) for key in after | before)
     baseline = "the reference" if known.has_reference else "each program with quantization off"
+    basis = f"{known.data_text}, against {baseline}" if metrics else known.data_text
     return Verdict(
         metrics=metrics,
-        basis=f"{known.data_text}, against {baseline}",
+        basis=basis,
         chosen=known.score.name if known.score and is_chosen else None,
         obstacle=_obstacle(difference, old, new, sameness_db) or _lack_of_numbers(metrics),
     )
@@ -238,7 +239,9 @@ def _obstacle(
 ) -> str:
     if old is None or new is None:
         side = "old" if old is None else "new"
-        return f"The {side} program cannot be run. For a verdict, give its .pt2 file."
+        return f"The {side} program cannot be run. For a verdict, give its .pt2 or .pte file."
+    if (old.is_of_a_file or new.is_of_a_file) and not new.has_reference:
+        return "To judge the output of a quantized .pte, give the float model as the reference."
     recoded = [difference.new.tensor[c.new_id] for c in difference.changed if any(c.encodings)]
     is_partial = not new.has_reference and (old.weights_not_measured or new.weights_not_measured)
     weights = [each for each in recoded if each.is_weight and is_partial]

@@ -79,6 +79,8 @@ class Instruction:
     fixed_bytes: int
     bounded_bytes: int
     """For those whose size varies, at its largest."""
+    op: str = ""
+    """The id of the portable op, or of the call."""
 
 
 @dataclass(frozen=True)
@@ -197,6 +199,12 @@ class Graph:
 
     def producer(self, tensor_id: str) -> Op | None:
         return self.op.get(tensor_id.partition(".")[0])
+
+    def shown_source(self, id: str) -> str:
+        """The tensor itself, or the one that it stands for if it is part of a Q or DQ."""
+        while self.tensor[id].is_folded and (op := self.producer(id)) and op.references():
+            id = op.references()[0][1]
+        return id
 
     def find_id(self, key: str | int) -> str:
         """The id for `42`, `%42`, `%42.1`, a node's name or a tensor's name."""

@@ -12,6 +12,7 @@ from torchgraphviz.ir.text import bytes_text, counted, listed
 from torchgraphviz.results import BRIEF, Printed, Section
 from torchgraphviz.results.measurement import OutputMetric
 from torchgraphviz.results.scale_shift import ScaleShift, distance, ratio_text
+from torchgraphviz.results.timing import Latency
 
 Outcome = Literal["better", "worse", "same", "mixed", "unknown"]
 _WORDS = {"better": "Better", "worse": "Worse", "same": "About the same", "unknown": "Not judged"}
@@ -78,6 +79,8 @@ class Verdict:
     """Why the two sides cannot be judged against each other, if they cannot."""
     methods: tuple[str, ...] = ()
     """Those that were run, if there are several. Each output's name then starts with one."""
+    latencies: tuple[Latency, ...] = ()
+    """For two .pte files, that of each method."""
 
     @property
     def outcome(self) -> Outcome:
@@ -121,6 +124,11 @@ class Verdict:
             best = moved_most.setdefault(each.known.name, each)
             moved_most[each.known.name] = each if abs(each.gain) > abs(best.gain) else best
         return [f"{self.label(each)} {' → '.join(each.texts)}" for each in moved_most.values()]
+
+    @property
+    def latency_texts(self) -> list[str]:
+        named = zip(self.methods or [""], self.latencies, strict=False)
+        return [f"{method} {latency}".strip() for method, latency in named]
 
     @property
     def notes(self) -> list[str]:
@@ -276,8 +284,9 @@ class Difference(Printed):
             (fixed["warning"], "warning", " fixed"),
         )
         if self.verdict:
-            return [*self.verdict.figures, *filter(None, [self.size_text]), *serious]
-        is_resized = None not in self.packed_bytes and self.packed_bytes[0] != self.packed_bytes[1]
+            costs = filter(None, [self.size_text, *self.verdict.latency_texts])
+            return [*self.verdict.figures, *costs, *serious]
+        is_resized = None not in self.sizes and self.sizes[1] != self.sizes[2]
         minor = _counts(
             (new["info"], "new info finding", ""), (fixed["info"], "info finding", " fixed")
         )
@@ -288,12 +297,18 @@ class Difference(Printed):
         return [*serious, *size, *self._change_counts(), *minor]
 
     @property
+    def sizes(self) -> tuple[str, int | None, int | None]:
+        """What is compared, and its old and new bytes. For two .pte files, that is all of them."""
+        old, new = (sum(part.bytes for part in graph.parts) for graph in (self.old, self.new))
+        return ("file size", old, new) if old and new else ("packed size", *self.packed_bytes)
+
+    @property
     def size_text(self) -> str:
         """Such as `packed size 11.7 MB → 6.2 MB (-47%)`; empty if neither size is known."""
-        old, new = self.packed_bytes
+        label, old, new = self.sizes
         before, after = ("?" if size is None else bytes_text(size) for size in (old, new))
         if old == new:
-            return f"packed size {before}, unchanged" if old else ""
+            return f"{label} {before}, unchanged" if old else ""
         share = ""
         if old and new and abs(new / old - 1) < 0.001:
             share = f" ({'+' if new > old else '-'}{bytes_text(abs(new - old))})"
@@ -301,7 +316,7 @@ class Difference(Printed):
             share = (
                 f" (×{new / old:.1f})" if new > 1.9 * old else f" ({100 * (new / old - 1):+.2g}%)"
             )
-        return f"packed size {before} → {after}{share}"
+        return f"{label} {before} → {after}{share}"
 
     def _change_counts(self) -> list[str]:
         found = Counter((change.section, change.aspect) for change in self.changed)

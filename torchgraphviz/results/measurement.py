@@ -110,6 +110,8 @@ class Measurement(Printed):
     method: str = "forward"
     float16_faults: tuple[Float16Fault, ...] = ()
     """Looked for in a half program, or where that was asked for."""
+    is_of_a_file: bool = False
+    """ExecuTorch's runtime has run a .pte, of which only the outputs are measured."""
 
     @property
     def score(self) -> OutputMetric | None:
@@ -131,6 +133,9 @@ class Measurement(Printed):
 
     def contents(self, most: int | None) -> Iterator[Section]:
         head = f"{counted(len(self.tensors), 'quantized tensor')}, on {self.data_text}."
+        if self.is_of_a_file:
+            head = f"The outputs of ExecuTorch's runtime on this computer, on {self.data_text}."
+            head += "" if self.has_reference else " For their error, give the float reference."
         if self.is_random:
             head += " Real data may give very different figures."
         yield Section([head])

@@ -5,8 +5,10 @@ quantization decisions off or changes them. Measuring and blaming are built on t
 Importing this package does not import torch; calling into it does.
 """
 
+import contextlib
 import importlib.util
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -15,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
+from torchgraphviz.loading import DataFiles, data_paths, read
+from torchgraphviz.readers.files import ONLY_FOR_PTE
 from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement, Metric
@@ -22,7 +26,7 @@ from torchgraphviz.results.measurement import Measurement, Metric
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from torchgraphviz.run.model import Model
+    from torchgraphviz.run.file_model import Runnable
 
 __all__ = ["blame", "extract", "locate", "measure", "measure_each"]
 
@@ -58,7 +62,7 @@ def measure(
 
     Args:
         program: An ExportedProgram, a GraphModule, a program manager or the path of a `.pt2`
-            file. Loading a file trusts it.
+            or a `.pte`, of which only the outputs are measured. Loading a file trusts it.
         batches: A tuple of arguments, a dict of them, or an iterable of either.
         reference: The float program or `nn.Module`. It adds accumulated errors.
         metric: `sqnr` (the default), `kl`, `top1`, or a function
@@ -86,11 +90,10 @@ def measure_each(
     require_torch()
     from torchgraphviz.run.isolation import plain_torch
     from torchgraphviz.run.measuring import measure_models
-    from torchgraphviz.run.model import open_model
     from torchgraphviz.run.reference import open_reference
 
     with plain_torch():
-        models = [open_model(program, method) for program in programs]
+        models = [open_runnable(program, method) for program in programs]
         float_model = open_reference(reference, models[0])
         return measure_models(models, batches, float_model, metric, progress, float16).measurements
 
@@ -108,7 +111,7 @@ def blame(
     """Rank the quantized activations and weights by what each does to the output, and say why.
 
     Args:
-        program: As for `measure`.
+        program: As for `measure`, but not a `.pte`.
         batches: As for `measure`.
         reference: The float program or `nn.Module`. It supplies the float weights that the
             program has lost, and shows whether the two differ even without quantization.
@@ -153,11 +156,13 @@ def locate(
         raise OptionError("lower must be a function that takes an ExportedProgram and lowers it.")
     if time_limit is not None and not (isinstance(time_limit, Real) and time_limit > 0):
         raise OptionError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
-    model = open_to_run(program, method)
+    require_torch()
     from torchgraphviz.run.isolation import plain_torch
     from torchgraphviz.run.locating import Locator
+    from torchgraphviz.run.model import open_model
 
     with plain_torch():
+        model = open_model(program, method)
         return Locator(model, lower, batches, time_limit or math.inf, progress).run()
 
 
@@ -172,11 +177,11 @@ def require_torch() -> None:
 class BatchSource:
     """Batches that can only be read or drawn once the model is open, as a command's are."""
 
-    make: Callable[["Model"], object]
+    make: Callable[["Runnable"], object]
     suits_every_method: bool = False
 
 
-def batches_of(given: object, model: "Model") -> object:
+def batches_of(given: object, model: "Runnable") -> object:
     return given.make(model) if isinstance(given, BatchSource) else given
 
 
@@ -200,11 +205,26 @@ def batches_by_method(
     return dict(batches)
 
 
-def open_to_run(program: object, method: str | None) -> "Model":
+def open_runnable(program: object, method: str | None, weights: DataFiles = ()) -> "Runnable":
     """`read` and `measure` both take the result, so that the program is read only once."""
     require_torch()
+    from torchgraphviz.run.file_model import FileModel
     from torchgraphviz.run.isolation import plain_torch
     from torchgraphviz.run.model import open_model
 
+    if isinstance(program, FileModel):
+        return program
+    if is_pte(program):
+        return FileModel(read(program, weights=weights), method)
+    if data_paths(weights):
+        raise OptionError(ONLY_FOR_PTE)
     with plain_torch():
         return open_model(program, method)
+
+
+def is_pte(program: object) -> bool:
+    """Whether it is the path of a .pte, or a graph that was read from one."""
+    if isinstance(program, str | os.PathLike):
+        with contextlib.suppress(OSError), open(program, "rb") as file:
+            return file.read(8)[4:6] == b"ET"
+    return isinstance(program, Graph) and bool(program.files)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_structure, tree_unflatten
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Size, Tensor
+from torchgraphviz.run.file_model import Runnable
 from torchgraphviz.run.flattening import ID
 from torchgraphviz.run.isolation import export_quietly, first_line, snapshot
 from torchgraphviz.run.model import LiveProgram, Model
@@ -171,7 +172,7 @@ def export_graph(
     return export(use_names=False)
 
 
-def dynamic_axes(model: Model, tensor: Tensor, use_names: bool) -> Iterator[tuple[int, Any]]:
+def dynamic_axes(model: Runnable, tensor: Tensor, use_names: bool) -> Iterator[tuple[int, Any]]:
     symbols = {s.name: s for s in model.graph.symbols if not s.is_data_dependent}
     for axis, size in enumerate(tensor.shape or ()):
         if isinstance(size, str) and (symbol := symbols.get(size)):

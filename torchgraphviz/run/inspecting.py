@@ -17,6 +17,7 @@ from torchgraphviz.ir.op import enclosing_paths
 from torchgraphviz.ir.text import shape_text
 from torchgraphviz.run.arrays import as_array, by_position, is_raw, raw_values, read_arrays
 from torchgraphviz.run.execution import CONTROL_FLOW, Visitor
+from torchgraphviz.run.file_model import FileModel, Runnable
 from torchgraphviz.run.grids import as_tensor, grid_of
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model
@@ -28,14 +29,16 @@ RUNS = 5
 _CONVERSIONS = "(quantize, dequantize and their scales)"
 
 
-def output_names(model: Model) -> list[str]:
+def output_names(model: Runnable) -> list[str]:
     return [output.name.replace("output ", "output_") for output in model.outputs]
 
 
-def named_ids(model: Model, keys: Sequence[str]) -> dict[str, str]:
+def named_ids(model: Runnable, keys: Sequence[str]) -> dict[str, str]:
     """A tensor's id for each name that it goes by: the key as given, if that means one tensor."""
     found = {}
     for key in keys:
+        if isinstance(model, FileModel):
+            raise OptionError("A .pte gives only its outputs. For other tensors, run its .pt2.")
         if key == "all":
             tensors = (
                 model.graph.tensor[id]
@@ -56,7 +59,7 @@ def named_ids(model: Model, keys: Sequence[str]) -> dict[str, str]:
 
 
 def run_keeping(
-    model: Model, inputs: Inputs, ids: Collection[str]
+    model: Runnable, inputs: Inputs, ids: Collection[str]
 ) -> tuple[Inputs, dict[str, Any]]:
     """The outputs by name, and the values by id. A branch that does not run gives none."""
     values: dict[str, list[Any]] = {}
@@ -85,7 +88,7 @@ class Expectation:
     values: Array
 
 
-def expectations(path: Path, model: Model) -> list[Expectation]:
+def expectations(path: Path, model: Runnable) -> list[Expectation]:
     """In graph order."""
     outputs = dict(zip(output_names(model), model.outputs, strict=True))
     found = []
@@ -108,7 +111,7 @@ def expectations(path: Path, model: Model) -> list[Expectation]:
     return sorted(found, key=lambda each: id_order(each.id) if each.id else (math.inf,))
 
 
-def _typed(values: Array, id: str | None, path: Path, model: Model) -> Array:
+def _typed(values: Array, id: str | None, path: Path, model: Runnable) -> Array:
     if not is_raw(path) or id is None:
         return values
     try:
@@ -121,7 +124,7 @@ def _typed(values: Array, id: str | None, path: Path, model: Model) -> Array:
 
 
 def departure(
-    expected: Expectation, value: Any, model: Model, rtol: float, atol: float | None
+    expected: Expectation, value: Any, model: Runnable, rtol: float, atol: float | None
 ) -> str | None:
     """How the value departs from what was expected, if it does."""
     if value is None:
@@ -157,7 +160,7 @@ def departure(
     return min(verdicts)[1]
 
 
-def _encodings(expected: Expectation, model: Model) -> tuple[Encoding, ...]:
+def _encodings(expected: Expectation, model: Runnable) -> tuple[Encoding, ...]:
     if expected.output is None:
         return model.graph.tensor[expected.id or ""].encodings
     operand = model.outputs[output_names(model).index(expected.output)].operand

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchgraphviz.ir import Tensor, id_order
+from torchgraphviz.checks.context import opaque_results
+from torchgraphviz.errors import OptionError
+from torchgraphviz.ir import Graph, Tensor, id_order
 from torchgraphviz.ir.sharing import maskable
 from torchgraphviz.results.measurement import Measurement, Metric, TensorError
 from torchgraphviz.run.closeness import closeness_of
 from torchgraphviz.run.editing import EditableModel, Rounded
+from torchgraphviz.run.file_model import FileModel, Runnable
 from torchgraphviz.run.float16 import Float16Watcher, is_half
 from torchgraphviz.run.grids import as_tensor, grid_of
 from torchgraphviz.run.inspecting import keeping
@@ -31,12 +34,13 @@ class Measured(NamedTuple):
     measurements: list[Measurement]
     sameness_db: float | None
     """How close two models' outputs are with quantization off, in the worst batch, if known."""
+    last_batch: Inputs
 
 
 def measure_models(
-    models: Sequence[Model],
+    models: Sequence[Runnable],
     batches: object,
-    reference: Model | None,
+    reference: Runnable | None,
     metric: Metric | None,
     progress: bool | None,
     float16: bool = False,
@@ -44,7 +48,18 @@ def measure_models(
     """The batches are read once, and the reference runs once on each."""
     # Unless the reference is a third model, it must be asked whether the two are one function.
     runs_unquantized = reference is None or reference in models
-    meters = [_Meter(model, reference, metric, float16, runs_unquantized) for model in models]
+    original = next((each for each in (reference, *models) if isinstance(each, Model)), None)
+    meters: list[_Meter | _FileMeter] = []
+    for model in models:
+        if isinstance(model, Model):
+            assert not isinstance(reference, FileModel)
+            meters.append(_Meter(model, reference, metric, float16, runs_unquantized))
+        elif float16:
+            raise OptionError("float16 needs every op's values. Check the program, not its .pte.")
+        else:
+            if original:
+                model.take_names_from(original)
+            meters.append(_FileMeter(model, reference is not None, metric))
     wanted = {id for meter in meters for id in meter.counterparts.values()}
     renamers = [paired_inputs(models[0], model, "another model") for model in models]
     to_reference = paired_inputs(models[0], reference or models[0], "the reference")
@@ -66,7 +81,7 @@ def measure_models(
                 sameness = score if sameness is None else min(sameness, score)
             bar.update()
     is_random = isinstance(batches, RandomBatches)
-    return Measured([meter.result(is_random) for meter in meters], sameness)
+    return Measured([meter.result(is_random) for meter in meters], sameness, inputs)
 
 
 def _sameness_db(first: Sequence[Any], second: Sequence[Any]) -> float:
@@ -84,6 +99,38 @@ def _sameness_db(first: Sequence[Any], second: Sequence[Any]) -> float:
             is_slight = (closeness.agreement or 0) > _NEARLY_ALL
             scores.append(math.inf if is_slight else closeness.score)
     return min(scores, default=math.inf)
+
+
+class _FileMeter:
+    """A .pte cannot be run with quantization off, so only a reference gives it an error."""
+
+    def __init__(self, model: FileModel, has_reference: bool, metric: Metric | None) -> None:
+        self._model, self._has_reference, self._batches = model, has_reference, 0
+        self._state, self._outputs = model.fresh_state(), OutputComparison(model, metric)
+        self.counterparts: dict[str, str] = {}
+
+    def add(self, inputs: Inputs, expected: list[Any] | None, _: object) -> list[Any] | None:
+        outputs = self._model.run(inputs, state=self._state)
+        if expected is not None:
+            self._outputs.add(outputs, expected)
+        self._batches += 1
+        return outputs if is_unquantized(self._model.graph) else None
+
+    def result(self, is_random: bool) -> Measurement:
+        return Measurement(
+            tensors=(),
+            batches=self._batches,
+            is_random=is_random,
+            outputs=self._outputs.errors(),
+            metrics=self._outputs.metrics() if self._has_reference else (),
+            has_reference=self._has_reference,
+            method=self._model.method,
+            is_of_a_file=True,
+        )
+
+
+def is_unquantized(graph: Graph) -> bool:
+    return not any(tensor.encodings for tensor in graph.tensors) and not opaque_results(graph)
 
 
 class _Meter:
@@ -150,11 +197,6 @@ class _Meter:
         rows.sort(key=_worst_first)
         with_total = {row.id for row in rows if row.total_sqnr_db is not None}
         blank = {row.id for row in rows if row.local_sqnr_db is None}
-        outputs = [
-            TensorError(out.operand.tensor, out.name, "", None, ratio.decibels)
-            for out, ratio in zip(self._model.outputs, self._outputs.ratios, strict=True)
-            if out.operand and ratio.count and self._has_reference
-        ]
         return Measurement(
             tensors=tuple(rows),
             batches=self._batches,
@@ -162,7 +204,7 @@ class _Meter:
                 t.id for t in self._tensors if self._has_reference and t.id not in with_total
             ),
             is_random=is_random,
-            outputs=tuple(outputs),
+            outputs=self._outputs.errors() if self._has_reference else (),
             metrics=self._outputs.metrics() if self._has_reference or self._unquantized else (),
             has_reference=self._has_reference,
             method=self._model.method,

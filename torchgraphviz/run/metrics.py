@@ -10,10 +10,16 @@ from torch import Tensor
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph, Output
 from torchgraphviz.ir.families import LAYOUT
-from torchgraphviz.results.measurement import METRICS, Metric, OutputMetric, metric_name
+from torchgraphviz.results.measurement import (
+    METRICS,
+    Metric,
+    OutputMetric,
+    TensorError,
+    metric_name,
+)
+from torchgraphviz.run.file_model import Runnable
 from torchgraphviz.run.grids import grid_of
 from torchgraphviz.run.isolation import snapshot
-from torchgraphviz.run.model import Model
 from torchgraphviz.run.tallies import CHUNK_ELEMENTS, Ratio, widen
 
 _LEAST_PROBABILITY = 1e-8
@@ -38,7 +44,7 @@ class OutputComparison:
     With `is_brief`, only SQNR and the chosen metric are taken, which is quicker.
     """
 
-    def __init__(self, model: Model, metric: Metric | None, is_brief: bool = False) -> None:
+    def __init__(self, model: Runnable, metric: Metric | None, is_brief: bool = False) -> None:
         self._model, self._function = model, metric if callable(metric) else None
         self.name = metric_name(metric)
         self.ratios = [Ratio() for _ in model.outputs]
@@ -93,6 +99,13 @@ class OutputComparison:
         order = [self.name, *METRICS, "agreement"]
         return tuple(sorted(found, key=lambda each: (order.index(each.name), each.goodness)))
 
+    def errors(self) -> tuple[TensorError, ...]:
+        return tuple(
+            TensorError(out.operand.tensor, out.name, "", None, ratio.decibels)
+            for out, ratio in zip(self._model.outputs, self.ratios, strict=True)
+            if out.operand and ratio.count
+        )
+
     def _mean(self, name: str, output: str) -> _Mean:
         return self._means.setdefault((name, output), _Mean())
 
@@ -145,7 +158,7 @@ def _real(output: Tensor, described: Output) -> Tensor:
     return grid.real(grid.split(output.float())) if grid else output
 
 
-def _score_outputs(model: Model, is_asked: bool) -> list[int]:
+def _score_outputs(model: Runnable, is_asked: bool) -> list[int]:
     """Outputs of a linear layer, softmax or argmax. Failing those, if asked, the first output."""
     found = [place for place, out in enumerate(model.outputs) if _is_score(out, model.graph)]
     if len(found) > 1:

@@ -96,7 +96,7 @@ def _loaded(path: Path) -> LiveProgram:
         if (start := file.read(8))[:2] != b"PK" or isinstance(opened, bytes):
             what = "a snapshot, which has no weights"
             if start[4:6] == b"ET":
-                what = "compiled for ExecuTorch's runtime, which only `verify` runs"
+                what = "compiled for ExecuTorch's runtime, whose ops cannot be run one by one"
             raise UnsupportedProgramError(f"{path} is {what}. {_CURE}")
         stored = opened.graph
         # torch would load fake weights as zeros.
@@ -172,9 +172,9 @@ class Model:
     """A run leaves no trace in it. State carries over only where the caller passes it on."""
 
     def __init__(self, source: LiveProgram, method: str | None = None) -> None:
-        self.method = _chosen(method, list(source.methods))
+        self.method = chosen_method(method, list(source.methods))
         self.graph, self.assembly, self.facts = source.graph, source.assembly, source.facts
-        self.program = source.methods[self.method]
+        self.program, self.input_graph = source.methods[self.method], source.assembly.graph
         self.flat = Flattened(self.program, source.assembly)
         self._require_weights()
         self.signature = Signature(self.program, self.graph, self.method, self.flat.examples)
@@ -267,7 +267,7 @@ def open_model(program: object, method: str | None = None) -> Model:
     return program if isinstance(program, Model) else Model(open_program(program), method)
 
 
-def _chosen(method: str | None, names: list[str]) -> str:
+def chosen_method(method: str | None, names: list[str]) -> str:
     if method is None and (len(names) == 1 or "forward" in names):
         return names[0] if len(names) == 1 else "forward"
     if method is None or method not in names:

@@ -15,8 +15,8 @@ from torchgraphviz.ir.families import KEEPS_INDICES
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.sizes import substitute, symbols_in
 from torchgraphviz.quant.evidence import first_argument
+from torchgraphviz.run.file_model import Runnable
 from torchgraphviz.run.isolation import snapshot
-from torchgraphviz.run.model import Model
 from torchgraphviz.run.signature import Inputs, laid_out
 
 Range = tuple[float, float]
@@ -26,7 +26,7 @@ Range = tuple[float, float]
 class RandomBatches:
     """`ranges` gives the lowest and highest value of an input, both included."""
 
-    model: Model
+    model: Runnable
     count: int = 1
     seed: int = 0
     ranges: Mapping[str, Range] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class RandomBatches:
             near = near_matches(name, free)
             raise OptionError(f"No input is called {name!r}. The model takes {signature}.{near}")
         values = _symbol_values(self.model)
-        limits = _index_limits(self.model.assembly.graph, values)
+        limits = _index_limits(self.model.input_graph, values)
         generator = torch.Generator().manual_seed(self.seed)
         for _ in range(self.count):
             batch: Inputs = dict(signature.fixed)
@@ -53,7 +53,7 @@ class RandomBatches:
             yield batch
 
 
-def example_inputs(model: Model) -> Inputs:
+def example_inputs(model: Runnable) -> Inputs:
     """The inputs that the program was exported with, or random ones if it has lost them."""
     if given := getattr(model.program, "example_inputs", None):
         named = dict(zip(model.signature.parameter_names, given[0], strict=False))
@@ -63,7 +63,7 @@ def example_inputs(model: Model) -> Inputs:
     return model.signature.checked(next(iter(RandomBatches(model))))
 
 
-def _symbol_values(model: Model) -> dict[str, int]:
+def _symbol_values(model: Runnable) -> dict[str, int]:
     """What the user bound, or else the size that the model was exported with."""
     signature = model.signature
     graph = signature.bound({})

@@ -18,6 +18,7 @@ from torchgraphviz.ir.weights import FloatOriginals, folded_norm
 from torchgraphviz.loading import collector_paused
 from torchgraphviz.readers.fx_types import array_of
 from torchgraphviz.run.extraction import dynamic_axes
+from torchgraphviz.run.file_model import Runnable
 from torchgraphviz.run.flattening import ID
 from torchgraphviz.run.grids import as_tensor
 from torchgraphviz.run.isolation import export_quietly, first_line
@@ -132,18 +133,20 @@ def _folded(
     return None if array is None else as_tensor(array).float()
 
 
-def open_reference(reference: object, model: Model) -> Model | None:
+def open_reference(reference: object, model: Runnable) -> Model | None:
     """An `nn.Module` is exported first, with the inputs and dynamic sizes of `model`."""
-    if reference is None or isinstance(reference, Model):
-        return reference
     if isinstance(reference, torch.nn.Module) and not isinstance(reference, torch.fx.GraphModule):
         reference = _exported(reference, model)
-    with collector_paused():
-        source = open_program(reference)
-        return Model(source, model.method if model.method in source.methods else None)
+    if reference is None:
+        return None
+    if not isinstance(reference, Model):
+        with collector_paused():
+            source = open_program(reference)
+            reference = Model(source, model.method if model.method in source.methods else None)
+    return reference
 
 
-def paired_inputs(model: Model, other: Model, role: str) -> Callable[[Inputs], Inputs]:
+def paired_inputs(model: Runnable, other: Runnable, role: str) -> Callable[[Inputs], Inputs]:
     """A function from the inputs of `model` to those of `other`, which messages call `role`."""
     names = _input_names(model, other, role)
 
@@ -186,10 +189,12 @@ def match_reference(
     return matches.new.partner, floats
 
 
-def _input_names(model: Model, other: Model, role: str) -> dict[str, str]:
+def _input_names(model: Runnable, other: Runnable, role: str) -> dict[str, str]:
     ours, theirs = model.signature, other.signature
     if ours.inputs.keys() == theirs.inputs.keys():
         return {name: name for name in ours.inputs}
+    if len(ours.inputs) == len(theirs.inputs) and None in (model.program, other.program):
+        return dict(zip(ours.inputs, theirs.inputs, strict=True))  # A file takes constants too.
     free = [[name for name in each.inputs if name not in each.fixed] for each in (ours, theirs)]
     if len(free[0]) != len(free[1]):
         raise OptionError(
@@ -199,7 +204,7 @@ def _input_names(model: Model, other: Model, role: str) -> dict[str, str]:
     return dict(zip(*free, strict=True))
 
 
-def _exported(module: torch.nn.Module, model: Model) -> ExportedProgram:
+def _exported(module: torch.nn.Module, model: Runnable) -> ExportedProgram:
     if any(each.training and isinstance(each, _DIFFER_IN_TRAINING) for each in module.modules()):
         warnings.warn(
             "The reference is in training mode, where dropout and batch norm give other values. "

@@ -156,11 +156,11 @@ class Runtime:
         else:
             child.close()
 
-    def load(self, method: str, trace_bytes: int = 0) -> None:
-        """State starts afresh. With `trace_bytes`, the results of every instruction are kept."""
+    def load(self, method: str, trace_bytes: int | None = None) -> None:
+        """State starts afresh. With `trace_bytes`, even 0, every instruction is traced."""
         backends, kernels, known_options = self._begin()
         options: dict[str, Any] = {}
-        if trace_bytes:
+        if trace_bytes is not None:
             options |= {"enable_etdump": True, "debug_buffer_size": trace_bytes}
         if self._data_paths:
             options["data_path"] = self._data_paths[0]
@@ -178,6 +178,16 @@ class Runtime:
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         outputs: list[Any] = self._ask("run", list(inputs))
         return outputs
+
+    def seconds_for(self, inputs: Sequence[Any]) -> float:
+        return float(self._ask("time", list(inputs)))
+
+    def write_times(self, path: str) -> None:
+        """As an ETDump. The method must then be loaded again."""
+        try:
+            self._ask("write_trace", path, None)
+        except FileFailure:
+            raise CannotRun("this build of ExecuTorch's runtime has no tracer") from None
 
     @contextlib.contextmanager
     def traces(self, trace_bytes: int) -> Iterator[list[Trace]]:
@@ -238,7 +248,8 @@ class Runtime:
             if number > 0:
                 cause = "; ".join(filter(None, [f"it crashed ({signal.strsignal(number)})", cause]))
         _require_space(_LONGEST_LOG)  # The runtime aborts if it cannot write its log.
-        raise FileFailure(f"ExecuTorch's runtime cannot {request[0]} the file: {cause}.")
+        verb = "load" if request[0] == "load" else "run"
+        raise FileFailure(f"ExecuTorch's runtime cannot {verb} the file: {cause}.")
 
 
 def _lack(graph: Graph, method: str, backends: Sequence[str], kernels: Sequence[str]) -> str:

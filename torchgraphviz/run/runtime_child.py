@@ -11,6 +11,7 @@ import os
 import pickle
 import select
 import sys
+import time
 from typing import IO, Any
 
 _OPTIONAL_KERNELS = {
@@ -47,7 +48,13 @@ class Session:
     def run(self, inputs: list[Any]) -> list[Any]:
         return list(self._method.execute(inputs))
 
-    def write_trace(self, events_path: str, values_path: str) -> None:
+    def time(self, inputs: list[Any]) -> float:
+        """In seconds. Taken here, it leaves out the way between the two processes."""
+        started = time.perf_counter()
+        self._method.execute(inputs)
+        return time.perf_counter() - started
+
+    def write_trace(self, events_path: str, values_path: str | None) -> None:
         """The runtime aborts if the method runs again after this, so it is unloaded."""
         self._program.write_etdump_result_to_file(events_path, values_path)
         self._method = self._program = None

@@ -13,17 +13,15 @@ from torchgraphviz.compare.ledger import Ledger
 from torchgraphviz.compare.traced import piece_before
 from torchgraphviz.compare.views import writes_in_place
 from torchgraphviz.errors import TorchGraphvizError
-from torchgraphviz.ir import Tensor, is_real
 from torchgraphviz.ir.text import layout_text
 from torchgraphviz.readers.pte.etdump import Trace
 from torchgraphviz.results.verification import OutputDistance
 from torchgraphviz.run.closeness import varies
-from torchgraphviz.run.grids import grid_of
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.piecewise import Observation, Piecewise
 from torchgraphviz.run.runtime import CannotRun, FileFailure, Runtime
-from torchgraphviz.run.signature import Inputs, laid_out
+from torchgraphviz.run.signature import Inputs, as_fed, in_a_layout_of_the_runtime
 
 _SMALL_TRACE = 1 << 24
 """The calls of a method without state are traced together up to this many bytes."""
@@ -184,7 +182,7 @@ class MethodRun:
             zip(self._model.signature.inputs.values(), self._planned, strict=False)
         ):
             if isinstance(values[index], torch.Tensor):
-                values[index] = _as_fed(values[index], tensor, planned)
+                values[index] = as_fed(values[index], tensor, planned)
         try:
             return self._runtime.run(values)
         except FileFailure as failure:
@@ -194,7 +192,7 @@ class MethodRun:
         for (name, value), planned in zip(call.inputs.items(), self._planned, strict=False):
             order = planned.dim_order or ()
             if isinstance(value, torch.Tensor) and value.ndim == len(order):
-                fed = _in_a_layout_of_the_runtime(value, planned)
+                fed = in_a_layout_of_the_runtime(value, planned)
                 if not fed.permute(order).is_contiguous():
                     return (
                         f" Input {name} is {layout_text(fed.dim_order())} in memory, and the file "
@@ -271,23 +269,3 @@ class MethodRun:
             )
             return None
         return largest
-
-
-def _as_fed(value: torch.Tensor, tensor: Tensor, planned: Tensor) -> torch.Tensor:
-    """`tensor` is the program's input, and `planned` the file's, which may take stored integers."""
-    value = _in_a_layout_of_the_runtime(value, planned)
-    if value.is_floating_point() and not is_real(planned.dtype):
-        grid = next((grid_of(each, value) for each in tensor.encodings + planned.encodings), None)
-        if grid:
-            stored = torch.empty_like(value, dtype=getattr(torch, str(planned.dtype)))
-            return stored.copy_(grid.stored(grid.split(value.float())).reshape(value.shape))
-    return value
-
-
-def _in_a_layout_of_the_runtime(value: torch.Tensor, planned: Tensor) -> torch.Tensor:
-    """The runtime takes contiguous or channels-last memory as it lies, and refuses any other."""
-    order = planned.dim_order or ()
-    is_taken = value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last)
-    if is_taken and value.ndim == len(order) and not value.permute(order).is_contiguous():
-        return value
-    return laid_out(value, planned)

@@ -10,10 +10,11 @@ from torch.utils._pytree import TreeSpec, tree_leaves
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir import Graph, Tensor, is_float, widened
+from torchgraphviz.ir import Graph, Tensor, is_float, is_real, widened
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.text import counted, type_text
 from torchgraphviz.readers.fx_types import torch_name
+from torchgraphviz.run.grids import grid_of
 
 Inputs = dict[str, Any]
 """A value for each input of the graph, by name and in order."""
@@ -23,7 +24,7 @@ class Signature:
     def __init__(self, program: Any, graph: Graph, method: str, examples: Inputs) -> None:
         named = {t.name: t for t in graph.tensors if t.role == "input" and t.scope == method}
         self.inputs = {name: named[name] for name in examples}
-        self.examples = examples
+        self.examples, self._is_of_a_file = examples, program is None
         self.fixed = {
             name: value
             for name, value in examples.items()
@@ -118,6 +119,8 @@ class Signature:
                     "several batches as a list, and leave out any labels."
                 )
             batch = dict(zip(self._parameters, arguments, strict=False))
+        elif self._is_of_a_file and len(batch) == len(self.inputs) == 1:
+            batch = dict(zip(self.inputs, batch.values(), strict=True))  # It has lost its name.
         found: Inputs = {}
         for name, value in batch.items():
             tree, leaves = self._parameters.get(name, (None, [name]))
@@ -187,6 +190,8 @@ def _records_values(examples: Inputs) -> bool:
 
 def _calling_convention(program: Any) -> tuple[TreeSpec | None, list[str]]:
     """The nesting of (args, kwargs), if there is any, and the name of each argument."""
+    if program is None:
+        return None, []
     if isinstance(program, torch.fx.GraphModule):
         info = getattr(program.graph._codegen, "pytree_info", None)
         tree, names = (info.in_spec, info.orig_args) if info else (None, None)
@@ -210,3 +215,23 @@ def laid_out(value: torch.Tensor, tensor: Tensor) -> torch.Tensor:
     if len(order := tensor.dim_order or ()) != value.ndim:
         return value
     return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)
+
+
+def as_fed(value: torch.Tensor, tensor: Tensor, planned: Tensor) -> torch.Tensor:
+    """`tensor` is the program's input, and `planned` the file's, which may take stored integers."""
+    value = in_a_layout_of_the_runtime(value, planned)
+    if value.is_floating_point() and not is_real(planned.dtype):
+        grid = next((grid_of(each, value) for each in tensor.encodings + planned.encodings), None)
+        if grid:
+            stored = torch.empty_like(value, dtype=getattr(torch, str(planned.dtype)))
+            return stored.copy_(grid.stored(grid.split(value.float())).reshape(value.shape))
+    return value
+
+
+def in_a_layout_of_the_runtime(value: torch.Tensor, planned: Tensor) -> torch.Tensor:
+    """The runtime takes contiguous or channels-last memory as it lies, and refuses any other."""
+    order = planned.dim_order or ()
+    is_taken = value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last)
+    if is_taken and value.ndim == len(order) and not value.permute(order).is_contiguous():
+        return value
+    return laid_out(value, planned)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 
-from torchgraphviz.analysis.cost import has_delegate
+from torchgraphviz.analysis.cost import has_delegate, may_multiply
 from torchgraphviz.ir import Graph, Op, id_order
 from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted, shortened
@@ -142,13 +142,14 @@ def _with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
         backend += f": {len(ops) - len(left)} of {len(ops)} ops"
     elif left and not costly:
         backend = "no delegate"
-    fallback = "fell back" if costly else ""
+    fallback = "not delegated" if costly else ""
     if costly and len(ops) > 1:
         counts = Counter(op.title for op in costly).most_common()
         fallback += ": " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts)
     if reasons := reasons_text(costly):
         fallback += f" ({reasons})"
-    return replace(card, backend=backend, fallback=fallback)
+    is_costly = any(map(may_multiply, costly))
+    return replace(card, backend=backend, fallback=fallback, is_costly=is_costly)
 
 
 def _tangled(links: _Links, ranks: dict[str, int]) -> set[tuple[str, str]]:

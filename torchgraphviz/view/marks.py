@@ -1,15 +1,18 @@
 """A result as remarks on the cards: what changed, the measured error, or the blame."""
 
+from torchgraphviz.ir import Graph
 from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.difference import Change, ChangeGroup, Difference
 from torchgraphviz.results.measurement import Measurement, TensorError, decibels_text
 from torchgraphviz.results.scale_shift import distance
+from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.picture import Mark, finding_marks
 
 _MOST_MARKED_ALIKE = 8
 GOOD_DB, BAD_DB = 40.0, 10.0
 """Eight bits give a bell-shaped tensor about 40 dB; at 10 dB a third of the amplitude is noise."""
 _NOTABLE_CLIPPING = 0.001
+_NOTABLE_TIME = 0.01
 
 
 def diff_marks(difference: Difference) -> list[Mark]:
@@ -79,6 +82,20 @@ def blame_marks(blame: Blame) -> list[Mark]:
         cause = f", {entry.cause_kind}" if entry.cause_kind else ""
         text = f"{_label(entry.id, entry.name)} blame #{rank}{cause}: output {entry.alone_text}"
         marks.append(Mark(entry.id, "info", text, heat))
+    return marks
+
+
+def time_marks(timing: Timing, graph: Graph) -> list[Mark]:
+    """A delegate's time goes on its first op, and that of a Q or DQ on its tensor."""
+    marks = []
+    for timed in (each for each in timing.ops if each.share >= _NOTABLE_TIME):
+        id, op, whose = timed.id, graph.op[timed.id], ""
+        if timed.inner:
+            id = timed.inner[0]
+            whose = f"the {timed.name} that starts here: " if len(timed.inner) > 1 else ""
+        elif op.role == "folded" and op.results:
+            id, whose = graph.shown_source(op.results[0]), f"its {op.title}: "
+        marks.append(Mark(id, "info", whose + timed.figures, timed.ms / timing.ops[0].ms))
     return marks
 
 

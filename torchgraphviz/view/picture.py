@@ -73,6 +73,8 @@ class Card:
     """The texts that matter most, for a picture with little room."""
     fallback: str = ""
     """What it computes outside every delegate, or why, in a program that has delegates."""
+    is_costly: bool = False
+    """Some of that multiplies matrices, which is what is slow on a portable kernel."""
     weight_bits: tuple[int, ...] = ()
     """The widths of its layers' quantized weights, narrowest first."""
     about: str = ""

@@ -8,6 +8,7 @@ from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement
+from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.picture import Mark
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Contents:
     measurement: Measurement | None = None
     blame: Blame | None = None
     located: Localization | None = None
+    timing: Timing | None = None
     difference: "Difference | None" = None
     view: str = "auto"
     focus: str | int | None = None

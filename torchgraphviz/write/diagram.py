@@ -67,6 +67,8 @@ class _Drafter:
     def __init__(self, contents: Contents, bitmaps: Sequence[str]) -> None:
         self._contents, self._formats = contents, ["svg", *bitmaps]
         self._heading = _heading(contents)
+        if contents.timing:
+            self._heading = replace(self._heading, shading="time, red for the slowest")
         self.first_source = ""
 
     def whole(self, needs_layout: bool) -> Drawing:

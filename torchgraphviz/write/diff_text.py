@@ -7,6 +7,7 @@ from itertools import accumulate, chain, zip_longest
 
 from torchgraphviz.ir.text import bytes_text, json_number
 from torchgraphviz.results.difference import Change, Difference, Verdict, findings_by_rule
+from torchgraphviz.results.timing import ms_text
 from torchgraphviz.view.marks import diff_marks
 from torchgraphviz.write.markdown_parts import (
     code,
@@ -65,13 +66,16 @@ def _quality(verdict: Verdict, difference: Difference) -> str:
         [text(verdict.label(each), 80), *each.texts, _OUTCOMES[each.outcome]]
         for each in verdict.metrics[:_MOST_METRICS]
     ]
-    old, new = difference.packed_bytes
+    label, old, new = difference.sizes
     outcome = ""
     if old is not None and new is not None:
         outcome = "same" if old == new else "larger" if new > old else "smaller"
     sizes = ("?" if size is None else bytes_text(size) for size in (old, new))
-    rows.append(["Packed size", *sizes, outcome])
-    return table(("", "Old", "New", ""), rows, len(verdict.metrics) + 1, 2_000)
+    costs = [[label.capitalize(), *sizes, outcome]]
+    for method, latency in zip(verdict.methods or [""], verdict.latencies, strict=False):
+        name = text(f"Latency on this computer {method}".strip(), 80)
+        costs.append([name, *map(ms_text, latency.medians), latency.outcome])
+    return table(("", "Old", "New", ""), rows + costs, len(verdict.metrics) + len(costs), 2_000)
 
 
 def _bullets(lines: Sequence[str], most: int) -> str:
@@ -136,6 +140,10 @@ def _verdict(verdict: Verdict) -> dict[str, object]:
             for each in verdict.metrics
         ],
         "notes": verdict.notes,
+        "latency_ms": [
+            {"old": each.medians[0], "new": each.medians[1], "outcome": each.outcome}
+            for each in verdict.latencies
+        ],
     }
 
 

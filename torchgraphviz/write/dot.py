@@ -54,6 +54,7 @@ class Heading:
     title: str
     headline: str
     grids: Sequence[BlockGrid] = ()
+    shading: str = "local SQNR, from pale at 40 dB to red at 10 dB"
 
 
 def dot_source(
@@ -71,7 +72,7 @@ def dot_source(
     dot.node_attr.update(shape="plain", fontname=_FONT, fontsize="9")
     dot.edge_attr.update(color="#6e7781", arrowsize="0.6")
     dot.edge_attr.update(fontname=_FONT, fontsize="9", fontcolor=_MUTED)
-    dot.graph_attr["label"] = _heading(heading, (*_legend(picture), *picture.notes))
+    dot.graph_attr["label"] = _heading(heading, (*_legend(picture, heading), *picture.notes))
     if newrank:
         dot.graph_attr["newrank"] = "true"
     if any(card.frames and card.frames[0].kind == "part" for card in picture.cards[:1]):
@@ -114,14 +115,14 @@ def _cluster(frame: Frame, name: str, depth: int) -> graphviz.Digraph:
     return graphviz.Digraph(f"cluster_{name}", graph_attr={**style, "label": label, "margin": "7"})
 
 
-def _legend(picture: Picture) -> Iterator[str]:
+def _legend(picture: Picture, heading: Heading) -> Iterator[str]:
     yield from _LEGEND
-    if any(card.fallback for card in picture.cards):
-        yield "orange: computes outside every delegate"
+    if any(card.is_costly for card in picture.cards):
+        yield "orange: a layer outside every delegate"
     if picture.has_named_edges:
         yield "uses ↑, shared ↓: a tensor that is named in place of its edges"
     if any(map(_heats, picture.cards)):
-        yield "shading: local SQNR, from pale at 40 dB to red at 10 dB"
+        yield f"shading: {heading.shading}"
 
 
 def _heats(card: Card) -> list[float]:
@@ -157,7 +158,7 @@ def _chip(text: str, bits: int | None) -> str:
 
 def _card_label(card: Card, shows_bits: bool) -> str:
     border, fill = _CARD_COLOURS[card.kind]
-    border = _FALLBACK if card.fallback else border
+    border = _FALLBACK if card.is_costly else border
     fill = _heat_colour(max(heats)) if (heats := _heats(card)) else fill
     style = {"float": ' STYLE="dashed"', "outside": ' STYLE="dotted"'}.get(card.kind, "")
     title = f'<FONT POINT-SIZE="11"><B>{_text(card.title) or " "}</B></FONT>'
@@ -176,7 +177,8 @@ def _card_label(card: Card, shows_bits: bool) -> str:
         )
     rows += [f'<TD ALIGN="LEFT">{a}</TD><TD ALIGN="LEFT">{b}</TD>' for a, b in cells]
     if card.fallback:
-        rows.append(_banner(shortened(card.fallback, 170), "white", _FALLBACK))
+        colours = ("white", _FALLBACK) if card.is_costly else _TONE_COLOURS["info"]
+        rows.append(_banner(shortened(card.fallback, 170), *colours))
     shown = card.marks[: 1 if card.is_folded else _MOST_MARKS]
     for mark in shown:
         hidden = len(card.marks) - len(shown) if mark is shown[-1] else 0

@@ -29,16 +29,7 @@ def _markdown(path: Path, contents: Contents) -> None:
     if contents.difference is None:
         from torchgraphviz.write.markdown import model_markdown
 
-        write_file(
-            path,
-            model_markdown(
-                contents.graph,
-                contents.findings,
-                contents.measurement,
-                contents.blame,
-                contents.located,
-            ),
-        )
+        write_file(path, model_markdown(contents))
     else:
         from torchgraphviz.write.diff_text import diff_markdown
 

@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops, headline, packed_size
-from torchgraphviz.ir import Finding, Graph, Op, Tensor
+from torchgraphviz.ir import Graph, Op, Tensor
 from torchgraphviz.ir.text import bytes_text, counted, encoding_text, number_text, shape_text
 from torchgraphviz.results.blame import Blame, BlamedTensor, Histogram
-from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import LOCAL_ERROR_NOTE, Measurement, share_text
+from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.grid import LEGEND, BlockGrid, Cell, block_grids
-from torchgraphviz.view.marks import blame_marks, error_marks
-from torchgraphviz.view.picture import finding_marks
+from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.markdown_parts import (
     code,
     document,
@@ -34,16 +33,10 @@ _BINS_A_BAR = 2
 _LEGEND = "In a histogram, `[` and `]` mark the quantized range, and heights are logarithmic."
 
 
-def model_markdown(
-    graph: Graph,
-    findings: Sequence[Finding],
-    measurement: Measurement | None = None,
-    blame: Blame | None = None,
-    located: Localization | None = None,
-) -> str:
+def model_markdown(contents: Contents) -> str:
+    graph, findings, measurement = contents.graph, contents.findings, contents.measurement
+    blame, located, timing = contents.blame, contents.located, contents.timing
     encoded = [tensor for tensor in graph.tensors if tensor.encodings]
-    marks = finding_marks(findings) + (error_marks(measurement) if measurement else [])
-    marks += blame_marks(blame) if blame else []
     return document(
         [
             f"## {text(graph.name, 100)}",
@@ -53,9 +46,10 @@ def model_markdown(
             *(blame_blocks(blame) if blame else []),
             *(findings_blocks("Findings", findings) if findings else ["No findings."]),
             *(_worst_tensors(measurement) if measurement else []),
-            *_fallbacks(graph),
+            *(_slowest(timing) if timing else []),
+            *_fallbacks(graph, timing.ms_by_id if timing else {}),
             *_grids(block_grids(graph, measurement)),
-            *overview_blocks(graph, marks),
+            *overview_blocks(graph, contents.marks),
             _ops(graph),
             _encodings("Quantized activations", [t for t in encoded if not t.is_weight]),
             _encodings("Quantized weights", [t for t in encoded if t.is_weight]),
@@ -100,6 +94,15 @@ def _worst_tensors(measurement: Measurement) -> list[str]:
         remark += f" {counted(count, 'weight')} had no float values to be compared with."
     headers = "Tensor", "Local SQNR (dB)", "Total SQNR (dB)", "Clipped"
     return ["### Worst tensors", remark, table(headers, rows, len(measurement.tensors), 3_000, 10)]
+
+
+def _slowest(timing: Timing) -> list[str]:
+    rows = (
+        [place(op.id, op.name, op.module), text(op.backend or "portable"), text(op.figures)]
+        for op in timing.ops
+    )
+    body = table(("Slowest", "Runs on", "Time"), rows, len(timing.ops), 1_500, 5)
+    return [f"**{text(timing.headline)}**", body]
 
 
 def _decibels(value: float | None) -> str:
@@ -148,18 +151,18 @@ def _grid_rows(grid: BlockGrid) -> list[list[str]]:
     ]
 
 
-def _fallbacks(graph: Graph) -> list[str]:
+def _fallbacks(graph: Graph, ms: Mapping[str, float]) -> list[str]:
     """Only those that compute: reshapes and indices are cheap wherever they run."""
     computing = {op.id for op in compute_ops(graph)}
     alike: dict[tuple[str, str], list[Op]] = defaultdict(list)
-    for op in fallback_ops(graph):
+    for op in fallback_ops(graph, ms):
         if op.id in computing:
             alike[op.title, op.fallback_reason].append(op)
     rows = (
         [code(title), f"{len(ops):,}", place(ops[0].id, ops[0].name, ops[0].module), text(why, 200)]
-        for (title, why), ops in sorted(alike.items(), key=lambda each: -len(each[1]))
+        for (title, why), ops in alike.items()
     )
-    body = table(("Op", "Count", "First", "Reason"), rows, len(alike), 2_000, 10)
+    body = table(("Op", "Count", "Most costly", "Reason"), rows, len(alike), 2_000, 10)
     return ["### Outside every delegate", body] if alike else []
 
 

@@ -92,7 +92,7 @@ def _card_line(name: str, card: Card) -> str:
         rows.append(f"<i>{_text(marks[0].text, 110)}{more}</i>")
     elif worst := next((m for m in card.marks if (m.heat or 0) >= _NOTABLE_HEAT), None):
         rows.append(f"<i>{_text(worst.text, 110)}</i>")
-    tone = marks[0].tone if marks else "fallback" if card.fallback else card.kind
+    tone = marks[0].tone if marks else "fallback" if card.is_costly else card.kind
     style = _STYLE_OF.get(tone, tone if tone in _STYLES else "float")
     label = f'"{"<br/>".join(rows)}"'
     return f"{name}{f'[[{label}]]' if card.is_folded else f'[{label}]'}:::is_{style}"

@@ -1,6 +1,6 @@
 """The sheets about a lowered program: `Fallbacks`, and for a .pte `Sizes` and `Memory`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -13,6 +13,7 @@ from torchgraphviz.analysis.cost import (
     arena_bytes,
     bytes_by_kind,
     has_delegate,
+    macs_of,
     with_live_bytes,
 )
 from torchgraphviz.analysis.coverage import fallback_ops
@@ -30,6 +31,8 @@ _FALLBACKS = (
     Column("op", 28),
     Column("module", 40),
     Column("reason", 50),
+    Column("macs", 14, _BYTES),
+    Column("ms", 10, "0.000", colour_scale=True),
     Column("source", 60),
 )
 _SIZES = (
@@ -61,21 +64,31 @@ _MEMORY = (
 )
 
 
-def add_storage_sheets(book: Book, graph: Graph) -> None:
+def add_storage_sheets(book: Book, graph: Graph, ms: Mapping[str, float]) -> None:
     # A recording has reasons too where the backends took nothing, and so left no delegate.
-    fallbacks = fallback_ops(graph) or [op for op in graph.ops if op.fallback_reason]
+    fallbacks = fallback_ops(graph, ms) or [op for op in graph.ops if op.fallback_reason]
     if fallbacks or has_delegate(graph):
-        book.add_table("Fallbacks", _FALLBACKS, _fallback_rows(fallbacks))
+        book.add_table("Fallbacks", _FALLBACKS, _fallback_rows(fallbacks, graph, ms))
     if graph.parts:
         _add_sizes(book, graph)
     if graph.memory:
         _add_memory(book, graph, graph.memory)
 
 
-def _fallback_rows(ops: Sequence[Op]) -> Iterator[list[object]]:
+def _fallback_rows(
+    ops: Sequence[Op], graph: Graph, ms: Mapping[str, float]
+) -> Iterator[list[object]]:
     for op in ops:
         reason = op.fallback_reason or _NO_REASON
-        yield [op.id, op.title, op.module, reason, op.source and str(op.source)]
+        yield [
+            op.id,
+            op.title,
+            op.module,
+            reason,
+            macs_of(op, graph),
+            ms.get(op.id),
+            op.source and str(op.source),
+        ]
 
 
 def _add_sizes(book: Book, graph: Graph) -> None:

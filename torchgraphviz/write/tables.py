@@ -69,6 +69,7 @@ OP_COLUMNS = (
     Column("inputs", 16),
     Column("macs", 14, _COUNT_FORMAT),
     Column("parameter_bytes", 14, _COUNT_FORMAT),
+    Column("ms", 10, "0.000", colour_scale=True),
     Column("graph", 16),
     Column("arguments", 60),
     Column("source", 70),
@@ -176,15 +177,15 @@ class Tables:
                     zero = _whole(zero_points[index]) if index < len(zero_points) else None
                     yield tensor.id, tensor.name, index, scale, zero, zero and -zero
 
-    def op_rows(self) -> Iterator[list[object]]:
-        """Q, DQ and assertions are left to the raw view: their numbers are on the tensors' rows."""
+    def op_rows(self, ms: Mapping[str, float]) -> Iterator[list[object]]:
+        """Q, DQ and assertions have rows only if they were timed."""
         costs = op_costs(self.graph)
         for op in self.graph.ops:
-            if op.is_shown or op.role == "call":
+            if op.is_shown or op.role == "call" or op.id in ms:
                 cost = costs.get(op.id)
                 inputs = " ".join(operand.tensor for operand in op.operands)
                 macs = cost and ("?" if cost.uncounted else cost.macs)
-                spent = [macs, (cost and sum(cost.parameter_bytes.values())) or None]
+                spent = [macs, (cost and sum(cost.parameter_bytes.values())) or None, ms.get(op.id)]
                 arguments = arguments_text(_listed_arguments(op, self.graph), self.graph.tensor)
                 named = [op.id, op.name, op.target, op.module, op.precision]
                 backend = backend_of(op, self.graph)

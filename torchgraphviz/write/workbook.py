@@ -12,7 +12,7 @@ from openpyxl.chart import LineChart, Reference
 from openpyxl.styles import Alignment, Font
 from openpyxl.worksheet.hyperlink import Hyperlink
 
-from torchgraphviz.analysis.cost import arena_bytes, bytes_by_kind, has_delegate
+from torchgraphviz.analysis.cost import arena_bytes, bytes_by_kind, has_delegate, scratch_bytes
 from torchgraphviz.analysis.coverage import (
     compute_ops,
     coverage_of,
@@ -21,8 +21,11 @@ from torchgraphviz.analysis.coverage import (
     packed_size,
 )
 from torchgraphviz.ir import Encoding, Graph
-from torchgraphviz.ir.text import counted, dtype_text
+from torchgraphviz.ir.finding import place_text
+from torchgraphviz.ir.text import counted, dtype_text, shortened
+from torchgraphviz.results import BRIEF
 from torchgraphviz.results.measurement import Measurement
+from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.grid import BlockGrid, Cell, block_grids, width_colour
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.sheets import (
@@ -57,7 +60,7 @@ _LINKED = ("Findings", "Blame", "Histograms", "Error", "Blocks", "Fallbacks", "S
 
 
 def write_workbook(path: Path, contents: Contents) -> None:
-    graph = contents.graph
+    graph, ms = contents.graph, contents.timing.ms_by_id if contents.timing else {}
     tables = Tables(graph, contents.findings, contents.selected, contents.all_channels)
     with new_workbook(path) as book:
         summary = book.create_sheet("Summary")
@@ -69,16 +72,16 @@ def write_workbook(path: Path, contents: Contents) -> None:
         for start in range(0, tables.channel_total or 1, ROWS_PER_SHEET):
             rows = islice(channels, ROWS_PER_SHEET)
             book.add_table(channel_sheet(start)[0], CHANNEL_COLUMNS, rows)
-        book.add_table("Ops", OP_COLUMNS, tables.op_rows())
+        book.add_table("Ops", OP_COLUMNS, tables.op_rows(ms))
         if contents.findings:
             book.add_table("Findings", FINDING_COLUMNS, tables.finding_rows())
         for number, grid in enumerate(block_grids(graph, contents.measurement), 1):
             name = "Blocks" if number == 1 else f"Blocks {number}"
             book.add_table(name, _grid_columns(grid), _grid_rows(grid, tables.links), 1)
-        add_storage_sheets(book, graph)
+        add_storage_sheets(book, graph, ms)
         for add_sheet in contents.more_sheets:
             add_sheet(book)
-        fill_summary(summary, tables, contents.measurement)
+        fill_summary(summary, tables, contents.measurement, contents.timing)
 
 
 def _fitted(given: Sequence[Column], entries: Sequence[TensorRow]) -> list[Column]:
@@ -116,7 +119,9 @@ def _grid_rows(grid: BlockGrid, links: Mapping[str, CellLink]) -> Iterator[list[
         yield [row.block, *(cell and width(cell) for cell in row.cells), *errors]
 
 
-def fill_summary(sheet: Any, tables: Tables, measurement: Measurement | None) -> None:
+def fill_summary(
+    sheet: Any, tables: Tables, measurement: Measurement | None, timing: Timing | None
+) -> None:
     """It links to the other sheets, so it is filled last."""
     graph = tables.graph
     for letter, width in zip("ABCD", (42, 16, 16, 16), strict=True):
@@ -131,6 +136,7 @@ def fill_summary(sheet: Any, tables: Tables, measurement: Measurement | None) ->
     ranges = _activation_ranges(tables)
     sections = [
         *_quality(measurement),
+        *_slowest(timing),
         *_sections(tables),
         *_storage(graph),
         (("Activation ranges", "real_min", "real_max"), ranges),
@@ -194,6 +200,15 @@ def _quality(measurement: Measurement | None) -> Iterator[SummaryBlock]:
         yield ("Output", "value"), rows
 
 
+def _slowest(timing: Timing | None) -> Iterator[SummaryBlock]:
+    if timing:
+        rows: list[Sequence[object]] = [
+            (shortened(place_text(op.id, op.name, op.module), 44), op.ms, f"{op.share:.1%}")
+            for op in timing.ops[:BRIEF]
+        ]
+        yield ("Slowest ops and delegates", "ms", "share"), [*rows, (f"{timing.headline}.",)]
+
+
 def _storage(graph: Graph) -> Iterator[SummaryBlock]:
     yield ("File, by kind", "bytes"), list(bytes_by_kind(graph.parts))
     if graph.memory:
@@ -201,6 +216,7 @@ def _storage(graph: Graph) -> Iterator[SummaryBlock]:
             ("Planned memory, without delegates' own", "bytes"),
             list(arena_bytes(graph.memory).items()),
         )
+    yield ("Scratch memory that delegates state", "bytes"), list(scratch_bytes(graph).items())
 
 
 def _sections(tables: Tables) -> Iterator[SummaryBlock]:
@@ -239,7 +255,7 @@ def _sections(tables: Tables) -> Iterator[SummaryBlock]:
     if has_delegate(graph):
         for backend in sorted(backends.keys() - {None}, key=str):
             yield (f"Taken by {backend}", "ops"), list(_top(backends[backend]))
-        yield ("Not delegated (fell back)", "ops"), list(_top(backends[None])) or [("none", 0)]
+        yield ("Not delegated", "ops"), list(_top(backends[None])) or [("none", 0)]
     sizes: list[Sequence[object]] = [(s.name, s.low, s.high, s.value) for s in graph.symbols]
     yield ("Symbolic size", "lowest", "highest", "bound to"), sizes
 

@@ -48,10 +48,13 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
         rest = {k: s for k, s in named.items() if (s.path, s.start) not in claimed}
         claims += [Claim(span, "other data", key) for key, span in rest.items()]
     parts = tuple(part for file in container.files for part in parts_of(file, claims, ids))
+    op_ids = {id(node): op_id for op_id, node in assembly.handles.items()}
     instructions = (
-        replace(each, results=tuple(ids.get(key, "") for key in each.results))
+        replace(
+            each, results=tuple(ids.get(k, "") for k in each.results), op=op_ids.get(id(node), "")
+        )
         for method in methods
-        for each in method.instructions
+        for each, node in method.instructions
     )
     assembly.graph = replace(
         assembly.graph,

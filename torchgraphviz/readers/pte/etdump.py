@@ -1,22 +1,28 @@
-"""Reads the values that ExecuTorch's runtime has traced.
+"""Reads the values and the times that ExecuTorch's runtime has traced.
 
 An ETDump has a block of events for each call of a method. A debug event gives an instruction's
-number, and says where one of its values lies in a second file.
+number, and says where one of its values lies in a second file. A profile event gives its time.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from torchgraphviz.errors import ReadError
 from torchgraphviz.ir import Array
 from torchgraphviz.ir.dtypes import numpy_dtype
-from torchgraphviz.readers.limits import blaming
+from torchgraphviz.readers.limits import DamageError, blaming
 from torchgraphviz.readers.pte.flatbuffer import Budget, Table, root_table
 from torchgraphviz.readers.pte.spans import Span, byte_count, whole_file
 from torchgraphviz.readers.pte.values import dtype_named
 
 _LENGTH_PREFIX = 4
+_CURE = "Trace the run again."
+_KERNEL = "native_call_"
+UNNAMED = "?"
+"""A portable kernel that does not give its name."""
 
 
 class Trace:
@@ -37,18 +43,58 @@ class Trace:
         return np.ndarray(tensor["sizes"], dtype, span.view(), strides=strides)
 
 
+@dataclass
+class TimedCall:
+    """One call of a method. Times are in the ticks of the runner's clock, by instruction."""
+
+    total: int = 0
+    ticks: Counter[int] = field(default_factory=Counter)
+    kernels: dict[int, str] = field(default_factory=dict)
+    """Such as `add.out`, or nothing for a delegate."""
+    inner_names: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """What a delegate calls its own steps, if it times them."""
+
+
+def _calls(path: str) -> list[Table]:
+    file = whole_file(path)
+    if file.head(12)[8:] != b"ED00":
+        raise ReadError(f"{path} is not an ETDump. Give the file that the runner's tracer wrote.")
+    body = file.part(_LENGTH_PREFIX, int.from_bytes(file.head(4), "little"), "the dump")
+    blocks = root_table(body, "etdump", "ETDump", Budget(file.length))["run_data"]
+    return [block for block in blocks if block["name"] == "Execute"]
+
+
+def read_times(path: str) -> list[TimedCall]:
+    calls = []
+    with blaming(path, _CURE):
+        for block in _calls(path):
+            call = TimedCall()
+            for event in filter(None, (each["profile_event"] for each in block["events"])):
+                name, index = event["name"] or "", event["instruction_id"]
+                if (ticks := event["end_time"] - event["start_time"]) < 0:
+                    raise DamageError("an event ends before it starts")
+                if name == "Method::execute":
+                    call.total = ticks
+                elif name in ("OPERATOR_CALL", "DELEGATE_CALL"):
+                    call.ticks[index] += ticks  # An instruction in a loop runs many times.
+                    call.kernels.setdefault(index, "" if name == "DELEGATE_CALL" else UNNAMED)
+                elif name.startswith(_KERNEL):
+                    call.kernels[index] = name.removeprefix(_KERNEL)
+                elif inner := event["delegate_debug_id_str"]:
+                    call.inner_names[index].add(inner)
+            calls.append(call)
+    return [call for call in calls if call.ticks]
+
+
 def read_traces(events_path: str, values_path: str) -> list[Trace]:
-    events, values = whole_file(events_path), whole_file(values_path)
-    traces = []
-    with blaming(events_path, "Trace the run again."):
-        body = events.part(_LENGTH_PREFIX, events.length - _LENGTH_PREFIX, "the dump")
-        for block in root_table(body, "etdump", "ETDump", Budget(events.length))["run_data"]:
+    values, traces = whole_file(values_path), []
+    with blaming(events_path, _CURE):
+        for block in _calls(events_path):
             logged: dict[int, list[tuple[Span, Table] | None]] = defaultdict(list)
             for event in (each["debug_event"] for each in block["events"]):
                 if event and event["instruction_id"] >= 0:
                     logged[event["instruction_id"]] += _tensors(event["debug_entry"], values)
-            if block["name"] == "Execute":
-                traces.append(Trace(logged))
+            traces.append(Trace(logged))
     return traces
 
 

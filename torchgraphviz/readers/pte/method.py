@@ -60,7 +60,7 @@ class Method:
         last_uses = {index: n for n, step in calls for index in step["args"]}
         last_uses |= dict.fromkeys(plan["outputs"], len(self._steps))
         self.delegates = Delegates(plan["delegates"], self._wiring, container, last_uses)
-        self.instructions: list[Instruction] = []
+        self.instructions: list[tuple[Instruction, RawNode]] = []
         """Their results go by key."""
         self._jumps_back = defaultdict(list)
         for position, step in enumerate(self._steps):
@@ -125,9 +125,8 @@ class Method:
         bounded = sum(tensor.bytes for tensor in tensors if tensor.is_dynamic)
         keys = tuple(result.key for result in node.results)
         position = self._wiring.position
-        self.instructions.append(
-            Instruction(self.name, position, keys, len(tensors), fixed, bounded)
-        )
+        instruction = Instruction(self.name, position, keys, len(tensors), fixed, bounded)
+        self.instructions.append((instruction, node))
 
     def _split(self, step: Table) -> tuple[str, list[int], tuple[int, ...]]:
         """A kernel takes its arguments, then its `out` tensors, then these again as its result."""

@@ -30,11 +30,13 @@ _IMPORTED = re.compile(r'"\./(\w+\.js)";$', re.MULTILINE)
 def page_text(contents: Contents) -> str:
     """Apart from the title, the program's text is in the page only as compressed data."""
     graph, findings, measurement = contents.graph, contents.findings, contents.measurement
+    timing = contents.timing
     model = {
         "name": printable(graph.name),
         "headline": printable(contents.headline),
         "findings": [{name: printable(text) for name, text in vars(f).items()} for f in findings],
-        **node_records(graph, findings, measurement),
+        **node_records(graph, findings, measurement, timing.ms_by_id if timing else {}),
+        "timed": timing and {"total_ms": timing.total_ms, "place": printable(timing.place)},
         "measured": measurement and measurement_record(measurement),
         "blame": contents.blame and blame_record(contents.blame),
         **grid_records(graph, measurement),

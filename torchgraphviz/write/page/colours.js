@@ -146,6 +146,15 @@ function byBlame() {
   return byHeat(readingsIn, ["rank by damage,", "worst"]);
 }
 
+/** An op inside a delegate has only the time of the whole delegate. */
+function byTime() {
+  const readingOf = ({ ms, delegate_ms: whole }) => {
+    const label = ms ? `${numberText(ms, 3)} ms` : `its delegate: ${numberText(whole, 3)} ms`;
+    return ms || whole ? { heat: ms || whole, label } : [];
+  };
+  return byHeat((part) => opsIn(part).flatMap(readingOf), ["quickest", "slowest"]);
+}
+
 function byPrecision() {
   const seen = new Set(model.levels.flatMap((level) => level.cards.map((card) => card.kind)));
   const kinds = Object.entries(KINDS).filter(([kind]) => seen.has(kind));
@@ -167,6 +176,7 @@ export const COLOURINGS = {
   backend: () => byCategory((part) => opsIn(part).map((op) => op.backend ?? "not delegated")),
   scale: () => byScale(activationsIn),
   "weight scale": () => byScale(weightsIn),
+  ...(model.timed && { time: byTime }),
   ...(model.blame && { blame: byBlame }),
   ...(isMeasured("local_sqnr_db") && { "local error": () => byError("local_sqnr_db") }),
   ...(isMeasured("total_sqnr_db") && { "total error": () => byError("total_sqnr_db") }),

@@ -52,8 +52,7 @@ function fallbackTag(card) {
   const inside = opsIn(card);
   const count = inside.filter((op) => op.is_fallback).length;
   const words = count === inside.length && !card.opens ? "fallback" : counted(count, "fallback");
-  // Shapes and indices are cheap wherever they are worked out, so they raise no alarm.
-  const isCostly = inside.some((op) => op.is_fallback && op.is_compute);
+  const isCostly = inside.some((op) => op.is_costly);
   return count > 0 && html("span", { class: isCostly ? "tag fallback" : "tag" }, words);
 }
 

@@ -112,6 +112,8 @@ export function opDetails(op) {
       ["backend", fallback || op.backend],
       ["compiled", op.compiled_bytes && `${bytesText(op.compiled_bytes)}; its ops cannot be read`],
       ["reason", fallback && (op.fallback_reason ?? muted("not recorded"))],
+      ["time", op.ms && `${numberText(op.ms, 3)} ms on ${model.timed.place}`],
+      ["its delegate's time", !op.ms && op.delegate_ms && `${numberText(op.delegate_ms, 3)} ms`],
       ["graph", around ? levelLink(around, op.graph) : op.graph],
       ["runs", levelsRunBy(op.id).map((level) => html("div", {}, levelLink(level, level.title)))],
       ["same card", others.map(opLink)],

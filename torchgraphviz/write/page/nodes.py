@@ -1,11 +1,11 @@
 """Ops, tensors and their numbers, as the page's script reads them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
-from torchgraphviz.analysis.cost import has_delegate
+from torchgraphviz.analysis.cost import has_delegate, may_multiply
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops
 from torchgraphviz.ir import Argument, Encoding, Finding, Graph, Op, Operand, Ref, Tensor
 from torchgraphviz.ir.graph import backend_of, dim_order_text, opaque_delegate
@@ -53,6 +53,12 @@ class _Op(Struct, omit_defaults=True):
     is_compute: bool = False
     is_fallback: bool = False
     fallback_reason: str | None = None
+    fallback_rank: int | None = None
+    """From 0 for the most costly."""
+    is_costly: bool = False
+    ms: float | None = None
+    delegate_ms: float | None = None
+    """The time of the whole delegate that it is in."""
 
 
 class _Tensor(Struct, omit_defaults=True):
@@ -80,7 +86,10 @@ class _Tensor(Struct, omit_defaults=True):
 
 
 def node_records(
-    graph: Graph, findings: Sequence[Finding], measurement: Measurement | None
+    graph: Graph,
+    findings: Sequence[Finding],
+    measurement: Measurement | None,
+    ms: Mapping[str, float],
 ) -> Record:
     needed = {operand.tensor for op in graph.ops if op.is_shown for operand in op.operands}
     needed |= {finding.id for finding in findings}
@@ -92,8 +101,14 @@ def node_records(
     tensor_records = {id: _tensor_record(tensor, whole) for id, tensor in tensors.items()}
     for op in compute_ops(graph):
         op_records[op.id].is_compute = True
-    for op in fallback_ops(graph):
-        op_records[op.id].is_fallback = not op.spec.needs_no_delegate
+    for rank, op in enumerate(fallback_ops(graph, ms)):
+        if not op.spec.needs_no_delegate:
+            fallback = op_records[op.id]
+            fallback.is_fallback, fallback.fallback_rank = True, rank
+            fallback.is_costly = may_multiply(op)
+    for id, op in ops.items() if ms else ():
+        op_records[id].ms = ms.get(id)
+        op_records[id].delegate_ms = ms.get(graph.scope[op.scope].caller or "")
     errors, leaving = error_records(measurement), _leaving(graph)
     for id, record in tensor_records.items():
         record.errors, record.leaves = errors.get(id), leaving.get(id)
@@ -137,7 +152,7 @@ def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
         inputs=[_input_record(each, graph) for each in op.operands if each.tensor in tensors],
         results=[id for id in op.results if id in tensors],
         backend=backend and printable(backend),
-        compiled_bytes=compiled.size if compiled else None,
+        compiled_bytes=compiled.size if compiled and op.is_shown else None,
         caller=scope.caller,
         precision=op.precision,
         source=printable(str(op.source)) if op.source else None,

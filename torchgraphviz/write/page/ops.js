@@ -1,6 +1,6 @@
 // The tables of all ops, and of those that no delegate took.
 
-import { ID_COLUMN, METHOD_COLUMN, pathColumn, textColumn } from "./columns.js";
+import { ID_COLUMN, METHOD_COLUMN, numberColumn, pathColumn, textColumn } from "./columns.js";
 import { html, muted } from "./dom.js";
 import { listSetting } from "./list.js";
 import { fallbacks, idsIn, model, opsIn, overview } from "./model.js";
@@ -20,6 +20,7 @@ const OP_COLUMNS = {
   precision: textColumn("precision"),
   backend: textColumn("backend", { get: backendOf, ...ifLowered }),
   reason: textColumn("reason", { widest: 700, get: (op) => op.fallback_reason, ...ifLowered }),
+  ms: numberColumn("ms", { digits: 3, absent: model.timed ? undefined : "it was not profiled" }),
   role: textColumn("role"),
   method: METHOD_COLUMN,
   source: textColumn("source", { widest: 900 }),
@@ -47,7 +48,7 @@ const copies = (list) => list.map((op) => ({ ...op }));
 export const showOps = tableView({
   noun: "op",
   example: "precision=float role=compute",
-  columns: opColumns("op name module precision backend role method reason source"),
+  columns: opColumns("op name module precision backend ms role method reason source"),
   allRows: () => copies(opsIn(overview)).sort((a, b) => a.id.slice(1) - b.id.slice(1)),
   idsIn,
 });
@@ -55,9 +56,8 @@ export const showOps = tableView({
 export const showFallbacks = tableView({
   noun: "fallback",
   example: "role=compute not embedding",
-  columns: opColumns("op module precision reason name role method source"),
-  // Shapes and indices are cheap wherever they are worked out, so they come last.
-  allRows: () => copies(fallbacks).sort((a, b) => !a.is_compute - !b.is_compute),
+  columns: opColumns("op module ms precision reason name role method source"),
+  allRows: () => copies(fallbacks).sort((a, b) => a.fallback_rank - b.fallback_rank),
   above: opCounts,
   idsIn,
 });

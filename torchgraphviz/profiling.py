@@ -1,0 +1,140 @@
+"""`profile`: gives the times in an ETDump to the ops of its .pte. Reading one needs no torch."""
+
+import os
+import re
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torchgraphviz.dialects.xnnpack import XNNPACK
+from torchgraphviz.errors import OptionError, ReadError
+from torchgraphviz.ir import Graph, Op
+from torchgraphviz.ir.families import PRODUCTS
+from torchgraphviz.ir.graph import Scope
+from torchgraphviz.ir.op import enclosing_paths
+from torchgraphviz.ir.text import counted, listed
+from torchgraphviz.loading import DataFiles, read
+from torchgraphviz.readers.pte.etdump import UNNAMED, TimedCall, read_times
+from torchgraphviz.results.timing import HERE, TimedOp, Timing
+from torchgraphviz.run import batches_of, open_runnable
+
+_TICKS_A_MS = 1e6
+_XNNPACK_PRODUCT = re.compile("Fully Connected|[Cc]onvolution|Batch Matrix Multiply")
+
+
+def profile(
+    path: object,
+    batches: object = None,
+    *,
+    names: object = None,
+    etdump: str | os.PathLike[str] | None = None,
+    method: str | None = None,
+    weights: DataFiles = (),
+) -> Timing:
+    """Give the time of each portable op and each delegate of a `.pte`, the slowest first.
+
+    Args:
+        path: The `.pte` file.
+        batches: As for `measure`, to run it on ExecuTorch's runtime on this computer.
+        names: Where to take module paths and source lines from, as for `read`.
+        etdump: In place of `batches`, the ETDump that a runner wrote, such as on a device.
+        method: Which of several methods to run, or which the dump is of.
+        weights: `.ptd` files that do not lie beside the `.pte`.
+    """
+    if (batches is None) == (etdump is None):
+        raise OptionError("Give either batches, to run the file here, or the etdump of a run.")
+    graph = read(path, names=names, weights=weights)
+    if not graph.files:
+        raise OptionError("Only a .pte can be profiled. Pass the file that to_executorch() gives.")
+    if etdump is not None:
+        place = f"the device that wrote {Path(etdump).name}, if its clock counts nanoseconds"
+        return _timing(graph, os.fspath(etdump), method, place)
+    model = open_runnable(graph, method)
+    from torchgraphviz.run.file_model import FileModel
+
+    assert isinstance(model, FileModel)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        model.write_times(batches_of(batches, model), dump := os.path.join(folder, "times"))
+        return _timing(graph, dump, model.method, HERE)
+
+
+def _timing(graph: Graph, dump: str, method: str | None, place: str) -> Timing:
+    if not (calls := read_times(dump)):
+        raise ReadError(
+            f"{dump} has no times of instructions. Build the runner with "
+            "EXECUTORCH_ENABLE_EVENT_TRACER=ON, and run the method at least once."
+        )
+    inside: dict[str, list[Op]] = defaultdict(list)
+    for op in graph.ops:
+        if op.role == "compute" and graph.scope[op.scope].backend:
+            inside[graph.scope[op.scope].caller or ""].append(op)
+    method, calls = _calls_of_one_method(graph, calls, method, dump, inside)
+    total = statistics.median(call.total or call.ticks.total() for call in calls) / _TICKS_A_MS
+    delegates = {scope.caller: scope for scope in graph.scopes if scope.kind == "delegate"}
+    ops = []
+    for instruction in graph.instructions:
+        ticks = [call.ticks[instruction.index] for call in calls]
+        if instruction.method == method and instruction.op and any(ticks):
+            ms, op = statistics.median(ticks) / _TICKS_A_MS, graph.op[instruction.op]
+            ops.append(_timed(op, delegates.get(op.id), inside[op.id], ms, ms / (total or 1)))
+    return Timing(total, tuple(sorted(ops, key=lambda op: -op.ms)), len(calls), method, place)
+
+
+def _timed(op: Op, delegate: Scope | None, inner: Sequence[Op], ms: float, share: float) -> TimedOp:
+    if delegate is None:
+        return TimedOp(op.id, op.title, op.module, "", ms, share, str(op.source or ""))
+    paths = [enclosing_paths(each.module) for each in inner]
+    module = max(set(paths[0]).intersection(*paths), key=len, default="") if paths else ""
+    name = inner[0].title if len(inner) == 1 else f"delegate of {counted(len(inner), 'op')}"
+    source = str(inner[0].source or "") if len(inner) == 1 else ""
+    ids = tuple(each.id for each in inner)
+    backend = delegate.backend or ""
+    return TimedOp(op.id, name if inner else "delegate", module, backend, ms, share, source, ids)
+
+
+def _calls_of_one_method(
+    graph: Graph,
+    calls: list[TimedCall],
+    method: str | None,
+    dump: str,
+    inside: Mapping[str, Sequence[Op]],
+) -> tuple[str, list[TimedCall]]:
+    """A dump names neither its file nor its method, so its instructions must tell."""
+    if method is not None and method not in graph.methods:
+        raise OptionError(f"The file has no method {method!r}. It has {listed(graph.methods)}.")
+    misfits = {m: [_misfit(call, graph, m, inside) for call in calls] for m in graph.methods}
+    fitting = [name for name in misfits if not all(misfits[name]) and method in (None, name)]
+    of_none = [each for each in zip(*misfits.values(), strict=True) if all(each)]
+    if of_none or not fitting:
+        cause = of_none[0][0] if of_none else f"no call in it is of {method}"
+        raise ReadError(f"{dump} is not of {graph.name}: {cause}. Give the .pte that was run.")
+    if len(fitting) > 1:
+        raise OptionError(f"{dump} may be of {listed(fitting)}. Set method to one of them.")
+    (name,) = fitting
+    return name, [call for call, misfit in zip(calls, misfits[name], strict=True) if not misfit]
+
+
+def _misfit(call: TimedCall, graph: Graph, method: str, inside: Mapping[str, Sequence[Op]]) -> str:
+    """Why the call is not one of this method, if it is not."""
+    ops = {i.index: graph.op.get(i.op) for i in graph.instructions if i.method == method}
+    backends = {scope.caller: scope.backend for scope in graph.scopes if scope.kind == "delegate"}
+    always = {index for index, op in ops.items() if op and op.scope == method}
+    if not always <= call.kernels.keys() <= ops.keys():
+        return (
+            f"it times {counted(len(call.kernels), 'instruction')}, and the file has {len(ops):,}"
+        )
+    for index, kernel in call.kernels.items():
+        if (op := ops[index]) is None:
+            continue
+        name = kernel.rpartition("::")[2].partition(".")[0] or "a delegate"
+        own = "a delegate" if op.id in backends else op.title
+        if name != own and not (name == UNNAMED and op.id not in backends):
+            return f"its instruction {index} is {name}, and the file's is {own}"
+        timed = sum(bool(_XNNPACK_PRODUCT.search(each)) for each in call.inner_names[index])
+        layers = sum(each.family in PRODUCTS for each in inside.get(op.id, ()))
+        is_described = backends.get(op.id) == XNNPACK.name and call.inner_names[index]
+        if is_described and inside.get(op.id) and timed != layers:
+            return f"its delegate {op.id} runs {counted(timed, 'layer')}, and the file's {layers:,}"
+    return ""

@@ -1,0 +1,116 @@
+"""Where the time of a .pte goes, and which of two is quicker."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torchgraphviz.ir.op import enclosing_paths
+from torchgraphviz.ir.text import counted
+from torchgraphviz.results import Printed, Section
+
+HERE = "this computer, which is not the device"
+_LEAST_CHANGE = 0.05
+
+
+@dataclass(frozen=True)
+class TimedOp:
+    """A portable op, or a delegate as a whole."""
+
+    id: str
+    name: str
+    module: str
+    """For a delegate, the innermost that holds all its ops."""
+    backend: str
+    """Empty for a portable op."""
+    ms: float
+    share: float
+    source: str = ""
+    inner: tuple[str, ...] = ()
+    """The ids of the ops that compute in a delegate."""
+
+    @property
+    def figures(self) -> str:
+        return f"{ms_text(self.ms)}, {self.share:.0%} of the call"
+
+
+@dataclass(frozen=True, repr=False)
+class Timing(Printed):
+    """`print` gives the slowest ops and modules. Each time is the median over the calls."""
+
+    total_ms: float
+    ops: tuple[TimedOp, ...]
+    """Slowest first."""
+    calls: int
+    method: str
+    place: str
+    """Where the times were taken."""
+
+    @property
+    def headline(self) -> str:
+        return f"{ms_text(self.total_ms)} a call on {self.place}"
+
+    @property
+    def ms_by_id(self) -> dict[str, float]:
+        """An op inside a delegate has a time only if nothing else computes there."""
+        alone = {op.inner[0]: op.ms for op in self.ops if len(op.inner) == 1}
+        return {op.id: op.ms for op in self.ops} | alone
+
+    def contents(self, most: int | None) -> Iterator[Section]:
+        portable = sum(op.share for op in self.ops if not op.backend)
+        remark = f"Medians of {counted(self.calls, 'call')}. Portable ops take {portable:.0%}."
+        yield Section([f"{self.headline}.", remark])
+        rows = [
+            (*self._cells(op.ms), op.id, op.name, op.backend or "portable", op.module, op.source)
+            for op in self.ops[:most]
+        ]
+        yield Section(table=[(*_FIGURES, "id", "op", "runs on", "module", "source"), *rows])
+        modules: Counter[str] = Counter()
+        for op in self.ops:
+            modules.update(dict.fromkeys(enclosing_paths(op.module) if op.module else (), op.ms))
+        # A module that has only one timed part would say the same again.
+        inner = {ms: path for path, ms in modules.most_common()}
+        if by_module := [(*self._cells(ms), path) for ms, path in list(inner.items())[:most]]:
+            yield Section(table=[(*_FIGURES, "module"), *by_module])
+
+    def _cells(self, ms: float) -> tuple[str, str]:
+        return f"{ms:9.3f}", f"{ms / (self.total_ms or 1):6.1%}"
+
+
+_FIGURES = f"{'ms':>9}", f"{'share':>6}"
+
+
+@dataclass(frozen=True)
+class Latency:
+    """The calls of two files in milliseconds, taken in turns on this computer."""
+
+    old: tuple[float, ...]
+    new: tuple[float, ...]
+
+    @property
+    def medians(self) -> tuple[float, float]:
+        return statistics.median(self.old), statistics.median(self.new)
+
+    @property
+    def outcome(self) -> Literal["faster", "slower", "same"]:
+        """The same, unless the middle halves of the two sides' calls lie clearly apart."""
+        (old_low, old_high), (new_low, new_high) = _middle_half(self.old), _middle_half(self.new)
+        if new_high < old_low * (1 - _LEAST_CHANGE):
+            return "faster"
+        return "slower" if old_high < new_low * (1 - _LEAST_CHANGE) else "same"
+
+    def __str__(self) -> str:
+        old, new = self.medians
+        change = f"{max(old, new) / min(old, new):.2g}× {self.outcome}"
+        change = "the same within the noise" if self.outcome == "same" else change
+        return f"latency on this computer {ms_text(old)} → {ms_text(new)} ({change})"
+
+
+def _middle_half(times: Sequence[float]) -> tuple[float, float]:
+    low, _, high = statistics.quantiles(times)
+    return low, high
+
+
+def ms_text(ms: float) -> str:
+    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms"
