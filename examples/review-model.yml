@@ -72,7 +72,18 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}
-        run: gh pr comment "$NUMBER" --body-file review/diff.md --edit-last --create-if-none
+        # All workflows comment as one user, so a marker tells which comment is this one's.
+        run: |
+          marker='<!-- torchgraphviz review -->'
+          printf '%s\n\n%s\n' "$(cat review/diff.md)" "$marker" > "$RUNNER_TEMP/comment.md"
+          issues="repos/$GITHUB_REPOSITORY/issues"
+          ours=".[] | select(.user.type == \"Bot\" and (.body | contains(\"$marker\"))) | .id"
+          id=$(gh api --paginate "$issues/$NUMBER/comments" --jq "$ours" | tail -n 1)
+          if [ -n "$id" ]; then
+            gh api -X PATCH "$issues/comments/$id" -F "body=@$RUNNER_TEMP/comment.md" --silent
+          else
+            gh api -X POST "$issues/$NUMBER/comments" -F "body=@$RUNNER_TEMP/comment.md" --silent
+          fi
 
       - name: Check
         run: torchgraphviz check model.pt2

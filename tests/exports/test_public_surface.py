@@ -73,8 +73,8 @@ COLUMNS = {
     "Findings": "severity rule id name message module source",
 }
 ADDED_COLUMNS = {
-    "Activations": "stored_dtype dim_order",
-    "Weights": "stored_dtype dim_order packed_bytes",
+    "Activations": "stored_dtype dim_order range",
+    "Weights": "stored_dtype dim_order packed_bytes range spread",
     "Ops": "backend ms",
 }
 

@@ -303,3 +303,20 @@ def test_an_unwritable_target_is_a_clear_error_and_leaves_nothing_behind():
     with pytest.raises(tgv.TorchGraphvizError, match=r"Cannot write graph\.xlsx.*Close it"):
         tgv.draw_graph(export(*r.linear()))
     assert [path.name for path in Path().iterdir()] == ["graph.xlsx"]
+
+
+def test_range_and_spread_are_there_to_sort_by():
+    from tiny import QD, program, rounded
+
+    def run(m, x):
+        weight = QD.dequantize_per_channel(m.w, m.s, None, 0, -127, 127, torch.int8)
+        return torch.nn.functional.linear(rounded(x, 0.5), weight)
+
+    exported = program(run, w=torch.ones(2, 64, dtype=torch.int8), s=torch.tensor([0.25, 2]))
+    path = tgv.draw_graph(exported, "model.xlsx").files["xlsx"]
+    book = sheets(path)
+    assert book["Activations"][0]["range"] == 255 * 0.5
+    assert (book["Weights"][0]["range"], book["Weights"][0]["spread"]) == (254 * 2, 8)
+    headings, first = openpyxl.load_workbook(path)["Channels"].iter_rows(max_row=2)
+    sides = [[cell.alignment.horizontal for cell in row] for row in (headings, first)]
+    assert sides[0] == sides[1] == ["left"] * 2 + ["right"] * 4

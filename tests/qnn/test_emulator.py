@@ -95,7 +95,7 @@ def test_record_follows_the_real_flow(monkeypatch):
     reasons = {row["op"]: row["reason"] for row in book["Fallbacks"]}
     assert reasons["erfinv"].startswith("QNN: ")
     final = tgv.read(next(Path("stages").glob("*final.json")))
-    assert any("given to its compiler" in scope.label for scope in final.scopes)
+    assert "the graph that its compiler was given" in Path("stages/lowering.md").read_text()
     assert any(t.is_weight and t.encodings for t in final.tensors)
 
 

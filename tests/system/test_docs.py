@@ -65,7 +65,7 @@ def test_samples_run(page, subject):
     tgv.draw_graph(subject["program"], "baseline.json")
     np.savez("x.npz", x=subject["inputs"][0].numpy())
     np.savez("device.npz", subject["program"].module()(*subject["inputs"]).detach().numpy())
-    if page.name == "pte.md":
+    if page.name in ("pte.md", "time.md"):
         lowered = models.lower_to_xnnpack(copy.deepcopy(subject["program"]), generate_etrecord=True)
         final = lowered.to_executorch()
         final.save("model.pte")

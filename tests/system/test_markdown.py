@@ -17,10 +17,9 @@ from torch import nn
 
 from torchgraphviz import draw_graph, read
 from torchgraphviz.ir.text import printable
-from torchgraphviz.review import check, diff
+from torchgraphviz.review import diff
 from torchgraphviz.run import measure
 from torchgraphviz.write.diff_text import diff_markdown
-from torchgraphviz.write.markdown import model_markdown
 from torchgraphviz.write.markdown_parts import code, table, text
 
 AWKWARD_NAMES = [
@@ -38,9 +37,8 @@ def rendered(markdown):
     return html.fromstring(f"<div>{MarkdownIt().enable('table').render(markdown)}</div>")
 
 
-def markdown_of(program):
-    graph = read(program)
-    return model_markdown(graph, check(graph))
+def markdown_of(program, **options):
+    return draw_graph(program, "model.md", **options).files["md"].read_text(encoding="utf-8")
 
 
 def assert_mermaid_accepts(*documents):
@@ -108,8 +106,12 @@ def test_a_large_faulty_model_fits_a_comment_and_says_what_is_left_out():
     assert_mermaid_accepts(*documents)
     for document in documents:
         assert len(document.encode()) < 60_000
-        shown = len(rendered(document).xpath("(//table)[1]/tbody/tr"))
-        assert f"{120 - shown} of 120 left out" in document
+        first, folded = (rendered(document).xpath(f"(//table)[{n}]/tbody/tr") for n in (1, 2))
+        assert len(first) == 1 and "The same at 119 more places" in document
+        assert f"{119 - len(folded)} of 119 left out" in document
+        assert (
+            len(re.sub("<details>.*?</details>", "", document, flags=re.DOTALL).splitlines()) < 30
+        )
 
 
 def test_a_very_wide_model_is_cut_and_says_so():
@@ -141,7 +143,7 @@ def test_mermaid_accepts_an_edge_that_names_its_tensor():
 def test_findings_come_first():
     files = draw_graph(f.masked_softmax(torch.finfo(torch.float32).min), "model.md").files
     page = rendered(files["md"].read_text(encoding="utf-8"))
-    assert page.xpath("//h3/text()") == ["Findings", "Overview"]
+    assert page.xpath("//h3/text()") == ["Findings"]
     assert page.xpath("//strong/text()")[0].endswith("1 error")
     assert [cell.text_content() for cell in page.xpath("//td")[:2]] == ["error", "range-blown"]
 
@@ -150,11 +152,11 @@ def test_the_worst_tensors_are_listed_when_measured():
     program = f.exported(f.xnnpack(f.three_layers()))
     measurement = measure(program, (f.data(16, 8),))
     worst = measurement.tensors[0]
-    document = model_markdown(read(program), (), measurement)
+    document = markdown_of(program, measurement=measurement)
     first = rendered(document).xpath("//td")
     assert worst.name in first[0].text_content() and "random" not in document
     assert float(first[1].text) == pytest.approx(worst.local_sqnr_db, abs=0.05)
-    assert "random data" in model_markdown(read(program), (), replace(measurement, is_random=True))
+    assert "random data" in markdown_of(program, measurement=replace(measurement, is_random=True))
 
 
 def test_an_empty_diff_is_one_line():
@@ -162,3 +164,11 @@ def test_an_empty_diff_is_one_line():
     assert diff_markdown(diff(program, program)).splitlines()[2:] == [
         "**No differences in structure or encodings**"
     ]
+
+
+def test_a_worse_output_says_where():
+    def program(second):
+        return f.exported(Fn(lambda m, x: f.round_trip(f.round_trip(x.sin(), 0.01).cos(), second)))
+
+    document = diff_markdown(diff(program(0.01), program(0.2), inputs=(f.data(16, 8),)))
+    assert re.search(r"Rounding error grew most in %\d+ cos, from", document)

@@ -271,3 +271,18 @@ def test_many_findings_are_grouped_filtered_and_come_back_as_they_were(visit):
     assert link.bounding_box() == before
     page.locator("#filter").fill("invalid-scale negative module=14*")
     expect(status(page).locator("output")).to_contain_text("8 of")
+
+
+def test_times_are_listed_and_colour_the_cards(visit):
+    import pte_recipes
+
+    inputs = (torch.randn(64, 64),)
+    program = export(nn.Sequential(nn.Linear(64, 64), nn.Softplus()), inputs)
+    path = pte_recipes.shipped(program, inputs).save()
+    timed = tgv.profile(path, inputs)
+    report = tgv.draw_graph(path, "timed.html", measurement=timed)
+    page = visit(report, "#tab=fallbacks")
+    shown = dict(zip(column(page, "id"), map(float, column(page, "ms")), strict=True))
+    portable = {op.id: op.ms for op in timed.ops if not op.backend}
+    assert (list(shown), shown) == (list(portable), pytest.approx(portable, rel=0.01))
+    expect(visit(report, "#colour=time").locator("#legend")).to_contain_text("slowest")

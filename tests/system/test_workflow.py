@@ -22,6 +22,13 @@ EXPORT_SCRIPT = """import shutil, sys
 shutil.copy("saved/model.pt2", sys.argv[1])
 shutil.copy("saved/float.pt2", sys.argv[2])
 """
+# It lists the id of an earlier comment, if there is one, and notes what would be sent.
+GH = """#!/bin/sh
+case $2 in
+--paginate) if [ -f comment.md ]; then echo 7; fi ;;
+*) echo "$3 $4" >> requests; cp "${6#body=@}" comment.md ;;
+esac
+"""
 
 
 def commit(folder="."):
@@ -35,10 +42,11 @@ def first_failing_step(programs, skip=(), **variables):
     workflow = yaml.safe_load(WORKFLOW.read_text(encoding="utf-8"))
     temporary = Path("runner").absolute()
     temporary.mkdir(exist_ok=True)
-    (temporary / "gh").write_text('#!/bin/sh\ncp "$5" comment.md\n')
+    (temporary / "gh").write_text(GH)
     (temporary / "gh").chmod(0o755)
     path = os.pathsep.join([str(temporary), str(programs), os.environ["PATH"]])
     env = os.environ | workflow["env"] | variables | {"PATH": path, "NUMBER": "1"}
+    env["GITHUB_REPOSITORY"] = "team/model"
     env |= {"GITHUB_STEP_SUMMARY": "summary.md", "RUNNER_TEMP": str(temporary)}
     for step in workflow["jobs"]["review"]["steps"]:
         is_run = "run" in step and step["name"] not in skip
@@ -90,6 +98,12 @@ def test_it_posts_the_verdict():
     assert first_failing_step(Path(sys.executable).parent, skip=["Install"]) is None
     for name in ("comment.md", "summary.md"):
         assert Path(name).read_text(encoding="utf-8").splitlines()[2].startswith("**Worse: ")
+    others = ["Install", "Export", "Draw", "Compare", "Check"]
+    assert first_failing_step(Path(sys.executable).parent, skip=others) is None
+    assert Path("requests").read_text().splitlines() == [
+        "POST repos/team/model/issues/1/comments",
+        "PATCH repos/team/model/issues/comments/7",
+    ]
 
 
 @pytest.mark.parametrize(("baseline", "failing"), [(None, "Check"), ("{", "Compare")])

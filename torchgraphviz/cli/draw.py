@@ -22,6 +22,7 @@ from torchgraphviz.cli.options import names_option, size_options, weights_option
 from torchgraphviz.cli.streams import progress, show_finding
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph
+from torchgraphviz.ir.finding import alike, others_text
 from torchgraphviz.ir.graph import aligned, listing
 from torchgraphviz.ir.text import counted, printable, type_text
 from torchgraphviz.loading import read
@@ -29,7 +30,7 @@ from torchgraphviz.view.focus import select
 from torchgraphviz.write.files import output_paths, refuse_overwriting
 from torchgraphviz.write.formats import FORMATS
 
-_MOST_FINDINGS = 20
+_MOST_FINDINGS = 8
 _COST_COLUMNS = ("MACs", "parameter bytes")
 _MEMORY_COLUMNS = ("id", "name", "graph", "arena", "address", "bytes", "first", "last", "type")
 _etdump_option = click.option(
@@ -109,9 +110,10 @@ def draw_command(
             options["measurement"] = profile(source, etdump=etdump)
         report = draw_graph(source, output, formats=chosen, **options)
     click.echo(printable(f"{report.graph.name}: {report.headline}"))
-    for finding in report.findings[:_MOST_FINDINGS]:
-        show_finding(finding)
-    if (rest := len(report.findings) - _MOST_FINDINGS) > 0:
+    groups = alike(report.findings)
+    for group in groups[:_MOST_FINDINGS]:
+        show_finding(replace(group[0], message=f"{group[0].message} {others_text(group)}".strip()))
+    if rest := sum(map(len, groups[_MOST_FINDINGS:])):
         click.echo(f"... and {rest:,} more, which `torchgraphviz check` lists.")
     for path in report.files.values():
         click.echo(printable(f"Wrote {path}"))

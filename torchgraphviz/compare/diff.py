@@ -15,6 +15,7 @@ from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Link
 from torchgraphviz.compare.values import NO_VALUES
 from torchgraphviz.ir import Finding, Graph, id_order
+from torchgraphviz.ir.finding import place_text
 from torchgraphviz.ir.text import counted, listed
 from torchgraphviz.results.difference import (
     FLOAT_ROUNDING_DB,
@@ -29,6 +30,7 @@ from torchgraphviz.results.scale_shift import distance
 _SLIGHT_ROUNDING_DB = 30.0
 """Half precision, or a bias that is rounded anew, leaves one function at least this close."""
 _ANY_ROUNDING_DB = 3.0
+_NOTABLE_LOSS_DB = 1.0
 
 
 def difference_between(
@@ -224,6 +226,25 @@ def verdict_of(
         basis=basis,
         chosen=known.score.name if known.score and is_chosen else None,
         obstacle=_obstacle(difference, old, new, sameness_db) or _lack_of_numbers(metrics),
+        largest_loss=_largest_loss(difference, old, new) if old and new else "",
+    )
+
+
+def _largest_loss(difference: Difference, old: Measurement, new: Measurement) -> str:
+    before, after = ({t.id: t.local_sqnr_db for t in reversed(m.tensors)} for m in (old, new))
+    losses = []
+    for change in (each for each in difference.changed if any(each.encodings)):
+        # A tensor that was not quantized had no error.
+        was, now = before.get(change.old_id, math.inf), after.get(change.new_id)
+        if was is not None and now is not None and now < was - _NOTABLE_LOSS_DB:
+            grown = 10 ** (-max(now, -1000) / 10) - 10 ** (-max(was, -1000) / 10)
+            losses.append((grown, was, now, change))
+    if not losses:
+        return ""
+    _, was, now, change = max(losses, key=lambda each: each[0])
+    return (
+        f"Rounding error grew most in {place_text(change.new_id, change.name, change.module)}, "
+        f"from {decibels_text(was)} to {decibels_text(now)}; `blame` ranks what reaches the output."
     )
 
 

@@ -1,9 +1,11 @@
 """What a check found."""
 
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torchgraphviz.ir.text import printable
+from torchgraphviz.ir.text import counted, listed, printable
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
@@ -34,6 +36,21 @@ def place_text(id: str, name: str, module: str) -> str:
     """Such as `%7 relu in block`. A weight's name holds its module already."""
     is_implied = not module or name.startswith(f"{module}.")
     return f"{id} {name}".strip() + ("" if is_implied else f" in {module}")
+
+
+def alike(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Those of one severity and rule that give the same advice, and so have the same cure."""
+    groups: dict[tuple[str, str, str], list[Finding]] = {}
+    for finding in findings:
+        advice = re.sub(r"[%\d]\S*", "", finding.message.removeprefix(finding.summary))
+        groups.setdefault((finding.severity, finding.rule, advice), []).append(finding)
+    return list(groups.values())
+
+
+def others_text(group: Sequence[Finding]) -> str:
+    """A sentence on all but the first of like findings, or nothing."""
+    ids = listed((finding.id for finding in group[1:]), 3)
+    return f"The same at {counted(len(group) - 1, 'more place')} ({ids})." if group[1:] else ""
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ class Verdict:
     """Those that were run, if there are several. Each output's name then starts with one."""
     latencies: tuple[Latency, ...] = ()
     """For two .pte files, that of each method."""
+    largest_loss: str = ""
+    """A sentence on the changed tensor whose own error grew most, if any did."""
 
     @property
     def outcome(self) -> Outcome:
@@ -138,6 +140,8 @@ class Verdict:
             part = replace(self, metrics=own, methods=())
             notes.append(f"{method}: {part.word}: {' · '.join(part.figures)}".removesuffix(": "))
         notes += [f"Measured on {self.basis}.", self.obstacle]
+        if self.outcome in ("worse", "mixed"):
+            notes.append(self.largest_loss)
         if self.measures_disagree:
             notes.append("The measures disagree.")
             outcomes = {each.known.name: each.outcome for each in self.metrics}

@@ -25,14 +25,14 @@ from torchgraphviz.run.cutting import Cutter, Part, Piece
 from torchgraphviz.run.isolation import first_line, progress_bar, snapshot
 from torchgraphviz.run.lowering import Failure, Lower, lower_apart
 from torchgraphviz.run.model import Model, open_model
-from torchgraphviz.run.piecewise import Observation
+from torchgraphviz.run.piecewise import COARSE_DB, Observation
 from torchgraphviz.run.random_inputs import example_inputs
 from torchgraphviz.run.runtime import CannotRun, FileFailure, Runtime, start_early
 from torchgraphviz.run.shipped import MethodRun
 
 _FEW_STEPS = 2.5
 _FINE_DB = 40.0
-"""A healthy quantized op is within two steps, or has this SQNR, as 16-bit tables do."""
+"""A healthy op is within two steps, or has this SQNR as a 16-bit table does. 8 bits need less."""
 _LONGEST_RUN = 3600.0
 _DIFFERS = "differs"
 
@@ -221,7 +221,8 @@ def _judged(piece: Piece, seen: Observation) -> JudgedOp:
     if piece.encoding is None or piece.encoding.summary is None:
         return _described(piece.op, sqnr, None, seen.outcome == "departs")
     steps = largest / piece.encoding.summary.scale_max
-    differs = steps > _FEW_STEPS and sqnr < _FINE_DB
+    needed = _FINE_DB if (piece.encoding.bits or 0) > 8 else COARSE_DB
+    differs = steps > _FEW_STEPS and sqnr < needed
     return _described(piece.op, sqnr, steps, differs)
 
 

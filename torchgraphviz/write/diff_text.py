@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import accumulate, chain, zip_longest
 
 from torchgraphviz.ir.text import bytes_text, json_number
-from torchgraphviz.results.difference import Change, Difference, Verdict, findings_by_rule
+from torchgraphviz.results.difference import Change, Difference, Verdict
 from torchgraphviz.results.timing import ms_text
 from torchgraphviz.view.marks import diff_marks
 from torchgraphviz.write.markdown_parts import (
@@ -22,7 +22,7 @@ from torchgraphviz.write.markdown_parts import (
 )
 
 _DETAIL_BYTES = 15_000
-_MOST_GROUPS = 15
+_MOST_GROUPS = 6
 _MOST_METRICS = 12
 _MOST_NOTABLE = 10
 _OUTCOMES = {"better": "better", "worse": "**worse**", "same": "about the same", "unknown": ""}
@@ -31,34 +31,31 @@ _MOST_CHANNELS = 32
 
 def diff_markdown(difference: Difference, headline: str = "") -> str:
     """`headline` replaces its own, where it was cut down to a focus."""
-    fixed, verdict = difference.fixed_findings, difference.verdict
+    fixed, verdict, groups = difference.fixed_findings, difference.verdict, difference.groups
     blocks = [
         f"## {text(difference.title, 200)}",
         f"**{text(headline or difference.headline, 700)}**",
+        text(" ".join(verdict.notes), 900) if verdict else "",
+        _bullets([group.text for group in groups], _MOST_GROUPS),
+        *findings_blocks("New findings", difference.new_findings),
+        folded("Fixed findings", len(fixed), findings_table(fixed, 2_000)),
+        folded("Each figure", None, _quality(verdict, difference)) if verdict else "",
+        folded("Not compared", len(difference.not_compared), _bullets(difference.not_compared, 15)),
     ]
-    if verdict:
-        blocks += [_quality(verdict, difference), text(" ".join(verdict.notes))]
-    blocks += findings_blocks("New findings", difference.new_findings)
-    if fixed:
-        blocks += ["### Fixed findings", _bullets(findings_by_rule(fixed), _MOST_GROUPS)]
-    if groups := difference.groups:
-        blocks += ["### Changes", _bullets([group.text for group in groups], _MOST_GROUPS)]
+    if groups:
         # Each kind gets its turn, so that a hundred of one do not hide one of another.
         in_turn = list(filter(None, chain(*zip_longest(*(group.notable for group in groups)))))
         chosen = set(in_turn[:_MOST_NOTABLE])
         notable = [change for group in groups for change in group.notable if change in chosen]
         is_all = len(notable) == sum(len(group.changes) for group in groups)
-        if notable:
-            blocks += ["" if is_all else "These stand out:", _changes(notable, len(in_turn), 5_000)]
-    if difference.not_compared:
-        blocks += ["### Not compared", _bullets(difference.not_compared, _MOST_GROUPS)]
-    if groups:
-        blocks += overview_blocks(difference.new, diff_marks(difference), fold_unmarked=True)
+        title = "Each change" if is_all else "Changes that stand out"
+        blocks.append(folded(title, len(in_turn), _changes(notable, len(in_turn), 5_000)))
         sections = {} if is_all else difference.sections()
         for title, changes in sections.items():
             listed = _changes(changes, len(changes), _DETAIL_BYTES // len(sections))
             blocks.append(folded(title, len(changes), listed))
-    return document([*blocks, folded("Fixed findings", len(fixed), findings_table(fixed, 2_000))])
+        blocks += overview_blocks(difference.new, diff_marks(difference), fold_unmarked=True)
+    return document(blocks)
 
 
 def _quality(verdict: Verdict, difference: Difference) -> str:

@@ -26,7 +26,6 @@ from torchgraphviz.write.markdown_parts import (
 _MOST_OUTPUTS = 3
 _MOST_GRIDS, _MOST_LAYERS = 3, 24
 _GRID_BYTES = 9_000
-_MOST_OPEN_ROWS = 40
 _WORST_CELLS = 3
 _BARS = "▁▂▃▄▅▆▇█"
 _BINS_A_BAR = 2
@@ -44,9 +43,9 @@ def model_markdown(contents: Contents) -> str:
             f"**{text(headline(graph, findings))}**",
             *([f"**{text(located.headline, 400)}**", *map(text, located.notes)] if located else []),
             *(blame_blocks(blame) if blame else []),
+            *(_slowest(timing) if timing else []),
             *(findings_blocks("Findings", findings) if findings else ["No findings."]),
             *(_worst_tensors(measurement) if measurement else []),
-            *(_slowest(timing) if timing else []),
             *_fallbacks(graph, timing.ms_by_id if timing else {}),
             *_grids(block_grids(graph, measurement)),
             *overview_blocks(graph, contents.marks),
@@ -93,15 +92,16 @@ def _worst_tensors(measurement: Measurement) -> list[str]:
     if count := measurement.weights_not_measured:
         remark += f" {counted(count, 'weight')} had no float values to be compared with."
     headers = "Tensor", "Local SQNR (dB)", "Total SQNR (dB)", "Clipped"
-    return ["### Worst tensors", remark, table(headers, rows, len(measurement.tensors), 3_000, 10)]
+    body = table(headers, rows, len(measurement.tensors), 3_000, 10)
+    return [folded("Worst tensors", None, remark, body)] if measurement.tensors else []
 
 
 def _slowest(timing: Timing) -> list[str]:
     rows = (
         [place(op.id, op.name, op.module), text(op.backend or "portable"), text(op.figures)]
-        for op in timing.ops
+        for op in timing.ops[:3]
     )
-    body = table(("Slowest", "Runs on", "Time"), rows, len(timing.ops), 1_500, 5)
+    body = table(("Slowest", "Runs on", "Time"), rows, len(timing.ops[:3]), 1_500)
     return [f"**{text(timing.headline)}**", body]
 
 
@@ -111,7 +111,7 @@ def _decibels(value: float | None) -> str:
 
 def _grids(grids: Sequence[BlockGrid]) -> list[str]:
     shown = [grid for grid in grids if len(grid.layers) <= _MOST_LAYERS][:_MOST_GRIDS]
-    blocks = ["### Blocks"] if grids else []
+    blocks = []
     for grid in shown:
         remark = f"{code(grid.path)}: {LEGEND}."
         if grid.is_measured:
@@ -119,14 +119,11 @@ def _grids(grids: Sequence[BlockGrid]) -> list[str]:
         rows = _grid_rows(grid)
         headers = ["Block", *(text(layer, 30) for layer in grid.layers)]
         body = table(headers, rows, len(rows), _GRID_BYTES // len(shown) - len("".join(headers)))
-        blocks += [
-            remark,
-            body if len(rows) <= _MOST_OPEN_ROWS else folded("Rows", len(rows), body),
-        ]
+        blocks += [remark, body]
     if len(grids) > len(shown):
         rest = counted(len(grids) - len(shown), "grid")
         blocks.append(f"{rest} left out. The workbook (format `xlsx`) has them all.")
-    return blocks
+    return [folded("Blocks", None, *blocks)]
 
 
 def _grid_rows(grid: BlockGrid) -> list[list[str]]:
@@ -163,7 +160,7 @@ def _fallbacks(graph: Graph, ms: Mapping[str, float]) -> list[str]:
         for (title, why), ops in alike.items()
     )
     body = table(("Op", "Count", "Most costly", "Reason"), rows, len(alike), 2_000, 10)
-    return ["### Outside every delegate", body] if alike else []
+    return [folded("Outside every delegate", sum(map(len, alike.values())), body)]
 
 
 def _ops(graph: Graph) -> str:

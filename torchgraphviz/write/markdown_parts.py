@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from torchgraphviz.ir import Finding, Graph
-from torchgraphviz.ir.finding import place_text
+from torchgraphviz.ir.finding import alike, others_text, place_text
 from torchgraphviz.ir.text import printable, shortened
 from torchgraphviz.view.picture import Mark
 from torchgraphviz.write.mermaid import flowchart
 
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")
+_MOST_OPEN = 5
 _REST = "The workbook (format `xlsx`) has them all."
 
 
@@ -51,10 +53,12 @@ def table(
     return "\n".join(lines)
 
 
-def folded(title: str, count: int, body: str) -> str:
-    if not count:
+def folded(title: str, count: int | None, *blocks: str) -> str:
+    """Nothing, if the count is 0 or there is nothing to show."""
+    if count == 0 or not (body := document(blocks).strip()):
         return ""
-    return f"<details><summary>{title} ({count:,})</summary>\n\n{body}\n\n</details>"
+    summary = title if count is None else f"{title} ({count:,})"
+    return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
 
 
 def findings_table(findings: Sequence[Finding], most_bytes: int, most_rows: int = 100) -> str:
@@ -79,22 +83,38 @@ def findings_table(findings: Sequence[Finding], most_bytes: int, most_rows: int 
 
 
 def findings_blocks(title: str, findings: Sequence[Finding]) -> list[str]:
-    """Errors and warnings in the open, and the rest folded. Under 15,000 bytes."""
+    """A line for each kind of error and warning, and all findings folded. Under 15,000 bytes."""
     serious = [finding for finding in findings if finding.severity != "info"]
     minor = [finding for finding in findings if finding.severity == "info"]
     minor.sort(key=lambda finding: finding.rule != "not-checked")
-    blocks = [f"### {title}"] if findings else []
-    blocks += [findings_table(serious, 10_000, 20)] if serious else []
+    groups = alike(serious)
+    firsts = [
+        replace(group[0], message=f"{group[0].message} {others_text(group)}".strip())
+        for group in groups[:_MOST_OPEN]
+    ]
+    blocks = [f"### {title}", findings_table(firsts, 5_000)] if serious else []
+    rest = [
+        finding for number, group in enumerate(groups) for finding in group[number < _MOST_OPEN :]
+    ]
+    # Their advice has been given above.
+    told = {finding for group in groups[:_MOST_OPEN] for finding in group}
+    rest = [replace(f, message=f.summary or f.message) if f in told else f for f in rest]
     is_partial = any(finding.rule == "not-checked" for finding in minor)
     label = "Info, and what was not checked" if is_partial else "Info"
-    return [*blocks, folded(label, len(minor), findings_table(minor, 4_000))]
+    return [
+        *blocks,
+        folded("More errors and warnings", len(rest), findings_table(rest, 5_500, 20)),
+        folded(label, len(minor), findings_table(minor, 4_000)),
+    ]
 
 
 def overview_blocks(graph: Graph, marks: Sequence[Mark], fold_unmarked: bool = False) -> list[str]:
     source, notes = flowchart(graph, marks, fold_unmarked)
     remark = " ".join([*notes, "The diagram (format `svg`) shows more."])
-    return ["### Overview", f"```mermaid\n{source}\n```", remark]
+    return [folded("Overview", None, f"```mermaid\n{source}\n```", remark)]
 
 
 def document(blocks: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    """Folds that follow each other need no empty line between them."""
+    joined = "\n\n".join(filter(None, blocks))
+    return joined.replace("\n\n</details>\n\n<details>", "\n\n</details>\n<details>") + "\n"

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from html import escape
+from itertools import chain, islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import IO, Any
@@ -31,6 +32,7 @@ from torchgraphviz.write.files import replacing
 
 MAX_CELL_CHARACTERS = 32_767
 _MAX_LINKS = 65_000
+_SAMPLED_ROWS = 1000
 _CUT_MARK = " … (cut)"
 _INSIDE_ESCAPE = re.compile("(?<=_)(?=x[0-9A-Fa-f]{4}_)")
 MAX_ROWS = 1_048_576
@@ -206,19 +208,28 @@ class Book(Workbook):
         sheet = self.create_sheet(name)
         letters = [get_column_letter(index + 1) for index in range(len(columns))]
         for letter, column in zip(letters, columns, strict=True):
-            sheet.column_dimensions[letter].width = max(column.width, len(column.name) + 4)
+            sheet.column_dimensions[letter].width = max(column.width, len(column.name) + 4) + 1
         sheet.freeze_panes = f"{letters[frozen_columns]}2"
         sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
         sheet.sheet_properties.pageSetUpPr.fitToPage = True
-        heading = {"font": BOLD, "fill": HEADER_FILL, "alignment": Alignment("left")}
-        sheet.append([cell(sheet, column.name, **heading) for column in columns])
+        rows = iter(rows)
+        sample = list(islice(rows, _SAMPLED_ROWS))
+        numeric = [any(_is_number(row[index]) for row in sample) for index in range(len(columns))]
+        # An indent keeps a heading clear of its filter's button.
+        sides = [
+            Alignment("right", indent=2) if each else Alignment("left", indent=1)
+            for each in numeric
+        ]
+        heading = {"font": BOLD, "fill": HEADER_FILL}
+        pairs = list(zip(columns, sides, strict=True))
+        sheet.append([cell(sheet, each.name, alignment=side, **heading) for each, side in pairs])
         body = self._bodies[sheet] = SheetBody(
             self._scratch.enter_context(tempfile.TemporaryFile()),  # noqa: SIM115
-            styles=[_style_id(sheet, column) for column in columns],
+            styles=[_style_id(sheet, *pair) for pair in zip(columns, numeric, strict=True)],
             link_style=cell(sheet, 0, font=LINK_FONT).style_id,
             shade_style=lambda colour: cell(sheet, 0, fill=PatternFill("solid", colour)).style_id,
         )
-        body.extend(rows)
+        body.extend(chain(sample, rows))
         sheet.auto_filter.ref = f"A1:{letters[-1]}{body.last_row}"
         for letter, column in zip(letters, columns, strict=True):
             if (column.colour_scale or column.is_sqnr) and body.last_row > 1:
@@ -264,9 +275,15 @@ def add_chart(sheet: Any, chart: Any, anchor: str) -> None:
     sheet.add_chart(chart, anchor)
 
 
-def _style_id(sheet: Any, column: Column) -> int:
-    style = {"alignment": Alignment("right", indent=1)} if column.shows_ends else {}
-    return int(cell(sheet, 0, number_format=column.number_format, **style).style_id)
+def _is_number(value: object) -> bool:
+    while isinstance(value, CellLink | Shaded):
+        value = value.value
+    return isinstance(value, Real)
+
+
+def _style_id(sheet: Any, column: Column, has_numbers: bool) -> int:
+    alignment = Alignment("right" if has_numbers or column.shows_ends else "left", indent=1)
+    return int(cell(sheet, 0, number_format=column.number_format, alignment=alignment).style_id)
 
 
 def cell(sheet: Any, value: object, **style: Any) -> Any:

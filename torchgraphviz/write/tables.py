@@ -35,15 +35,17 @@ _DETAILS = (
     Column("graph", 16),
     Column("role", 11),
 )
+_RANGE = Column("range", 12, colour_scale=True)
 _NOTE = Column("note", 40)
 
 ACTIVATION_COLUMNS = (
     *(_ID, Column("name", 24), Column("module", 40), _DTYPE, _SCALE, _OFFSET, _FINDINGS),
-    *(_BITS, _SCHEME, *_DETAILS, *_SCALE_RANGE, _NOTE),
+    *(_RANGE, _BITS, _SCHEME, *_DETAILS, *_SCALE_RANGE, _NOTE),
 )
 WEIGHT_COLUMNS = (
     *(_ID, Column("name", 38), Column("module", 22), _DTYPE, _BITS, _SCALE, *_SCALE_RANGE),
-    *(_OFFSET, _FINDINGS, _SCHEME, Column("packed_bytes", 12, _COUNT_FORMAT), *_DETAILS, _NOTE),
+    *(_OFFSET, _FINDINGS, Column("spread", 10, "0.00", colour_scale=True), _RANGE, _SCHEME),
+    *(Column("packed_bytes", 12, _COUNT_FORMAT), *_DETAILS, _NOTE),
     Column("min"),
     Column("max"),
     Column("samples", 50),
@@ -281,6 +283,10 @@ def _encoding_cells(encoding: Encoding) -> dict[str, object]:
     if summary := encoding.summary:
         for name in ("count", "scale_min", "scale_max", "real_min", "real_max"):
             cells[name] = getattr(summary, name)
+        if summary.real_min is not None and summary.real_max is not None:
+            cells["range"] = summary.real_max - summary.real_min
+        if summary.scale_min > 0:
+            cells["spread"] = summary.scale_max / summary.scale_min
         if summary.count == 1:
             cells["scale"] = summary.scale_min
         if summary.zero_point_min == summary.zero_point_max or summary.count == 1:

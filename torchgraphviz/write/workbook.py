@@ -139,7 +139,7 @@ def fill_summary(
         *_slowest(timing),
         *_sections(tables),
         *_storage(graph),
-        (("Activation ranges", "real_min", "real_max"), ranges),
+        (("Activation ranges", "real_min", "real_max", "range"), ranges),
     ]
     for headers, body in sections:
         if body:
@@ -295,22 +295,23 @@ def _activation_ranges(tables: Tables) -> list[Sequence[object]]:
     ranges: list[Sequence[object]] = []
     for entry in tables.activations:
         summary = entry.encoding and entry.encoding.summary
-        if summary and summary.real_min is not None and math.isfinite(summary.real_min):
-            ranges.append(
-                (f"{entry.tensor.id} {entry.tensor.name}", summary.real_min, summary.real_max)
-            )
+        low, high = (summary.real_min, summary.real_max) if summary else (None, None)
+        if low is not None and high is not None and 0 < high - low < math.inf:
+            ranges.append((f"{entry.tensor.id} {entry.tensor.name}", low, high, high - low))
     return ranges
 
 
 def _chart(sheet: Any, header_row: int, last_row: int) -> LineChart:
     chart: Any = LineChart()
-    chart.title = "Activation ranges along the model"
-    chart.add_data(Reference(sheet, 2, header_row, 3, last_row), titles_from_data=True)
+    chart.title = "The width of each activation's range, along the model"
+    chart.add_data(Reference(sheet, 4, header_row, 4, last_row), titles_from_data=True)
     chart.set_categories(Reference(sheet, 1, header_row + 1, 1, last_row))
-    for series, colour in zip(chart.series, ("1B7C83", "3B74C4"), strict=True):
-        series.smooth = False
-        series.graphicalProperties.line.solidFill = colour
-        series.graphicalProperties.line.width = 19050
-    chart.x_axis.tickLblPos, chart.legend.position = "low", "b"
+    (series,) = chart.series
+    series.smooth = False
+    series.graphicalProperties.line.solidFill = "3B74C4"
+    series.graphicalProperties.line.width = 19050
+    # On a linear axis, one very wide range would flatten all the others.
+    chart.y_axis.scaling.logBase, chart.y_axis.number_format = 10, "General"
+    chart.x_axis.tickLblPos, chart.legend = "low", None
     chart.width, chart.height = 24, 14
     return chart  # type: ignore[no-any-return]
