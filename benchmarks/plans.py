@@ -1,6 +1,6 @@
-"""What one call of `suggest` recovers in three pretrained models, and how long it takes.
+"""What one call of `suggest` recovers in four pretrained models, and how long it takes.
 
-    python benchmarks/plans.py [distilbert] [whisper] [smollm2]
+    python benchmarks/plans.py [distilbert] [whisper] [smollm2] [wav2vec2]
 
 Each plan is saved, read again and applied to a fresh export. Its figures are then taken without
 torchgraphviz, on inputs that `suggest` was not given.
@@ -311,9 +311,22 @@ def smollm2():
     print(f"its KL is {kl / mix_kl:.2f} times that of the mix")
 
 
+def wav2vec2():
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+
+    model, clips = models.wav2vec2()[0], (torch.tensor(clip(seed)[:32000]) for seed in range(5))
+    batches = [(((each - each.mean()) / each.std())[None],) for each in clips]
+    given, unseen = batches[:3], batches[3:]
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+    plan = suggested(export(model, given[0]), quantizer, given, target_db=18, time_limit=120)
+    found = outputs(converted(model, plan.apply(quantizer), given), unseen)
+    print(f"with the plan: {brute_force.row([], found, outputs(model, unseen))['sqnr']:.1f} dB")
+
+
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    for case in (distilbert, whisper, smollm2):
+    for case in (distilbert, whisper, smollm2, wav2vec2):
         if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
             print(f"\n== {case.__name__}", flush=True)
             case()

@@ -163,7 +163,10 @@ def write_report(
     if timing:
         from torchgraphviz.view.marks import time_marks
 
-        marks += time_marks(timing, graph)
+        # Warnings elsewhere would open blocks that take no time.
+        times = time_marks(timing, graph)
+        slow = {mark.id for mark in times}
+        marks = [mark for mark in marks if mark.tone == "error" or mark.id in slow] + times
         summary += f" · {timing.headline}"
     contents = Contents(
         replace(graph, name=title) if title else graph,

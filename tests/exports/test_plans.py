@@ -511,3 +511,51 @@ def test_a_written_plan_for_quantize():
     ]:
         with pytest.raises(OptionError, match=rf"changes\[0\].*{message}"):
             quantized(branches(), written(fields).apply(int4()))
+
+
+def test_a_plan_for_quantize_proposes_only_what_xnnpack_runs():
+    torch.manual_seed(0)
+    intx, model = ao.Int8DynamicActivationIntxWeightConfig, nn.Sequential(nn.Linear(256, 64)).eval()
+    batches = [(torch.randn(4, 256) * (torch.arange(256) > 0),) for _ in range(3)]
+    config = intx(torch.int4, ao.PerGroup(32), weight_scale_dtype=torch.bfloat16)
+    plan = tgv.suggest(model, config, batches, target_db=30, lower=models.lower_to_xnnpack)
+    assert ([change.action for change in plan.changes], plan.proved) == (["int8"], "runtime")
+    model[0].weight.data[:, 0] *= 30
+    plan = tgv.suggest(model, intx(torch.int8, ao.PerAxis(0)), batches, target_db=26)
+    assert (plan.changes, plan.reached) == ((), False)
+
+
+def test_a_plan_that_gets_one_layer_at_a_time_says_so():
+    from transformers import LlamaForCausalLM, TorchAoConfig
+
+    models.llama(1)[0].model.save_pretrained("llama")
+    config = tgv.Plan().apply(ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)))
+    # transformers reports what was raised, and then raises an error of its own.
+    with pytest.raises((tgv.TorchGraphvizError, RuntimeError), match=r"whole model|conversion"):
+        LlamaForCausalLM.from_pretrained("llama", quantization_config=TorchAoConfig(config))
+
+
+def test_braces_in_a_modules_name():
+    from tiny import Net, xnnpack_quantizer
+
+    torch.manual_seed(0)
+    first, layers = nn.Linear(16, 16), nn.ModuleDict({"b{1,2}": nn.Linear(16, 16)})
+    first.weight.data[0] *= 300
+    layers["b{1,2}"].weight.data[:, 0] = 0
+    model = Net(lambda m, x: m.d["b{1,2}"](nn.functional.gelu(m.a(x))), a=first, d=layers)
+    batches = [(torch.randn(32, 16),) for _ in range(3)]
+    plan = tgv.suggest(model, xnnpack_quantizer(model, is_per_channel=True), batches, target_db=25)
+    assert any(change.module.startswith("d.b") for change in plan.changes)
+
+
+def test_many_linears_go_dynamic_at_once_and_stay_quantized():
+    from tiny import xnnpack_quantizer
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(24)))
+    for layer in model:
+        nn.init.orthogonal_(layer.weight)
+    batches = [(torch.randn(32, 32) * size,) for size in (1, 0.01, 5)]
+    plan = tgv.suggest(model, xnnpack_quantizer(model, is_per_channel=True), batches, target_db=26)
+    assert plan.reached and all(change.gain and change.cost for change in plan.changes)
+    assert [change.place_text for change in plan.changes] == ["(whole model): linear"]

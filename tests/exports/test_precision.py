@@ -51,7 +51,7 @@ def test_an_op_between_a_dequantize_and_a_quantize(case):
     )
     report = tgv.draw_graph(exported, formats=[])
     assert precisions(report.graph) == [(kind, expected)]
-    assert ("1 unknown" in report.headline) == (expected == "unknown")
+    assert ("1 op of unknown precision" in report.headline) == (expected == "unknown")
     assert (("warning", "unknown-op") in alarms(exported)) == (expected == "unknown")
 
 
@@ -126,7 +126,7 @@ def test_coverage_by_bytes_and_macs_and_a_large_float_weight():
     config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))
     ao.quantize_(model, config, lambda _, name: name == "1")
     report = tgv.draw_graph(export(model, (torch.tensor([[1, 2, 3]]),)), formats=[])
-    assert "(25% of MACs, 1% of weight bytes)" in report.headline
+    assert report.headline.startswith("25% of multiply-adds and 1% of weight bytes quantized (")
     found = {f.name: f.message for f in report.findings if f.severity == "warning"}
     packed, floats = 64 * 64 // 2 + 64 * 2 * 4, 4 * (4096 * 64 + 64 + 64 * 192)
     assert f"{4 * 4096 * 64 / (packed + floats):.0%} of the weight bytes" in found["0.weight"]

@@ -372,3 +372,26 @@ def test_a_repacked_archive_runs(cnn):
             archive.write(path, path.relative_to("unpacked"))
     command("run repacked.pt2 --inputs x.npz -o y.npy")
     assert np.array_equal(np.load("y.npy"), cnn["softmax"])
+
+
+def test_input_files_as_users_save_them():
+    from collections import UserDict
+
+    from click.testing import CliRunner
+
+    from torchgraphviz.cli import main
+
+    def measured(name):
+        return CliRunner().invoke(main, ["measure", "m.pt2", "--inputs", name])
+
+    x = torch.randn(4, 8)
+    torch.export.save(torch.export.export(torch.nn.Linear(8, 8), (x,)), "m.pt2")
+    np.savez("labels.npz", input=x, labels=np.arange(4))
+    np.savez("stacked.npz", input=torch.stack([x] * 3), labels=np.zeros((3, 4)))
+    np.save("long.npy", x.numpy().astype(np.longdouble))
+    torch.save([{"input": x, "labels": x}, (x,)], "list.pt")
+    for name, count in {"labels.npz": 1, "stacked.npz": 3, "long.npy": 1, "list.pt": 2}.items():
+        assert f"on {count} batch" in measured(name).stdout
+    for held in (UserDict(input=x), {"input": x.numpy()}):
+        torch.save(held, "objects.pt")
+        assert "it holds an object of" in measured("objects.pt").stderr

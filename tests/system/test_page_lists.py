@@ -286,3 +286,11 @@ def test_times_are_listed_and_colour_the_cards(visit):
     portable = {op.id: op.ms for op in timed.ops if not op.backend}
     assert (list(shown), shown) == (list(portable), pytest.approx(portable, rel=0.01))
     expect(visit(report, "#colour=time").locator("#legend")).to_contain_text("slowest")
+
+
+def test_units_of_bytes_and_an_address_without_a_filter(conv_report, visit):
+    page, rows = visit(conv_report, "#tab=tensors"), sheet_rows(conv_report, "Weights")
+    large = sorted(row["id"] for row in rows if row["bytes"] > 100)
+    assert large and sorted(filtered(page, "weights bytes > 0.1 kB", "id")) == large
+    page.evaluate("location.hash = '#tab=tensors&sort=id'")
+    expect(page.locator("#filter")).to_have_value("")

@@ -134,18 +134,19 @@ def headline(graph: Graph, findings: Sequence[Finding] = ()) -> str:
     # Nothing is known of what a compiled delegate holds, so it counts neither way.
     compiled = sum(op.family == "delegate" for op in compute_ops(graph))
     total, noun = coverage.ops.total - compiled, "other compute op" if compiled else "compute op"
-    parts = [f"{coverage.ops.quantized:,} of {counted(total, noun)} quantized"]
-    shares = {"MACs": coverage.macs, "weight bytes": coverage.weight_bytes}
+    ops = f"{coverage.ops.quantized:,} of {counted(total, noun)}"
+    parts = [f"{ops} quantized"]
+    shares = {"multiply-adds": coverage.macs, "weight bytes": coverage.weight_bytes}
     if any(share and share.quantized for share in shares.values()):
         texts = (f"{share} of {noun}" for noun, share in shares.items() if share and share.total)
-        parts[0] += f" ({', '.join(texts)})"
+        parts = [f"{' and '.join(texts)} quantized ({ops})"]
     if compiled:
         parts = [f"{counted(compiled, 'compiled delegate')}", *(parts if total else [])]
     if unknown := coverage.unknown_ops - compiled:
-        parts.append(f"{unknown:,} unknown")
+        parts.append(f"{counted(unknown, 'op')} of unknown precision")
     if delegates := sum(scope.kind == "delegate" for scope in graph.scopes) - compiled:
         taken = sum(backend_of(op, graph) is not None for op in compute_ops(graph)) - compiled
-        parts.append(f"{taken:,} in {counted(delegates, 'delegate')}")
+        parts.append(f"{counted(delegates, 'delegate')} with {counted(taken, 'compute op')}")
     counts = Counter(finding.severity for finding in findings)
     parts += [counted(counts[level], level) for level in SEVERITIES[:2] if counts[level]]
     parts += [str(symbol) for symbol in graph.symbols if not symbol.is_data_dependent]

@@ -54,6 +54,13 @@ def invalid_scale(item: Encoded, context: Context) -> Fault | None:
     what = number_text(first)
     if first and math.isfinite(first):
         what += f", {'subnormal in' if abs(first) < tiny else 'beyond'} {encoding.scale_dtype}"
+    kinds = {"0": scales == 0, "NaN": np.isnan(scales), "infinite": np.isinf(scales)}
+    kinds["out of range"] = broken & np.isfinite(scales) & (scales != 0)
+    if len(found := [name for name, places in kinds.items() if places.any()]) > 1:
+        what, where = (
+            " and ".join(name + channels_text(kinds[name], encoding) for name in found),
+            "",
+        )
     return Fault(
         "error",
         f"The scale is {what}{where}",

@@ -30,7 +30,7 @@ def suggest(
     time_limit: float | None = None,
     progress: bool | None = None,
 ) -> Plan:
-    """PlanSearch for the changes to a quantizer that bring the model's output up to a goal.
+    """Search for the changes to a quantizer that bring the model's output up to a goal.
 
     Args:
         model: The float program or `nn.Module`. It is not changed.

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
@@ -19,7 +20,13 @@ from torchao.quantization import quantize_
 from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.errors import OptionError
 from torchgraphviz.loading import read
-from torchgraphviz.plans.changes import CONFIG_ACTIONS, PlanChange, allowed_actions, merged
+from torchgraphviz.plans.changes import (
+    CONFIG_ACTIONS,
+    PlanChange,
+    allowed_actions,
+    merged,
+    pattern_for,
+)
 from torchgraphviz.plans.configs import (
     PlannedConfig,
     changed,
@@ -70,7 +77,9 @@ class WeightSearch(PlanSearch):
         self._model, self._config, self._layers = model, config, linear_layers(model)
         granularity = getattr(config, granularity_field(config))
         self._group = getattr(granularity, "group_size", math.inf)
-        allow = ("group", "int8") if allow is None else allow
+        if allow is None:  # XNNPACK runs groups only with four bits.
+            has_four_bits = getattr(config, "weight_dtype", None) == torch.int4
+            allow = ("group", "int8") if has_four_bits else ("int8",)
         self._allowed = allowed_actions(allow, CONFIG_ACTIONS)
         for name, layer in self._layers.items():
             if type(layer.weight) is not nn.Parameter:
@@ -127,7 +136,8 @@ class WeightSearch(PlanSearch):
     def _take_enough_of(self, steps: list[PlanChange]) -> None:
         def trial_with(count: int) -> PlanTrial:
             latest = {change.module: change for change in steps[:count]}
-            return self.trial_of(merged(latest[name] for name in self._layers if name in latest))
+            changes = (latest[name] for name in self._layers if name in latest)
+            return self.trial_of(merged(replace(c, module=pattern_for(c.module)) for c in changes))
 
         # If all the steps are enough, halving finds the fewest that are.
         low, high = 0, len(steps)

@@ -1,5 +1,6 @@
 """Applies a plan to a config of torchao's `quantize_`, for each linear layer of the model."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,8 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.plans.changes import CONFIG_ACTIONS, PlanChange
+
+_PLANNED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 @dataclass
@@ -45,8 +48,24 @@ class PlannedConfig(AOBaseConfig):  # type: ignore[misc]
 
 @register_quantize_module_handler(PlannedConfig)  # type: ignore[untyped-decorator]
 def _quantized(model: nn.Module, planned: PlannedConfig) -> nn.Module:
+    _PLANNED.update(model.modules())
     ao.quantize_(model, ao.FqnToConfig(OrderedDict(planned.by_layer(model))), filter_fn=None)
     return model
+
+
+@dataclass
+class _WholeModelOnly(AOBaseConfig):  # type: ignore[misc]
+    """The default for each layer. It notices a caller that never hands over the whole model."""
+
+
+@register_quantize_module_handler(_WholeModelOnly)  # type: ignore[untyped-decorator]
+def _refused(layer: nn.Module, _: _WholeModelOnly, **options: object) -> nn.Module:
+    if layer not in _PLANNED:
+        raise OptionError(
+            "A plan needs the whole model, and from_pretrained quantizes one layer at a time. Load "
+            "the float model, then call quantize_(model, plan.apply(config), filter_fn=None)."
+        )
+    return layer
 
 
 def is_config(quantizer: object) -> bool:
@@ -68,7 +87,9 @@ def planned_config(config: Any, changes: Sequence[PlanChange]) -> Any:
                 "is for a PT2E quantizer. With quantize_, name only modules, and choose from "
                 f"{', '.join(CONFIG_ACTIONS)}.",
             )
-    return ao.FqnToConfig(OrderedDict({"": PlannedConfig(config, tuple(changes))}))
+    return ao.FqnToConfig(
+        OrderedDict({"": PlannedConfig(config, tuple(changes)), "_default": _WholeModelOnly()})
+    )
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
@@ -77,13 +98,15 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def changed(config: Any, change: PlanChange) -> Any:
-    """Int8 has a scale for each channel, since XNNPACK runs groups only with four bits."""
+    """Int8 has a float32 scale for each channel, since XNNPACK runs no other."""
     if change.action == "float":
         return None
     if change.action == "int8":
-        return replace(
-            config, weight_dtype=torch.int8, **{granularity_field(config): ao.PerAxis(0)}
-        )
+        settings = {"weight_dtype": torch.int8, granularity_field(config): ao.PerAxis(0)}
+        scales = {
+            name: None for name in ("weight_scale_dtype", "scale_dtype") if hasattr(config, name)
+        }
+        return replace(config, **settings, **scales)
     return replace(config, **{granularity_field(config): ao.PerGroup(change.group)})
 
 

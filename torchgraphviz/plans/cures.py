@@ -8,7 +8,7 @@ import contextlib
 import copy
 import io
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,7 +21,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Encoding, Op
-from torchgraphviz.ir.families import LAYERS
+from torchgraphviz.ir.families import LAYERS, PRODUCTS
 from torchgraphviz.plans.changes import QUANTIZER_ACTIONS, PlanChange, allowed_actions, merged
 from torchgraphviz.plans.goal import Goal
 from torchgraphviz.plans.quantizer import ADDRESS, PlannedQuantizer, backends_of, known_actions
@@ -47,6 +47,12 @@ _WORTH_KEEPING = 0.8
 """The share of the loss that may remain, for another observer throughout to be kept."""
 _REASONS = {"mask": "a mask", "shared": "a shared scale", "range": "a wide range"}
 _REASONS |= {"bits": "too few bits", "group": "one scale", "unknown": "rounding"}
+_MANY_LINEARS, _MOSTLY = 24, 0.8
+_DYNAMIC_LINEARS = (
+    PlanChange(module="", action="float", why="static ranges"),
+    PlanChange(module="", op="linear", action="dynamic", why="static ranges"),
+)
+"""What an engineer tries first on a transformer. The later entry counts for the linears."""
 _Address = dict[str, Any]
 
 
@@ -89,6 +95,12 @@ class QuantizerSearch(PlanSearch):
 
     def improve(self, start: PlanTrial) -> None:
         current, chosen = start, list[PlanChange]()
+        if self._suits_dynamic_linears():
+            trial = self.trial_if_allowed(_DYNAMIC_LINEARS)
+            if trial and trial.loss < current.loss * _WORTH_KEEPING:
+                current, chosen = trial, list(_DYNAMIC_LINEARS)
+                if self.is_enough(current):
+                    return
         for _ in range(_ROUNDS):
             model = self._converted(current.changes)
             culprits = self.blame_of(model, _CULPRITS).tensors
@@ -109,6 +121,18 @@ class QuantizerSearch(PlanSearch):
             if self.is_enough(current):
                 return
         self.notes.append(f"The search ended after {_ROUNDS} rounds.")
+
+    def _suits_dynamic_linears(self) -> bool:
+        """With few linears it is quick to cure each. With other layers, too much would be float."""
+        graph = self.original.graph
+        layers = [op for op in graph.ops if op.family in PRODUCTS and op.operand("weight")]
+        sizes = Counter[bool]()
+        for op in layers:
+            weights = (graph.tensor[each.tensor] for each in op.factors)
+            sizes[op.family == "linear"] += sum(t.nbytes or 0 for t in weights if t.is_static)
+        has_many = sum(op.family == "linear" for op in layers) >= _MANY_LINEARS
+        is_mostly_linear = sizes[True] >= _MOSTLY * sizes.total()
+        return {"dynamic", "float"} <= self._allowed and has_many and is_mostly_linear
 
     def _converted(self, changes: PlanChanges) -> Model:
         if self._last is None or self._last[0] != changes:
@@ -244,7 +268,9 @@ def _plan(chosen: Sequence[PlanChange]) -> PlanChanges:
             kept.pop((place, "observer"), None)
             kept.pop((place, "range"), None)
         kept[place, change.action if change.action in ("observer", "range") else "bits"] = change
-    return merged(sorted(kept.values(), key=lambda each: QUANTIZER_ACTIONS.index(each.action)))
+    recipe = [each for each in _DYNAMIC_LINEARS if each in kept.values()]
+    rest = (each for each in kept.values() if each not in recipe)
+    return (*recipe, *merged(sorted(rest, key=lambda each: QUANTIZER_ACTIONS.index(each.action))))
 
 
 def _loss(culprit: BlamedTensor) -> float:

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torchgraphviz.dialects import kind_of, spec_of
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.text import counted
-from torchgraphviz.plans.changes import PlanChange
+from torchgraphviz.plans.changes import PlanChange, pattern_for
 from torchgraphviz.readers.raw import module_calls
 
 _WHOLE_MODEL = ("", 0)
@@ -54,7 +54,7 @@ class Names:
         """The fields of a change that names this node alone."""
         (path, call), family = _calls(node)[-1], family_of(node)
         calls = self._inside[path]
-        fields: dict[str, Any] = {"module": path, "op": family}
+        fields: dict[str, Any] = {"module": pattern_for(path), "op": family}
         if len(calls) > 1:
             fields["call"] = call
         if len(calls[call]) > 1:

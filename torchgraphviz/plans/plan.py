@@ -68,7 +68,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, repr=False)
 class Plan(Printed):
-    """PlanChanges to what a quantizer does. `print` gives a table of them, and what was proved."""
+    """Changes to what a quantizer does. `print` gives a table of them, and what was proved."""
 
     changes: tuple[PlanChange, ...] = ()
     proof: Proof | None = None

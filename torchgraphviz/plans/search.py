@@ -286,7 +286,9 @@ class PlanSearch(abc.ABC):
     def _is_as_good(self, trial: PlanTrial, other: PlanTrial) -> bool:
         keeps_goal = self.is_enough(trial) >= self.is_enough(other)
         keeps_goal &= self.goal.is_met_by(trial.score) >= self.goal.is_met_by(other.score)
-        return keeps_goal and trial.loss <= other.loss * _NEGLIGIBLE
+        # Without its dynamic linears, a model that is otherwise float is exact, and no cheaper.
+        is_as_small = (trial.size or 0) <= (other.size or math.inf) * _NEGLIGIBLE
+        return keeps_goal and is_as_small and trial.loss <= other.loss * _NEGLIGIBLE
 
     def _prove(self, lower: Callable[[Any], object]) -> Level:
         self._check_time()

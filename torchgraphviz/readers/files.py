@@ -25,6 +25,7 @@ _FOREIGN = {
     rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a]": (
         f"is an ONNX model, which we do not read. Open it in Netron. Or: {EXPORT_IT}"
     ),
+    rb"....BP\d\d": "is a bundled program, with test cases around its .pte. Pass that .pte.",
     rb"GGUF|....TFL3": f"is a GGUF or TensorFlow Lite model, which we do not read. {_ACCEPTED}",
     rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it first.",
     rb"(?i)\s*<(!doctype html|html)": "is a web page, not the model. Download the raw file.",

@@ -28,9 +28,16 @@ def read_arrays(path: Path) -> dict[str, Array]:
     """By name. Those without one are called `arr_0`, `arr_1` and so on, as by `numpy.savez`."""
     if is_list(path):
         return _listed_arrays(path)
-    found = _read(
+    return _named(_loaded(path), path)
+
+
+def _loaded(path: Path) -> Any:
+    return _read(
         path, *_READERS.get(path.suffix.lower(), (_numpy_file, "Write it with numpy.savez."))
     )
+
+
+def _named(found: Any, path: Path) -> dict[str, Array]:
     if not isinstance(found, Mapping):
         listed = found if isinstance(found, list | tuple) else [found]
         found = {f"arr_{place}": value for place, value in enumerate(listed)}
@@ -57,6 +64,8 @@ def _read(path: Path, read: Callable[[Path], Any], cure: str) -> Any:
         raise ReadError(f"Reading {path} needs a library: pip install {library}") from error
     except Exception as error:  # each library has its own errors for a damaged file
         cause = getattr(error, "strerror", None) or "it is damaged, or holds more than numbers"
+        if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            cause = f"it holds an object of {refused[1]}, and loading that could run any code"
         raise ReadError(f"Cannot read {path}: {cause}. {cure}") from error
 
 
@@ -76,7 +85,7 @@ _READERS: Mapping[str, tuple[Callable[[Path], Any], str]] = {
         (".pt", ".pth"),
         (
             partial(torch.load, map_location="cpu", weights_only=True),
-            "Save plain tensors with torch.save.",
+            "Save plain tensors with torch.save, and a tokenizer's output as dict(output).",
         ),
     ),
     ".safetensors": (
@@ -142,13 +151,19 @@ def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
             named = by_position(files, free)
             yield {name: _raw(file, name, signature) for name, file in named.items()}
         return
-    arrays = by_position(read_arrays(path), free)
-    shapes = [getattr(signature.inputs.get(name), "shape", None) for name in arrays]
-    pairs = zip(arrays.values(), shapes, strict=True)
-    is_stacked = all(shape is not None and a.ndim == len(shape) + 1 for a, shape in pairs)
-    if not (arrays and is_stacked):
+    found = _loaded(path)
+    if isinstance(found, list) and found and all(isinstance(x, Mapping | tuple) for x in found):
+        yield from (by_position(_named(batch, path), free) for batch in found)
+        return
+    arrays = by_position(_named(found, path), free)
+    if len(arrays) == len(free) == 1 and signature.is_of_a_file:
+        arrays = dict(zip(free, arrays.values(), strict=True))
+    shapes = {name: signature.inputs[name].shape for name in arrays if name in signature.inputs}
+    is_stacked = all(s is not None and arrays[n].ndim == len(s) + 1 for n, s in shapes.items())
+    if not (shapes and is_stacked):
         yield arrays
         return
+    arrays = {name: arrays[name] for name in shapes}
     if len({len(array) for array in arrays.values()}) > 1:
         counts = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
         raise ReadError(f"The arrays in {path} must stack equally many batches, but {counts}.")

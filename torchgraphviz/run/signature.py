@@ -24,7 +24,7 @@ class Signature:
     def __init__(self, program: Any, graph: Graph, method: str, examples: Inputs) -> None:
         named = {t.name: t for t in graph.tensors if t.role == "input" and t.scope == method}
         self.inputs = {name: named[name] for name in examples}
-        self.examples, self._is_of_a_file = examples, program is None
+        self.examples, self.is_of_a_file = examples, program is None
         self.fixed = {
             name: value
             for name, value in examples.items()
@@ -119,12 +119,17 @@ class Signature:
                     "several batches as a list, and leave out any labels."
                 )
             batch = dict(zip(self._parameters, arguments, strict=False))
-        elif self._is_of_a_file and len(batch) == len(self.inputs) == 1:
+        elif self.is_of_a_file and len(batch) == len(self.inputs) == 1:
             batch = dict(zip(self.inputs, batch.values(), strict=True))  # It has lost its name.
         found: Inputs = {}
+        # A data set or a tokenizer gives more than the model takes, such as labels.
+        needed = self._parameters.keys() - self.fixed.keys()
+        is_whole = needed <= batch.keys() or self.inputs.keys() - self.fixed.keys() <= batch.keys()
         for name, value in batch.items():
             tree, leaves = self._parameters.get(name, (None, [name]))
             if name not in self._parameters and name not in self.inputs:
+                if is_whole and needed and not str(name).startswith("arr_"):
+                    continue
                 near = near_matches(str(name), self.inputs)
                 raise OptionError(f"No input is called {name!r}. The model takes {self}.{near}")
             try:
@@ -175,7 +180,7 @@ def _as_tensor(array: Any, dtype: torch.dtype) -> Any:
     """numpy picks its own widths, so an array is converted if its kind and its integers fit."""
     if array.dtype.kind in "OUSMm":
         return array
-    array = widened(array)
+    array = array.astype(float) if array.dtype == np.longdouble else widened(array)
     tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     if is_float(torch_name(dtype)):
         return tensor.to(dtype) if tensor.is_floating_point() else tensor

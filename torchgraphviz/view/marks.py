@@ -1,49 +1,46 @@
 """A result as remarks on the cards: what changed, the measured error, or the blame."""
 
+from dataclasses import replace
+
 from torchgraphviz.ir import Graph
+from torchgraphviz.ir.finding import alike
 from torchgraphviz.results.blame import Blame
-from torchgraphviz.results.difference import Change, ChangeGroup, Difference
+from torchgraphviz.results.difference import Change, Difference
 from torchgraphviz.results.measurement import Measurement, TensorError, decibels_text
 from torchgraphviz.results.scale_shift import distance
 from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.picture import Mark, finding_marks
 
-_MOST_MARKED_ALIKE = 8
+_FEW = 4
 GOOD_DB, BAD_DB = 40.0, 10.0
 """Eight bits give a bell-shaped tensor about 40 dB; at 10 dB a third of the amplitude is noise."""
 _NOTABLE_CLIPPING = 0.001
-_NOTABLE_TIME = 0.01
+_NOTABLE_TIME = 0.02
 
 
 def diff_marks(difference: Difference) -> list[Mark]:
-    marks = finding_marks(difference.new_findings)
+    """Many like changes would colour the whole picture, so one of them stands for all."""
+    findings = (
+        group if len(group) <= _FEW else group[:1] for group in alike(difference.new_findings)
+    )
+    marks = finding_marks(finding for group in findings for finding in group)
     for group in difference.groups:
-        for change in _worth_marking(group, difference):
-            if change.aspect == "added":
-                marks.append(Mark(change.new_id, "added", f"added: {change.name}"))
-            elif change.aspect != "removed":
-                marks.append(Mark(change.new_id, "changed", _text(change), _weight(change)))
-            elif change.near_id:
-                text = f"removed next to this: {change.name} {change.module}"
-                marks.append(Mark(change.near_id, "removed", text))
+        if len(group.changes) <= _FEW:
+            marks += filter(None, map(_change_mark, group.changes))
+        elif group.notable and group.changes[0].aspect == "scale":
+            marks += filter(None, map(_change_mark, group.notable[:_FEW]))
+        elif first := next(filter(None, map(_change_mark, group.changes)), None):
+            marks.append(replace(first, text=f"here and elsewhere, {group.text}"))
     return marks
 
 
-def _worth_marking(group: ChangeGroup, difference: Difference) -> tuple[Change, ...]:
-    """A change that is nearly everywhere would colour the whole picture, and point at nothing.
-
-    Its exceptions are marked, or else one example.
-    """
-    first, graph = group.changes[0], difference.new
-    if first.aspect == "encoding" and first.kind == "tensor":
-        is_weight = graph.tensor[first.new_id].is_weight
-        peers = sum(bool(t.encodings) and t.is_weight == is_weight for t in graph.tensors)
-        is_everywhere = 2 * len(group.changes) > peers
-    else:
-        is_everywhere = first.aspect in ("scale", "op")
-    if is_everywhere and len(group.changes) > _MOST_MARKED_ALIKE:
-        return group.notable or group.changes[:1]
-    return group.changes
+def _change_mark(change: Change) -> Mark | None:
+    if change.aspect == "added":
+        return Mark(change.new_id, "added", f"added: {change.name}")
+    if change.aspect != "removed":
+        return Mark(change.new_id, "changed", _text(change), _weight(change))
+    text = f"removed next to this: {change.name} {change.module}"
+    return Mark(change.near_id, "removed", text) if change.near_id else None
 
 
 def _text(change: Change) -> str:

@@ -31,9 +31,12 @@ def operand_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     own = {id for op in ops for id in op.results}
     seen = set()
     for op in ops:
-        if op.precision == "unknown":
+        delegate = opaque_delegate(op, graph)
+        if op.precision == "unknown" and not (
+            delegate and "precision" in dict(delegate.compile_specs)
+        ):
             yield "precision", "unknown"
-        if delegate := opaque_delegate(op, graph):
+        if delegate:
             yield from _delegate_rows(delegate, graph)
         if "equation" in op.arguments:
             yield "equation", shortened(str(op.arguments["equation"]), 50)

@@ -16,6 +16,7 @@ from torchgraphviz.write.files import write_file
 from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render, svg_size
 
 MAX_WIDTH, MAX_HEIGHT = 1400, 8000
+_TALLEST_POINTED = 2500
 _LARGEST_FOCUS_IN_FULL = 600
 _LARGEST_BITMAP_SIDE = 32767 * 72 / 96
 _LEAST_CARD_HEIGHT, _LEAST_ROW_HEIGHT = 38, 15
@@ -32,10 +33,9 @@ class Drawing:
     def size(self) -> tuple[float, float]:
         return svg_size(self.images["svg"])
 
-    @property
-    def excess(self) -> float:
+    def excess(self, tallest: float) -> float:
         """Above 1 if it is too large for a PR."""
-        return max(self.size[0] / MAX_WIDTH, self.size[1] / MAX_HEIGHT)
+        return max(self.size[0] / MAX_WIDTH, self.size[1] / tallest)
 
 
 def write_pictures(
@@ -89,15 +89,18 @@ class _Drafter:
         c = self._contents
         drawings: list[Drawing] = []
         previous = None
+        # A picture of changes or of times opens only what it points at.
+        is_pointed = c.difference is not None or c.timing is not None
+        tallest = _TALLEST_POINTED if is_pointed else MAX_HEIGHT
         try:
-            for picture in pictures(c.graph, c.marks, c.selected, c.difference is not None):
+            for picture in pictures(c.graph, c.marks, c.selected, is_pointed):
                 if picture == previous or _least_height(picture) > MAX_HEIGHT:
                     continue
                 previous = picture
                 drawings.append(self._fitted(replace(picture, notes=(*picture.notes, *notes))))
-                if drawings[-1].excess <= 1:
+                if drawings[-1].excess(tallest) <= 1:
                     break
-            best = min(drawings, key=lambda drawing: drawing.excess)
+            best = min(drawings, key=lambda drawing: drawing.excess(tallest))
             if bitmaps := self._formats[1:]:
                 return Drawing(best.source, best.images | render(best.source, bitmaps, c.timeout))
             return best

@@ -152,7 +152,8 @@ def _unpickled(weights: Weights, state_dict: bytes, constants: bytes) -> ValuesO
 def _checked_version(archive: Zip, text: bytes, majors: tuple[int, ...]) -> str:
     """The start of a sentence that names the program's version, provided that we read it."""
     header = schema.decoded(text, schema.Header)
-    major, minor = header.schema_version.major, header.schema_version.minor
+    stated = header.schema_version
+    major, minor = (stated, 0) if isinstance(stated, int) else (stated.major, stated.minor)
     writer = f", from torch {header.torch_version}" if header.torch_version else ""
     version = f"{archive.path} has schema version {major}.{minor}{writer}"
     if major not in majors:

@@ -216,7 +216,8 @@ class Version(Struct):
 class Header(Struct):
     """What every version of a program states."""
 
-    schema_version: Version
+    schema_version: Version | int
+    """The oldest have only one number."""
     torch_version: str = ""
 
 

@@ -6,6 +6,7 @@ import { columnCalled, comparison, FilterError, numberIn, wordCondition } from "
 const TOKEN =
   /["“](?<quoted>[^"”]*)(?<closed>["”])?|(?<sign>[<>=!]=|[<>=≤≥≠])|(?<bracket>[()])|(?<word>(?:\[[^\]]*\]|\([\d×]+\)|!(?!=)|[^\s()<>=!"“≤≥≠])+)/g;
 const SIGN_SPELLINGS = { "==": "=", "≤": "<=", "≥": ">=", "≠": "!=" };
+const BYTE_UNITS = new Map(Object.entries({ b: 1, kb: 1e3, mb: 1e6, gb: 1e9 }));
 const OPERATORS = new Map(
   Object.entries({ or: "or", "|": "or", "||": "or", and: "and", "&&": "and", not: "not" }),
 );
@@ -66,6 +67,8 @@ export function parseFilter(text, list) {
     if (!sign) return wordCondition(name.word, name.isQuoted, list);
     const value = take("word");
     if (!value) throw unexpected();
+    const factor = /bytes$/i.test(name.word) && BYTE_UNITS.get(tokens[0]?.word.toLowerCase());
+    if (factor && take("word")) value.word = String(numberIn(value.word) * factor);
     const unit = columnCalled(name.word, list)?.unit;
     if (unit && tokens[0]?.word.toLowerCase() === unit.toLowerCase()) take("word");
     return comparison(name.word, sign.word, value.word, list);

@@ -101,6 +101,7 @@ export function opDetails(op) {
   const resultsOf = ({ results }) => results.map((id) => tensorElement(tensors.get(id)));
   const around = levelsRunBy(op.caller).find((level) => idsIn(level).includes(op.id));
   const inputs = op.inputs.map((input) => tensorElement(tensors.get(input.id), input));
+  const remark = op.role === "call" ? "" : "; its ops cannot be read";
   const fallback = op.is_fallback && html("span", { class: "tag fallback" }, "fallback");
   return [
     html("h2", {}, op.title, " ", muted(op.id)),
@@ -110,7 +111,7 @@ export function opDetails(op) {
       ["module", moduleLink(op.module)],
       ["precision", op.precision === "unknown" ? UNKNOWN_PRECISION : op.precision],
       ["backend", fallback || op.backend],
-      ["compiled", op.compiled_bytes && `${bytesText(op.compiled_bytes)}; its ops cannot be read`],
+      ["compiled", op.compiled_bytes && bytesText(op.compiled_bytes) + remark],
       ["reason", fallback && (op.fallback_reason ?? muted("not recorded"))],
       ["time", op.ms && `${numberText(op.ms, 3)} ms on ${model.timed.place}`],
       ["its delegate's time", !op.ms && op.delegate_ms && `${numberText(op.delegate_ms, 3)} ms`],

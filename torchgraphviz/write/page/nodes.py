@@ -152,7 +152,7 @@ def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
         inputs=[_input_record(each, graph) for each in op.operands if each.tensor in tensors],
         results=[id for id in op.results if id in tensors],
         backend=backend and printable(backend),
-        compiled_bytes=compiled.size if compiled and op.is_shown else None,
+        compiled_bytes=compiled.size if compiled else None,
         caller=scope.caller,
         precision=op.precision,
         source=printable(str(op.source)) if op.source else None,

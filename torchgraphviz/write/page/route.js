@@ -95,11 +95,12 @@ function announce({ isMove = true } = {}) {
   dispatchEvent(new Event("route"));
 }
 
-/** Back brings an address's own filters back, but the reader's colours stay as they are now. */
+/** An address brings only its own filters. On Back, the reader's colours stay as they are now. */
 export function followAddress() {
   const isReturn = history.state?.isVisited;
   const before = route.settings;
-  read(location.hash, isReturn ? {} : before);
+  const preferred = Object.entries(before).filter(([name]) => PREFERENCES.includes(name));
+  read(location.hash, Object.fromEntries(preferred));
   for (const name of PREFERENCES)
     if (isReturn && name in before) route.settings[name] = before[name];
   announce();

@@ -8,9 +8,9 @@ import { pathElement, widthOf } from "./widths.js";
 
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
 
-/** Empty cells go last either way, and NaN counts as the largest number. */
+/** Empty cells go last either way, and NaN counts as the largest. A range goes by its near end. */
 function sortedRows(rows, column, sign) {
-  const keyOf = (row) => (column.isNumber ? column.values(row).at(-1) : column.values(row)[0]);
+  const keyOf = (row) => column.values(row).at(column.isNumber && sign < 0 ? -1 : 0);
   const byNumber = (a, b) => Number.isNaN(a) - Number.isNaN(b) || a - b || 0;
   const compare = column.isNumber ? byNumber : naturally;
   const keyed = rows.map((row) => [keyOf(row), row]);

@@ -51,6 +51,7 @@ export const escaped = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
 
 /** Finds a word anywhere, in any case. But `layers.1` is not in `layers.12`, nor int8 in uint8. */
 export function wordPattern(word) {
+  if (/^\d+$/.test(word)) return new RegExp(`(?<!\\d)${word}(?!\\d)`);
   const before = /^int\d/i.test(word) ? "(?<!u)" : "";
   const after = /[._%]\d+$/.test(word) ? "(?!\\d)" : "";
   return new RegExp(before + escaped(word) + after, "i");

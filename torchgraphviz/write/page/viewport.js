@@ -66,7 +66,9 @@ export function reveal(element) {
 /** The element stays in view when the window changes its size. */
 export function keepInSight(element, shouldReveal) {
   followed = element;
-  if (element && shouldReveal) reveal(element);
+  if (!element || !shouldReveal) return;
+  if (camera.zoom < READABLE_ZOOM / 2) zoomBy(READABLE_ZOOM / camera.zoom);
+  reveal(element);
 }
 
 export const VIEW_KEYS = {
