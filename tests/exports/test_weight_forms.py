@@ -245,3 +245,49 @@ def test_a_transformer_keeps_the_names_of_its_weights():
     for name, weight in weights.items():
         found = decoded(weight.encodings[0], weight.values.load().copy())
         torch.testing.assert_close(found, expected[name], rtol=0, atol=0.01)
+
+
+def test_a_rounding_whose_clamp_is_spelled_with_where_is_unreadable_and_not_float():
+    """Brevitas computes its scales in the graph, and clamps in this way."""
+
+    def rounded(x, scale, zero):
+        steps, top = (x / scale + zero).round(), scale.new_tensor(127)
+        steps = torch.where(steps > top, top, steps)
+        return (torch.where(steps < -top, -top, steps) - zero) * scale
+
+    def run(m, x):
+        weight = rounded(m.weight, m.weight.abs().max() / 127, m.zero)
+        return F.linear(rounded(x, m.scale, m.zero), weight)
+
+    parts = {"scale": torch.tensor(0.1), "zero": torch.tensor(0.0)}
+    exported = export(Net(run, weight=nn.Parameter(torch.randn(4, 64)), **parts), (IDENTITY,))
+    (linear,) = (op for op in tgv.read(exported).ops if op.kind == "linear")
+    assert [each.encoding.scheme for each in linear.operands] == ["unreadable"] * 2
+    assert [f.rule for f in tgv.check(exported) if f.severity != "info"] == ["unreadable"] * 2
+
+
+def test_model_optimizers_op_is_unreadable_and_not_float():
+    @torch.library.custom_op("tensorrt::quantize_op", mutates_args=())
+    def quantize(input: torch.Tensor, amax: torch.Tensor, num_bits: int) -> torch.Tensor:
+        return input.clone()
+
+    quantize.register_fake(lambda input, *_: torch.empty_like(input))
+    model = Net(lambda m, x: quantize(x, m.amax, 8).relu(), amax=torch.tensor(3.0))
+    findings = tgv.check(export(model, (IDENTITY,)))
+    assert [(f.rule, f.name) for f in findings if f.rule != "not-checked"] == [
+        ("unreadable", "quantize_op")
+    ]
+
+
+def test_unpacking_four_bits_is_not_counted_as_compute():
+    """NNCF stores two values in a byte."""
+
+    def run(m, x):
+        values = torch.stack([m.packed & 15, m.packed >> 4], -1).reshape(4, 2, 32)
+        return F.linear(x, ((values.float() - 8) * m.scales).reshape(4, 64))
+
+    packed = torch.randint(256, (128, 1), dtype=torch.uint8)
+    exported = export(Net(run, packed=packed, scales=torch.rand(4, 2, 1)), (IDENTITY,))
+    report = tgv.draw_graph(exported, "packed.dot")
+    assert "(0 of 1 compute op) · 1 op of unknown precision · 1 warning" in report.headline
+    assert "multiply-adds" not in report.headline

@@ -11,11 +11,12 @@ import openpyxl
 
 
 def sheets(path):
-    """Each table as a list of dicts, and Summary as a list of tuples."""
+    """Each table as a list of dicts, empty if it is left out, and Summary as a list of tuples."""
     book = openpyxl.load_workbook(path, read_only=True)
-    found = {}
+    found = defaultdict(list)
     for sheet in book:
         rows = list(sheet.iter_rows(values_only=True))
+        assert len(rows) > 1, f"{sheet.title} is empty"
         padded = (row + (None,) * len(rows[0]) for row in rows[1:])
         is_table = sheet.title != "Summary"
         found[sheet.title] = (

@@ -10,6 +10,7 @@ from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import arm_quantizer as arm
 from executorch.exir.backend.operator_support import DontPartition
 from executorch.exir.dialects._ops import ops
+from page_kit import facts
 from tiny import Net, quantized
 from torch import nn
 
@@ -63,3 +64,11 @@ def test_integers_that_are_written_to_a_float_output():
     for source in (shipped.manager, shipped.save()):
         assert "backend-misreads" in [finding.rule for finding in tgv.check(source)]
     assert tgv.verify("model.pte", shipped.program).failed
+
+
+def test_the_page_gives_velas_flags_whole(visit):
+    path = compiled(nn.Linear(8, 4), (1, 8)).save()
+    report = tgv.draw_graph(path, "model.html")
+    (delegate,) = (scope for scope in report.graph.scopes if scope.backend)
+    shown = facts(visit(report, f"#{delegate.caller}").locator("#panel"))["compile_flags"]
+    assert "ethos-u55-128" in shown and "Shared_Sram" in shown and "…" not in shown

@@ -294,6 +294,9 @@ def test_each_of_many_delegates_is_reached_from_its_ops(visit):
     page.locator("#panel").get_by_role("link", name=last.scope).click()
     expect(page.locator("#crumbs [aria-current]")).to_contain_text("XnnpackBackend")
     expect(card(page, "linear")).to_contain_text(last.id)
+    page = visit(report, "#in=8.")
+    expect(page.locator("#panel h2")).to_be_visible()
+    assert "elsewhere" not in page.locator("#panel").text_content()
 
 
 def test_branches_open(visit):

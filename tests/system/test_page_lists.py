@@ -294,3 +294,30 @@ def test_units_of_bytes_and_an_address_without_a_filter(conv_report, visit):
     assert large and sorted(filtered(page, "weights bytes > 0.1 kB", "id")) == large
     page.evaluate("location.hash = '#tab=tensors&sort=id'")
     expect(page.locator("#filter")).to_have_value("")
+
+
+def test_numbers_and_words_as_the_page_shows_them(visit):
+    scales = torch.tensor([0.01, 0.28703, 0.09, -0.02])
+    page = visit(tgv.draw_graph(with_scales(scales), "shown.html"), "#tab=tensors")
+    for text, names in {
+        "0.287": ["w"],
+        "0.288": [],
+        "scale>0.05 scale<0.06": [],
+        "scale>0.05 scale<0.1": ["w"],
+        "scale = 9%": ["w"],
+        "per-channel(0)": ["w"],
+        "per-channel(1)": [],
+        "warnings": ["w"],
+        "errors": [],
+    }.items():
+        assert filtered(page, text) == names, text
+    page.evaluate("location.hash = '#tab=findings&filter=warnings'")
+    expect(page.locator("#findings .finding")).to_contain_text(["invalid-scale"])
+
+
+def test_a_name_that_reads_like_a_comparison_is_found(visit):
+    model = nn.Sequential(OrderedDict({"=SUM(A1)": nn.Linear(2, 2), "other": nn.Linear(2, 2)}))
+    page = visit(tgv.draw_graph(export(model, (torch.ones(2),)), "sum.html"), "#tab=ops")
+    assert filtered(page, "=SUM(A1)", "module") == ["=SUM(A1)"]
+    assert filtered(page, "=SUM(A2)", "module") == []
+    expect(status(page)).to_contain_text("Put text in quotes")

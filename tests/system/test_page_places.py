@@ -268,3 +268,29 @@ def test_a_pinch_zooms_around_the_fingers(tower_report, visit):
     assert after["width"] == pytest.approx(2 * before["width"], rel=0.02)
     assert after["x"] + after["width"] / 2 == pytest.approx(x, abs=3)
     expect(page.locator(".card.selected")).to_have_count(0)
+
+
+def test_going_up_by_keyboard_focuses_the_card_just_left(nested_report, visit):
+    page = visit(nested_report, "#in=layers.10")
+    page.keyboard.press("u")
+    expect(page.locator(".card.left")).to_be_focused()
+    page.keyboard.press("Enter")
+    assert address(page)["in"].endswith("layers.10")
+
+
+def test_a_double_click_opens_one_level(nested_report, visit):
+    page = visit(nested_report)
+    page.locator(".card.folded").first.click()
+    once = address(page)
+    visit(nested_report).locator(".card.folded").first.dblclick()
+    assert address(page) == once
+
+
+def test_forward_in_a_narrower_window_shows_the_cards(nested_report, visit):
+    page = visit(nested_report, size=(2400, 900))
+    go_to(page, "in=layers.10")
+    page.go_back()
+    page.set_viewport_size({"width": 900, "height": 900})
+    page.go_forward()
+    expect(page.locator("#crumbs")).to_contain_text("layers.10")
+    assert is_inside(page.locator(".card").first, page.locator("#viewport"))

@@ -202,3 +202,16 @@ def test_the_overview_gives_the_outputs_metrics(visit):
         f"{agreed} of 4",
         "the reference",
     )
+
+
+def test_a_channel_outlasts_a_change_of_tab_and_an_address_leads_to_it(visit):
+    report = tgv.draw_graph(with_scales(noisy_scales(64)), "channel.html")
+    id = report.graph.find_id("w")[1:]
+    page = visit(report, f"#channel={id}-40", size=(1000, 380))
+    expect(page.locator("figure input")).to_have_value("40")
+    expect(page.locator("figure input")).to_be_in_viewport()
+    reading(page, 7)
+    for tab in ("Tensors", "Graph"):
+        page.locator("#tabs").get_by_role("link", name=tab).click()
+        expect(page.locator("figure input")).to_have_value("7")
+    expect(visit(report, "#channel=910-40").locator(".notice")).to_contain_text("910-40")

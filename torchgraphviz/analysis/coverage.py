@@ -30,7 +30,7 @@ class Coverage:
     weight_bytes: Share
     """Its total is 0 where a delegate that cannot be opened holds some of them."""
     macs: Share | None
-    """None if sizes are symbolic, or the work of some op is unknown."""
+    """None if sizes are symbolic, or the work or precision of some op is unknown."""
 
 
 def coverage_of(graph: Graph) -> Coverage:
@@ -41,11 +41,12 @@ def coverage_of(graph: Graph) -> Coverage:
     macs = {op.id: macs_of(op, graph) for op in ops if may_multiply(op)}
     known = {id: count for id, count in macs.items() if isinstance(count, int)}
     by_macs = Share(sum(known.get(op.id, 0) for op in quantized), sum(known.values()))
+    is_known = all(id in known and graph.op[id].precision != "unknown" for id in macs)
     return Coverage(
         ops=Share(len(quantized), len(ops)),
         unknown_ops=sum(op.precision == "unknown" for op in ops),
         weight_bytes=Share(sum(n for n, counts in sizes if counts), sum(n for n, _ in sizes)),
-        macs=by_macs if len(known) == len(macs) else None,
+        macs=by_macs if is_known else None,
     )
 
 

@@ -170,10 +170,9 @@ def _large_weights(graph: Graph, reported: set[str]) -> Iterator[Answer]:
             by_reader[graph.consumers(weight.id)[0].title].append(weight)
     for title, alike in by_reader.items():
         if (size := sum(weight.nbytes or 0 for weight in alike)) >= total * LARGE_WEIGHT_SHARE:
-            others = f" with {counted(len(alike) - 1, 'other')}" if len(alike) > 1 else ""
-            share = Share(min(size, total), total)
-            seen = f"This float weight of {title}{others} takes {share} of the weight bytes"
-            advice = "Quantize it too if size matters; quantizers often skip all but linears."
+            share, count = Share(min(size, total), total), counted(len(alike), "float tensor")
+            seen = f"{share} of the weight bytes are in {count} that {title} reads"
+            advice = "Quantize there too if size matters; quantizers often skip all but linears."
             yield Answer(max(alike, key=weight_size).id, Fault("warning", seen, advice))
 
 

@@ -23,7 +23,7 @@ from torchgraphviz.cli.streams import progress, show_finding
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.finding import alike, others_text
-from torchgraphviz.ir.graph import aligned, listing
+from torchgraphviz.ir.graph import aligned, listing, listing_notes
 from torchgraphviz.ir.text import counted, printable, type_text
 from torchgraphviz.loading import read
 from torchgraphviz.view.focus import select
@@ -168,8 +168,8 @@ def dump_command(
         return
     rows = listing(graph, shown)
     click.echo(_with_costs(rows, graph, shown) if cost else aligned(rows))
-    for symbol in graph.symbols:
-        click.echo(printable(str(symbol)))
+    for line in listing_notes(graph):
+        click.echo(line)
 
 
 def _with_costs(rows: list[list[str]], graph: Graph, shown: set[str]) -> str:

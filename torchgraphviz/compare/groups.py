@@ -65,7 +65,7 @@ def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
     if first.aspect in _VERBS:
         text = _VERBS[first.aspect].format(count=count)
     elif first.aspect == "precision":
-        text = f"{count} {'fell back to float' if first.is_fallback else 'newly quantized'}"
+        text = f"{count} {'now in float' if first.is_fallback else 'newly quantized'}"
     elif first.is_fallback:
         text = f"{count} left {first.old}"
     elif first.aspect == "backend":
@@ -93,8 +93,10 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
     usual, exceptions = _split(distinct, is_derived=noun == "bias")
     text = f"{counted(len(changes), noun)}: "
     if first.aspect == "scale":
-        text += counted(len(distinct), "scale") if len(distinct) < len(changes) else "scales"
-        text += f" moved (stored as {first.gist})" if first.gist else " moved"
+        text += "scales moved"
+        if len(distinct) < len(changes):
+            text = f"{counted(len(distinct), 'activation scale')} moved"
+        text += f" (stored as {first.gist})" if first.gist else ""
         text += f", {_spread(usual, len(exceptions))}" if usual and len(changes) > 1 else ""
     else:
         text += first.gist + _where(changes, graph)

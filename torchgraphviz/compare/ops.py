@@ -123,7 +123,7 @@ def _has_aten_arguments(op: Op) -> bool:
 
 def _settings_text(values: Mapping[str, Argument], names: list[str]) -> str:
     texts = {name: argument_text(value, {}) for name, value in values.items()}
-    return ", ".join(f"{name}={texts.get(name, 'default')}" for name in names)
+    return ", ".join(f"{name}={texts.get(name, '(not given)')}" for name in names)
 
 
 def _compare_forms(link: Link, ledger: Ledger) -> None:

@@ -160,5 +160,7 @@ TABLES = {
     "onednn": kernels(_ONEDNN),
     "llama": {names: replace(spec, needs_no_delegate=True) for names, spec in _LLAMA.items()},
     "torchao": {names: replace(spec, needs_no_delegate=True) for names, spec in _LOW_BIT.items()},
+    # Model Optimizer's ops state a largest value, from which each kernel derives its scale.
+    "tensorrt": {"quantize_op dynamic_block_quantize_op": OpSpec("fake_quantize")},
     "observer": {"*": OpSpec("fake_quantize")},
 }

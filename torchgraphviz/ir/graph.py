@@ -140,6 +140,8 @@ class Graph:
     instructions: tuple[Instruction, ...] = field(default=(), compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)
     """The paths of the .pte that it was read from, and of the .ptd files that this needs."""
+    constant_methods: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    """The name and result of each method of a .pte that only returns a constant."""
 
     @cached_property
     def op(self) -> Mapping[str, Op]:
@@ -224,8 +226,7 @@ class Graph:
         raise OptionError(f"No node is called {text!r}. Ids run from %0 to %{last}.{near}")
 
     def __str__(self) -> str:
-        sizes = "".join(f"\n{symbol}" for symbol in self.symbols)
-        return aligned(listing(self)) + sizes
+        return "\n".join([aligned(listing(self)), *listing_notes(self)])
 
     def __repr__(self) -> str:
         return f"<Graph {self.name}: {len(self.ops)} ops, {len(self.tensors)} tensors>"
@@ -238,7 +239,7 @@ def near_matches(text: str, names: Iterable[str]) -> str:
 
 
 def listing(graph: Graph, ids: Container[str] | None = None) -> list[list[str]]:
-    """A header, and the rows of `ids` or of everything. With delegates, it names each op's."""
+    """A header, and the rows of `ids` or of everything, with any backends and methods."""
     ops = [op for op in graph.ops if ids is None or op.id in ids]
     tensors = (tensor for tensor in graph.tensors if ids is None or tensor.id in ids)
     rows = [list(COLUMNS), *listing_rows(ops, tensors)]
@@ -247,7 +248,16 @@ def listing(graph: Graph, ids: Container[str] | None = None) -> list[list[str]]:
         backends["id"] = "backend"
         for row in rows:
             row.insert(-1, backends.get(row[0], ""))
+    if len(graph.methods) > 1:
+        rows[0].insert(-1, "method")
+        for row in rows[1:]:
+            row.insert(-1, graph.method_of(graph.op.get(row[0]) or graph.tensor[row[0]]))
     return rows
+
+
+def listing_notes(graph: Graph) -> list[str]:
+    constants = (f"{name}() returns {result}" for name, result in graph.constant_methods)
+    return [printable(line) for line in (*map(str, graph.symbols), *constants)]
 
 
 def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]]:

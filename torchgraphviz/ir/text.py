@@ -72,7 +72,7 @@ def dtype_text(encoding: Encoding) -> str:
     """`int4` for a four-bit range, whatever it is stored in."""
     bits, qmin = encoding.bits, encoding.qmin
     if bits is None and encoding.is_static:
-        return f"int? in {encoding.dtype}"
+        return f"{encoding.dtype} or narrower"
     if bits is None or qmin is None or is_float(encoding.dtype):
         return encoding.dtype or "?"
     if bits == storage_bits(encoding.dtype):

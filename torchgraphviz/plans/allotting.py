@@ -78,7 +78,7 @@ class WeightSearch(PlanSearch):
         granularity = getattr(config, granularity_field(config))
         self._group = getattr(granularity, "group_size", math.inf)
         if allow is None:  # XNNPACK runs groups only with four bits.
-            has_four_bits = getattr(config, "weight_dtype", None) == torch.int4
+            has_four_bits = str(getattr(config, "weight_dtype", "")) == "torch.int4"
             allow = ("group", "int8") if has_four_bits else ("int8",)
         self._allowed = allowed_actions(allow, CONFIG_ACTIONS)
         for name, layer in self._layers.items():

@@ -15,6 +15,10 @@ from torchgraphviz.ir.flow import same_axis
 from torchgraphviz.quant.parameters import unreadable
 
 _KEEPS_SCALE = KEEPS_VALUES | {"clamp", "carry", "write"}
+_CLAMPING = frozenset({"clamp", "where", "minimum", "maximum"})
+_AFTER_ROUNDING = _CLAMPING | {"add", "sub", "cast", "copy"}
+_COMPARING = ("gt", "ge", "lt", "le")
+_UNPACKING = ("bitwise_and", "bitwise_right_shift", "and", "rshift")
 _NO_SCALE = "it holds quantized values, but the graph does not state their scale"
 
 
@@ -105,6 +109,12 @@ class _Marker:
         if op.family == "quantize" and not op.spec.is_kernel:
             reason = "eager quantization is not read"
             self._found |= {id: unreadable(None, reason) for id in op.results}
+        if op.family == "fake_quantize":
+            reason = f"{op.title} does not state it"
+            self._found |= {id: unreadable(None, reason) for id in op.results}
+        if op.family == "round" and (restored := self._restored_after(op)):
+            reason = "it is rounded by arithmetic in which we cannot find one"
+            self._found[restored] = unreadable(None, reason)
         is_kernel = op.family in PRODUCTS or op.family == "unknown" or op.spec.is_kernel
         is_kernel = (is_kernel or bool(op.spec.scales)) and op.family not in KEEPS_VALUES
         for operand in op.operands if is_kernel else ():
@@ -121,6 +131,8 @@ class _Marker:
             source = unreadable(None, _NO_SCALE) if is_kernel else next(iter(carried), None)
             if exact := _worked_out(op, read, result):
                 self._found[result.id] = exact
+            elif result.is_static and op.family in _UNPACKING:
+                continue  # The stored weight is marked, and stands for its parts.
             elif source and (shifted := _shifted(source, op, result)):
                 (self._found if is_narrow(result.dtype) else self._carried)[result.id] = shifted
             elif source and (is_narrow(result.dtype) or source.dtype == result.dtype):
@@ -130,6 +142,19 @@ class _Marker:
             elif source and carried:
                 is_exact = op.family in _KEEPS_SCALE or source.scheme == "dynamic"
                 self._carried[result.id] = source if is_exact else unreadable(None, _NO_SCALE)
+
+    def _restored_after(self, rounding: Op) -> str | None:
+        """The result of `(clamp(round(x / s + z)) - z) * s`, however its clamp is spelled."""
+        graph, op, is_clamped = self._graph, rounding, False
+        while op.results and (op is rounding or op.family in _AFTER_ROUNDING):
+            is_clamped |= op.family in _CLAMPING
+            # A comparison beside a `where` reads it too, but gives no values.
+            readers = [r for r in graph.consumers(op.results[0]) if r.family not in _COMPARING]
+            if len(readers) != 1:
+                return None
+            op = readers[0]
+        is_restored = is_clamped and op.family in ("mul", "div") and op.results
+        return op.results[0] if is_restored and not graph.tensor[op.results[0]].encodings else None
 
     def finish(self) -> Graph:
         graph, found = self._graph, self._found

@@ -50,6 +50,8 @@ class _Judge:
         is_static = op.results and self._graph.tensor[op.results[0]].is_static
         if is_static and any(map(self._is_obscured, op.operands)):
             self._obscured.update(op.results)
+            if op.family not in PRODUCTS and op.family != "unknown":
+                return "integer"  # It unpacks a weight, which is no part of the model's work.
         return found
 
     def _precision(self, op: Op) -> Precision:

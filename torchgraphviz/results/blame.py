@@ -151,9 +151,10 @@ class Blame(Printed):
         """What to say before the ranking, and after any `departure`."""
         if not self.is_complete:
             yield "Interrupted: this is what was known so far."
-        decisions = counted(len(self.tensors) + len(self.others), "decision")
+        if self.is_complete and not self.tensors and not self.others:
+            yield "No quantized tensor can be switched off, so there is nothing to rank."
         if self.whole:
-            text = f"With all {decisions} applied, on {self.data_text}: {self.whole}"
+            text = f"The output as it is, on {self.data_text}: {self.whole}"
             if self.against_reference and str(self.against_reference) != str(self.whole):
                 text += f", and {self.against_reference.value_text} against the reference"
             yield f"{text}."

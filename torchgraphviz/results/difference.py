@@ -326,7 +326,7 @@ class Difference(Printed):
         found = Counter((change.section, change.aspect) for change in self.changed)
         whole = Counter((change.aspect, change.kind) for change in (*self.added, *self.removed))
         counts = _counts(
-            (found["Fallbacks", "precision"], "op", " fell back to float"),
+            (found["Fallbacks", "precision"], "op", " now in float"),
             (found["Fallbacks", "backend"], "op", " left a delegate"),
             *((count, kind, f" {aspect}") for (aspect, kind), count in whole.items()),
             (found["Encodings", "encoding"], "encoding", " changed"),

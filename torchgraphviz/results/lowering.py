@@ -158,7 +158,7 @@ def firsts(lowering: Lowering) -> list[First]:
     ]
     return [
         _first("A scale moved", moves),
-        _first("An op fell back", fallbacks),
+        _first("An op was left out of the delegates, or became float", fallbacks),
         _first("An error or warning appeared", findings),
     ]
 

@@ -22,6 +22,7 @@ from torchgraphviz.write.files import replacing
 
 _Item = TypeVar("_Item")
 _NUMBERS = (torch.Tensor, np.ndarray, bool, int, float)
+_LARGEST_LIKELY = 1e18
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -178,12 +179,27 @@ def _raw(path: Path, name: str, signature: Signature) -> Array:
     tensor = signature.bound({}).tensor[signature.inputs[name].id]
     shape = [size if isinstance(size, int) else -1 for size in tensor.shape or ()]
     try:
-        return raw_values(path.read_bytes(), tensor).reshape(shape)
+        values = raw_values(path.read_bytes(), tensor).reshape(shape)
     except ValueError:
         raise ReadError(
             f"The {path.stat().st_size:,} bytes of {path} do not make input {name}, which is "
             f"{type_text(tensor)}. Write that dtype, and bind dynamic sizes with --shape."
         ) from None
+    if -1 in shape and _are_halves_of_doubles(values):
+        raise ReadError(
+            f"{path} seems to hold float64, but input {name} is {type_text(tensor)}. Write that "
+            "dtype. If it is right as it is, bind the input's sizes with --shape."
+        )
+    return values
+
+
+def _are_halves_of_doubles(values: Array) -> bool:
+    """Read as float32, every other value is a double's last digits: zero, or of any size at all."""
+    if values.dtype != np.float32 or values.size % 2:
+        return False
+    last, first = abs(values.reshape(-1, 2).T)
+    is_noise = not last.any() or not (last < _LARGEST_LIKELY).all()
+    return bool(is_noise and first.any() and (first < _LARGEST_LIKELY).all())
 
 
 def is_raw(path: Path) -> bool:

@@ -124,7 +124,7 @@ def exit_card(id: str, readers: Sequence[Op]) -> Card:
 
 
 def reasons_text(ops: Sequence[Op]) -> str:
-    """Why these ops fell back. Each reason names its ops, unless it holds for all of them."""
+    """Why no delegate took these ops. Each reason names its ops, unless it holds for all."""
     titles: dict[str, dict[str, None]] = {}
     for op in ops:
         titles.setdefault(op.fallback_reason, {})[op.title] = None

@@ -141,7 +141,7 @@ def _bundle_side_work(root: Group, graph: Graph) -> None:
     aside = list(filter(is_aside, root.children))
     if 1 < len(aside) < len(root.children) - 1:
         names = [item.title for item in aside if isinstance(item, Group) and item.kind == "module"]
-        title = f"{names[0]} and more" if names else "ops that need no input"
+        title = f"{names[0]} and more" if names else "ops on constants"
         root.children[root.children.index(aside[0])] = Group("aside", title, id_span(aside), aside)
         root.children = [item for item in root.children if item not in aside]
 
@@ -230,7 +230,7 @@ def split_if_long(picture: Picture, graph: Graph) -> Picture:
             edges.append(edge)
         else:
             by_name[edge.target] += [(edge.source, id) for id in edge.ids]
-    note = f"Laid out in {len(cuts)} parts, left to right; ↑ and ↓ rows join them."
+    note = f"Laid out in {len(cuts)} parts, left to right; the rows 'also reads' join them."
     return Picture(with_references(framed, by_name, graph), tuple(edges), (*picture.notes, note))
 
 

@@ -191,12 +191,12 @@ def with_references(
     for target, sources in by_name.items():
         ids = list(dict.fromkeys(id for _, id in sources))
         names = ", ".join(_reference_name(id, graph) for id in ids)
-        row = ("uses", f"↑ {names if len(names) <= 60 else shortened(' '.join(ids), 60)}")
+        row = ("also reads", names if len(names) <= 60 else shortened(" ".join(ids), 60))
         cards[target] = replace(cards[target], rows=(row, *cards[target].rows))
         for source, id in sources:
             sent[source].append(id)
     for source, ids in sent.items():
-        row = ("shared", f"↓ as {shortened(' '.join(dict.fromkeys(ids)), 50)}")
+        row = ("read later", f"as {shortened(' '.join(dict.fromkeys(ids)), 50)}")
         cards[source] = replace(cards[source], rows=(*cards[source].rows, row))
     return tuple(cards.values())
 
@@ -226,7 +226,7 @@ def _reference_name(id: str, graph: Graph) -> str:
         return id
     is_own_module = not any(op.module.startswith(tensor.module) for op in graph.consumers(id))
     name = tensor.module.rpartition(".")[2] if is_own_module else op.title if op else tensor.name
-    return f"{id} {shortened(name, 20)}"
+    return f"{id} {'' if tensor.id == id else 'from '}{shortened(name, 20)}"
 
 
 def _widely_shared(graph: Graph) -> set[str]:

@@ -61,7 +61,7 @@ def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
         if operand.encoding and operand.encoding.summary and not operand.encoding.is_off:
             is_stored = graph.tensor[operand.tensor].is_stored
             whose = f"scale of {operand.name if is_stored else operand.tensor}"
-            is_clear = len(scaled) == 1 and not is_stored
+            is_clear = len(scaled) == len(ops[-1].results) == 1 and not is_stored
             told.setdefault(operand.encoding, "same scale" if is_clear else whose)
     results = ops[-1].results
     for index, id in enumerate(results):

@@ -16,7 +16,7 @@ from torchgraphviz.write.files import write_file
 from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render, svg_size
 
 MAX_WIDTH, MAX_HEIGHT = 1400, 8000
-_TALLEST_POINTED = 2500
+_TALLEST_POINTED, _TALLEST_OF_A_FILE = 2500, 3200
 _LARGEST_FOCUS_IN_FULL = 600
 _LARGEST_BITMAP_SIDE = 32767 * 72 / 96
 _LEAST_CARD_HEIGHT, _LEAST_ROW_HEIGHT = 38, 15
@@ -91,10 +91,12 @@ class _Drafter:
         previous = None
         # A picture of changes or of times opens only what it points at.
         is_pointed = c.difference is not None or c.timing is not None
-        tallest = _TALLEST_POINTED if is_pointed else MAX_HEIGHT
+        # A file has few repeats to fold, and many ops that only move data.
+        limit = _TALLEST_OF_A_FILE if c.graph.stage == "file" else MAX_HEIGHT
+        tallest = _TALLEST_POINTED if is_pointed else limit
         try:
             for picture in pictures(c.graph, c.marks, c.selected, is_pointed):
-                if picture == previous or _least_height(picture) > MAX_HEIGHT:
+                if picture == previous or _least_height(picture) > limit:
                     continue
                 previous = picture
                 drawings.append(self._fitted(replace(picture, notes=(*picture.notes, *notes))))

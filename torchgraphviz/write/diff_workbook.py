@@ -123,9 +123,9 @@ def _remarks(difference: Difference, listed: int, total: int) -> Iterator[str]:
     yield from (f"Old: {headline(difference.old)}", f"New: {headline(difference.new)}")
     yield "ratio is the new scale over the old; for a tensor with many, the one that moved most."
     yield "range_ratio is the width of the new real range over that of the old."
-    if listed == total:
+    if 0 < listed == total:
         yield f"Channels lists every changed channel or block ({total:,})."
-    else:
+    elif total:
         yield (
             f"Channels lists {listed:,} of {counted(total, 'changed channel')} or blocks: those "
             "that moved most in each tensor. A higher tolerance leaves fewer."

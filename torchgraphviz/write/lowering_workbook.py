@@ -56,7 +56,7 @@ def write_lowering_workbook(path: Path, recording: Recording, checksums: Mapping
     lowerings = list(numbered_lowerings(recording))
     with new_workbook(path) as book:
         for file, checksum in checksums.items():
-            book.custom_doc_props.append(StringProperty(file, checksum))  # type: ignore[attr-defined]
+            book.custom_doc_props.append(StringProperty(file, checksum))
         book.add_table("Summary", _SUMMARY, _summary_rows(recording), 0)
         book.add_table("Stages", _STAGES, _stage_rows(recording), 1)
         for number, lowering in lowerings:

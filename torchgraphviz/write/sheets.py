@@ -204,7 +204,10 @@ class Book(Workbook):
         rows: Iterable[Sequence[object]],
         frozen_columns: int = 2,
     ) -> Any:
-        """A sheet with a frozen, filtered header in row 1."""
+        """A sheet with a frozen, filtered header in row 1. Without rows there is none."""
+        rows = iter(rows)
+        if not (sample := list(islice(rows, _SAMPLED_ROWS))):
+            return None
         sheet = self.create_sheet(name)
         letters = [get_column_letter(index + 1) for index in range(len(columns))]
         for letter, column in zip(letters, columns, strict=True):
@@ -212,8 +215,6 @@ class Book(Workbook):
         sheet.freeze_panes = f"{letters[frozen_columns]}2"
         sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
         sheet.sheet_properties.pageSetUpPr.fitToPage = True
-        rows = iter(rows)
-        sample = list(islice(rows, _SAMPLED_ROWS))
         numeric = [any(_is_number(row[index]) for row in sample) for index in range(len(columns))]
         # An indent keeps a heading clear of its filter's button.
         sides = [
@@ -232,7 +233,7 @@ class Book(Workbook):
         body.extend(chain(sample, rows))
         sheet.auto_filter.ref = f"A1:{letters[-1]}{body.last_row}"
         for letter, column in zip(letters, columns, strict=True):
-            if (column.colour_scale or column.is_sqnr) and body.last_row > 1:
+            if column.colour_scale or column.is_sqnr:
                 stops = _SQNR_STOPS if column.is_sqnr else _SIZE_STOPS
                 rule = ColorScaleRule(**stops)  # type: ignore[no-untyped-call]
                 sheet.conditional_formatting.add(f"{letter}2:{letter}{body.last_row}", rule)

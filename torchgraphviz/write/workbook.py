@@ -69,12 +69,11 @@ def write_workbook(path: Path, contents: Contents) -> None:
         fitted = _fitted(WEIGHT_COLUMNS, tables.weights)
         book.add_table("Weights", fitted, tables.weight_rows())
         channels = tables.channel_rows()
-        for start in range(0, tables.channel_total or 1, ROWS_PER_SHEET):
+        for start in range(0, tables.channel_total, ROWS_PER_SHEET):
             rows = islice(channels, ROWS_PER_SHEET)
             book.add_table(channel_sheet(start)[0], CHANNEL_COLUMNS, rows)
         book.add_table("Ops", OP_COLUMNS, tables.op_rows(ms))
-        if contents.findings:
-            book.add_table("Findings", FINDING_COLUMNS, tables.finding_rows())
+        book.add_table("Findings", FINDING_COLUMNS, tables.finding_rows())
         for number, grid in enumerate(block_grids(graph, contents.measurement), 1):
             name = "Blocks" if number == 1 else f"Blocks {number}"
             book.add_table(name, _grid_columns(grid), _grid_rows(grid, tables.links), 1)
@@ -179,7 +178,7 @@ def _remarks(tables: Tables) -> Iterator[str]:
             f"The snapshot keeps only statistics for {counted(len(summarised), 'tensor')}, "
             "whose scales are left out of Channels. Draw the model itself to list them."
         )
-    if not tables.left_out:
+    if tables.channel_total and not tables.left_out:
         yield f"Channels lists all {tables.channel_total:,} per-channel and per-block scales."
 
 
@@ -278,11 +277,8 @@ def _sizes(tables: Tables) -> list[Sequence[object]]:
     nbytes: Counter[str] = Counter()
     for tensor in {e.tensor.id: e.tensor for e in tables.weights if e.tensor.is_stored}.values():
         label = str(tensor.dtype)
-        if (
-            tensor.encodings
-            and (held := dtype_text(tensor.encodings[0])) != label
-            and "?" not in held
-        ):
+        first = next(iter(tensor.encodings), None)
+        if first and first.bits and (held := dtype_text(first)) != label:
             label += f", holding {held}" if "int" in label else f", read as {held}"
         label += ", unused" if tensor.is_unused else ""
         tensors[label] += 1

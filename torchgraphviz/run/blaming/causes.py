@@ -266,7 +266,8 @@ def _bits(grid: Grid) -> Remedy:
     seen = f"Too few bits: it is {dtype_text(grid.encoding)}"
     if grid.encoding.scheme == "per-block":
         seen += f" in groups of {math.prod(grid.encoding.block_shape(grid.shape) or ()):,}"
-    return Remedy("bits", seen, f"Using {more} bits", finer)
+    advice = "XNNPACK has no 16 bits; there, leave the op in float." if more == 16 else ""
+    return Remedy("bits", seen, f"Using {more} bits", finer, advice)
 
 
 def _fitted(grid: Grid, low: float, high: float) -> Grid:

@@ -34,6 +34,13 @@ export const ID_COLUMN = textColumn("id", {
 /** Paths differ at their ends, so it is their beginnings that a narrow cell leaves out. */
 export const pathColumn = (name, widest) => textColumn(name, { widest, isPath: true });
 
+/** The page counts "2 warnings", and so that word finds them. */
+export const SEVERITY_WORDS = Object.entries({
+  errors: "error",
+  warnings: "warning",
+  notes: "info",
+}).map(([word, severity]) => [word, ["severity", "=", severity]]);
+
 export const METHOD_COLUMN = textColumn("method", {
   absent: model.ops.some((op) => op.method) ? undefined : "the program has one method",
 });

@@ -24,6 +24,7 @@ const FEWEST_ROUNDED_DIGITS = 4;
 const MOST_VALUES_NAMED = 8;
 
 export function numberIn(text) {
+  if (/^[\d.]+%$/.test(text)) return Number(`${text.slice(0, -1)}e-2`);
   const plain = /^-?[1-9]\d{0,2}(,\d{3})+$/.test(text) ? text.replaceAll(",", "") : text;
   return DECIMAL.test(plain) ? Number(plain) : NAMED_NUMBERS.get(plain.toLowerCase());
 }
@@ -37,10 +38,11 @@ function asFloat32(number) {
 /** A cell or a card shows fewer digits than a value has, and is copied as it is shown. */
 function equalTo(column, text, { rows, notes }) {
   const limit = numberIn(text);
-  const digits = text.replace(/e.*|\D/gi, "").replace(/^0+/, "").length;
+  // A card leaves out the zeros at the end, so its 0.287 stands for 0.2870.
+  const given = text.replace(/e.*|\D/gi, "").replace(/^0+/, "").length;
+  const digits = Math.max(given, FEWEST_ROUNDED_DIGITS);
   const isExact = (value) => Object.is(asFloat32(value) + 0, asFloat32(limit) + 0);
   const isRounded = (value) =>
-    digits >= FEWEST_ROUNDED_DIGITS &&
     Math.abs(value - limit) < Math.abs(limit) / 100 &&
     Number(value.toPrecision(Math.min(digits, 17))) === limit;
   const holds = (row, test) => (column.everyValue?.(row) ?? column.values(row)).some(test);
@@ -65,7 +67,26 @@ function numberCondition(column, sign, given, list) {
   if (sign === "=" || sign === ":") return equalTo(column, text, list);
   if (sign !== "!=" && Number.isNaN(limit)) throw new FilterError(`Write ${column.name}=nan.`);
   const compare = ORDERINGS[sign] ?? ((a, b) => !Object.is(a + 0, b + 0));
-  return (row) => column.values(row).some((value) => compare(asFloat32(value), asFloat32(limit)));
+  const allows = (value) => compare(asFloat32(value), asFloat32(limit));
+  return Object.assign((row) => column.values(row).some(allows), { column, allows });
+}
+
+/** In `scale>0.05 scale<0.06`, one channel must meet both. */
+export function allOf(tests, { rows, notes }) {
+  const byColumn = Map.groupBy(tests, (test) => test.column);
+  const joined = [...byColumn].filter(([column, alike]) => column?.everyValue && alike.length > 1);
+  const isMetAtOnce = (row, [column, alike]) =>
+    (column.everyValue(row) ?? column.values(row)).some((value) =>
+      alike.every((test) => test.allows(value)),
+    );
+  const meetsEach = (row) => tests.every((test) => test(row));
+  const test = (row) => meetsEach(row) && joined.every((each) => isMetAtOnce(row, each));
+  const isOpen = (row) => joined.some(([column]) => column.isReduced(row)) && meetsEach(row);
+  const undecided = rows.filter((row) => isOpen(row) && !test(row)).length;
+  if (undecided) {
+    notes.push(`${counted(undecided, "more row")} may meet it: not all channels were kept.`);
+  }
+  return test;
 }
 
 function textCondition(column, sign, text, { rows, notes }) {

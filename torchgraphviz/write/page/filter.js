@@ -1,6 +1,13 @@
 // Reads a filter, such as `(int4 or int8) not bias scale > 0.1`, or says what it did not understand.
 
-import { columnCalled, comparison, FilterError, numberIn, wordCondition } from "./conditions.js";
+import {
+  allOf,
+  columnCalled,
+  comparison,
+  FilterError,
+  numberIn,
+  wordCondition,
+} from "./conditions.js";
 
 // Brackets are part of a word in a shape, and so are the parentheses of `per-channel(0)`.
 const TOKEN =
@@ -38,8 +45,21 @@ function tokensOf(text, list) {
   });
 }
 
-/** A test of a row. `not` binds tightest, then `and`, which may be left out, and then `or`. */
+/** A test of a row. Text that rows hold, such as `=SUM(A1)`, is found though it is no filter. */
 export function parseFilter(text, list) {
+  try {
+    return parsed(text, list);
+  } catch (error) {
+    if (!(error instanceof FilterError)) throw error;
+    const test = wordCondition(text.trim(), true, { ...list, notes: [] });
+    if (!/\w/.test(text) || !list.rows.some(test)) throw error;
+    list.notes.push("It was looked for as text.");
+    return test;
+  }
+}
+
+/** `not` binds tightest, then `and`, which may be left out, and then `or`. */
+function parsed(text, list) {
   const tokens = tokensOf(text, list);
   let last;
   function take(kind) {
@@ -48,7 +68,8 @@ export function parseFilter(text, list) {
     return last;
   }
   function unexpected() {
-    if (tokens.length) return new FilterError(`“${tokens[0].word}” is out of place.`);
+    if (tokens.length)
+      return new FilterError(`“${tokens[0].word}” is out of place. Put text in quotes.`);
     return new FilterError(`Something is missing after “${last.word}”.`);
   }
   function condition() {
@@ -76,7 +97,7 @@ export function parseFilter(text, list) {
   function conjunction() {
     const tests = [condition()];
     while (take("and") || ["word", "not", "("].includes(tokens[0]?.kind)) tests.push(condition());
-    return (row) => tests.every((test) => test(row));
+    return allOf(tests, list);
   }
   function alternatives() {
     const tests = [conjunction()];

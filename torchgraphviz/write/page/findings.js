@@ -1,6 +1,6 @@
 // Findings, in their own list and in the panel.
 
-import { ID_COLUMN, METHOD_COLUMN, textColumn } from "./columns.js";
+import { ID_COLUMN, METHOD_COLUMN, SEVERITY_WORDS, textColumn } from "./columns.js";
 import { appendLazily, byId, fill, html, muted, section } from "./dom.js";
 import { listSetting, listView, setListSetting } from "./list.js";
 import { findingsIn, methodOf, model } from "./model.js";
@@ -92,6 +92,7 @@ const showFindingList = listView({
     ...["severity", "rule", "name", "module", "message", "source"].map((name) => textColumn(name)),
     METHOD_COLUMN,
   ],
+  keywords: new Map(SEVERITY_WORDS),
   allRows: () => model.findings.map((finding) => ({ ...finding, method: methodOf(finding.id) })),
   idsIn: (part) => findingsIn(part).map((finding) => finding.id),
   draw: drawFindings,

@@ -46,6 +46,16 @@ viewport.onpointermove = (event) => {
   }
   grips.set(event.pointerId, event);
 };
+// The second click of a double click would land on a card of the level that the first one opened.
+viewport.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
 viewport.ondragstart = () => false;
 viewport.addEventListener("focusin", ({ target }) => {
   if (target !== viewport && target.matches(":focus-visible")) reveal(target);

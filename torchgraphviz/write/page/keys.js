@@ -6,6 +6,8 @@ import { address, go, route, select } from "./route.js";
 import { VIEW_KEYS } from "./viewport.js";
 
 export function focusView() {
+  const left = byId(route.tab).querySelector("a.card.left");
+  if (left) return left.focus({ preventScroll: true });
   const view = byId(route.tab).querySelector(".scroller") ?? byId(route.tab);
   view.tabIndex = -1;
   view.focus({ preventScroll: true });
@@ -16,7 +18,9 @@ export const upAddress = (level) => address({ level, node: route.node, tab: rout
 
 function goUp() {
   const level = model.levels[route.level.parent];
-  if (level) go(upAddress(level));
+  if (!level) return;
+  go(upAddress(level));
+  focusView();
 }
 
 function togglePanel() {

@@ -38,8 +38,7 @@ function errorFacts(error = {}) {
 }
 
 function encodingElement(encoding, id, error) {
-  const storage =
-    encoding.dtype && encoding.dtype !== encoding.type && !encoding.type.includes("?");
+  const storage = encoding.dtype && !encoding.type.startsWith(encoding.dtype);
   const [fault] = faultsOf(encoding);
   const tone = `tag ${isFatal(fault) ? "error" : "warning"}`;
   return html(
@@ -112,6 +111,7 @@ export function opDetails(op) {
       ["precision", op.precision === "unknown" ? UNKNOWN_PRECISION : op.precision],
       ["backend", fallback || op.backend],
       ["compiled", op.compiled_bytes && bytesText(op.compiled_bytes) + remark],
+      ...(op.compile_specs ?? []),
       ["reason", fallback && (op.fallback_reason ?? muted("not recorded"))],
       ["time", op.ms && `${numberText(op.ms, 3)} ms on ${model.timed.place}`],
       ["its delegate's time", !op.ms && op.delegate_ms && `${numberText(op.delegate_ms, 3)} ms`],

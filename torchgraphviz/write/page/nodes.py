@@ -44,7 +44,7 @@ class _Op(Struct, omit_defaults=True):
     results: list[str]
     backend: str | None = None
     compiled_bytes: int | None = None
-    """Of a delegate whose insides cannot be read."""
+    compile_specs: list[tuple[str, str]] | None = None
     caller: str | None = None
     precision: str | None = None
     source: str | None = None
@@ -136,6 +136,7 @@ def _leaving(graph: Graph) -> dict[str, list[str]]:
 def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
     scope, read = graph.scope[op.scope], {operand.name for operand in op.operands}
     backend, compiled = backend_of(op, graph), opaque_delegate(op, graph)
+    specs = compiled.compile_specs if compiled else ()
     return _Op(
         id=op.id,
         name=printable(op.name),
@@ -153,6 +154,7 @@ def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
         results=[id for id in op.results if id in tensors],
         backend=backend and printable(backend),
         compiled_bytes=compiled.size if compiled else None,
+        compile_specs=[(printable(key), printable(value)) for key, value in specs] or None,
         caller=scope.caller,
         precision=op.precision,
         source=printable(str(op.source)) if op.source else None,

@@ -75,16 +75,20 @@ function opFacts(inside, level) {
 /** A level may hold only one call of its module, or the part of it that one delegate took. */
 function restOfModule(level) {
   if (level.kind !== "module") return false;
-  const levels = levelsOfModule(level.place);
-  const drawn = new Set(levels.flatMap(idsIn));
+  // With many delegates, each op is drawn twice: in its module, and in its delegate.
+  const drawn = new Set(idsIn(level));
+  const others = [];
+  for (const other of levelsOfModule(level.place)) {
+    if (idsIn(other).some((id) => drawn.has(id))) continue;
+    for (const id of idsIn(other)) drawn.add(id);
+    others.push(other);
+  }
   const loose = moduleAt(level.place).ids.filter((id) => !drawn.has(id));
-  const links = levels
-    .filter((other) => other !== level)
-    .map((other) => {
-      const [first] = idsIn(other);
-      const words = `${counted(idsIn(other).length, "op")} from ${first}`;
-      return html("div", {}, levelLink(other, words), " ", muted(methodOf(first)));
-    });
+  const links = others.map((other) => {
+    const [first] = idsIn(other);
+    const words = `${counted(idsIn(other).length, "op")} from ${first}`;
+    return html("div", {}, levelLink(other, words), " ", muted(methodOf(first)));
+  });
   return section("More of this module is elsewhere", links, opLinks(opsIn({ ids: loose })));
 }
 
@@ -141,4 +145,5 @@ export function showPanel() {
   panelShows = { arrival: route.arrival, subject: route.node ?? route.module?.path ?? route.level };
   fill(byId("details"), details());
   panel.scrollTop = route.notices.length ? 0 : (panelPlaces.get(panelShows.subject) ?? 0);
+  panel.querySelector("figure.chosen")?.scrollIntoView({ block: "nearest" });
 }

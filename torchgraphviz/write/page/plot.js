@@ -165,5 +165,6 @@ export function scalePlot(encoding, id) {
   box.value = isChosen ? chosenIndex : (notable ?? bestOf(points, ({ scale }) => -scale)).index;
   show();
   const controls = html("div", { class: "reading" }, html("label", {}, `${noun} `, box), reading);
-  return html("figure", {}, plot, controls, pointed, captionOf(encoding, axis, noun));
+  const attributes = { class: isChosen && "chosen" };
+  return html("figure", attributes, plot, controls, pointed, captionOf(encoding, axis, noun));
 }

@@ -4,7 +4,7 @@
 // names only a place, and the settings in force are carried over to it.
 
 import { html, isPlainClick } from "./dom.js";
-import { levelFor, model, overview } from "./model.js";
+import { levelFor, model, overview, tensors } from "./model.js";
 import { placeCalled } from "./names.js";
 
 const HAS_TAB = {
@@ -55,9 +55,11 @@ function pairsOf(hash) {
   return hash.slice(1).split("&").filter(Boolean).map(pairOf);
 }
 
-function read(hash, carried) {
+/** A link inside the page keeps the channel that the reader chose. */
+function read(hash, carried, isLink = true) {
   const pairs = pairsOf(hash);
   const place = Object.fromEntries(pairs.filter(([key]) => PLACE_KEYS.includes(key)));
+  if (isLink) place.channel ??= route.place.channel;
   const [settings, notices] = [{ ...carried }, []];
   // A plain `filter` or `sort` is that of the list on screen, which is the tensors unless named.
   if (pairs.some(([key]) => LIST_SETTINGS.includes(key))) place.tab ??= "tensors";
@@ -71,6 +73,14 @@ function read(hash, carried) {
     const isKnown = LISTS.includes(list) && LIST_SETTINGS.includes(setting);
     if (isKnown || PREFERENCES.includes(name)) settings[name] = value;
     else notices.push({ text: `The “${key}” in the address means nothing here.` });
+  }
+  if (place.channel) {
+    const [, id] = /^(.*)-\d+$/.exec(place.channel) ?? [];
+    const hasPlot = tensors.get(`%${id}`)?.encodings.some((each) => each.count > 1 && each.scales);
+    if (!hasPlot) {
+      notices.push({ text: `No plot has the channel “${place.channel}”.` });
+      place.channel = undefined;
+    } else if (!isLink && !history.state?.isVisited) place.node ??= id;
   }
   const { level, node, module } = placeCalled(place.node, place.in, notices);
   Object.assign(route, { place, settings, notices, tab, level, node, module });
@@ -100,7 +110,7 @@ export function followAddress() {
   const isReturn = history.state?.isVisited;
   const before = route.settings;
   const preferred = Object.entries(before).filter(([name]) => PREFERENCES.includes(name));
-  read(location.hash, Object.fromEntries(preferred));
+  read(location.hash, Object.fromEntries(preferred), false);
   for (const name of PREFERENCES)
     if (isReturn && name in before) route.settings[name] = before[name];
   announce();

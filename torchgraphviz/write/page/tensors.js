@@ -1,6 +1,13 @@
 // The table of tensors: a row for each tensor and encoding, as in the workbook.
 
-import { ID_COLUMN, METHOD_COLUMN, numberColumn, pathColumn, textColumn } from "./columns.js";
+import {
+  ID_COLUMN,
+  METHOD_COLUMN,
+  numberColumn,
+  pathColumn,
+  SEVERITY_WORDS,
+  textColumn,
+} from "./columns.js";
 import {
   consumersOf,
   errorOf,
@@ -44,6 +51,12 @@ function rowsOf(tensor) {
 const distinct = (values) => [...new Set(values)].filter(Boolean);
 const isReduced = (row) => row.count > 1 && (!row.scales || row.indices);
 const withNan = (name) => (row) => [row[name] ?? [], scaleEnds(row).slice(2)].flat();
+
+/** As a card spells it: `per-channel(0)` or `per-block(1×32)`. */
+function granularityOf({ scheme, axis, block }) {
+  const sides = block?.replace(/[[\]]/g, "").replaceAll(", ", "×");
+  return (axis ?? sides) === undefined ? [] : `${scheme}(${sides ?? axis})`;
+}
 
 function scaleTone(row) {
   const [fault] = faultsOf(row);
@@ -118,6 +131,11 @@ const TENSOR_COLUMNS = [
     isHidden: true,
     get: (row) => distinct(row.about.map((op) => op.backend)),
   }),
+  textColumn("severity", {
+    isHidden: true,
+    get: (row) => distinct(findingsOf(row.id).map((finding) => finding.severity)),
+  }),
+  textColumn("granularity", { isHidden: true, get: granularityOf }),
   ...["min", "max"].map((name) => numberColumn(name, { isHidden: true })),
   ...["node", "note", "dim_order"].map((name) =>
     textColumn(name, { isHidden: true, isUnsearched: true }),
@@ -132,12 +150,13 @@ export const showTensors = tableView({
   example: "weights not int4 scale > 0.1",
   columns: TENSOR_COLUMNS,
   // These are the workbook's sheets, and as plain words they would find `attn_weights` too.
-  keywords: new Map(
-    ["activation", "activations", "weight", "weights"].map((word) => [
+  keywords: new Map([
+    ...["activation", "activations", "weight", "weights"].map((word) => [
       word,
       ["kind", "=", word.replace(/s$/, "")],
     ]),
-  ),
+    ...SEVERITY_WORDS,
+  ]),
   allRows: () =>
     model.tensors
       .filter((tensor) => !tensor.is_folded)

@@ -19,7 +19,7 @@ function moveTo(x, y, zoom = camera.zoom) {
   const [width, height] = camera.size;
   camera.x = clamp(x, KEPT_IN_SIGHT - width * zoom, viewport.clientWidth - KEPT_IN_SIGHT);
   camera.y = clamp(y, KEPT_IN_SIGHT - height * zoom, viewport.clientHeight - KEPT_IN_SIGHT);
-  camera.zoom = zoom;
+  Object.assign(camera, { zoom, across: viewport.clientWidth });
   const shift = `translate(${Math.round(camera.x)}px, ${Math.round(camera.y)}px)`;
   byId("canvas").style.transform = `${shift} scale(${zoom})`;
 }
@@ -42,12 +42,12 @@ function fit(leastZoom = 0) {
   moveTo((across - width * zoom) / 2, Math.max((down - height * zoom) / 2, MARGIN), zoom);
 }
 
-/** Returns to where the reader left this level, if they have been here. */
+/** Returns to where the reader left this level, if they have been here in as wide a window. */
 export function lookAt(level, size) {
   const known = cameras.get(level);
   camera = known ?? { size };
   cameras.set(level, camera);
-  if (known) pan(0, 0);
+  if (known?.across === viewport.clientWidth) pan(0, 0);
   else fit(READABLE_ZOOM);
 }
 
