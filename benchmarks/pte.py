@@ -1,4 +1,4 @@
-"""The figures in docs/pte.md: `python benchmarks/pte.py [WORD ...]`.
+"""The figures for `verify` and `profile`: `python benchmarks/pte.py [WORD ...]`.
 
 It lowers six pretrained models and a 2 GB one to XNNPACK, which takes 12 GB of memory and about
 fifteen minutes, and keeps them in out/benchmark. Then it checks each and times the command line.

@@ -1,4 +1,4 @@
-"""The figures in docs/lowering.md: `python benchmarks/record.py [WORD ...]`.
+"""The cost of `record`: `python benchmarks/record.py [WORD ...]`.
 
 Each case runs a lowering as plain Python and under `torchgraphviz record`, in turns, and compares
 the time, the memory and the .pte. It takes about ten minutes.

@@ -47,4 +47,4 @@ def pytest_collection_modifyitems(items):
         if "recipe" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("recipes"))
         if reason := stacks.obstacle(item.nodeid.partition("@")[0]):
-            item.add_marker(pytest.mark.skip(reason))
+            item.add_marker(pytest.mark.xfail(reason=reason, strict=True))

@@ -187,7 +187,7 @@ def test_a_language_model_folds_its_layers_and_says_how_to_open_them():
     text = svg_text(report.files["svg"])
     assert "LlamaDecoderLayer × 5" in text
     assert svg_size(report.files["svg"])[0] <= 1400
-    assert any(line.startswith("↑") and "rotary_emb" in line for line in text)
+    assert any(text[n - 1] == "also reads" and "rotary_emb" in line for n, line in enumerate(text))
     (focus,) = re.findall(r'focus="(.*?)"', " ".join(text))
     assert focus == "model.model.layers.1"
     opened = text_of(llama(), focus=focus)

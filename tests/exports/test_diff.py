@@ -153,7 +153,7 @@ def test_an_inserted_layer_brings_its_weights():
         (
             lambda x: x.add(x),
             lambda x: x.add(x, alpha=2),
-            [("arguments", "alpha=default", "alpha=2")],
+            [("arguments", "alpha=(not given)", "alpha=2")],
         ),
         (
             lambda x: (y := x.exp()).sin() - y,

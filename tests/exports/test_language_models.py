@@ -93,7 +93,7 @@ def test_caches_have_their_names_and_scales_and_have_not_fallen_back(recorded):
         tgv.draw_graph(path, "model.svg", names=names, focus="tok_embeddings").files["svg"]
     )
     assert "embedding_byte" in text
-    assert "fell back" not in text
+    assert "not delegated" not in text
 
 
 def test_attention_that_reads_its_cache_before_the_update_fails():

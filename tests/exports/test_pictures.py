@@ -4,6 +4,7 @@ import html
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import committed
@@ -316,9 +317,8 @@ def test_a_dense_block_fits_and_names_the_edges_that_it_leaves_out():
     assert picture.width <= 1400
     assert len(picture.titled("conv2d → relu")) == 24
     for number, name in enumerate(picture.titled("cat")[:10], 1):
-        named = [
-            id for text in picture.cards[name] if "↑" in text for id in re.findall(r"%\d+", text)
-        ]
+        rows = dict(pairwise(picture.cards[name]))
+        named = re.findall(r"%\d+", rows.get("also reads", ""))
         assert len(picture.sources(name)) + len(named) == number
 
 

@@ -176,3 +176,14 @@ def test_a_live_program_lists_its_fallbacks():
     assert header == ("id", "op", "module", "reason", "source")
     assert (op, reason, "pte_recipes.py" in source) == ("cumsum", "none was recorded", True)
     assert "Sizes" not in book.sheetnames
+
+
+def test_the_listing_has_each_lines_method_and_the_constant_ones():
+    from executorch.exir import to_edge
+
+    modules = {"first": torch.nn.ReLU(), "second": torch.nn.Tanh()}
+    programs = {name: torch.export.export(m, (torch.ones(2),)) for name, m in modules.items()}
+    to_edge(programs, constant_methods={"get_size": 64}).to_executorch().save("two.pte")
+    *rows, note = (line.split() for line in str(tgv.read("two.pte")).splitlines())
+    assert {row[1]: row[-1] for row in rows[2::2]} == {"relu": "first", "tanh": "second"}
+    assert note == ["get_size()", "returns", "64"]

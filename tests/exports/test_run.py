@@ -395,3 +395,13 @@ def test_input_files_as_users_save_them():
     for held in (UserDict(input=x), {"input": x.numpy()}):
         torch.save(held, "objects.pt")
         assert "it holds an object of" in measured("objects.pt").stderr
+
+
+@pytest.mark.parametrize("values", [np.random.default_rng(0).normal(size=(3, 8)), np.ones((3, 8))])
+def test_a_raw_file_of_doubles_is_not_taken_for_a_larger_batch(values):
+    shapes = ({0: Dim("batch", max=64)},)
+    torch.export.save(export(nn.Linear(8, 8), (torch.ones(2, 8),), dynamic_shapes=shapes), "m.pt2")
+    values.tofile("doubles.raw")
+    assert "seems to hold float64" in command("run m.pt2 --inputs doubles.raw", 2)
+    values.astype(np.float32).tofile("floats.raw")
+    assert "[3, 8]" in command("run m.pt2 --inputs floats.raw")

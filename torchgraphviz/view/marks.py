@@ -11,7 +11,7 @@ from torchgraphviz.results.scale_shift import distance
 from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.picture import Mark, finding_marks
 
-_FEW = 4
+_FEW = 3
 GOOD_DB, BAD_DB = 40.0, 10.0
 """Eight bits give a bell-shaped tensor about 40 dB; at 10 dB a third of the amplitude is noise."""
 _NOTABLE_CLIPPING = 0.001

@@ -120,7 +120,7 @@ def _legend(picture: Picture, heading: Heading) -> Iterator[str]:
     if any(card.is_costly for card in picture.cards):
         yield "orange: a layer outside every delegate"
     if picture.has_named_edges:
-        yield "uses ↑, shared ↓: a tensor that is named in place of its edges"
+        yield "also reads: an input whose arrow is left out"
     if any(map(_heats, picture.cards)):
         yield f"shading: {heading.shading}"
 
