@@ -149,3 +149,16 @@ def test_bad_arguments():
     ]:
         with pytest.raises(OptionError, match=said):
             tgv.locate(*arguments, **options)
+
+
+def test_a_result_that_lies_transposed_is_cut_like_any_other():
+    """Whisper adds its positions to a transposed tensor, and the sum keeps those strides."""
+
+    def run(m, x):
+        y = torch.nn.functional.dropout(x.permute(0, 2, 1) + m.positions, training=False).sin()
+        return y.cos().permute(0, 2, 1).view(-1).exp()
+
+    program = export(Net(run, positions=torch.randn(6, 4)), (torch.randn(1, 4, 6),))
+    found = tgv.locate(program, models.lower_to_xnnpack)
+    assert (found.outcome, found.notes) == ("agrees", ())
+    assert sorted(op.name for op in found.ops) == ["add", "cos", "exp", "sin"]

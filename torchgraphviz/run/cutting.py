@@ -85,11 +85,9 @@ class Cutter:
                 # A value that lies between two steps could be rounded to either.
                 grid = grid_of(self._rounded[node], value) if node in self._rounded else None
                 is_only_rounded = grid and len(node.users) == 1
-                values[node] = (
-                    grid.nearest(value).to(value.dtype)
-                    if grid and is_only_rounded
-                    else snapshot(value)
-                )
+                if grid and is_only_rounded:
+                    value = grid.nearest(value).to(value.dtype)
+                values[node] = snapshot(value if node.op == "placeholder" else _as_input(value))
 
         for inputs in self._batches:
             self._model.run(inputs, state=state, visit=keep)
@@ -160,6 +158,9 @@ class Cutter:
         for node in copied:
             computed[node] = graph.node_copy(node, seen_as.__getitem__)
             seen_as.setdefault(node, computed[node])
+            # A view may rest on strides that a new input no longer has.
+            if node.target is torch.ops.aten.view.default:
+                computed[node].target = torch.ops.aten.reshape.default
         for holder, update in model.flat.updates.items():
             if holder in computed and update in computed:
                 graph.call_function(
@@ -182,3 +183,12 @@ class Cutter:
         return Part(
             export_graph(model, graph, tensors, examples, is_cut=True), inputs, list(outputs)
         )
+
+
+def _as_input(value: Any) -> Any:
+    """Between ops a tensor may lie in any order, but ExecuTorch's inputs have only two."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.ndim == 4 and value.is_contiguous(memory_format=torch.channels_last):
+        return value
+    return value.contiguous()
