@@ -223,3 +223,18 @@ def test_an_arena_that_a_bound_has_blown_up_is_flagged():
         return [finding.message for finding in found(lowered(program), "large-arena")]
 
     assert (warnings(100), "up to [1000000, 64]" in warnings(10**6)[0]) == ([], True)
+
+
+def test_two_files_with_another_group_size_have_one_kind_of_change():
+    from torchao import quantization as ao
+
+    def shipped(group):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(128, 64), nn.Linear(64, 8))
+        config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(group))
+        ao.quantize_(model, config)
+        inputs = (torch.ones(1, 128),)
+        return r.shipped(export(model, inputs), inputs).save(f"groups_of_{group}.pte")
+
+    changes = tgv.diff(shipped(32), shipped(64)).changed
+    assert [change.aspect for change in changes] == ["encoding"] * 2

@@ -183,7 +183,9 @@ class _EncodingComparison:
             return
         tensors = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
         if tensors[0].is_stored and pairs.has_backend_form:
-            if link and not link.is_decomposed and old == link.old.op.operand("weight"):
+            is_weight = link and not link.is_decomposed and old == link.old.op.operand("weight")
+            is_listed = self._ledger.state("encoding", pairs.new, ids[1]) == "different"
+            if link and is_weight and not is_listed:
                 self._compare_sharing(old, new, link)
             return
         read = pairs.old.views.read_as(old), pairs.new.views.read_as(new)

@@ -145,6 +145,11 @@ class _ValueComparison:
     def _compare(self, reading: Reading, link: Link | None) -> None:
         assert isinstance(reading.old, Operand) and isinstance(reading.new, Operand)
         old, new = self._program.views.trail(reading.old), self._lowered.views.trail(reading.new)
+        pairs = self._ledger.pairs
+        is_recoded = self._ledger.state("encoding", pairs.new, new.source.id) == "different"
+        if is_recoded and not pairs.crosses_backend and not is_real(new.source.dtype):
+            # Other scales give other integers, so the encoding that is listed says it all.
+            return self._add("different", old.source, new.source)
         try:
             self._judge(old.source, new.source, self._expected(reading, old, new, link))
         except _CannotCompare as error:
