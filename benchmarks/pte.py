@@ -127,6 +127,22 @@ def cpu_seconds(*command):
     return statistics.median(once() for _ in range(REPEATS))
 
 
+def timing(path, importing):
+    """How much of a call its instructions explain, and the time from an ETDump to a picture."""
+    from executorch.runtime import Runtime
+
+    inputs = (torch.from_numpy(np.load(path.with_suffix(".npy"))),)
+    program = Runtime.get().load_program(path, enable_etdump=True, debug_buffer_size=0)
+    method, dump = program.load_method("forward"), FOLDER / "case.etdump"
+    for _ in range(5):
+        method.execute(inputs)
+    program.write_etdump_result_to_file(str(dump), None)
+    timed = tgv.profile(path, inputs)
+    explained = sum(op.ms for op in timed.ops) / timed.total_ms
+    seconds = cpu_seconds(*CLI, "draw", path.name, "--etdump", dump, "-o", "case.svg")
+    return f"| {path.stem} | {explained:.2f} | {seconds:.2f} | {seconds / importing:.2f} |"
+
+
 def main(words):
     FOLDER.mkdir(parents=True, exist_ok=True)
     paths = {name: built(name) for name in MODELS if not words or name in words}
@@ -146,6 +162,10 @@ def main(words):
         seconds, peak = cpu_seconds(*command), whole_process(*command)["mb"]
         size, share = path.stat().st_size / 1e6, seconds / importing
         print(f"| {path.stem} | {size:,.0f} | {seconds:.2f} | {share:.2f} | {peak:.0f} |")
+    print("\n| profile | Of the call | With an ETDump, CPU s | Of `import torch` |")
+    print("|---|--:|--:|--:|")
+    for path in real:
+        print(timing(path, importing), flush=True)
 
 
 if __name__ == "__main__":

@@ -34,18 +34,18 @@ def mixed_smollm2():
 
 
 def workbook_picture(program):
-    """The first columns of the sheet Weights, as LibreOffice prints them."""
+    """The first columns of the sheet Activations, as LibreOffice prints them."""
     with tempfile.TemporaryDirectory() as folder:
         path = tgv.draw_graph(program, Path(folder, "demo.xlsx")).files["xlsx"]
         book = openpyxl.load_workbook(path)
-        for name in set(book.sheetnames) - {"Weights"}:
+        for name in set(book.sheetnames) - {"Activations"}:
             del book[name]
-        sheet = book["Weights"]
-        sheet.print_area, sheet.print_options.gridLines = "A1:M9", True
+        sheet = book["Activations"]
+        sheet.print_area, sheet.print_options.gridLines = "A1:K8", True
         sheet.page_margins = PageMargins(0.1, 0.1, 0.1, 0.1, 0, 0)
         book.save(path)
         subprocess.run(["soffice", "--convert-to", "pdf", "--outdir", folder, path], check=True)
-        crop = "-png", "-singlefile", "-r", "150", "-H", "270"
+        crop = "-png", "-singlefile", "-r", "150", "-H", "215"
         subprocess.run(["pdftoppm", *crop, path.with_suffix(".pdf"), HERE / "workbook"], check=True)
 
 

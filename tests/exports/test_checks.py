@@ -232,7 +232,8 @@ def test_every_rule_is_tested_and_documented():
     )
     assert not [rule for rule in RULES if f'"{rule}"' not in tests]
     page = (Path(__file__).parents[2] / "docs" / "checks.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE)) == {*RULES, "not-checked"}
+    items = " ".join(re.findall(r"^- (`.*?`)\. ", page, re.MULTILINE))
+    assert sorted(re.findall(r"[a-z0-9-]+", items)) == sorted(RULES)
 
 
 EXPECTED_ON_RECIPES = {

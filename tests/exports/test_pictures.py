@@ -286,7 +286,7 @@ def test_a_table_that_is_only_sliced_shows_no_samples():
     assert "samples" not in text
 
 
-def test_ops_that_fell_back_stand_out():
+def test_a_cheap_op_outside_the_delegates_is_named_without_alarm():
     lowered = committed.snapshot("partly_delegated_manager")
     picture = drawn(lowered)
     fallen = [texts[0] for texts in picture.cards.values() if "not delegated" in texts]
@@ -294,7 +294,8 @@ def test_ops_that_fell_back_stand_out():
     report = tgv.draw_graph(lowered, formats=["xlsx", "md"])
     ops = [row for row in sheets(report.files["xlsx"])["Ops"] if row["role"] == "compute"]
     assert [row["backend"] for row in ops] == ["XnnpackBackend", None, "XnnpackBackend"]
-    assert ":::is_fallback" in report.files["md"].read_text("utf-8")
+    markdown = report.files["md"].read_text("utf-8")
+    assert "Outside every delegate (1)" in markdown and ":::is_fallback" not in markdown
     header, *lines = str(report.graph).splitlines()
     listed = {line.split()[1]: line[header.index("backend") :].split()[:1] for line in lines}
     assert (listed["linear"], listed["cumsum"]) == (["XnnpackBackend"], ["(none)"])

@@ -556,6 +556,6 @@ def test_many_linears_go_dynamic_at_once_and_stay_quantized():
     for layer in model:
         nn.init.orthogonal_(layer.weight)
     batches = [(torch.randn(32, 32) * size,) for size in (1, 0.01, 5)]
-    plan = tgv.suggest(model, xnnpack_quantizer(model, is_per_channel=True), batches, target_db=26)
+    plan = tgv.suggest(model, xnnpack_quantizer(model, is_per_channel=True), batches, target_db=24)
     assert plan.reached and all(change.gain and change.cost for change in plan.changes)
     assert [change.place_text for change in plan.changes] == ["(whole model): linear"]

@@ -10,6 +10,7 @@ import pte_recipes as r
 import pytest
 import torch
 import yaml
+from evidence import sheets
 from pte_evidence import PACKAGE, compare_xnnpack_scales, deserialized
 
 import torchgraphviz as tgv
@@ -171,11 +172,11 @@ def test_sizes_hold_the_bytes_of_each_weight():
 
 def test_a_live_program_lists_its_fallbacks():
     tgv.draw_graph(r.xnnpack_float().manager, "model.xlsx")
-    book = openpyxl.load_workbook("model.xlsx")
-    header, (_, op, _, reason, source) = book["Fallbacks"].values
-    assert header == ("id", "op", "module", "reason", "source")
-    assert (op, reason, "pte_recipes.py" in source) == ("cumsum", "none was recorded", True)
-    assert "Sizes" not in book.sheetnames
+    book = sheets("model.xlsx")
+    (row,) = book["Fallbacks"]
+    assert {"id", "op", "module", "reason", "source"} <= row.keys()
+    assert (row["op"], row["reason"]) == ("cumsum", "none was recorded")
+    assert "pte_recipes.py" in row["source"] and "Sizes" not in book
 
 
 def test_the_listing_has_each_lines_method_and_the_constant_ones():

@@ -106,7 +106,8 @@ def is_same(first, second):
 
 def tables(path):
     names = "Activations", "Weights", "Channels", "Ops", "Findings"
-    return {name: rows for name, rows in sheets(path).items() if name in names}
+    book = sheets(path)
+    return {name: book[name] for name in names}
 
 
 def differences(first, second):

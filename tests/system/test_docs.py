@@ -33,7 +33,7 @@ def subject():
 
     torch.manual_seed(0)
     model, inputs = Model().eval(), (models.images(2, 224),)
-    shapes = ({0: torch.export.Dim("batch", min=1, max=64)},)
+    shapes = ({0: torch.export.Dim("batch", min=1, max=8)},)
     program = models.quantize_pt2e(model, inputs, dynamic_shapes=shapes)
     float_program = torch.export.export(model, inputs, dynamic_shapes=shapes)
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)

@@ -193,6 +193,7 @@ def test_the_table_sorts_filters_and_leads_to_the_graph(tower_report, visit):
     expect(page.locator(".card.selected")).to_contain_text("up")
     go_to(page, "in=blocks.2&tab=tensors")
     page.get_by_label("Only in this level").check()
+    page.locator("#filter").fill("per-channel count>8")
     assert column(page, "name") == ["blocks.2.up.weight"]
 
 

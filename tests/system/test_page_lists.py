@@ -218,7 +218,7 @@ def test_fallbacks_are_listed_and_found(visit):
     reason = "No kernel takes <running> totals"
     ops = (replace(op, fallback_reason=reason) if op.kind == "cumsum" else op for op in graph.ops)
     page = visit(tgv.draw_graph(replace(graph, ops=tuple(ops)), "lowered.html"))
-    expect(card(page, "cumsum").locator(".tag.fallback")).to_have_text("fallback")
+    expect(card(page, "cumsum").locator(".tag", has_text="fallback")).to_have_text("fallback")
     page.get_by_role("link", name="Fallbacks (1)").click()
     assert (column(page, "op"), column(page, "reason")) == (["cumsum"], [reason])
     page.get_by_role("link", name="Ops", exact=True).click()

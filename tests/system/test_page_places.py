@@ -239,7 +239,7 @@ def test_the_keyboard_goes_on_from_what_was_found(tower_report, visit):
     page.keyboard.press("p")
     expect(page.locator(".card.selected")).to_be_focused()
     page.keyboard.press("u")
-    expect(page.locator("#graph")).to_be_focused()
+    expect(page.locator(".card.selected")).to_be_focused()
     page.keyboard.press("p")
     expect(page.locator("#panel")).to_be_focused()
 

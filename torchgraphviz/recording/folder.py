@@ -121,10 +121,11 @@ def _listed_in(workbook: Path) -> tuple[set[object] | None, dict[str, str]]:
 
     try:
         with contextlib.closing(openpyxl.load_workbook(workbook, read_only=True)) as book:
-            stages: set[object] = {row[0] for row in book["Stages"].values}
-            properties = book.custom_doc_props
-            if book.properties.creator == "torchgraphviz":
-                return stages, {each.name: str(each.value) for each in properties}
+            rows = book["Stages"].values if "Stages" in book.sheetnames else ()
+            stages: set[object] = {row[0] for row in rows}
+            checksums = {each.name: str(each.value) for each in book.custom_doc_props}
+            if book.properties.creator == "torchgraphviz" and (stages or checksums):
+                return stages, checksums
     except Exception:  # openpyxl has many errors for a file that is not our workbook
         pass
     return None, {}

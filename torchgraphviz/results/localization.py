@@ -57,6 +57,8 @@ class Localization(Printed):
         if self.outcome == "differs" and wrong:
             ops = counted(len(self.ops), "op")
             return f"differs: the backend computes {wrong:,} of {ops} differently"
+        if self.outcome == "differs" and not self.ops:
+            return "differs: the whole program does, and its ops were not run alone"
         return {
             "agrees": "agrees: the backend computes what the program does",
             "differs": "differs: the whole program does, although no op does alone",

@@ -283,8 +283,11 @@ def _is_number(value: object) -> bool:
 
 
 def _style_id(sheet: Any, column: Column, has_numbers: bool) -> int:
-    alignment = Alignment("right" if has_numbers or column.shows_ends else "left", indent=1)
-    return int(cell(sheet, 0, number_format=column.number_format, alignment=alignment).style_id)
+    """LibreOffice drops the indent of a number that follows another, so its format has the gap."""
+    side = "right" if has_numbers or column.shows_ends else "left"
+    alignment = Alignment(side, indent=0 if has_numbers else 1)
+    number_format = column.number_format + ("_W" if has_numbers else "")
+    return int(cell(sheet, 0, number_format=number_format, alignment=alignment).style_id)
 
 
 def cell(sheet: Any, value: object, **style: Any) -> Any:

@@ -35,7 +35,7 @@ _DETAILS = (
     Column("graph", 16),
     Column("role", 11),
 )
-_RANGE = Column("range", 12, colour_scale=True)
+_RANGE = Column("range", 12, "0.000E+00", colour_scale=True)
 _NOTE = Column("note", 40)
 
 ACTIVATION_COLUMNS = (
