@@ -218,8 +218,10 @@ class Book(Workbook):
         numeric = [any(_is_number(row[index]) for row in sample) for index in range(len(columns))]
         # An indent keeps a heading clear of its filter's button.
         sides = [
-            Alignment("right", indent=2) if each else Alignment("left", indent=1)
-            for each in numeric
+            Alignment("right", indent=2)
+            if each or column.shows_ends
+            else Alignment("left", indent=1)
+            for each, column in zip(numeric, columns, strict=True)
         ]
         heading = {"font": BOLD, "fill": HEADER_FILL}
         pairs = list(zip(columns, sides, strict=True))
@@ -286,7 +288,7 @@ def _style_id(sheet: Any, column: Column, has_numbers: bool) -> int:
     """LibreOffice drops the indent of a number that follows another, so its format has the gap."""
     side = "right" if has_numbers or column.shows_ends else "left"
     alignment = Alignment(side, indent=0 if has_numbers else 1)
-    number_format = column.number_format + ("_W" if has_numbers else "")
+    number_format = column.number_format + ('" "' if has_numbers else "")
     return int(cell(sheet, 0, number_format=number_format, alignment=alignment).style_id)
 
 
