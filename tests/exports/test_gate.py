@@ -185,6 +185,27 @@ def test_a_weight_that_only_the_file_quantizes_fails():
     assert [rule for rule, _ in errors(tgv.verify(path, export(table, ids)))] == ["scale-differs"]
 
 
+@pytest.mark.parametrize("partitioners", [None, []], ids=["xnnpack", "portable"])
+@pytest.mark.parametrize("has_another_reader", [False, True])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, :4]], ids=["direct", "sliced"])
+def test_a_rounding_before_the_last_one_counts(view, has_another_reader, partitioners):
+    def program(rounds_twice):
+        def run(m, x):
+            clipped = r.rounded(values := x.tanh(), 0.002)
+            result = r.rounded(view(clipped if rounds_twice else values), 0.01).sin()
+            return (result, clipped.cos()) if has_another_reader else result
+
+        return export(Net(run), (torch.randn(4, 8),))
+
+    once, twice = program(False), program(True)
+    for own, other in ((once, twice), (twice, once)):
+        path = lowered(own, partitioners)
+        assert tgv.verify(path, own).passed
+        assert [rule for rule, _ in errors(tgv.verify(path, other))] == ["scale-differs"]
+        snapshot = tgv.draw_graph(own, "own.json").files["json"]
+        assert tgv.diff(snapshot, other) and not tgv.diff(snapshot, own)
+
+
 def test_each_batch_is_judged_alone():
     """The two differ only above 50, which one batch of many reaches."""
     batches = [(torch.randn(4, 8),) for _ in range(6)]
@@ -325,7 +346,7 @@ def test_a_full_disk_gives_one_line_and_status_2():
         text=True,
     )
     assert (done.returncode, done.stdout) == (2, "")
-    assert "in the temporary folder" in done.stderr.splitlines()[-1]
+    assert "in the temporary folder" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_the_callers_autocast_plays_no_part():

@@ -339,13 +339,21 @@ def half_precision_scales():
     return torch.export.export(model, inputs), inputs
 
 
-def grey_image():
-    inputs = (torch.randn(1, 1, 8, 8).to(memory_format=torch.channels_last),)
-    model = nn.Sequential(nn.Conv2d(1, 4, 3)).to(memory_format=torch.channels_last)
+def channels_last(channels, size):
+    inputs = (torch.randn(1, channels, size, size).to(memory_format=torch.channels_last),)
+    model = nn.Sequential(nn.Conv2d(channels, 4, 1)).to(memory_format=torch.channels_last)
     return r.quantized(model, inputs, r.xnnpack(is_per_channel=True)), inputs
 
 
-@pytest.mark.parametrize("build", [half_precision_scales, grey_image])
+def grey_image():
+    return channels_last(channels=1, size=8)
+
+
+def one_pixel():
+    return channels_last(channels=3, size=1)
+
+
+@pytest.mark.parametrize("build", [half_precision_scales, grey_image, one_pixel])
 def test_what_the_runtime_refuses_is_foretold(build):
     shipped = r.shipped(*build())
     assert runtime_sqnr(shipped) is None

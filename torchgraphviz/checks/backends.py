@@ -179,13 +179,31 @@ def _images(context: Context) -> Iterator[tuple[str, Tensor]]:
 
 @for_each(_images)
 def _layout_not_taken(tensor: Tensor, context: Context) -> Fault | None:
-    if tensor.dim_order in ((0, 1, 2, 3), (0, 2, 3, 1)):
+    order, shape = list(tensor.dim_order or ()), tensor.shape or ()
+    if order == [0, 1, 2, 3]:
         return None
-    return Fault(
-        "error",
-        f"It has {dim_order_text(tensor)}, which is neither contiguous nor channels-last",
-        "XNNPACK fails on the first call; export with an example from torch.empty(shape).",
-    )
+    seen = f"It has {dim_order_text(tensor)}, which is neither contiguous nor channels-last"
+    if order == [0, 2, 3, 1]:
+        # Lowering takes such an image for a contiguous one, so its channels are moved twice.
+        fits_both_layouts = shape[1] == 1 or shape[2:] == (1, 1)
+        if not (fits_both_layouts and _is_read_as_an_image(tensor, context)):
+            return None
+        seen = "It is channels-last, with only one channel or one pixel"
+    advice = "XNNPACK fails on the first call; export with an example from torch.empty(shape)."
+    return Fault("error", seen, advice)
+
+
+def _is_read_as_an_image(tensor: Tensor, context: Context) -> bool:
+    """Whether its values reach an op for which XNNPACK moves the channels."""
+    reached = {tensor.id}
+    for _, op in _ops(context):
+        if op.operands and op.operands[0].tensor in reached:
+            if op.family in XNNPACK.channels_last:
+                return True
+            reached.update(
+                id for id in op.results if len(context.graph.tensor[id].shape or ()) == 4
+            )
+    return False
 
 
 @for_each(_ops)

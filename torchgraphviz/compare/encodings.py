@@ -177,9 +177,8 @@ class _EncodingComparison:
         """A tensor may have the right encodings, and an op still read the wrong one of them."""
         pairs = self._pairs
         ids = pairs.old.views.source(old.tensor), pairs.new.views.source(new.tensor)
-        if ids not in pairs.tensors or (
-            old.encoding == new.encoding and not pairs.has_backend_form
-        ):
+        is_alike = (old.encoding, old.earlier) == (new.encoding, new.earlier)
+        if ids not in pairs.tensors or (is_alike and not pairs.has_backend_form):
             return
         tensors = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
         if tensors[0].is_stored and pairs.has_backend_form:
@@ -188,26 +187,23 @@ class _EncodingComparison:
             if link and is_weight and not is_listed:
                 self._compare_sharing(old, new, link)
             return
-        read = pairs.old.views.read_as(old), pairs.new.views.read_as(new)
-        if read[0] == read[1] or read in self._counterparts:
-            return
-        if any(each and each.scheme == "unreadable" for each in read):
-            return
         is_reported = any(
             self._ledger.state("encoding", side, t.id) in ("different", "hidden")
             for side, t in zip((pairs.old, pairs.new), tensors, strict=True)
         )
-        is_reported |= (read[0], None) in self._counterparts or (
-            None,
-            read[1],
-        ) in self._counterparts
         if is_reported or (
             not pairs.has_backend_form and set(tensors[0].encodings) != set(tensors[1].encodings)
         ):
             return
-        if read[0] and read[1] and pairs.crosses_backend and have_same_scales(read[0], read[1]):
-            return
-        texts = (f"reads {encoding_text(each) if each else 'float'}" for each in read)
+        read = pairs.old.views.read_as(old), pairs.new.views.read_as(new)
+        texts = [f"reads {encoding_text(each) if each else 'float'}" for each in read]
+        if self._is_settled(*read):
+            extra = self._extra_roundings(old, new)
+            if not any(extra):
+                return
+            for side, encodings in enumerate(extra):
+                if encodings:
+                    texts[side] += f" after rounding to {encoding_text(encodings[0])}"
         ends = (link.old.op, link.new.op) if link else tensors
         change = change_of(
             "encoding", ends[0], ends[1], *texts, gist=link.new.op.title if link else ""
@@ -217,6 +213,30 @@ class _EncodingComparison:
             self._ledger.add("encoding", "hidden", *ids, NOT_DESCRIBED)
         else:
             self._ledger.add("encoding", "different", *ids, change=change)
+
+    def _is_settled(self, old: Encoding | None, new: Encoding | None) -> bool:
+        """Whether the two are the same, or the ledger has all that can be said of them."""
+        if old == new or any(each and each.scheme == "unreadable" for each in (old, new)):
+            return True
+        if not self._counterparts.isdisjoint([(old, new), (old, None), (None, new)]):
+            return True
+        return bool(old and new and self._pairs.crosses_backend and have_same_scales(old, new))
+
+    def _extra_roundings(self, old: Operand, new: Operand) -> tuple[list[Encoding], list[Encoding]]:
+        """For each side, those that only its operand goes through. They round and clip too."""
+        pairs = self._pairs
+        if "earlier roundings" in pairs.old.graph.unstated | pairs.new.graph.unstated:
+            return [], []
+        sides = (pairs.old.views, old), (pairs.new.views, new)
+        olds, news = (views.roundings(operand) for views, operand in sides)
+        # Rounding changes nothing where the source's values lie on that grid already.
+        old_grid, new_grid = (
+            views.read_as(Operand("", views.source(o.tensor))) for views, o in sides
+        )
+        return (
+            [a for a in olds if not any(self._is_settled(a, b) for b in (*news, new_grid))],
+            [b for b in news if not any(self._is_settled(a, b) for a in (*olds, old_grid))],
+        )
 
     def settle_the_rest(self, side: Side) -> None:
         """The encodings of tensors that have no partner go the way of their ops."""
@@ -388,11 +408,11 @@ class _EncodingComparison:
 def _is_needed(held: Held, side: Side) -> bool:
     """Lowering drops a quantize along with the unneeded ops that alone read it."""
     readers = (op for op in side.graph.consumers(held.tensor.id) if op.id in side.views.needed)
-    read = {(operand.tensor, operand.encoding) for op in readers for operand in op.operands}
-    read |= {
-        (out.operand.tensor, out.operand.encoding) for out in side.graph.outputs if out.operand
-    }
-    return (held.tensor.id, held.encoding) in read
+    read = [operand for op in readers for operand in op.operands]
+    read += [out.operand for out in side.graph.outputs if out.operand]
+    return any(
+        o.tensor == held.tensor.id and held.encoding in (o.encoding, *o.earlier) for o in read
+    )
 
 
 def _judge_forms(before: Held, after: Held, forms: list[FormChange]) -> tuple[State, str]:

@@ -234,6 +234,7 @@ class _ValueComparison:
             texts = counted(wanted.size, "value"), counted(values.size, "value")
             return self._add("different", original, stored, texts=texts)
         wanted, reason = wanted.reshape(values.shape), ""
+        unrounded = np.atleast_1d(wanted)
         if is_real(values.dtype.name) and wanted.dtype.itemsize > values.dtype.itemsize:
             if values.dtype.itemsize < 4:
                 reason = Noteworthy(f"The values of {{}} are rounded to {values.dtype.name}.")
@@ -253,7 +254,7 @@ class _ValueComparison:
         if not (count := int(np.count_nonzero(differs))):
             return self._add("explained" if reason else "equal", original, stored, reason)
         first = np.unravel_index(differs.argmax(), differs.shape)
-        texts = f"{wanted[first].item():.9g}", f"{values[first].item():.9g}"
+        texts = f"{unrounded[first].item():.9g}", f"{values[first].item():.9g}"
         extent = f"in {count:,} of {counted(values.size, 'value')}"
         return self._add("different", original, stored, texts=texts, extent=extent)
 

@@ -159,6 +159,14 @@ class Views:
                 break
         return operand.encoding
 
+    def roundings(self, operand: Operand) -> list[Encoding]:
+        """All that the operand is rounded to on its way from its source."""
+        operands = [operand]
+        while operands[-1].tensor in self.viewed:
+            operands.append(self.viewed[operands[-1].tensor])
+        encodings = (each for o in operands for each in (o.encoding, *o.earlier))
+        return [each for each in encodings if each and not each.is_off]
+
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         """With the sizes that a .pte has for the symbols, which are the largest."""
         if tensor.dtype in SCALAR_TYPES:

@@ -18,7 +18,9 @@ PartKind = Literal["weights", "scales", "state", "delegate", "graph", "other dat
 ScopeKind = Literal["method", "delegate", "region", "branch", "loop"]
 GraphStage = Literal["program", "final", "file", "wrappers"]
 """A program at any step up to partitioning, one after `to_executorch`, a .pte, or QNN's ops."""
-Unstated = Literal["dynamic blocks", "switches", "unreadable tensors", "size bounds"]
+Unstated = Literal[
+    "dynamic blocks", "switches", "unreadable tensors", "size bounds", "earlier roundings"
+]
 COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
 _WIDEST_ALIGNED = 44
 

@@ -66,6 +66,8 @@ class Operand:
     """Ids of the ops that transpose, reshape or cast a weight on its way here."""
     mismatch: str | None = None
     """The id of the unequal DQ that it passes."""
+    earlier: tuple[Encoding, ...] = ()
+    """The tensor's other encodings that it is rounded to on its way, before `encoding`."""
 
 
 @dataclass(frozen=True, slots=True)

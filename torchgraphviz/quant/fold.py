@@ -29,6 +29,12 @@ class _Reading:
     unread: tuple[str, ...] = ()
     through: tuple[str, ...] = ()
     mismatch: str | None = None
+    earlier: tuple[Encoding, ...] = ()
+
+    def roundings_before(self, encoding: Encoding) -> tuple[Encoding, ...]:
+        if self.encoding is None or self.encoding == encoding:
+            return self.earlier
+        return (*self.earlier, self.encoding)
 
 
 def fold(evidence: Evidence, facts: Sequence[Fact]) -> Graph:
@@ -78,8 +84,10 @@ class _Folder:
             self._mismatches[mismatch] = Operand("input", source.tensor, source.encoding)
         is_integer = fact.direction == "quantize"
         through = fact.through if fact.direction == "dequantize" else ()
-        reading = _Reading(source.tensor, encoding, is_integer, fact.unread, through, mismatch)
-        self._readings[fact.result] = reading
+        earlier = source.earlier if is_pair else source.roundings_before(encoding)
+        self._readings[fact.result] = _Reading(
+            source.tensor, encoding, is_integer, fact.unread, through, mismatch, earlier
+        )
 
     def finish(self) -> Graph:
         for tensor in self._graph.tensors:
@@ -108,10 +116,11 @@ class _Folder:
 
     def _operand(self, name: str, id: str, consumer: str = "") -> Operand:
         reading = self._reading(id)
-        encoding = reading.encoding
+        encoding, earlier = reading.encoding, reading.earlier
         if (stated := self._for_consumer.get((id, consumer))) and not _agree(stated, encoding):
             encoding = self._attach(reading.tensor, stated)
-        return Operand(name, reading.tensor, encoding, reading.through, reading.mismatch)
+            earlier = reading.roundings_before(encoding)
+        return Operand(name, reading.tensor, encoding, reading.through, reading.mismatch, earlier)
 
     def _visit(self, op: Op) -> tuple[Operand, ...]:
         """The op's operands. A view of a weight has none: its readers get the weight."""

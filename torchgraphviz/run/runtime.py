@@ -184,10 +184,13 @@ class Runtime:
 
     def write_times(self, path: str) -> None:
         """As an ETDump. The method must then be loaded again."""
-        try:
+        with contextlib.suppress(FileFailure):
             self._ask("write_trace", path, None)
-        except FileFailure:
-            raise CannotRun("this build of ExecuTorch's runtime has no tracer") from None
+        if not os.path.exists(path):
+            raise CannotRun(
+                "this build of ExecuTorch's runtime cannot time its ops. Upgrade ExecuTorch, or "
+                "give an ETDump from a device"
+            )
 
     @contextlib.contextmanager
     def traces(self, trace_bytes: int) -> Iterator[list[Trace]]:

@@ -206,7 +206,8 @@ class MethodRun:
             self._is_untraced = True
             self.notes.append(
                 f"From {call.name} on, only the outputs were compared. There is no trace of "
-                "half precision, of a method that returns None, or of gigabytes of values."
+                "half precision, of a method that returns None, of gigabytes of values, or with "
+                "ExecuTorch 1.0."
             )
         tensors = (x for x in call.inputs.values() if isinstance(x, torch.Tensor))
         is_blank = not any(varies(x.abs() if x.is_complex() else x.double()) for x in tensors)

@@ -191,14 +191,16 @@ class _SnapshotReader:
     def _operand(self, record: schema.Operand) -> Operand:
         id, index = self._tensor_ids[record.tensor], record.encoding
         encodings = self._tensors[record.tensor].encodings
-        if index is not None and index >= len(encodings):
-            raise DamageError(f"an op reads encoding {index} of a tensor with {len(encodings)}")
+        for read in record.earlier if index is None else (*record.earlier, index):
+            if read >= len(encodings):
+                raise DamageError(f"an op reads encoding {read} of a tensor with {len(encodings)}")
         return Operand(
             name=record.name,
             tensor=id,
             encoding=None if index is None else encodings[index],
             through=tuple([self._op_ids[key] for key in record.through]),
             mismatch=self._op_ids.optional(record.mismatch),
+            earlier=tuple([encodings[read] for read in record.earlier]),
         )
 
     def _output(self, record: schema.Output) -> Output:

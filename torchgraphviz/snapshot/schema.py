@@ -38,11 +38,14 @@ def from_version_1(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_version_2(document: dict[str, Any]) -> dict[str, Any]:
-    """Version 3 states the stage, and which of a .pte's shapes are upper bounds."""
+    """Version 3 states the stage, an operand's earlier roundings, and a .pte's upper bounds."""
+    given = document.get("unstated")
+    unstated = [*(given if type(given) is list else ()), "earlier roundings"]
+    document = {**document, "unstated": unstated}
     ops = document.get("ops")
     targets = {str(op.get("target")) for op in ops if type(op) is dict} if type(ops) is list else ()
     if document.get("parts"):
-        return {**document, "stage": "file", "unstated": ["size bounds"]}
+        return {**document, "stage": "file", "unstated": [*unstated, "size bounds"]}
     if any(target.startswith("qnn.") for target in targets):
         return {**document, "stage": "wrappers"}
     return {**document, "stage": "final" if "memory.alloc" in targets else "program"}
@@ -134,6 +137,7 @@ class Operand(Record):
     encoding: Count | None = None
     through: tuple[str, ...] = ()
     mismatch: str | None = None
+    earlier: tuple[Count, ...] = ()
 
 
 class Op(Record, kw_only=True):

@@ -145,6 +145,7 @@ class _Writer:
             encoding=operand.encoding and encodings.index(operand.encoding),
             through=tuple(map(self._key, operand.through)),
             mismatch=self._optional(operand.mismatch),
+            earlier=tuple(map(encodings.index, operand.earlier)),
         )
 
     def _argument(self, value: Argument) -> object:
