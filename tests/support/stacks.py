@@ -1,6 +1,7 @@
 """The tests that `make stacks` cannot run, because of what that version of a library lacks.
 
-Nothing is skipped on the versions that CI installs.
+Each is a strict expected failure, so that we learn when it passes. The versions that CI installs
+have none.
 """
 
 import re
@@ -17,7 +18,7 @@ OBSTACLES = {
     (1, 0): {
         "torchao 0.14 cannot rewrite patterns under torch 2.9.1": (
             "pt2e_qat_|pt2e_reference_|dropout_that_was_left_on|batch_norm_that_survives|"
-            "stale_shapes_are_repaired"
+            "stale_shapes_are_repaired|eps_was_reset"
         ),
         "Arm's serializer is not on PyPI": (
             r"test_arm|\[arm\]|_tosa|\[tosa\]|test_cortex_m|tables_name_arguments|own_reasons\[arm"
@@ -27,41 +28,50 @@ OBSTACLES = {
             r"exir_save\[executorch_manager"
         ),
         "the library raises before we are called": (
-            r"_seen_by_pass|has no data|test_vulkan$|four_bit_weights\[True|an_etrecord_gives|"
+            r"_seen_by_pass|>-has no data|test_vulkan$|four_bit_weights\[True|an_etrecord_gives|"
             r"decomposition\[gru|torchs_own_spellings|shared_with_a_float_one|"
             r"from_the_reference\[int8 dynamic|the_pass_sees_real|a_failure_in_the_pass|"
-            r"own_reasons\[refusing"
+            r"own_reasons\[refusing|nan_scale_is_the_cause|portable_addmms"
         ),
         "the class, option or file that the test needs came later": (
             "a_reduced_range|static_activation_of_torchao|an_mx_weight|static_cache_of_executorchs|"
             "unknown_qnn_tensor_version|documented_pass|portable/functions|flatc_finds|"
             "layer_that_matters|takes_no_more_than|written_plan_for_quantize|every_hook_is_there|"
-            "runtime_is_compared_from_the_command_line|test_language_models"
+            "runtime_is_compared_from_the_command_line|passes_with_no_alarm|"
+            "etrecord_opens_and_passes|another_rope_fails|with_cortex_m_ops|weight_that_is_a_slice|"
+            "only_what_xnnpack_runs|one_layer_at_a_time"
+        ),
+        "its runtime has no tracer": (
+            "deep_noisy_model|piles_up_inside|agreement_with_ties|equal_the_inspectors|"
+            "a_run_here_shows|a_dump_of_another_file|a_dump_finds_its|is_run_measured_and_checked"
         ),
         "our tables are held against a later version's, which has more": (
-            "field_table_is_executorchs|vocabulary_is_torchs|argument_names_are_torchs"
+            r"field_table_is_executorchs\[(qnn|tosa)|vocabulary_is_torchs|argument_names_are_torchs"
         ),
         "Qualcomm's least scale is so large that the fault does not arise": (
             r"snapshot\[bias-overflow-(positive|negative)|transposed_3d_convolution|"
             r"16_to_8_bits|is_named\[moving average"
         ),
         "the library builds another graph than the test spells out": (
-            r"test_baselines_afresh|values\[(pt2e_x86|ao_int8_dynamic_vnni|qnn_8a8w_ep|qnn_multi)|"
+            r"afresh.*\[(ao_float8|ao_int8_dynamic|ao_int8_weight_only_ep|executorch_xnnpack|"
+            r"multi_method|pt2e_x86|qnn_(16a4w|8a8w_wrappers|block|multi|requantize)|scan|"
+            r"xnnpack_manager)|never_ran_is_called|vulkan_may_clamp|"
+            r"values\[(pt2e_x86|ao_int8_dynamic_vnni|qnn_8a8w_ep|qnn_multi)|"
             r"alarm\[qnn_multi_output_annotated|their_names\[qnn_8a8w|whatever_is_dumped|"
             "test_samsung|leaving_a_delegate|lists_its_fallbacks|what_holds_a_program|"
             r"in_a_loop_body_can|float16_floor_of_torchao|own_reasons\[xnnpack|"
             r"followed_to_the_end\[qnn|stage_that_brought_it"
         ),
-        "a delegate dequantizes a weight apart from its layer, and then we lose its name": (
-            r"followed_to_the_end\[method1|pass_that_moved_a_scale"
-        ),
         "torch 2.9 saves no name for an op with several results": (
-            r"test_invariants\[[01]\]|several_models_are_methods|layout_of_torch_2_8"
+            r"test_invariants\[\(0,|several_models_are_methods|layout_of_torch_2_8"
         ),
         "Python 3.10 keeps our wrapper in the traceback": "script_that_raises_midway",
         **_WEIGHT_ONLY,
     },
-    (1, 6): _WEIGHT_ONLY,
+    (1, 6): {
+        "its runtime no longer has the fault": "fed_as_it_lies_in_memory|half_precision_layer_norm",
+        **_WEIGHT_ONLY,
+    },
 }
 
 
