@@ -559,3 +559,19 @@ def test_many_linears_go_dynamic_at_once_and_stay_quantized():
     plan = tgv.suggest(model, xnnpack_quantizer(model, is_per_channel=True), batches, target_db=24)
     assert plan.reached and all(change.gain and change.cost for change in plan.changes)
     assert [change.place_text for change in plan.changes] == ["(whole model): linear"]
+
+
+def test_the_gain_of_dynamic_linears_is_over_the_static_model():
+    from tiny import xnnpack_quantizer
+
+    torch.manual_seed(0)
+    blocks = (
+        each for _ in range(24) for each in (nn.Linear(32, 32, bias=False), nn.Hardtanh(-9e3, 9e3))
+    )
+    model = nn.Sequential(*blocks, nn.LayerNorm(32, eps=1e-12))
+    for layer in model[:-1:2]:
+        nn.init.orthogonal_(layer.weight)
+    batches = [(torch.randn(32, 32) * size,) for size in (1000, 1, 10)]
+    plan = tgv.suggest(model, xnnpack_quantizer(model, is_per_channel=True), batches, target_db=20)
+    (dynamic,) = (change for change in plan.changes if change.action == "dynamic")
+    assert dynamic.gain == f"{plan.proof.before.score:.1f} dB → {plan.proof.after.score:.1f} dB"

@@ -329,7 +329,9 @@ class PlanSearch(abc.ABC):
         best = self.best
         if (other := self._trials.get(_without(best.changes, change))) is None:
             return change
-        gain = f"{other.reported.value_text} → {best.reported.value_text}"
+        # Without the one change that quantizes anything, there is no model to have gained over.
+        before = self._trials[()] if other.loss == 0 else other
+        gain = f"{before.reported.value_text} → {best.reported.value_text}"
         return replace(change, gain=gain, cost=", ".join(_costs(change, best, other)) or "none")
 
 
