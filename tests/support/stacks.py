@@ -41,6 +41,7 @@ OBSTACLES = {
             "etrecord_opens_and_passes|another_rope_fails|with_cortex_m_ops|weight_that_is_a_slice|"
             "only_what_xnnpack_runs|one_layer_at_a_time"
         ),
+        "lowering breaks a slice between two scales": r"last_one_counts\[sliced-.*xnnpack",
         "its runtime has no tracer": (
             "deep_noisy_model|piles_up_inside|agreement_with_ties|equal_the_inspectors|"
             "a_run_here_shows|a_dump_of_another_file|a_dump_finds_its|is_run_measured_and_checked"
