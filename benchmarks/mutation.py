@@ -1,4 +1,4 @@
-"""The mutation figures for `verify`: `python benchmarks/mutation.py`, in about 20 minutes.
+"""The mutation figures for `verify`: `python benchmarks/mutation.py`, in about ten minutes.
 
 The test suite runs the same trial on a few other seeds.
 """
