@@ -346,7 +346,9 @@ def test_a_full_disk_gives_one_line_and_status_2():
         text=True,
     )
     assert (done.returncode, done.stdout) == (2, "")
-    assert "in the temporary folder" in done.stderr and "Traceback" not in done.stderr
+    # With torch 2.15, triton reports its leaks as Python exits.
+    ours = done.stderr.partition("nanobind: leaked")[0]
+    assert "in the temporary folder" in ours.splitlines()[-1] and "Traceback" not in done.stderr
 
 
 def test_the_callers_autocast_plays_no_part():
