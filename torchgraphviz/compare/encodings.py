@@ -1,22 +1,27 @@
 """Compares the encodings of paired tensors, wherever views and fusion have put them."""
 
 from collections import Counter
-from collections.abc import Iterator
 from itertools import zip_longest
-from typing import NamedTuple
 
 import numpy as np
 
-from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, change_of
+from torchgraphviz.compare.forms import (
+    Held,
+    described,
+    judge_forms,
+    judge_rounding,
+    sharing_changes,
+    width_changes,
+)
+from torchgraphviz.compare.ledger import Ledger, State, change_of
 from torchgraphviz.compare.leftovers import NOT_DESCRIBED, is_fully_described
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Link, grouped
-from torchgraphviz.ir import Encoding, Graph, Operand, Tensor
-from torchgraphviz.ir.dtypes import rounded_to, storage_bits
+from torchgraphviz.ir import Encoding, Operand, Tensor
 from torchgraphviz.ir.encoding import have_same_scales
 from torchgraphviz.ir.families import KEEPS_VALUES
 from torchgraphviz.ir.flow import fused_next
-from torchgraphviz.ir.text import dtype_text, encoding_text, range_text
+from torchgraphviz.ir.text import encoding_text
 from torchgraphviz.ir.weights import as_rows
 from torchgraphviz.results.scale_shift import ScaleShift
 
@@ -27,66 +32,6 @@ _ONLY_A_SUMMARY = (
 )
 NOT_FOUND = "We did not find the scales of {} on the other side."
 SHARED_OTHERWISE = "other values share a scale"
-WIDENED = "The backend saturates {} only at the ends of their dtype."
-
-
-class Held(NamedTuple):
-    """An encoding, and the tensor that has it."""
-
-    tensor: Tensor
-    encoding: Encoding
-    graph: Graph
-
-    @property
-    def granularity(self) -> str:
-        encoding, shape = self.encoding, self.tensor.shape or ()
-        if encoding.block is None:
-            return "per-tensor" if encoding.axis is None else "per-channel"
-        *outer, last = encoding.block or (1,)
-        if any(size != 1 for size in outer):
-            sizes = (str(size) if isinstance(size, int) else "n" for size in encoding.block)
-            return f"blocks of {'×'.join(sizes)}"
-        if isinstance(last, str) or (last,) == shape[-1:]:
-            return "per-channel" if self.tensor.is_weight else "per-token"
-        return f"groups of {last}"
-
-    @property
-    def scale_count(self) -> int | None:
-        return self.encoding.summary.count if self.encoding.summary else None
-
-    @property
-    def text(self) -> str:
-        """Such as `int4, groups of 32`."""
-        parts = [dtype_text(self.encoding), "dynamic" if self.encoding.scheme == "dynamic" else ""]
-        return ", ".join(filter(None, [*parts, self.granularity.replace("per-tensor", "")]))
-
-
-class FormChange(NamedTuple):
-    """`old` and `new` are None for a trait that only one side states."""
-
-    trait: str
-    old: str | None = None
-    new: str | None = None
-
-    def __str__(self) -> str:
-        old, new = self.old or "", self.new or ""
-        # This gives `groups of 32 → 64`.
-        shared = old.rpartition(" ")[0]
-        return f"{old} → {new.removeprefix(f'{shared} ') if shared else new}"
-
-
-def _width(old: Encoding, new: Encoding, crosses_backend: bool) -> Iterator[FormChange]:
-    if old.bits is None or new.bits is None:
-        if (old.bits is None) != (new.bits is None):
-            yield FormChange("width")
-        elif old.dtype and new.dtype:
-            yield FormChange("dtype", old.dtype, new.dtype)
-    elif dtype_text(old) != dtype_text(new):
-        yield FormChange("dtype", dtype_text(old), dtype_text(new))
-    elif not crosses_backend:
-        # A backend picks its own storage, and keeps no range but that of the dtype.
-        yield FormChange("storage", f"stored as {old.dtype}", f"stored as {new.dtype}")
-        yield FormChange("range", f"q {old.qmin}…{old.qmax}", f"q {new.qmin}…{new.qmax}")
 
 
 def compare_encodings(ledger: Ledger, tolerance: float) -> None:
@@ -343,7 +288,10 @@ class _EncodingComparison:
         self._counterparts.add(pair)
         if "unreadable" in (old.scheme, new.scheme):
             ledger.add("encoding", "hidden", *ids, _UNREADABLE)
-        forms = [*_width(old, new, crosses_backend), *_sharing(before, after, crosses_backend)]
+        forms = [
+            *width_changes(old, new, crosses_backend),
+            *sharing_changes(before, after, crosses_backend),
+        ]
         for trait in (form.trait for form in forms if form.old is None):
             reason = f"Only one program states the {trait} of the encoding of {{}}."
             ledger.add("encoding", "explained" if crosses_backend else "hidden", *ids, reason)
@@ -356,12 +304,12 @@ class _EncodingComparison:
             and shift.count != 0
         )
         if forms:
-            first = _described(before, {form.trait: form.old or "" for form in forms})
-            second = _described(after, {form.trait: form.new or "" for form in forms})
+            first = described(before, {form.trait: form.old or "" for form in forms})
+            second = described(after, {form.trait: form.new or "" for form in forms})
             gist = ", ".join(map(str, forms))
             change = change_of("encoding", *tensors, first, second, encodings=pair, gist=gist)
             state, reason = (
-                _judge_forms(before, after, forms)
+                judge_forms(before, after, forms)
                 if crosses_backend and not has_moved
                 else ("different", "")
             )
@@ -371,7 +319,7 @@ class _EncodingComparison:
             gist = " → ".join(dtypes) if len(dtypes) > 1 else ""
             texts = encoding_text(old), encoding_text(new)
             change = change_of("scale", *tensors, *texts, encodings=pair, shift=shift, gist=gist)
-            state, reason = _judge_rounding(old, new) if crosses_backend else ("different", "")
+            state, reason = judge_rounding(old, new) if crosses_backend else ("different", "")
             ledger.add_change("encoding", change, state, reason)
             if shift.count is None and state == "different":
                 ledger.add("encoding", "hidden", *ids, _ONLY_A_SUMMARY)
@@ -413,68 +361,3 @@ def _is_needed(held: Held, side: Side) -> bool:
     return any(
         o.tensor == held.tensor.id and held.encoding in (o.encoding, *o.earlier) for o in read
     )
-
-
-def _judge_forms(before: Held, after: Held, forms: list[FormChange]) -> tuple[State, str]:
-    """What a backend may do to the form of an encoding whose numbers it has kept."""
-    program, lowered = (after, before) if before.graph.is_backend_form else (before, after)
-    old, new, traits = program.encoding, lowered.encoding, {form.trait for form in forms}
-    if old.scheme == new.scheme == "dynamic" and traits == {"granularity"} and old.block is None:
-        return "explained", Noteworthy(
-            "The dynamic scales of {} are one for each token, not for the tensor."
-        )
-    if traits == {"dtype"} and old.qmin is not None and new.qmin is not None:
-        is_wider = new.qmin <= old.qmin and (old.qmax or 0) <= (new.qmax or 0)
-        if is_wider:
-            return ("explained", "") if program.tensor.is_static else ("different", WIDENED)
-    return "different", ""
-
-
-def _judge_rounding(old: Encoding, new: Encoding) -> tuple[State, str]:
-    """A backend may keep scales in a narrower dtype than the program does."""
-    wide, narrow = sorted((old, new), key=lambda each: -(storage_bits(each.scale_dtype) or 32))
-    if storage_bits(narrow.scale_dtype) != 16:
-        return "different", ""
-    if wide.scales is None or narrow.scales is None:
-        return "hidden", "The snapshot holds only a summary of the scales of {}, which are rounded."
-    is_rounded = np.array_equal(rounded_to(wide.scales, narrow.scale_dtype), narrow.scales)
-    if is_rounded and np.array_equal(np.asarray(wide.zero_points), np.asarray(narrow.zero_points)):
-        return "explained", Noteworthy(f"The scales of {{}} are rounded to {narrow.scale_dtype}.")
-    return "different", ""
-
-
-def _sharing(old: Held, new: Held, crosses_backend: bool) -> Iterator[FormChange]:
-    """How two encodings differ in which values share a scale, and in when it is chosen."""
-    sides, schemes = (old, new), [old.encoding.scheme, new.encoding.scheme]
-    if "unreadable" in schemes:
-        return
-    if old.encoding.is_off != new.encoding.is_off:
-        states = ["switched off" if side.encoding.is_off else "on" for side in sides]
-        is_unstated = any("switches" in side.graph.unstated for side in sides)
-        yield FormChange("switch") if is_unstated else FormChange("switch", *states)
-    yield FormChange("timing", *("dynamic" if each == "dynamic" else "static" for each in schemes))
-    axes = old.encoding.axis, new.encoding.axis
-    if any(s.encoding.scheme == "dynamic" and "dynamic blocks" in s.graph.unstated for s in sides):
-        if old.granularity != new.granularity:
-            yield FormChange("blocks")
-    elif crosses_backend and old.scale_count is not None and old.scale_count == new.scale_count:
-        return  # The backend may have reordered the axes. `_compare_sharing` follows them.
-    elif old.granularity != new.granularity:
-        yield FormChange("granularity", old.granularity, new.granularity)
-    elif None not in axes and axes[0] != axes[1]:
-        yield FormChange("axis", f"axis {axes[0]}", f"axis {axes[1]}")
-    elif old.scale_count is not None and new.scale_count is not None:
-        yield FormChange("count", f"scales {old.scale_count:,}", f"scales {new.scale_count:,}")
-
-
-def _described(side: Held, changed: dict[str, str]) -> str:
-    """The usual text, and those of the changed traits that it leaves out."""
-    summary, hidden = side.encoding.summary, ["storage", "range", "count"]
-    if side.encoding.scheme == "dynamic":
-        hidden += ["granularity", "axis"]
-    parts = [changed[trait] for trait in hidden if trait in changed]
-    low, high = (summary.real_min, summary.real_max) if summary else (None, None)
-    # Scales of two widths cannot be compared, but the real values that they reach can.
-    if "dtype" in changed and low is not None and high is not None:
-        parts.append(f"range {range_text(low, high)}")
-    return "  ".join([encoding_text(side.encoding), *parts])

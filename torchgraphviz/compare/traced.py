@@ -19,7 +19,7 @@ from torchgraphviz.ir.encoding import have_same_scales
 from torchgraphviz.ir.graph import backend_of
 
 
-class Place(NamedTuple):
+class TracedPlace(NamedTuple):
     instruction: int
     position: int
     """Among the instruction's results, counted back from the last."""
@@ -34,11 +34,11 @@ class Place(NamedTuple):
     """The piece before it computes with integers or in half precision."""
 
 
-def places_in(ledger: Ledger, method: str) -> list[Place]:
+def places_in(ledger: Ledger, method: str) -> list[TracedPlace]:
     """`method` is the file's. They come in the order in which the runtime reaches them."""
     program, shipped = ledger.pairs.old, ledger.pairs.new
     stand_ins = ledger.stand_ins()
-    places: dict[str, Place] = {}
+    places: dict[str, TracedPlace] = {}
     orders: dict[Hashable, Array | None] = {}
     instructions = (each for each in shipped.graph.instructions if each.method == method)
     for instruction in instructions:
@@ -64,7 +64,9 @@ def places_in(ledger: Ledger, method: str) -> list[Place]:
             except CannotFollow:
                 continue
             traced = shipped.graph.tensor[id]
-            places[tensor.id] = Place(instruction.index, position, traced, tensor, order, encoding)
+            places[tensor.id] = TracedPlace(
+                instruction.index, position, traced, tensor, order, encoding
+            )
     starts = {place.shipped.id for place in places.values()}
     return [
         place._replace(is_coarse=is_coarse(place.shipped.id, shipped.graph, starts))

@@ -7,7 +7,8 @@ from torchgraphviz.checks import finding_for, record_checks
 from torchgraphviz.checks.context import Fault
 from torchgraphviz.checks.storage import INITIALIZE_IT
 from torchgraphviz.compare import correspond, ledger_of
-from torchgraphviz.compare.encodings import SHARED_OTHERWISE, WIDENED
+from torchgraphviz.compare.encodings import SHARED_OTHERWISE
+from torchgraphviz.compare.forms import WIDENED
 from torchgraphviz.compare.ledger import Entry, Island, Noteworthy, Subject
 from torchgraphviz.compare.leftovers import has_weight, neighbours
 from torchgraphviz.compare.names import named_after

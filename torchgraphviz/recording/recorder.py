@@ -95,7 +95,7 @@ def _tidied(reason: object) -> str:
 
 
 @dataclass
-class Call:
+class StageCall:
     """A call of the script's that makes a stage."""
 
     name: str
@@ -113,7 +113,7 @@ class Call:
 
 
 class _Thread(threading.local):
-    call: Call | None = None
+    call: StageCall | None = None
     depth = 0
     """How many watched calls are under way. What happens inside one is the library's business."""
 
@@ -170,13 +170,13 @@ class Recorder:
             self.thread.depth -= 1
 
     @contextlib.contextmanager
-    def call(self, name: str) -> Iterator[Call | None]:
+    def call(self, name: str) -> Iterator[StageCall | None]:
         """Gives None for a call that a library makes for its own purposes."""
         if self.thread.depth or is_importing_library():
             with self.inside():
                 yield None
             return
-        call = self.thread.call = Call(name, script_line(callers()))
+        call = self.thread.call = StageCall(name, script_line(callers()))
         self.journal.failure = None
         try:
             with self.inside():
@@ -200,7 +200,7 @@ class Recorder:
         if place and (graph := fx_graph(program)) is not None:
             self._places[graph] = place
 
-    def take_sources(self, call: Call, programs: Any, kind: StageKind) -> None:
+    def take_sources(self, call: StageCall, programs: Any, kind: StageKind) -> None:
         """One that we have not seen, as from `torch.export.load`, first becomes a stage itself."""
         methods = programs if isinstance(programs, Mapping) else methods_of(programs)
         for method, program in methods.items():
@@ -210,7 +210,7 @@ class Recorder:
             if place := self.place_of(program):
                 call.sources[method] = place
 
-    def save_program(self, call: Call, programs: Any) -> None:
+    def save_program(self, call: StageCall, programs: Any) -> None:
         """Before the call, since lowering writes into what it is given."""
         from torch.export.pt2_archive._package import package_pt2
 
@@ -224,7 +224,7 @@ class Recorder:
                 package_pt2(file, exported_programs=methods)
             saved[name] = str(call)
 
-    def add_result(self, call: Call, kind: StageKind, program: Any, **details: Any) -> None:
+    def add_result(self, call: StageCall, kind: StageKind, program: Any, **details: Any) -> None:
         number = call.number or self.next_number()
         for method, source in call.sources.items():
             self._refusals[Place(number, method)] = self._refusals[source] | call.refusals[source]

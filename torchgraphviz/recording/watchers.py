@@ -21,7 +21,7 @@ from torchgraphviz.readers.assemble import assemble
 from torchgraphviz.readers.fx import read_exported
 from torchgraphviz.readers.live import methods_of
 from torchgraphviz.recording.journal import callers, is_called_by_library, script_line
-from torchgraphviz.recording.recorder import Call, Recorder, backend_in, write_snapshot
+from torchgraphviz.recording.recorder import Recorder, StageCall, backend_in, write_snapshot
 from torchgraphviz.results.lowering import Place, Stage, StageKind
 
 Watch = Generator[None, Any, None]
@@ -242,7 +242,7 @@ def _delegate_stage(recorder: Recorder, kind: StageKind, name: str, program: Any
     """Also keeps the program as it was given, since the backend rewrites it."""
     call = recorder.thread.call
     if call is None:
-        call = Call(name, script_line(callers()))
+        call = StageCall(name, script_line(callers()))
         recorder.take_sources(call, program, "edge")
     source = call.sources.get(recorder.delegate_methods.get(program.graph, "forward"))
     sources = {"forward": source} if source else {}
@@ -267,7 +267,7 @@ def partition(recorder: Recorder, partitioner: Any, /, exported_program: Any) ->
         call.partitioning = None
 
 
-def _source_of(recorder: Recorder, call: Call, program: Any) -> Place | None:
+def _source_of(recorder: Recorder, call: StageCall, program: Any) -> Place | None:
     """Backends are shown a copy of the program."""
     sources = list(call.sources.values())
     return sources[0] if len(sources) == 1 else recorder.place_of(program)

@@ -44,7 +44,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Part:
+class ProgramPart:
     program: ExportedProgram
     inputs: list[Node]
     """For each of its inputs, the node of the whole program that has its value."""
@@ -58,12 +58,12 @@ class Cutter:
         self.pieces = self._pieces()
         self._rounded = {piece.end: piece.encoding for piece in self.pieces if piece.encoding}
 
-    def cut_apart(self) -> Part:
+    def cut_apart(self) -> ProgramPart:
         """Every piece, each on inputs of its own, at the sizes of the first batch."""
         ends = {piece.end for piece in self.pieces}
         return self._part(set(self._graph.nodes), ends, self.pieces, keeps_sizes=False)
 
-    def only(self, kept: Sequence[Piece]) -> Part:
+    def only(self, kept: Sequence[Piece]) -> ProgramPart:
         """These pieces, joined as in the program. The results of the others are its inputs."""
         ends = [piece.end for piece in kept]
         cuts = {piece.end for piece in self.pieces} - set(ends)
@@ -73,7 +73,7 @@ class Cutter:
         last = [piece for piece in kept if needed.isdisjoint(piece.end.users)]
         return self._part(needed - cuts, cuts, last, keeps_sizes=True)
 
-    def batches_for(self, part: Part) -> Iterator[tuple[Any, ...]]:
+    def batches_for(self, part: ProgramPart) -> Iterator[tuple[Any, ...]]:
         return self._values_of(part.inputs)
 
     def _values_of(self, nodes: Sequence[Node]) -> Iterator[tuple[Any, ...]]:
@@ -137,7 +137,7 @@ class Cutter:
         cuts: Collection[Node],
         outputs: Sequence[Piece],
         keeps_sizes: bool,
-    ) -> Part:
+    ) -> ProgramPart:
         model, graph = self._model, Graph()
         given = dict(
             zip(self._graph.find_nodes(op="placeholder"), self._batches[0].values(), strict=True)
@@ -180,7 +180,7 @@ class Cutter:
         if not keeps_sizes:
             tensors = [replace(tensor, shape=()) for tensor in tensors]
         examples = list(next(self._values_of(inputs)))
-        return Part(
+        return ProgramPart(
             export_graph(model, graph, tensors, examples, is_cut=True), inputs, list(outputs)
         )
 

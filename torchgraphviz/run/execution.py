@@ -17,7 +17,7 @@ from torchgraphviz import ir
 from torchgraphviz.errors import TorchGraphvizError
 from torchgraphviz.run.flattening import ENTER_AUTOCAST, EXIT_AUTOCAST, ID
 from torchgraphviz.run.isolation import PrivateRandom, first_line, snapshot
-from torchgraphviz.run.schedule import Instruction, Schedule
+from torchgraphviz.run.schedule import Schedule, ScheduledNode
 
 Visitor = Callable[[str, Any], object]
 """Gets each id and its value."""
@@ -130,7 +130,7 @@ class Run:
         self._execute(self._schedule.steps[graph], values)
         return map_arg(graph.output_node().args[0], values.__getitem__)
 
-    def _execute(self, steps: list[Instruction], values: dict[Node, Any]) -> None:
+    def _execute(self, steps: list[ScheduledNode], values: dict[Node, Any]) -> None:
         changes, autocasts = self._changes, []
         try:
             for node, spent in steps:

@@ -21,9 +21,9 @@ from torchgraphviz.ir import Op
 from torchgraphviz.ir.text import counted
 from torchgraphviz.loading import read
 from torchgraphviz.results.localization import JudgedOp, Localization
-from torchgraphviz.run.cutting import Cutter, Part, Piece
+from torchgraphviz.run.cutting import Cutter, Piece, ProgramPart
 from torchgraphviz.run.isolation import first_line, progress_bar, snapshot
-from torchgraphviz.run.lowering import Failure, Lower, lower_apart
+from torchgraphviz.run.lowering import BackendFailure, Lower, lower_apart
 from torchgraphviz.run.model import Model, open_model
 from torchgraphviz.run.piecewise import COARSE_DB, Observation
 from torchgraphviz.run.random_inputs import example_inputs
@@ -71,7 +71,7 @@ class Locator:
         else:
             program = (part := self._cutter.only(pieces)).program
             whole = self._try_part(part)
-        if isinstance(whole, Failure):
+        if isinstance(whole, BackendFailure):
             self._update(outcome="fails", error=whole.text)
             self._keep(program, pieces)
             self._shrink(pieces, whole.kind)
@@ -104,7 +104,7 @@ class Locator:
             if [getattr(x, "shape", x) for x in b] == shapes
         )
         run = self._try(part.program, open_model(part.program), fitting, is_cut=True)
-        if isinstance(run, Failure):
+        if isinstance(run, BackendFailure):
             self._note(f"No op was run alone, as only the whole program works. {run.text}")
             return []
         if run.calls < len(self._batches):
@@ -153,7 +153,7 @@ class Locator:
         except Exception:  # A part that torch cannot export shows nothing.
             return False
         run = self._try_part(part, is_cut=len(pieces) == 1)
-        if isinstance(run, Failure):
+        if isinstance(run, BackendFailure):
             shows = run.kind == sought
         elif len(pieces) == 1:
             shows = sought == _DIFFERS and any(
@@ -165,7 +165,7 @@ class Locator:
             self._keep(part.program, pieces)
         return shows
 
-    def _try_part(self, part: Part, is_cut: bool = False) -> MethodRun | Failure:
+    def _try_part(self, part: ProgramPart, is_cut: bool = False) -> MethodRun | BackendFailure:
         batches = self._cutter.batches_for(part)
         return self._try(part.program, open_model(part.program), batches, is_cut)
 
@@ -175,7 +175,7 @@ class Locator:
         model: Model,
         batches: Iterable[object],
         is_cut: bool = False,
-    ) -> MethodRun | Failure:
+    ) -> MethodRun | BackendFailure:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.pte")
             failure = lower_apart(program, self._lower, path, self._seconds_left())
@@ -190,7 +190,7 @@ class Locator:
                 try:
                     run.run(batches)
                 except FileFailure as error:
-                    return Failure(str(error))
+                    return BackendFailure(str(error))
                 except CannotRun:
                     self._seconds_left()
                     raise

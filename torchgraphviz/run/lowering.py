@@ -22,7 +22,7 @@ from torchgraphviz.run.isolation import first_line
 Lower = Callable[[Any], Any]
 
 
-class Failure(NamedTuple):
+class BackendFailure(NamedTuple):
     """The backend's own words on why it does not lower, load or run a program."""
 
     text: str
@@ -45,7 +45,7 @@ def write_lowered(program: Any, lower: Lower, path: Path) -> bool:
     return isinstance(data, bytes)
 
 
-def lower_apart(program: Any, lower: Lower, path: Path, seconds: float) -> Failure | None:
+def lower_apart(program: Any, lower: Lower, path: Path, seconds: float) -> BackendFailure | None:
     """Writes the .pte. It raises `TimeoutError` if the time runs out."""
     if sys.platform == "linux":
         outcome = _in_a_fork(lambda: _outcome(program, lower, path), seconds)
@@ -57,7 +57,7 @@ def lower_apart(program: Any, lower: Lower, path: Path, seconds: float) -> Failu
     return outcome
 
 
-def _outcome(program: Any, lower: Lower, path: Path) -> Failure | Exception | None:
+def _outcome(program: Any, lower: Lower, path: Path) -> BackendFailure | Exception | None:
     try:
         if not write_lowered(program, lower, path):
             return OptionError(
@@ -70,13 +70,13 @@ def _outcome(program: Any, lower: Lower, path: Path) -> Failure | Exception | No
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        return Failure(f"Lowering raises {type(cause).__name__}: {first_line(cause)}.")
+        return BackendFailure(f"Lowering raises {type(cause).__name__}: {first_line(cause)}.")
     return None
 
 
 def _in_a_fork(
-    job: Callable[[], Failure | Exception | None], seconds: float
-) -> Failure | Exception | None:
+    job: Callable[[], BackendFailure | Exception | None], seconds: float
+) -> BackendFailure | Exception | None:
     receiver, sender = multiprocessing.Pipe(duplex=False)
     if not (child := os.fork()):
         try:
@@ -93,7 +93,7 @@ def _in_a_fork(
         if not receiver.poll(None if seconds == math.inf else max(seconds, 0)):
             raise TimeoutError
         with contextlib.suppress(EOFError):
-            outcome: Failure | Exception | None = receiver.recv()
+            outcome: BackendFailure | Exception | None = receiver.recv()
             return outcome
     finally:
         receiver.close()
@@ -102,4 +102,4 @@ def _in_a_fork(
     if status == -signal.SIGKILL:
         return MemoryError()
     how = signal.strsignal(-status) if status < 0 else "it ends the process"
-    return Failure(f"Lowering crashes ({how}).")
+    return BackendFailure(f"Lowering crashes ({how}).")

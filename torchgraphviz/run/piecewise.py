@@ -24,7 +24,7 @@ from torch import Tensor
 
 from torchgraphviz.compare.ledger import Ledger
 from torchgraphviz.compare.leftovers import is_fully_described
-from torchgraphviz.compare.traced import Place, is_coarse, piece_before, places_in
+from torchgraphviz.compare.traced import TracedPlace, is_coarse, piece_before, places_in
 from torchgraphviz.compare.views import writes_in_place
 from torchgraphviz.ir import Encoding, Graph, Op, Ref, is_real
 from torchgraphviz.ir.families import PRODUCTS, RANKS
@@ -101,7 +101,9 @@ class Piecewise:
         before = self._state | copy.deepcopy({name: self._state[name] for name in written})
         seen: dict[str, Observation] = {}
 
-        def observe(place: Place, wanted: Tensor, given: Tensor, ranking: Ranking | None) -> None:
+        def observe(
+            place: TracedPlace, wanted: Tensor, given: Tensor, ranking: Ranking | None
+        ) -> None:
             needed = COARSE_DB if place.is_coarse else FLOAT_DB
             grid = _grid(place.encoding, wanted)
             seen[place.tensor.id] = _observed(
@@ -120,7 +122,7 @@ class Piecewise:
         inputs: Inputs,
         state: Attributes,
         trace: Trace | None,
-        observe: Callable[[Place, Tensor, Tensor, Ranking | None], None],
+        observe: Callable[[TracedPlace, Tensor, Tensor, Ranking | None], None],
         changes: Mapping[str, Replacement],
     ) -> list[Any]:
         replacements = dict(changes)
@@ -144,7 +146,7 @@ class Piecewise:
 
     def _take_over(
         self,
-        place: Place,
+        place: TracedPlace,
         op: Op,
         trace: Trace,
         observe: Callable[..., None],
@@ -233,7 +235,7 @@ class Piecewise:
 
         at_places = {each.id: each for each in observations if not each.output}
 
-        def observe(place: Place, unrounded: Tensor, *_: object) -> None:
+        def observe(place: TracedPlace, unrounded: Tensor, *_: object) -> None:
             if place.tensor.id in at_places:
                 settle(at_places[place.tensor.id], unrounded)
 

@@ -113,7 +113,7 @@ def _written(node: Node) -> Iterator[Node]:
             yield from (each for each in group if isinstance(each, Node))
 
 
-class Instruction(NamedTuple):
+class ScheduledNode(NamedTuple):
     node: Node
     spent: list[Node]
     """The nodes whose values nothing needs after it."""
@@ -122,7 +122,7 @@ class Instruction(NamedTuple):
 class Schedule:
     def __init__(self, flat: Flattened, graph: ir.Graph) -> None:
         self.flat, self.graph = flat, graph
-        self.steps: dict[Graph, list[Instruction]] = {}
+        self.steps: dict[Graph, list[ScheduledNode]] = {}
         self.position: dict[Node, int] = {}
         """The order of all nodes, those of branches and loops included."""
         self.last_pause: dict[Node, int] = {}
@@ -152,7 +152,7 @@ class Schedule:
         nodes = self._with_weights_late(nodes)
         kept = {*graph.output_node().all_input_nodes, *self.flat.updates.values()}
         last_use = {used: node for node in nodes for used in (node, *node.all_input_nodes)}
-        steps = {node: Instruction(node, []) for node in nodes}
+        steps = {node: ScheduledNode(node, []) for node in nodes}
         for used in last_use.keys() - kept:
             steps[last_use[used]].spent.append(used)
         self.steps[graph] = list(steps.values())

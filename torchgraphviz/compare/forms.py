@@ -1,0 +1,137 @@
+"""How two encodings differ in form, and which of those differences a backend may make."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from torchgraphviz.compare.ledger import Noteworthy, State
+from torchgraphviz.ir import Encoding, Graph, Tensor
+from torchgraphviz.ir.dtypes import rounded_to, storage_bits
+from torchgraphviz.ir.text import dtype_text, encoding_text, range_text
+
+WIDENED = "The backend saturates {} only at the ends of their dtype."
+
+
+class Held(NamedTuple):
+    """An encoding, and the tensor that has it."""
+
+    tensor: Tensor
+    encoding: Encoding
+    graph: Graph
+
+    @property
+    def granularity(self) -> str:
+        encoding, shape = self.encoding, self.tensor.shape or ()
+        if encoding.block is None:
+            return "per-tensor" if encoding.axis is None else "per-channel"
+        *outer, last = encoding.block or (1,)
+        if any(size != 1 for size in outer):
+            sizes = (str(size) if isinstance(size, int) else "n" for size in encoding.block)
+            return f"blocks of {'×'.join(sizes)}"
+        if isinstance(last, str) or (last,) == shape[-1:]:
+            return "per-channel" if self.tensor.is_weight else "per-token"
+        return f"groups of {last}"
+
+    @property
+    def scale_count(self) -> int | None:
+        return self.encoding.summary.count if self.encoding.summary else None
+
+    @property
+    def text(self) -> str:
+        """Such as `int4, groups of 32`."""
+        parts = [dtype_text(self.encoding), "dynamic" if self.encoding.scheme == "dynamic" else ""]
+        return ", ".join(filter(None, [*parts, self.granularity.replace("per-tensor", "")]))
+
+
+class FormChange(NamedTuple):
+    """`old` and `new` are None for a trait that only one side states."""
+
+    trait: str
+    old: str | None = None
+    new: str | None = None
+
+    def __str__(self) -> str:
+        old, new = self.old or "", self.new or ""
+        # This gives `groups of 32 → 64`.
+        shared = old.rpartition(" ")[0]
+        return f"{old} → {new.removeprefix(f'{shared} ') if shared else new}"
+
+
+def width_changes(old: Encoding, new: Encoding, crosses_backend: bool) -> Iterator[FormChange]:
+    if old.bits is None or new.bits is None:
+        if (old.bits is None) != (new.bits is None):
+            yield FormChange("width")
+        elif old.dtype and new.dtype:
+            yield FormChange("dtype", old.dtype, new.dtype)
+    elif dtype_text(old) != dtype_text(new):
+        yield FormChange("dtype", dtype_text(old), dtype_text(new))
+    elif not crosses_backend:
+        # A backend picks its own storage, and keeps no range but that of the dtype.
+        yield FormChange("storage", f"stored as {old.dtype}", f"stored as {new.dtype}")
+        yield FormChange("range", f"q {old.qmin}…{old.qmax}", f"q {new.qmin}…{new.qmax}")
+
+
+def judge_forms(before: Held, after: Held, forms: list[FormChange]) -> tuple[State, str]:
+    """What a backend may do to the form of an encoding whose numbers it has kept."""
+    program, lowered = (after, before) if before.graph.is_backend_form else (before, after)
+    old, new, traits = program.encoding, lowered.encoding, {form.trait for form in forms}
+    if old.scheme == new.scheme == "dynamic" and traits == {"granularity"} and old.block is None:
+        return "explained", Noteworthy(
+            "The dynamic scales of {} are one for each token, not for the tensor."
+        )
+    if traits == {"dtype"} and old.qmin is not None and new.qmin is not None:
+        is_wider = new.qmin <= old.qmin and (old.qmax or 0) <= (new.qmax or 0)
+        if is_wider:
+            return ("explained", "") if program.tensor.is_static else ("different", WIDENED)
+    return "different", ""
+
+
+def judge_rounding(old: Encoding, new: Encoding) -> tuple[State, str]:
+    """A backend may keep scales in a narrower dtype than the program does."""
+    wide, narrow = sorted((old, new), key=lambda each: -(storage_bits(each.scale_dtype) or 32))
+    if storage_bits(narrow.scale_dtype) != 16:
+        return "different", ""
+    if wide.scales is None or narrow.scales is None:
+        return "hidden", "The snapshot holds only a summary of the scales of {}, which are rounded."
+    is_rounded = np.array_equal(rounded_to(wide.scales, narrow.scale_dtype), narrow.scales)
+    if is_rounded and np.array_equal(np.asarray(wide.zero_points), np.asarray(narrow.zero_points)):
+        return "explained", Noteworthy(f"The scales of {{}} are rounded to {narrow.scale_dtype}.")
+    return "different", ""
+
+
+def sharing_changes(old: Held, new: Held, crosses_backend: bool) -> Iterator[FormChange]:
+    """How two encodings differ in which values share a scale, and in when it is chosen."""
+    sides, schemes = (old, new), [old.encoding.scheme, new.encoding.scheme]
+    if "unreadable" in schemes:
+        return
+    if old.encoding.is_off != new.encoding.is_off:
+        states = ["switched off" if side.encoding.is_off else "on" for side in sides]
+        is_unstated = any("switches" in side.graph.unstated for side in sides)
+        yield FormChange("switch") if is_unstated else FormChange("switch", *states)
+    yield FormChange("timing", *("dynamic" if each == "dynamic" else "static" for each in schemes))
+    axes = old.encoding.axis, new.encoding.axis
+    if any(s.encoding.scheme == "dynamic" and "dynamic blocks" in s.graph.unstated for s in sides):
+        if old.granularity != new.granularity:
+            yield FormChange("blocks")
+    elif crosses_backend and old.scale_count is not None and old.scale_count == new.scale_count:
+        return  # The backend may have reordered the axes. `_compare_sharing` follows them.
+    elif old.granularity != new.granularity:
+        yield FormChange("granularity", old.granularity, new.granularity)
+    elif None not in axes and axes[0] != axes[1]:
+        yield FormChange("axis", f"axis {axes[0]}", f"axis {axes[1]}")
+    elif old.scale_count is not None and new.scale_count is not None:
+        yield FormChange("count", f"scales {old.scale_count:,}", f"scales {new.scale_count:,}")
+
+
+def described(side: Held, changed: dict[str, str]) -> str:
+    """The usual text, and those of the changed traits that it leaves out."""
+    summary, hidden = side.encoding.summary, ["storage", "range", "count"]
+    if side.encoding.scheme == "dynamic":
+        hidden += ["granularity", "axis"]
+    parts = [changed[trait] for trait in hidden if trait in changed]
+    low, high = (summary.real_min, summary.real_max) if summary else (None, None)
+    # Scales of two widths cannot be compared, but the real values that they reach can.
+    if "dtype" in changed and low is not None and high is not None:
+        parts.append(f"range {range_text(low, high)}")
+    return "  ".join([encoding_text(side.encoding), *parts])
