@@ -206,6 +206,22 @@ def test_a_rounding_before_the_last_one_counts(view, has_another_reader, partiti
         assert tgv.diff(snapshot, other) and not tgv.diff(snapshot, own)
 
 
+def test_the_order_of_roundings_counts():
+    inputs = (torch.randn(4, 8),)
+
+    def program(first, second):
+        def run(m, x):
+            return r.rounded(r.rounded(r.rounded(x.tanh(), first), second), 0.01).sin()
+
+        return export(Net(run), inputs)
+
+    own, other = program(0.3, 0.11), program(0.11, 0.3)
+    assert not torch.equal(own.module()(*inputs), other.module()(*inputs))
+    assert tgv.verify(path := lowered(own, []), own).passed
+    assert [rule for rule, _ in errors(tgv.verify(path, other))] == ["scale-differs"]
+    assert tgv.diff(own, other)
+
+
 def test_each_batch_is_judged_alone():
     """The two differ only above 50, which one batch of many reaches."""
     batches = [(torch.randn(4, 8),) for _ in range(6)]

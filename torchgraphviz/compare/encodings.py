@@ -168,7 +168,7 @@ class _EncodingComparison:
         return bool(old and new and self._pairs.crosses_backend and have_same_scales(old, new))
 
     def _extra_roundings(self, old: Operand, new: Operand) -> tuple[list[Encoding], list[Encoding]]:
-        """For each side, those that only its operand goes through. They round and clip too."""
+        """For each side, those that only its operand goes through, or that come out of turn."""
         pairs = self._pairs
         if "earlier roundings" in pairs.old.graph.unstated | pairs.new.graph.unstated:
             return [], []
@@ -178,10 +178,9 @@ class _EncodingComparison:
         old_grid, new_grid = (
             views.read_as(Operand("", views.source(o.tensor))) for views, o in sides
         )
-        return (
-            [a for a in olds if not any(self._is_settled(a, b) for b in (*news, new_grid))],
-            [b for b in news if not any(self._is_settled(a, b) for a in (*olds, old_grid))],
-        )
+        only_old = [a for a in olds if not any(self._is_settled(a, b) for b in (*news, new_grid))]
+        only_new = [b for b in news if not any(self._is_settled(a, b) for a in (*olds, old_grid))]
+        return (only_old, only_new) if only_old or only_new else _out_of_order(olds, news)
 
     def settle_the_rest(self, side: Side) -> None:
         """The encodings of tensors that have no partner go the way of their ops."""
@@ -351,6 +350,18 @@ class _EncodingComparison:
                 "encoding", tensors[0], tensors[1], *texts, encodings=pair, gist=gist
             )
             self._ledger.add_change("encoding", change)
+
+
+def _out_of_order(
+    olds: list[Encoding], news: list[Encoding]
+) -> tuple[list[Encoding], list[Encoding]]:
+    """The first two that have changed places, since another order gives other values."""
+    matches = ([i for i, new in enumerate(news) if have_same_scales(old, new)] for old in olds)
+    places = list(dict.fromkeys(found[0] for found in matches if found))
+    for in_old, in_new in zip(places, sorted(places), strict=True):
+        if in_old != in_new:
+            return [news[in_old]], [news[in_new]]
+    return [], []
 
 
 def _is_needed(held: Held, side: Side) -> bool:

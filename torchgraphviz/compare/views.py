@@ -160,11 +160,11 @@ class Views:
         return operand.encoding
 
     def roundings(self, operand: Operand) -> list[Encoding]:
-        """All that the operand is rounded to on its way from its source."""
+        """All that the operand is rounded to on its way from its source, the latest first."""
         operands = [operand]
         while operands[-1].tensor in self.viewed:
             operands.append(self.viewed[operands[-1].tensor])
-        encodings = (each for o in operands for each in (o.encoding, *o.earlier))
+        encodings = (each for o in operands for each in (o.encoding, *reversed(o.earlier)))
         return [each for each in encodings if each and not each.is_off]
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
