@@ -20,7 +20,7 @@ def _unpacked(version):
         return {Path(each.name).stem: packed.extractfile(each).read() for each in packed}
 
 
-BY_VERSION = {version: _unpacked(version) for version in (1, 2)}
+BY_VERSION = {version: _unpacked(version) for version in (1, 2, 3)}
 SNAPSHOTS = BY_VERSION[1]
 EVERY_SNAPSHOT = [(name, version) for version, named in BY_VERSION.items() for name in named]
 
