@@ -1,11 +1,15 @@
 """Running changes nothing of the caller's, and nothing of the caller's changes a run."""
 
 import copy
+import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from executorch.exir import to_edge
 from interpreted import IMAGES, float_cnn, quantized_cnn, requantized
 from recipes import Fn
 from torch import nn
@@ -159,3 +163,16 @@ def test_a_file_with_fake_weights_is_refused():
     for job in (lambda: tgv.measure("fake.pt2", (X,)), lambda: tgv.extract("fake.pt2", "linear")):
         with pytest.raises(tgv.TorchGraphvizError, match="weight has no data"):
             job()
+
+
+def test_the_runtime_imports_nothing_from_the_shared_temporary_folder():
+    """`PYTHONPATH=$PWD:$PYTHONPATH` leaves an empty entry, which means the current folder."""
+    program = export(Fn(lambda m, x: x.sin()), (X,))
+    torch.export.save(program, "model.pt2")
+    Path("model.pte").write_bytes(to_edge(program).to_executorch().buffer)
+    Path("shared").mkdir()
+    Path("shared/inspect.py").write_text("raise SystemExit('a stray module was run')")
+    added = {"TMPDIR": str(Path("shared").absolute()), "PYTHONPATH": os.pathsep}
+    command = [sys.executable, "-m", "torchgraphviz", "verify", "model.pte", "model.pt2"]
+    done = subprocess.run(command, env=os.environ | added, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -218,9 +218,9 @@ def test_a_script_that_raises_midway_leaves_its_stages_and_the_place():
     assert run.ending.splitlines() == [
         "The script ended with exit status 1 after 01-exported.",
         "It stopped in export, called at stop_midway.py:26: export(Stopping(), INPUTS)",
-        "The error was ValueError: no good",
+        "The error was ValueError",
     ]
-    assert "The error was ValueError: no good" in run.markdown
+    assert "The error was ValueError" in run.markdown
     traceback = run.stderr.partition("Recorded ")[0]
     assert traceback.endswith("ValueError: no good\n") and "hooks.py" not in traceback
 
@@ -288,7 +288,7 @@ def test_only_our_own_files_are_replaced_and_only_by_a_recording():
     assert listed() == before
     record("job.py", "1")
     first = {"01-exported.json", "01-exported.svg", "lowering.md", "lowering.xlsx"}
-    assert listed().keys() == first | {"03-exported.svg"}
+    assert listed().keys() == first | {"03-exported.svg", ".torchgraphviz-checksums"}
     before = listed()
     assert "it went into" in record("job.py", "3").stderr
     assert listed() == before
@@ -299,7 +299,9 @@ def test_only_our_own_files_are_replaced_and_only_by_a_recording():
     ("ending", "said"),
     [
         ("subprocess.run(['false', *sys.argv, os.getcwd(), 'SECRET'], check=True)", "CalledProc"),
-        ("raise OSError(f'Cannot log in with {sys.argv[2]} from {os.getcwd()}')", "with … from …"),
+        ("raise OSError(f'Cannot log in with {sys.argv[2]} from {os.getcwd()}')", "OSError"),
+        ("raise RuntimeError('cannot reach https://user:SECRET@example.invalid')", "RuntimeError"),
+        ("torch.nn.Conv2d(1, 1, 1, padding=sys.argv[2])", "Invalid padding string … should be"),
     ],
 )
 def test_no_argument_or_folder_reaches_the_reports(ending, said):

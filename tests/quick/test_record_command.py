@@ -8,9 +8,11 @@ import sys
 import time
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 RECORD = [sys.executable, "-m", "torchgraphviz", "record", "-o", "stages"]
+WRITTEN = {"lowering.md", "lowering.xlsx", ".torchgraphviz-checksums"}
 SHOW_ALL = """
 import os, sys
 print(sys.argv, __name__, __file__, __package__, sys.path, sorted(os.environ.items()))
@@ -82,7 +84,7 @@ def test_a_signal_ends_the_script_and_the_report_is_still_written(number):
         assert json.loads(process.stdout.read())["exit_status"] == 128 + number
     assert process.returncode == 128 + number
     assert f"stopped by signal {number:d}" in Path("stages/lowering.md").read_text("utf-8")
-    assert sorted(os.listdir("stages")) == ["lowering.md", "lowering.xlsx"]
+    assert set(os.listdir("stages")) == WRITTEN
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
@@ -116,7 +118,7 @@ def test_the_users_files_stay():
     Path("job.py").touch()
     for _ in range(2):
         assert run([*RECORD, "job.py"]).returncode == 0
-        assert contents().keys() == {*before, "lowering.md", "lowering.xlsx"}
+        assert contents().keys() == {*before, *WRITTEN}
         assert before.items() <= contents().items()
 
 
@@ -136,6 +138,21 @@ def test_a_report_that_is_not_ours_stops_it_before_the_script_runs(name, kind):
     assert (refused.returncode, refused.stdout) == (2, "")
     assert f"{name} is not as record wrote it" in refused.stderr
     assert contents() == before
+
+
+def test_a_workbook_with_the_users_notes_is_kept_until_it_is_moved_away():
+    Path("job.py").touch()
+    run([*RECORD, "job.py"])
+    book = openpyxl.load_workbook("stages/lowering.xlsx")
+    book.create_sheet("My review")["A1"] = "notes"
+    book.save("stages/lowering.xlsx")
+    before = contents()
+    refused = run([*RECORD, "job.py"])
+    assert refused.returncode == 2 and "lowering.xlsx is not as record wrote it" in refused.stderr
+    assert contents() == before
+    os.rename("stages/lowering.xlsx", "stages/mine.xlsx")
+    assert run([*RECORD, "job.py"]).returncode == 0
+    assert contents().keys() == {*WRITTEN, "mine.xlsx"}
 
 
 def test_a_folder_that_cannot_be_written_is_found_before_the_script_runs():

@@ -35,7 +35,7 @@ class ModuleCall(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A line of the model's code. `file` has no folder, since outputs get published."""
+    """A line of the model's code. `file` has no folder, and `code` went through `bare_code`."""
 
     file: str
     line: int
@@ -43,6 +43,30 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.code}"
+
+
+_COMMENT_OR_STRING = re.compile(
+    r"""
+    (?P<comment>\#.*)
+    # The fields of an f-string may hold quotes of its own kind, so it takes the rest of the line.
+    | (?P<prefix>\b(?:r?[ft]|[ft]r))["'].*
+    | (?P<quote>["'])(?!(?P=quote){2})(?:\\.|(?!(?P=quote))[^\\])*(?P=quote)
+    | (?P<unclosed>["'])
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def bare_code(line: str) -> str:
+    """A line of Python without its comment and its strings' contents, since outputs get published.
+
+    Where a string spans lines, any part of this line may lie inside it, so nothing is kept.
+    """
+    if any(found["unclosed"] for found in _COMMENT_OR_STRING.finditer(line)):
+        return "…"
+    return _COMMENT_OR_STRING.sub(
+        lambda found: "" if found["comment"] else f'{found["prefix"] or ""}"…"', line
+    ).strip()
 
 
 class Miswiring(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from torchgraphviz.ir import Ref, Size, Values
-from torchgraphviz.ir.op import Annotation, Miswiring, ModuleCall, Source
+from torchgraphviz.ir.op import Annotation, Miswiring, ModuleCall, Source, bare_code
 from torchgraphviz.ir.tensor import TensorRole
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9})[^\n]*\n?(?!\s*File ")([^\n]*)')
@@ -138,7 +138,7 @@ def source_line(stack_trace: str | None) -> Source | None:
     for file, line, code in reversed(_FRAME.findall(stack_trace or "")):
         path = file.replace("\\", "/")
         if not _LIBRARY_FILE.search(path) and _FORWARDING not in code:
-            return Source(path.rpartition("/")[2], int(line), code.strip())
+            return Source(path.rpartition("/")[2], int(line), bare_code(code))
     return None
 
 

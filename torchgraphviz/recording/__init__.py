@@ -4,7 +4,7 @@ In: a Python command. Out: a folder with a snapshot and a diagram of each stage,
 
 Two processes take part, so that a crash of the script cannot take the report with it.
 
-    ours            running.py starts Python, with startup/sitecustomize.py on its path
+    ours            reporting.py starts Python, with startup/sitecustomize.py on its path
     the script's    hooks.py wraps the library functions in its table; watchers.py says what each
                     call means; recorder.py writes the snapshots and journal.py's account of them
     ours again      following.py follows each tensor through the snapshots; reporting.py writes

@@ -17,7 +17,7 @@ from types import FrameType
 
 import msgspec
 
-from torchgraphviz.ir.op import Source
+from torchgraphviz.ir.op import Source, bare_code
 from torchgraphviz.results.lowering import HookUse, Stage
 from torchgraphviz.write.files import write_file
 
@@ -30,7 +30,6 @@ _LIBRARIES = (
 )
 """ExecuTorch's examples and its LLM export are not among them, since they act for the user."""
 _PLUMBING = ("torchgraphviz.recording.", "sitecustomize.", "contextlib.", "functools.", "runpy.")
-_TEXT = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1?""")
 _LONGEST_RAISE = 12
 
 Frames = Iterable[tuple[FrameType, int]]
@@ -103,18 +102,21 @@ def script_line(frames: Frames) -> str:
     for frame, number in frames:
         file = frame.f_code.co_filename
         if not _is_in(frame, _LIBRARIES + _PLUMBING) and not file.startswith("<"):
-            code = _TEXT.sub('"…"', linecache.getline(file, number)).partition("#")[0].strip()
+            code = bare_code(linecache.getline(file, number))
             return str(Source(os.path.basename(file), number, code))
     return ""
 
 
 def error_text(error: BaseException) -> str:
-    """Its type, and those words of its message that stand in the `raise` statement.
+    """Its type, and those words of its message that stand in a library's `raise` statement.
 
-    The other words were filled in at run time, and may be secrets. The traceback has them all.
+    The other words are the user's, or were filled in at run time, and may be secrets. The
+    traceback has them all.
     """
     statement = ""
     for frame, first in list(traceback.walk_tb(error.__traceback__))[-1:]:
+        if not _is_in(frame, _LIBRARIES):
+            return type(error).__name__
         for number in range(first, first + _LONGEST_RAISE):
             statement += linecache.getline(frame.f_code.co_filename, number)
             if statement.count("(") <= statement.count(")"):

@@ -18,7 +18,7 @@ from torchgraphviz.checks import findings_of, record_checks
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import collector_paused, read
-from torchgraphviz.recording.folder import checksums, draft_folder, has_stages, put_in_place
+from torchgraphviz.recording.folder import draft_folder, has_stages, put_in_place
 from torchgraphviz.recording.following import History
 from torchgraphviz.recording.journal import Journal, read_journal
 from torchgraphviz.results.lowering import Lowering, Recording, Stage
@@ -75,7 +75,7 @@ def _write_reports(recording: Recording, draft: Path) -> None:
     from torchgraphviz.write.lowering_workbook import write_lowering_workbook
 
     write_file(draft / "lowering.md", lowering_markdown(recording))
-    write_lowering_workbook(draft / "lowering.xlsx", recording, checksums(draft))
+    write_lowering_workbook(draft / "lowering.xlsx", recording)
 
 
 def _recording_of(script: str, status: int, journal: Journal) -> Recording:

@@ -56,12 +56,12 @@ class _Child:
     def __init__(self) -> None:
         self.owner = os.getpid(), sys.executable
         self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        # It stays in our folder, since an empty entry of PYTHONPATH imports from the current one.
         self.process = subprocess.Popen(
             [sys.executable, Path(__file__).resolve().with_name("runtime_child.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            cwd=tempfile.gettempdir(),
             # Without this, importing ExecuTorch may download Qualcomm's SDK.
             env={"QNN_SDK_ROOT": "", **os.environ},
             start_new_session=True,

@@ -29,6 +29,7 @@ from torchgraphviz.ir import (
 from torchgraphviz.ir.encoding import ScaleSummary, frozen_numbers
 from torchgraphviz.ir.finding import CheckRecord
 from torchgraphviz.ir.graph import MemoryPlan
+from torchgraphviz.ir.op import bare_code
 from torchgraphviz.ir.sizes import Symbol, substitute
 from torchgraphviz.ir.tensor import Stats
 from torchgraphviz.quant.precision import judged_again
@@ -68,6 +69,11 @@ def _restored(kind: type[_T], record: schema.Record, /, *left_out: str, **given:
     for name in left_out:
         del fields[name]
     return kind(**fields)
+
+
+def _bare(source: str) -> str:
+    place, colon, code = source.partition(": ")
+    return place + colon + bare_code(code)
 
 
 class _Keys(dict[str, _T]):
@@ -111,7 +117,9 @@ class _SnapshotReader:
     def graph(self) -> Graph:
         snapshot, ids = self._snapshot, self._tensor_ids
         findings = tuple(
-            _restored(Finding, each, "key", id=ids.optional(each.key) or "")
+            _restored(
+                Finding, each, "key", id=ids.optional(each.key) or "", source=_bare(each.source)
+            )
             for each in snapshot.findings
         )
         skipped = tuple((n.rule, ids.optional(n.tensor) or "") for n in snapshot.not_checked)
@@ -174,6 +182,8 @@ class _SnapshotReader:
             arguments={name: self._argument(value, 0) for name, value in record.arguments.items()},
             operands=tuple(map(self._operand, record.operands)),
             results=tuple([self._tensor_ids[key] for key in record.results]),
+            # A snapshot may hold whole lines of source, which must not reach what is drawn from it.
+            source=record.source and record.source._replace(code=bare_code(record.source.code)),
         )
 
     def _argument(self, given: Any, depth: int) -> Argument:

@@ -1,9 +1,7 @@
 """`lowering.xlsx`: every tensor's encoding at every stage of a recorded script."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-from openpyxl.packaging.custom import StringProperty
 
 from torchgraphviz.ir.text import dtype_text, scheme_text
 from torchgraphviz.results.lowering import (
@@ -51,12 +49,9 @@ _FINDINGS = (
 _HOOKS = Column("module", 60), Column("name", 46), Column("state", 13), Column("purpose", 28)
 
 
-def write_lowering_workbook(path: Path, recording: Recording, checksums: Mapping[str, str]) -> None:
-    """`checksums` are those of the recording's other files, by name."""
+def write_lowering_workbook(path: Path, recording: Recording) -> None:
     lowerings = list(numbered_lowerings(recording))
     with new_workbook(path) as book:
-        for file, checksum in checksums.items():
-            book.custom_doc_props.append(StringProperty(file, checksum))
         book.add_table("Summary", _SUMMARY, _summary_rows(recording), 0)
         book.add_table("Stages", _STAGES, _stage_rows(recording), 1)
         for number, lowering in lowerings:
