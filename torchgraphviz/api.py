@@ -163,9 +163,9 @@ def write_report(
     if timing:
         from torchgraphviz.view.marks import time_marks
 
-        # Warnings elsewhere would open blocks that take no time.
+        # Warnings elsewhere would draw the eye to ops that take no time.
         times = time_marks(timing, graph)
-        slow = {mark.id for mark in times}
+        slow = {mark.id for mark in times if mark.text}
         marks = [mark for mark in marks if mark.tone == "error" or mark.id in slow] + times
         summary += f" · {timing.headline}"
     contents = Contents(

@@ -49,13 +49,17 @@ class DrawGraph:
         path = os.path.join(self.directory, f"{self.filename}.svg")
         listed = listed_tensors(self.py_op_wrapper_list)
         sheets = [partial(_add_list_sheets, graph=graph, listed=listed)]
-        self.report = write_report(named, path, formats, channels="all", more_sheets=sheets)
+        self.report = write_report(
+            named, path, formats, channels="all", title=str(self.filename), more_sheets=sheets
+        )
 
     @cached_property
     def dot(self) -> Digraph:
         """The diagram, to add to or to render in another format."""
         with tempfile.TemporaryDirectory() as folder:
-            write_report(self.report.graph, path := Path(folder, "graph.dot"))
+            write_report(
+                self.report.graph, path := Path(folder, "graph.dot"), title=str(self.filename)
+            )
             source = path.read_text("utf-8")
         statements = source[source.index("{") + 1 : source.rindex("}")].lstrip("\n")
         return Digraph(self.filename, format="svg", body=statements.splitlines(keepends=True))

@@ -6,12 +6,11 @@ from typing import Literal
 from torchgraphviz.compare.ledger import Island, Ledger
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.steps import grouped
-from torchgraphviz.compare.views import writes_in_place
 from torchgraphviz.dialects import backend_named
 from torchgraphviz.dialects.lowering import may_be_split, pieces_of
 from torchgraphviz.ir import Op, Operand, Tensor
 from torchgraphviz.ir.families import FILLS, LAYERS
-from torchgraphviz.ir.flow import DisjointSets
+from torchgraphviz.ir.flow import DisjointSets, writes_in_place
 from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted, encoding_text, listed, shape_text, type_text
 from torchgraphviz.results.difference import Change

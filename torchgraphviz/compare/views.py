@@ -28,7 +28,7 @@ from torchgraphviz.ir import (
 )
 from torchgraphviz.ir.dtypes import SCALAR_TYPES, full_range, storage_bits
 from torchgraphviz.ir.families import CONVERSIONS, FILLS, KEEPS_ORDER, KEEPS_VALUES
-from torchgraphviz.ir.flow import permutation
+from torchgraphviz.ir.flow import permutation, writes_in_place
 from torchgraphviz.ir.op import refs_in
 from torchgraphviz.ir.sizes import substitute
 
@@ -309,10 +309,6 @@ def _numbers_behind(op: Op, graph: Graph) -> Iterator[str]:
             yield id
             if maker.role == "size":
                 yield from _numbers_behind(maker, graph)
-
-
-def writes_in_place(op: Op) -> bool:
-    return bool(op.spec.writes) or (op.title.endswith("_") and not op.title.endswith("__"))
 
 
 def _writes_first_operand(op: Op) -> bool:

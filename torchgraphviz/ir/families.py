@@ -104,14 +104,8 @@ RANKS = frozenset({"argmax", "argmin", "argsort", "sort", "topk", "max", "min"})
 SOFTMAXES = frozenset({"softmax", "log_softmax"})
 MASKING = frozenset({"add", "where", "masked_fill", "maximum"})
 """The ways to put a mask on scores."""
-HAS_WEIGHTS = CONVOLUTIONS | {
-    "linear",
-    "prelu",
-    "layer_norm",
-    "group_norm",
-    "rms_norm",
-    "batch_norm",
-}
+NORMS = frozenset({"layer_norm", "group_norm", "rms_norm", "batch_norm"})
+HAS_WEIGHTS = CONVOLUTIONS | NORMS | {"linear", "prelu"}
 """Every operand but the first is a weight."""
 ALONG_AXES = (
     CONVOLUTIONS

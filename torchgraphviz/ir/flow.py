@@ -35,6 +35,10 @@ def fused_next(op: Op, graph: Graph, also: Collection[str] = ()) -> Op | None:
     return reader if reader.family in _FUSED_WITH_ANY or reader.family in also else None
 
 
+def writes_in_place(op: Op) -> bool:
+    return bool(op.spec.writes) or (op.title.endswith("_") and not op.title.endswith("__"))
+
+
 def own_encoding(op: Op, graph: Graph) -> Encoding | None:
     """That of its first quantized result. A dynamic one belongs to the op that reads the tensor."""
     for id in op.results:

@@ -109,7 +109,8 @@ def type_text(tensor: Tensor, encoding: Encoding | None = None) -> str:
     if tensor.size is not None:
         return f"{tensor.dtype} {tensor.size}"
     dtype = dtype_text(encoding) if encoding else tensor.dtype
-    return f"{dtype or ''} {shape_text(tensor.shape)}".strip() or "unknown type"
+    shape = f"up to {shape_text(tensor.shape)}" if tensor.is_bounded else shape_text(tensor.shape)
+    return f"{dtype or ''} {shape}".strip() or "unknown type"
 
 
 def samples_text(tensor: Tensor) -> str:

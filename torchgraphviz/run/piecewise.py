@@ -25,9 +25,9 @@ from torch import Tensor
 from torchgraphviz.compare.ledger import Ledger
 from torchgraphviz.compare.leftovers import is_fully_described
 from torchgraphviz.compare.traced import TracedPlace, is_coarse, piece_before, places_in
-from torchgraphviz.compare.views import writes_in_place
 from torchgraphviz.ir import Encoding, Graph, Op, Ref, is_real
 from torchgraphviz.ir.families import PRODUCTS, RANKS
+from torchgraphviz.ir.flow import writes_in_place
 from torchgraphviz.ir.text import shape_text
 from torchgraphviz.readers.pte.etdump import Trace
 from torchgraphviz.run.closeness import Closeness, Ranking, closeness_of

@@ -11,8 +11,8 @@ import torch
 
 from torchgraphviz.compare.ledger import Ledger
 from torchgraphviz.compare.traced import piece_before
-from torchgraphviz.compare.views import writes_in_place
 from torchgraphviz.errors import TorchGraphvizError
+from torchgraphviz.ir.flow import writes_in_place
 from torchgraphviz.ir.text import layout_text
 from torchgraphviz.readers.pte.etdump import Trace
 from torchgraphviz.results.verification import OutputDistance

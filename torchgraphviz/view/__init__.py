@@ -1,6 +1,13 @@
-"""From a graph, and the marks to show on it, to what a picture shows. Nothing here lays out.
+"""From a graph, and the marks to show on it, to what a picture shows. Nothing here runs Graphviz.
 
-Ops become units, which are nested by module (`units`). Like blocks are folded
-(`repeats`), and `choose` opens as many groups as fit. `compose` turns the result into
-cards (`cards`, `rows`) and edges. Apart from that, `grid` tabulates blocks by layer.
+The default picture starts in `overview`:
+
+    outline             ops become units: layers, scales, and the work between them
+    blocks, repeats     units become stacks of like blocks, by module paths or by their order
+    places              the units that do the same work in each block become one place
+    place_cards, ports  each place gets a card (`brief`) with a bar for each block (`bars`)
+    arrange             each card gets a row
+
+The pictures of every op (`whole`) and the page's (`levels`) nest `units` in a `tree`, which
+`compose` turns into cards. Apart from these, `grid` tabulates blocks by layer.
 """

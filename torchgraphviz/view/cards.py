@@ -2,17 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
+from torchgraphviz.analysis.cost import has_delegate, may_multiply
 from torchgraphviz.ir import Graph, Op, Output
-from torchgraphviz.ir.families import PRODUCTS
-from torchgraphviz.ir.graph import dim_order_text
+from torchgraphviz.ir.families import ACTIVATIONS, LAYERS, NORMS, PRODUCTS, SOFTMAXES
+from torchgraphviz.ir.graph import backend_of, dim_order_text, opaque_delegate
 from torchgraphviz.ir.text import arguments_text, counted, encoding_text, shortened, type_text
 from torchgraphviz.view import rows as words
-from torchgraphviz.view.grid import is_layer_weight
+from torchgraphviz.view.layers import layer_text, weight_of
 from torchgraphviz.view.picture import Card, CardKind
 from torchgraphviz.view.rows import Row
-from torchgraphviz.view.units import Group, Unit, joined_titles
+from torchgraphviz.view.tree import Group
+from torchgraphviz.view.units import Unit, joined_titles
 
+_ARITHMETIC = ("add", "sub", "mul", "div")
 _MOST_ROWS = 14
 _LONGEST_TITLE = 34
 _MOST_RESULTS = 3
@@ -22,7 +26,7 @@ _MOST_EXITS = 8
 def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
     """`inside` is the module path that a frame around the card already shows."""
     if unit.output:
-        return _output_card(unit.key, unit.output, graph)
+        return output_card(unit.key, unit.output, graph)
     if tensor := unit.tensor:
         rows = [("in" if tensor.role == "input" else "holds", type_text(tensor))]
         rows += [("as", encoding_text(e)) for e in tensor.encodings if not is_raw]
@@ -33,13 +37,12 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
             kind="port" if tensor.role == "input" else "state",
             title=tensor.role,
             subtitle=f"{tensor.id}  {shortened(tensor.name, 44)}",
-            rows=_capped(rows),
+            rows=capped(rows),
             ids=(tensor.id,),
-            gist=_gist(rows),
         )
     ops = unit.ops
-    path = unit.modules[-1].path if unit.modules else ""
-    module = "" if path == inside else relative_path(path, inside)
+    is_named = unit.path != inside and (not is_raw or ops[0].role == "compute")
+    title, what = head_of(ops, relative_path(unit.path, inside) if is_named else "", graph)
     ids = " ".join(unit.ids) if len(ops) <= 3 else f"{ops[0].id}…{ops[-1].id}"
     results: list[Row] = []
     if is_raw:
@@ -50,15 +53,38 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
         rows, results = list(words.operand_rows(ops, graph)), list(words.result_rows(ops, graph))
     return Card(
         unit.key,
-        kind=_kind(ops),
-        title=_title(ops),
-        subtitle=f"{ids}  {shortened(module, 30)}".strip(),
-        rows=_capped(rows + results),
+        kind=kind_of(ops),
+        title=title,
+        subtitle=f"{what}  {ids}".strip(),
+        rows=capped(rows + results),
         ids=tuple(unit.ids),
-        tooltip="\n".join(_tooltip(op, graph) for op in ops[:6]),
-        gist=_gist(results) + (("precision unknown",) if _kind(ops) == "unknown" else ()),
-        weight_bits=_weight_bits(ops, graph),
+        tooltip=tooltip_of(ops, graph),
     )
+
+
+def head_of(ops: Sequence[Op], name: str, graph: Graph) -> tuple[str, str]:
+    """A card's title, which is the author's `name` where there is one, and what the ops are."""
+    if graph.stage == "wrappers" and not main_op(ops).modules:
+        # QNN's errors go by these names, so they are never cut.
+        name = main_op(ops).name
+    else:
+        name = shortened(name, _LONGEST_TITLE + 6)
+    if delegate := opaque_delegate(ops[0], graph):
+        return delegate.label, name or "delegate"
+    if not weight_of(ops[0], graph):
+        return (name, _title(ops)) if name else (_title(ops), "")
+    if name:
+        fused = "".join(f" + {op.title}" for op in ops[1:] if op.family != "add")
+        return name, layer_text(ops[0], graph) + fused
+    return _title(ops), layer_text(ops[0], graph, with_kind=False)
+
+
+def main_op(ops: Sequence[Op]) -> Op:
+    """The op that says most about what these do together."""
+    for families in (LAYERS | {"attention"}, SOFTMAXES | NORMS):
+        if found := next((op for op in ops if op.family in families), None):
+            return found
+    return next((op for op in reversed(ops) if op.family not in ACTIVATIONS), ops[0])
 
 
 def group_card(group: Group, graph: Graph, inside: str, leaving: Sequence[str]) -> Card:
@@ -88,16 +114,13 @@ def group_card(group: Group, graph: Graph, inside: str, leaving: Sequence[str]) 
     ]
     return Card(
         group.key,
-        kind=_kind(ops) if ops else "port",
+        kind=kind_of(ops) if ops else "port",
         title=shortened(group.title, _LONGEST_TITLE),
         subtitle=shortened(relative_path(group.place, inside), 40),
-        rows=_capped(rows),
+        rows=capped(rows),
         ids=tuple(id for unit in group.units for id in unit.ids),
         is_folded=True,
         tooltip=group.place,
-        focus=group.focus or group.place,
-        gist=_gist(holds + results),
-        weight_bits=_weight_bits(ops, graph),
     )
 
 
@@ -110,7 +133,7 @@ def entry_card(id: str, graph: Graph) -> Card:
         kind="outside",
         title=f"from {'a cast' if maker == 'to' else maker}",
         subtitle=f"{id}  {shortened(tensor.module or tensor.name, 36)}",
-        rows=_capped(list(words.tensor_rows("", tensor))),
+        rows=capped(list(words.tensor_rows("", tensor))),
         about=id,
         is_entry=True,
     )
@@ -123,7 +146,7 @@ def exit_card(id: str, readers: Sequence[Op]) -> Card:
     return Card(f"to {id}", kind="outside", title=title, subtitle="", rows=tuple(rows), about=id)
 
 
-def reasons_text(ops: Sequence[Op]) -> str:
+def _reasons_text(ops: Sequence[Op]) -> str:
     """Why no delegate took these ops. Each reason names its ops, unless it holds for all."""
     titles: dict[str, dict[str, None]] = {}
     for op in ops:
@@ -141,7 +164,7 @@ def relative_path(path: str, inside: str) -> str:
     return f"{inside.rpartition('.')[2]}.{rest}" if rest != path and rest[:1].isdigit() else rest
 
 
-def _kind(ops: Sequence[Op]) -> CardKind:
+def kind_of(ops: Sequence[Op]) -> CardKind:
     if any(op.role == "mismatch" for op in ops):
         return "mismatch"
     deciding = [op for op in ops if op.role == "compute" and op.precision != "integer"] or ops[-1:]
@@ -155,14 +178,16 @@ def _title(ops: Sequence[Op]) -> str:
     whole = joined_titles(ops)
     if len(ops) == 1 or len(whole) <= _LONGEST_TITLE:
         return shortened(whole, 2 * _LONGEST_TITLE)
-    main = [op for op in ops if op.role == "compute"] or ops
+    telling = [op for op in ops if op.family in LAYERS | SOFTMAXES | NORMS | {"attention"}]
+    computing = [op for op in ops if op.role == "compute"]
+    main = telling or [op for op in computing if op.family not in _ARITHMETIC] or computing or ops
     names = list(dict.fromkeys(op.title for op in main))
-    while len(names) > 1 and len(", ".join(names)) > _LONGEST_TITLE - 8:
+    while len(names) > 1 and len(", ".join(names)) > _LONGEST_TITLE - 4:
         del names[0]
     return f"{shortened(', '.join(names), _LONGEST_TITLE)} ({len(ops)} ops)"
 
 
-def _output_card(key: str, output: Output, graph: Graph) -> Card:
+def output_card(key: str, output: Output, graph: Graph) -> Card:
     operand = output.operand
     tensor = graph.tensor[output.tensor] if output.tensor else None
     rows = [("out", type_text(tensor) if tensor else shortened(output.literal, 60))]
@@ -170,8 +195,8 @@ def _output_card(key: str, output: Output, graph: Graph) -> Card:
         rows.append(("from", words.which_encoding(operand.encoding, graph.tensor[operand.tensor])))
     name = "" if output.name == "output" else shortened(output.name, 44)
     if output.role == "state":
-        return Card(key, "state", "state update", name, tuple(rows), gist=_gist(rows[:1]))
-    return Card(key, "port", "output", name, tuple(rows), gist=_gist(rows[:1]))
+        return Card(key, "state", "state update", name, tuple(rows))
+    return Card(key, "port", "output", name, tuple(rows))
 
 
 def _inventory(ops: Sequence[Op]) -> str:
@@ -183,14 +208,8 @@ def _inventory(ops: Sequence[Op]) -> str:
     return "; ".join([", ".join(parts), *kinds])
 
 
-def _weight_bits(ops: Sequence[Op], graph: Graph) -> tuple[int, ...]:
-    weights = (o for op in ops for o in op.operands if is_layer_weight(graph.tensor[o.tensor]))
-    found = {each.encoding.bits for each in weights if each.encoding and not each.encoding.is_off}
-    return tuple(sorted(filter(None, found)))
-
-
-def _gist(rows: Sequence[Row]) -> tuple[str, ...]:
-    return tuple(text for _, text in rows[:2])
+def tooltip_of(ops: Sequence[Op], graph: Graph) -> str:
+    return "\n".join(_tooltip(op, graph) for op in ops[:6])
 
 
 def _tooltip(op: Op, graph: Graph) -> str:
@@ -199,7 +218,7 @@ def _tooltip(op: Op, graph: Graph) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _capped(rows: Sequence[Row]) -> tuple[Row, ...]:
+def capped(rows: Sequence[Row]) -> tuple[Row, ...]:
     if len(rows) > _MOST_ROWS:
         rows = [
             *rows[: _MOST_ROWS - 2],
@@ -207,3 +226,27 @@ def _capped(rows: Sequence[Row]) -> tuple[Row, ...]:
             rows[-1],
         ]
     return tuple((label, shortened(text, 110)) for label, text in rows)
+
+
+def with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
+    """Says who runs the card's ops. Shapes and indices are cheap wherever they are worked out."""
+    backends = [backend_of(op, graph) for op in ops]
+    left = [op for op in ops if not (backend_of(op, graph) or op.family == "delegate")]
+    costly = [op for op in left if op.role == "compute" and op.precision != "integer"]
+    costly = [op for op in costly if not op.spec.needs_no_delegate]
+    backend = ", ".join(dict.fromkeys(filter(None, backends)))
+    if backend and left:
+        backend += f": {len(ops) - len(left)} of {len(ops)} ops"
+    fallback = "not delegated" if costly or (left and not backend) else ""
+    if costly and len(ops) > 1:
+        counts = Counter(op.title for op in costly).most_common()
+        fallback += ": " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts)
+    if reasons := _reasons_text(costly):
+        fallback += f" ({reasons})"
+    is_costly = any(map(may_multiply, costly))
+    return replace(card, backend=backend, fallback=fallback, is_costly=is_costly)
+
+
+def is_lowered(graph: Graph) -> bool:
+    """A recorded lowering has reasons even where the backends took nothing."""
+    return has_delegate(graph) or any(op.fallback_reason for op in graph.ops)

@@ -5,20 +5,28 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 
-from torchgraphviz.analysis.cost import has_delegate, may_multiply
-from torchgraphviz.ir import Graph, Op, id_order
-from torchgraphviz.ir.graph import backend_of
+from torchgraphviz.ir import Graph, id_order
 from torchgraphviz.ir.text import counted, shortened
 from torchgraphviz.view.cards import (
     entry_card,
     exit_card,
     group_card,
-    reasons_text,
+    is_lowered,
     relative_path,
     unit_card,
+    with_backends,
 )
-from torchgraphviz.view.picture import Card, Edge, Frame, Mark, Picture, pressing_first
-from torchgraphviz.view.units import Group, Unit, readers_of, units_in
+from torchgraphviz.view.picture import (
+    Card,
+    Edge,
+    Frame,
+    Mark,
+    Picture,
+    marks_by_holder,
+    pressing_first,
+)
+from torchgraphviz.view.tree import Group, units_in
+from torchgraphviz.view.units import Unit, readers_of
 
 _MANY_LAYERS = 4
 _OPS_APART = 15
@@ -39,16 +47,8 @@ class Composer:
         self._graph, self._is_raw = graph, is_raw
         self._shared = _widely_shared(graph)
         self._readers = readers_of(graph)
-        # A recorded lowering has reasons even where the backends took nothing.
-        self._has_delegates = has_delegate(graph) or any(op.fallback_reason for op in graph.ops)
-        self.marks: dict[str, list[Mark]] = defaultdict(list)
-        """By the id of the op or input whose card shows them."""
-        for mark in marks:
-            tensor = graph.tensor.get(mark.id)
-            is_in_card = tensor and tensor.is_stored and tensor.role != "state" and not is_raw
-            readers = [op.id for op in graph.consumers(mark.id)] if is_in_card else []
-            for id in readers or [mark.id.partition(".")[0]]:
-                self.marks[id].append(mark)
+        self._is_lowered = is_lowered(graph)
+        self._marks = marks_by_holder(marks, graph, is_raw)
 
     def compose(
         self, root: Group, is_open: Callable[[Group], bool], with_outside: bool = False
@@ -91,7 +91,7 @@ class Composer:
         for item in group.children:
             if isinstance(item, Group) and is_open(item):
                 inner = frames
-                if item.kind not in ("run", "repeat", "aside"):
+                if item.kind not in ("run", "repeat"):
                     place = shortened(relative_path(item.place, inside), 40)
                     words = (place, item.title) if item.kind == "module" else (item.title, place)
                     inner += (Frame(item.key, item.kind, "  ".join(words).strip()),)
@@ -104,13 +104,13 @@ class Composer:
                 card = group_card(item, self._graph, inside, self._leaving(units))
             else:
                 card = unit_card(item, self._graph, self._is_raw, inside)
-            marks = dict.fromkeys(mark for id in card.ids for mark in self.marks.get(id, ()))
+            marks = dict.fromkeys(m for id in card.ids for m in self._marks.get(id, ()) if m.text)
             if not card.is_folded:
                 # A weight and its bias may have the same finding, which one line can say.
                 marks = dict.fromkeys({mark.text: mark for mark in marks}.values())
             card = replace(card, frames=frames, marks=tuple(sorted(marks, key=pressing_first)))
-            if self._has_delegates and not any(frame.kind == "delegate" for frame in frames):
-                card = _with_backends(card, [op for op in ops if op.is_shown], self._graph)
+            if self._is_lowered and not any(frame.kind == "delegate" for frame in frames):
+                card = with_backends(card, [op for op in ops if op.is_shown], self._graph)
             yield card, units
 
     def _leaving(self, units: Sequence[Unit]) -> list[str]:
@@ -129,27 +129,6 @@ class Composer:
                     card = exit_card(id, readers)
                     cards[card.key] = card
                     links[source, card.key].append(id)
-
-
-def _with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
-    """Says who runs the card's ops. Shapes and indices are cheap wherever they are worked out."""
-    backends = [backend_of(op, graph) for op in ops]
-    left = [op for op in ops if not (backend_of(op, graph) or op.family == "delegate")]
-    costly = [op for op in left if op.role == "compute" and op.precision != "integer"]
-    costly = [op for op in costly if not op.spec.needs_no_delegate]
-    backend = ", ".join(dict.fromkeys(filter(None, backends)))
-    if backend and left:
-        backend += f": {len(ops) - len(left)} of {len(ops)} ops"
-    elif left and not costly:
-        backend = "no delegate"
-    fallback = "not delegated" if costly else ""
-    if costly and len(ops) > 1:
-        counts = Counter(op.title for op in costly).most_common()
-        fallback += ": " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts)
-    if reasons := reasons_text(costly):
-        fallback += f" ({reasons})"
-    is_costly = any(map(may_multiply, costly))
-    return replace(card, backend=backend, fallback=fallback, is_costly=is_costly)
 
 
 def _tangled(links: _Links, ranks: dict[str, int]) -> set[tuple[str, str]]:
@@ -217,16 +196,11 @@ def _above_first_reader(
 
 
 def _reference_name(id: str, graph: Graph) -> str:
-    """Named after the module or op that computed it, since a view or a cast says nothing."""
-    op = None
-    tensor = graph.tensor.get(id)
-    while tensor and (op := graph.producer(tensor.id)) and op.role == "layout" and op.operands:
-        tensor = graph.tensor[op.operands[0].tensor]
-    if tensor is None:
-        return id
-    is_own_module = not any(op.module.startswith(tensor.module) for op in graph.consumers(id))
+    """The id with the op that makes it, or with its module where the readers lie outside that."""
+    tensor, op = graph.tensor[id], graph.producer(id)
+    is_own_module = not any(each.module.startswith(tensor.module) for each in graph.consumers(id))
     name = tensor.module.rpartition(".")[2] if is_own_module else op.title if op else tensor.name
-    return f"{id} {'' if tensor.id == id else 'from '}{shortened(name, 20)}"
+    return f"{id} {shortened(name, 20)}"
 
 
 def _widely_shared(graph: Graph) -> set[str]:

@@ -1,31 +1,39 @@
 """Repeated blocks as a grid: a row for each block, a column for each layer in it.
 
 Blocks are found by their numbered paths, so `layers.3.mlp.up_proj` is the layer `mlp.up_proj` of
-the block `layers.3`. Unlike a picture's repeats, they need not be alike: the grid is there to show
-where they differ.
+the block `layers.3`. They need not be alike: the grid is there to show where they differ.
 """
 
 import math
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from torchgraphviz.ir import Encoding, Graph, Op, Operand, Tensor, is_float
+from torchgraphviz.ir import Graph, Op, Operand, Tensor
 from torchgraphviz.ir.op import enclosing_paths
 from torchgraphviz.results.measurement import Measurement
+from torchgraphviz.view.layers import (
+    is_layer_weight,
+    layer_path,
+    weight_of,
+    width_text,
+    widths_text,
+)
+from torchgraphviz.view.paths import (
+    Blocks,
+    block_families,
+    distinct_ends,
+    distinct_parts,
+    layer_counts,
+)
 
 OTHER = "other"
 """The column for a block's quantized tensors that no layer reads or writes."""
 LEGEND = "W4A8 means 4-bit weights that meet 8-bit activations"
-_LEAST_FILLED = 0.6
 _WIDTH_COLOURS = ((2, "8F8CF0"), (4, "6AAEF7"), (7, "9CC7F8"), (8, "CFE3FB"), (math.inf, "EAF3FE"))
-_NUMBER = re.compile(r"\d+")
 
 _Reading = tuple[Op, Operand]
-_Blocks = dict[str, list[str]]
-"""The paths of layers, by the path of their block."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ class BlockGrid:
 
     def runs(self) -> list[GridRow]:
         """Neighbours that have the same widths and errors as one row, named like `1–6`."""
-        names = _distinct_parts([row.block for row in self.rows])
+        names = distinct_parts([row.block for row in self.rows])
         rows = (replace(row, block=name) for row, name in zip(self.rows, names, strict=True))
         runs = []
         for _, alike in groupby(rows, lambda row: [c and (c.text, c.sqnr_db) for c in row.cells]):
@@ -87,22 +95,19 @@ def block_grids(graph: Graph, measurement: Measurement | None = None) -> list[Bl
     """One for each family of blocks that has something quantized, the largest first."""
     layers: dict[str, list[_Reading]] = defaultdict(list)
     for op in graph.ops:
-        for operand in op.operands if op.is_shown else ():
+        # A quantized mask looks like a weight too, but the op that adds it is no layer.
+        if not op.is_shown or not (op.precision == "unknown" or weight_of(op, graph)):
+            continue
+        for operand in op.operands:
             if is_layer_weight(weight := graph.tensor[operand.tensor]):
-                layers[_layer_path(weight, op)].append((op, operand))
+                layers[layer_path(weight, op)].append((op, operand))
     errors: dict[str, float] = {}
     for error in measurement.tensors if measurement else ():
         if error.local_sqnr_db is not None:
             errors.setdefault(error.id, error.local_sqnr_db)
-    grids = [_grid(path, blocks, layers, graph, errors) for path, blocks in _families(layers)]
+    grids = [_grid(path, blocks, layers, graph, errors) for path, blocks in block_families(layers)]
     quantized = [grid for grid in grids if any(cell.text != "float" for cell in grid.cells)]
     return sorted(quantized, key=lambda grid: -len(grid.cells))
-
-
-def is_layer_weight(tensor: Tensor) -> bool:
-    """A matrix or kernel, as opposed to a bias, a norm's gains or a float table."""
-    is_learned = tensor.role == "parameter" or (tensor.is_weight and bool(tensor.encodings))
-    return is_learned and tensor.role != "state" and len(tensor.shape or ()) >= 2
 
 
 def width_colour(bits: int | None) -> str:
@@ -112,47 +117,14 @@ def width_colour(bits: int | None) -> str:
     return next(colour for widest, colour in _WIDTH_COLOURS if bits <= widest)
 
 
-def _layer_path(weight: Tensor, op: Op) -> str:
-    """The weight's own name tells apart the layers that one module runs, as in attention."""
-    name = weight.name.removesuffix(" (computed)")
-    return name.removesuffix(".weight") if name.startswith(f"{op.module}.") else op.module
-
-
-def _families(paths: Iterable[str], depth: int = 0) -> Iterator[tuple[str, _Blocks]]:
-    """Blocks whose paths differ only in numbers. `depth` counts the numbered parts to pass over."""
-    found: dict[str, _Blocks] = defaultdict(lambda: defaultdict(list))
-    for path in paths:
-        numbered = [each for each in enclosing_paths(path)[:-1] if each[-1:].isdigit()]
-        if depth < len(numbered):
-            found[_NUMBER.sub("*", numbered[depth])][numbered[depth]].append(path)
-    for pattern, blocks in found.items():
-        members = [path for layers in blocks.values() for path in layers]
-        inner = list(_families(members, depth + 1))
-        # A ResNet's stages hold blocks, which make the better rows if they are alike.
-        takes_all = len(inner) == 1 and sum(map(len, inner[0][1].values())) == len(members)
-        if len(blocks) == 1 or (takes_all and _filled_share(inner[0][1]) >= _LEAST_FILLED):
-            yield from inner
-        elif max(_layer_counts(blocks).values()) > 1:
-            yield pattern, blocks
-
-
-def _layer_counts(blocks: _Blocks) -> Counter[str]:
-    return Counter(path[len(block) + 1 :] for block, paths in blocks.items() for path in paths)
-
-
-def _filled_share(blocks: _Blocks) -> float:
-    counts = _layer_counts(blocks)
-    return counts.total() / (len(counts) * len(blocks))
-
-
 def _grid(
     pattern: str,
-    blocks: _Blocks,
+    blocks: Blocks,
     layers: Mapping[str, list[_Reading]],
     graph: Graph,
     errors: Mapping[str, float],
 ) -> BlockGrid:
-    names = list(_layer_counts(blocks))
+    names = list(layer_counts(blocks))
     others = _other_tensors(blocks, layers, graph)
     rows = []
     for block in blocks:
@@ -165,20 +137,15 @@ def _grid(
         if others:
             cells.append(_other_cell(others[block], errors) if block in others else None)
         rows.append(GridRow(block, tuple(cells)))
-    heads = [*_distinct_ends(names), *([OTHER] if others else [])]
+    heads = [*distinct_ends(names, taken=[OTHER]), *([OTHER] if others else [])]
     return BlockGrid(pattern, tuple(heads), tuple(rows))
 
 
 def _layer_cell(readings: Sequence[_Reading], graph: Graph) -> Cell:
-    texts = []
-    for op, weight in readings:
-        inputs = [each for each in op.operands if not graph.tensor[each.tensor].is_weight]
-        of_input = _width(inputs[0].encoding) if inputs else ""
-        if of_weight := _width(weight.encoding):
-            texts.append(f"W{of_weight}A{of_input}" if of_input else f"W{of_weight}")
-        else:
-            texts.append("float" if is_float(graph.tensor[weight.tensor].dtype) else "?")
-    widths = [each.encoding.bits for _, each in readings if each.encoding and _width(each.encoding)]
+    texts = [widths_text(op, weight, graph) for op, weight in readings]
+    widths = [
+        each.encoding.bits for _, each in readings if each.encoding and width_text(each.encoding)
+    ]
     return Cell(
         ", ".join(dict.fromkeys(texts)),
         bits=min(filter(None, widths), default=None),
@@ -187,13 +154,13 @@ def _layer_cell(readings: Sequence[_Reading], graph: Graph) -> Cell:
 
 
 def _other_cell(tensors: Sequence[Tensor], errors: Mapping[str, float]) -> Cell:
-    widths = {_width(each) for t in tensors if not t.is_weight for each in t.encodings} - {""}
+    widths = {width_text(each) for t in tensors if not t.is_weight for each in t.encodings} - {""}
     text = ", ".join(f"A{width}" for width in sorted(widths, key=lambda text: (len(text), text)))
     return _with_worst(Cell(text or "float", None), (tensor.id for tensor in tensors), errors)
 
 
 def _other_tensors(
-    blocks: _Blocks, layers: Mapping[str, list[_Reading]], graph: Graph
+    blocks: Blocks, layers: Mapping[str, list[_Reading]], graph: Graph
 ) -> dict[str, list[Tensor]]:
     """By block. Without them, a block's worst tensor could be in no cell."""
     taken: set[str] = set()
@@ -220,30 +187,3 @@ def _touched(readings: Iterable[_Reading], block: str, graph: Graph) -> Iterator
 def _with_worst(cell: Cell, ids: Iterable[str], errors: Mapping[str, float]) -> Cell:
     worst = min((id for id in ids if id in errors), key=errors.__getitem__, default=None)
     return cell if worst is None else replace(cell, sqnr_db=errors[worst], worst=worst)
-
-
-def _width(encoding: Encoding | None) -> str:
-    """`8`, `f8` for float8, `?` if the program does not say, and nothing if it is not quantized."""
-    if encoding is None or encoding.is_off:
-        return ""
-    return f"{'f' if is_float(encoding.dtype) else ''}{encoding.bits or '?'}"
-
-
-def _distinct_ends(paths: Sequence[str]) -> list[str]:
-    def shortest(path: str) -> str:
-        parts = path.split(".")
-        for start in reversed(range(len(parts))):
-            end = ".".join(parts[start:])
-            is_shared = any(f".{other}".endswith(f".{end}") for other in paths if other != path)
-            if not (is_shared or parts[start].isdigit() or end == OTHER):
-                return end
-        return path
-
-    return [shortest(path) for path in paths]
-
-
-def _distinct_parts(paths: Sequence[str]) -> list[str]:
-    """The paths without the leading modules that they all have."""
-    parts = [path.split(".") for path in paths]
-    start = next(index for index, same in enumerate(zip(*parts, strict=True)) if len(set(same)) > 1)
-    return [".".join(each[start:]) for each in parts]

@@ -1,20 +1,25 @@
 """A picture of the inside of every module, repeat, delegate and branch, for a reader to walk."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from torchgraphviz.ir import Graph
+from torchgraphviz.view.blocks import find_stacks
 from torchgraphviz.view.compose import Composer, with_references
+from torchgraphviz.view.outline import Outline
+from torchgraphviz.view.paths import distinct_parts
 from torchgraphviz.view.picture import Picture
-from torchgraphviz.view.repeats import Structures, bundle_long_groups, fold_repeats, id_span
-from torchgraphviz.view.units import Detail, Group, Item, Unit, build_tree, groups_in, units_of
+from torchgraphviz.view.tree import Group, Item, build_tree, groups_in, units_in
+from torchgraphviz.view.units import Detail, Unit, units_of
 
 _CARDS_ON_A_SCREEN = 16
 _DOMINANT_SHARE = 0.9
 _MOST_FRAMED_DELEGATES = 8
-_LONGEST_REPEAT = 160
+_FEWEST_IN_A_REPEAT = 3
+_WIDEST_GROUP, _LONGEST_REPEAT = 48, 160
 _MOST_EDGES_FROM_OUTSIDE = 6
 _FEWEST_IN_PREAMBLE = 5
 _FEWEST_UNITS_WITH_PREAMBLE = 100
@@ -48,42 +53,81 @@ def levels_of(graph: Graph) -> list[Level]:
             if isinstance(child, Group):
                 yield from walk(child, group)
 
-    structures = Structures(graph)
+    stacks = _stacks_of(graph)
     for top in tops:
-        _fold(top, structures, graph)
+        _fold_repeats(top, stacks)
+        _bundle_preambles(top, graph)
+        _bundle_long_groups(top)
     return [level for top in tops for level in walk(top, None if top is root else root)]
 
 
-def _fold(group: Group, structures: Structures, graph: Graph) -> None:
-    """Unlike in a still picture, the blocks inside a repeat are folded too."""
-    fold_repeats(group, structures)
-    _unfold_pairs(group)
-    _bundle_preambles(group, graph)
-    bundle_long_groups(group)
-    for repeat in list(_outermost_repeats(group)):
-        for block in repeat.children:
-            if isinstance(block, Group):
-                _fold(block, structures, graph)
-        if len(repeat.children) > _LONGEST_REPEAT:
-            bundle_long_groups(repeat)
+def _stacks_of(graph: Graph) -> dict[str, tuple[int, int]]:
+    """By an op's id, the numbers of its stack and of its block, as in the default picture."""
+    units = [unit for unit in Outline(graph).merged() if unit.ops]
+    methods = groupby(units, lambda unit: graph.scope[unit.scope].method)
+    stacks = [stack for _, own in methods for stack in find_stacks(list(own), graph)]
+    return {
+        op.id: (stack_number, block_number)
+        for stack_number, stack in enumerate(stacks)
+        for block_number, block in enumerate(stack)
+        for unit in block.units
+        for op in (*unit.ops, *unit.views)
+    }
 
 
-def _unfold_pairs(group: Group) -> None:
-    """Folding the second of two blocks costs a click and saves nothing."""
-    children: list[Item] = []
-    for child in group.children:
-        is_one = isinstance(child, Group) and child.kind == "repeat" and child.count == 1
-        children += child.children if isinstance(child, Group) and is_one else [child]
-    group.children = children
-    for child in children:
-        if isinstance(child, Group) and child.kind != "repeat":
-            _unfold_pairs(child)
+def _fold_repeats(group: Group, stacks: Mapping[str, tuple[int, int]]) -> None:
+    """The blocks of a stack become one card, whose level has a card for each."""
+    found: dict[int, dict[int, list[Item]]] = defaultdict(lambda: defaultdict(list))
+    for item in group.children:
+        ops = [op for unit in units_in(item) for op in unit.ops]
+        # A view at a block's start belongs to the block before, and so is not asked.
+        ops = [op for op in ops if op.role != "layout"] or ops
+        blocks = {stacks[op.id] for op in ops if op.id in stacks}
+        if len(blocks) == 1:
+            ((stack, block),) = blocks
+            found[stack][block].append(item)
+        elif isinstance(item, Group):
+            _fold_repeats(item, stacks)
+    for blocks_of_stack in found.values():
+        if len(blocks_of_stack) >= _FEWEST_IN_A_REPEAT:
+            folded = {item for items in blocks_of_stack.values() for item in items}
+            first = next(item for item in group.children if item in folded)
+            repeat = _repeat(blocks_of_stack)
+            kept = (item for item in group.children if item is first or item not in folded)
+            group.children = [repeat if item is first else item for item in kept]
 
 
-def _outermost_repeats(group: Group) -> Iterator[Group]:
+def _repeat(blocks: Mapping[int, list[Item]]) -> Group:
+    children = [
+        items[0] if len(items) == 1 else Group("run", f"block {number}", _id_span(items), items)
+        for number, items in sorted(blocks.items())
+    ]
+    modules = [each for each in children if isinstance(each, Group) and each.kind == "module"]
+    if len(modules) < len(children):
+        return Group("repeat", f"block × {len(children)}", _id_span(children), children)
+    title = modules[0].title if len({each.title for each in modules}) == 1 else "block"
+    first, last = modules[0].place, modules[-1].place
+    place = f"{first} … {distinct_parts([first, last])[1]}" if first != last else first
+    return Group("repeat", f"{title} × {len(children)}", place, children)
+
+
+def _bundle_long_groups(group: Group) -> None:
+    """Gives a flat graph something to collapse: runs of neighbouring items."""
     for child in group.children:
         if isinstance(child, Group):
-            yield from [child] if child.kind == "repeat" else _outermost_repeats(child)
+            _bundle_long_groups(child)
+    widest = _LONGEST_REPEAT if group.kind == "repeat" else _WIDEST_GROUP
+    while len(group.children) > widest:
+        half = _WIDEST_GROUP // 2
+        step = min(half, max(4, math.ceil(len(group.children) / half)))
+        runs = (group.children[i : i + step] for i in range(0, len(group.children), step))
+        group.children = [Group("run", "ops", _id_span(r), r) if len(r) > 1 else r[0] for r in runs]
+
+
+def _id_span(items: Sequence[Item]) -> str:
+    """The ids of the items as `focus` takes them."""
+    numbers = [int(id[1:]) for item in items for unit in units_in(item) for id in unit.ids]
+    return f"%{min(numbers)}..%{max(numbers)}" if numbers else ""
 
 
 def _bundle_preambles(group: Group, graph: Graph) -> None:
@@ -94,7 +138,7 @@ def _bundle_preambles(group: Group, graph: Graph) -> None:
     for is_loose, neighbours in groupby(group.children, lambda item: _is_plumbing(item, graph)):
         run = list(neighbours)
         if is_loose and _FEWEST_IN_PREAMBLE <= len(run) < len(group.units) / 4:
-            children.append(Group("run", "ops", id_span(run), run))
+            children.append(Group("run", "ops", _id_span(run), run))
         else:
             children += run
     group.children = children

@@ -1,9 +1,6 @@
 """A result as remarks on the cards: what changed, the measured error, or the blame."""
 
-from dataclasses import replace
-
 from torchgraphviz.ir import Graph
-from torchgraphviz.ir.finding import alike
 from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.difference import Change, Difference
 from torchgraphviz.results.measurement import Measurement, TensorError, decibels_text
@@ -11,7 +8,6 @@ from torchgraphviz.results.scale_shift import distance
 from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.picture import Mark, finding_marks
 
-_FEW = 3
 GOOD_DB, BAD_DB = 40.0, 10.0
 """Eight bits give a bell-shaped tensor about 40 dB; at 10 dB a third of the amplitude is noise."""
 _NOTABLE_CLIPPING = 0.001
@@ -19,28 +15,17 @@ _NOTABLE_TIME = 0.02
 
 
 def diff_marks(difference: Difference) -> list[Mark]:
-    """Many like changes would colour the whole picture, so one of them stands for all."""
-    findings = (
-        group if len(group) <= _FEW else group[:1] for group in alike(difference.new_findings)
-    )
-    marks = finding_marks(finding for group in findings for finding in group)
-    for group in difference.groups:
-        if len(group.changes) <= _FEW:
-            marks += filter(None, map(_change_mark, group.changes))
-        elif group.notable and group.changes[0].aspect == "scale":
-            marks += filter(None, map(_change_mark, group.notable[:_FEW]))
-        elif first := next(filter(None, map(_change_mark, group.changes)), None):
-            marks.append(replace(first, text=f"here and elsewhere, {group.text}"))
-    return marks
+    changes = (*difference.added, *difference.removed, *difference.changed)
+    return [*finding_marks(difference.new_findings), *filter(None, map(_change_mark, changes))]
 
 
 def _change_mark(change: Change) -> Mark | None:
     if change.aspect == "added":
-        return Mark(change.new_id, "added", f"added: {change.name}")
+        return Mark(change.new_id, "added", f"added: {change.name}", 1.0)
     if change.aspect != "removed":
         return Mark(change.new_id, "changed", _text(change), _weight(change))
     text = f"removed next to this: {change.name} {change.module}"
-    return Mark(change.near_id, "removed", text) if change.near_id else None
+    return Mark(change.near_id, "removed", text, 1.0) if change.near_id else None
 
 
 def _text(change: Change) -> str:
@@ -52,7 +37,7 @@ def _text(change: Change) -> str:
 
 
 def _weight(change: Change) -> float:
-    """Decides which changes are opened when not all fit."""
+    """The height of its bar. A scale's grows with its ratio, and stays below a new encoding's."""
     if change.ratio is not None:
         return 0.9 - 0.8 / float(distance(change.ratio))
     return {"Fallbacks": 1.0, "Encodings": 0.9}.get(change.section, 0.1)
@@ -85,14 +70,15 @@ def blame_marks(blame: Blame) -> list[Mark]:
 def time_marks(timing: Timing, graph: Graph) -> list[Mark]:
     """A delegate's time goes on its first op, and that of a Q or DQ on its tensor."""
     marks = []
-    for timed in (each for each in timing.ops if each.share >= _NOTABLE_TIME):
+    for timed in timing.ops:
         id, op, whose = timed.id, graph.op[timed.id], ""
         if timed.inner:
             id = timed.inner[0]
             whose = f"the {timed.name} that starts here: " if len(timed.inner) > 1 else ""
         elif op.role == "folded" and op.results:
             id, whose = graph.shown_source(op.results[0]), f"its {op.title}: "
-        marks.append(Mark(id, "info", whose + timed.figures, timed.ms / timing.ops[0].ms))
+        text = whose + timed.figures if timed.share >= _NOTABLE_TIME else ""
+        marks.append(Mark(id, "info", text, timed.ms / (timing.ops[0].ms or 1)))
     return marks
 
 

@@ -1,18 +1,24 @@
-"""What a picture shows, before any layout: cards, the remarks on them, frames and edges."""
+"""What a picture shows, before any layout: cards, their bars and remarks, frames and edges."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
-from torchgraphviz.ir import Finding
+from torchgraphviz.ir import Finding, Graph
 
 Tone = Literal["error", "warning", "added", "changed", "removed", "info"]
 TONES: tuple[Tone, ...] = ("error", "warning", "added", "changed", "removed", "info")
 """Most pressing first: a folded card carries the first that it holds."""
+CHANGES: frozenset[Tone] = frozenset({"added", "changed", "removed"})
 CardKind = Literal[
     "quantized", "float", "mixed", "integer", "unknown", "port", "state", "outside", "mismatch"
 ]
-FrameKind = Literal["module", "method", "delegate", "subgraph", "part"]
+FrameKind = Literal["module", "method", "delegate", "subgraph", "blocks", "part"]
+CardShape = Literal["card", "pill", "heading"]
+Tint = Tone | Literal["usual", "shown", "unusual", "float", "width 1", "width 2", "width 3"]
+"""What the colour of a bar, and of the note that explains it, stands for."""
 
 
 @dataclass(frozen=True)
@@ -20,24 +26,47 @@ class Mark:
     id: str
     tone: Tone
     text: str
+    """Empty for a figure that is too small to be worth words."""
     heat: float | None = None
-    """From 0 to 1; shades the card, and ranks marks of one tone."""
+    """From 0 to 1. It is the height of a bar, and ranks marks of one tone."""
+    rule: str = ""
+    seen: str = ""
+    """The part of a finding's text that says what its rule saw."""
 
 
 def pressing_first(mark: Mark) -> tuple[int, float]:
     return TONES.index(mark.tone), -(mark.heat or 0)
 
 
+def marks_by_holder(
+    marks: Iterable[Mark], graph: Graph, is_raw: bool = False
+) -> dict[str, list[Mark]]:
+    """By the id of the op or input whose card shows them. A weight's go to the ops that read it."""
+    found = defaultdict(list)
+    for mark in marks:
+        id = mark.id if is_raw or mark.id not in graph.tensor else graph.shown_source(mark.id)
+        tensor = graph.tensor.get(id)
+        is_in_card = tensor and tensor.is_stored and tensor.role != "state" and not is_raw
+        readers = [op.id for op in graph.consumers(id)] if is_in_card else []
+        if id in graph.op and graph.op[id].role == "call":
+            # A delegate's call has no card, so its first op holds its marks.
+            inside = (op for op in graph.ops if graph.scope[op.scope].caller == id and op.is_shown)
+            readers = [op.id for op in islice(inside, 1)]
+        for holder in readers or [id.partition(".")[0]]:
+            found[holder].append(mark)
+    return dict(found)
+
+
 def finding_marks(findings: Iterable[Finding]) -> list[Mark]:
-    return [Mark(f.id, f.severity, _brief(f)) for f in findings if f.id]
+    return [_finding_mark(finding) for finding in findings if finding.id]
 
 
-def _brief(finding: Finding) -> str:
+def _finding_mark(finding: Finding) -> Mark:
     """Mere information does not earn the room to say what was seen."""
-    seen = (
-        "" if finding.severity == "info" else f": {finding.summary or finding.message}".rstrip(".")
-    )
-    return f"{finding.severity}: {finding.rule}{seen}"
+    seen = f": {finding.summary or finding.message}".rstrip(".")
+    seen = "" if finding.severity == "info" else seen
+    text = f"{finding.severity}: {finding.rule}{seen}"
+    return Mark(finding.id, finding.severity, text, rule=finding.rule, seen=seen)
 
 
 @dataclass(frozen=True)
@@ -47,6 +76,20 @@ class Frame:
     key: str
     kind: FrameKind
     title: str
+
+
+@dataclass(frozen=True)
+class Bar:
+    """One block of those that a card stands for, or one layer of a closed card."""
+
+    name: str
+    ids: tuple[str, ...]
+    """Empty where the block has no such op."""
+    value: float | None
+    """The scale, or the heat of a mark."""
+    height: float
+    """From 0 to 1."""
+    tint: Tint
 
 
 @dataclass(frozen=True)
@@ -67,20 +110,25 @@ class Card:
     """Set when no frame says who runs it."""
     is_folded: bool = False
     tooltip: str = ""
-    focus: str = ""
-    """The `focus` that opens a folded card."""
-    gist: tuple[str, ...] = ()
-    """The texts that matter most, for a picture with little room."""
     fallback: str = ""
     """What it computes outside every delegate, or why, in a program that has delegates."""
     is_costly: bool = False
     """Some of that multiplies matrices, which is what is slow on a portable kernel."""
-    weight_bits: tuple[int, ...] = ()
-    """The widths of its layers' quantized weights, narrowest first."""
+    shape: CardShape = "card"
+    bars: tuple[Bar, ...] = ()
+    notes: tuple[tuple[Tint, str], ...] = ()
+    """On the bars that stand out."""
+    row: int = 0
     about: str = ""
     """The id of the tensor that an `outside` card stands for."""
     is_entry: bool = False
     """That tensor enters the part that is drawn, as opposed to leaving it."""
+
+    @property
+    def heat(self) -> float | None:
+        """Of the measurement, blame or times that its marks give."""
+        heats = (mark.heat for mark in self.marks if mark.tone == "info")
+        return max((heat for heat in heats if heat is not None), default=None)
 
 
 @dataclass(frozen=True)
@@ -93,6 +141,7 @@ class Edge:
     """Of the tensors that it carries."""
     label: str = ""
     """Names them, if it leaves a folded card that has several results."""
+    is_on_spine: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,8 +149,24 @@ class Picture:
     cards: tuple[Card, ...]
     edges: tuple[Edge, ...]
     notes: tuple[str, ...] = ()
-    """What was folded, and how to open it."""
+    """What a reader must know beyond the legend."""
     above: tuple[tuple[str, str], ...] = ()
     """Pairs of cards with no edge, of which the first belongs higher up."""
+    legend: tuple[str, ...] = ()
+    """What its cards alone do not tell of how to read it."""
+    has_rows: bool = False
+    """The spans of its edges are exact, and so fix the row of every card."""
     has_named_edges: bool = False
     """Some edges are left out, and their tensors are named on the cards instead."""
+
+
+def by_frame(cards: Iterable[Card], depth: int) -> tuple[list[Card], dict[Frame, list[Card]]]:
+    """Of cards that share `depth` frames: those in no further one, and those in each."""
+    loose = []
+    framed: dict[Frame, list[Card]] = {}
+    for card in cards:
+        if depth < len(card.frames):
+            framed.setdefault(card.frames[depth], []).append(card)
+        else:
+            loose.append(card)
+    return loose, framed

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Scope, Tensor, is_float
 from torchgraphviz.ir.dtypes import is_narrow
 from torchgraphviz.ir.families import KEEPS_VALUES
+from torchgraphviz.ir.flow import read_as
 from torchgraphviz.ir.graph import dim_order_text, opaque_delegate
 from torchgraphviz.ir.op import refs_in
 from torchgraphviz.ir.text import (
@@ -21,6 +22,7 @@ from torchgraphviz.ir.text import (
     shortened,
     type_text,
 )
+from torchgraphviz.view.layers import weight_of
 
 Row = tuple[str, str]
 """A label and a text."""
@@ -31,25 +33,67 @@ def operand_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     own = {id for op in ops for id in op.results}
     seen = set()
     for op in ops:
-        delegate = opaque_delegate(op, graph)
-        if op.precision == "unknown" and not (
-            delegate and "precision" in dict(delegate.compile_specs)
-        ):
-            yield "precision", "unknown"
-        if delegate:
-            yield from _delegate_rows(delegate, graph)
-        if "equation" in op.arguments:
-            yield "equation", shortened(str(op.arguments["equation"]), 50)
-        yield from _fused_clamp_rows(op)
+        yield from op_rows(op, graph)
         for operand in op.operands:
             tensor = graph.tensor[operand.tensor]
             if (tensor.id, operand.encoding) in seen or tensor.id in own:
                 continue
             seen.add((tensor.id, operand.encoding))
             if tensor.is_stored and tensor.role != "state":
-                yield from _weight_rows(tensor, operand, op)
+                is_plain = operand == op.operand("bias") or op.family == "batch_norm"
+                if tensor.encodings or not is_plain:
+                    yield from _weight_rows(tensor, operand, op)
             elif operand.encoding and len(tensor.encodings) > 1:
                 yield f"in {tensor.id}", which_encoding(operand.encoding, tensor)
+
+
+def op_rows(op: Op, graph: Graph) -> Iterator[Row]:
+    """What an op's name leaves unsaid."""
+    if graph.stage == "wrappers" and op.modules:
+        yield "node", op.name
+    delegate = opaque_delegate(op, graph)
+    if op.precision == "unknown" and not (delegate and "precision" in dict(delegate.compile_specs)):
+        yield "precision", "unknown"
+    if delegate:
+        yield from _delegate_rows(delegate, graph)
+    if "equation" in op.arguments:
+        yield "equation", shortened(str(op.arguments["equation"]), 50)
+    yield from _fused_clamp_rows(op)
+
+
+def read_rows(op: Op, graph: Graph, shows_inputs: bool) -> Iterator[Row]:
+    """In brief: an input whose scale is on no other card, a layer's weight, and other constants."""
+    weight = weight_of(op, graph)
+    constants: list[Row] = []
+    for operand in op.operands:
+        tensor, encoding = graph.tensor[operand.tensor], read_as(operand, graph)
+        is_told = operand == op.operand("bias") or (weight and weight.encoding is encoding)
+        if encoding is None or is_told:
+            continue
+        if tensor.role == "parameter":
+            constants.append(("W", brief_text(encoding)))
+        elif tensor.is_stored and tensor.role != "state":
+            constants += [("const", brief_text(encoding)), *value_rows(tensor, encoding)[:1]]
+        elif encoding.scheme == "dynamic" or (weight and shows_inputs):
+            yield "in", brief_text(encoding)
+        elif weight and len(tensor.encodings) > 1:
+            yield "in", which_encoding(encoding, tensor)
+    if weight:
+        stored_as = graph.tensor[weight.tensor].dtype or "?"
+        yield "W", brief_text(weight.encoding) if weight.encoding else stored_as
+    yield from constants
+
+
+def brief_text(encoding: Encoding) -> str:
+    """A range of scales says by itself that there is one for each channel."""
+    text = encoding_text(encoding)
+    summary = encoding.summary
+    if encoding.scheme == "per-channel" and summary and summary.scale_min != summary.scale_max:
+        return text.replace(f"{scheme_text(encoding)}  ", "")
+    sizes = [size for size in encoding.block or () if size != 1]
+    if encoding.scheme == "per-block" and len(sizes) == 1:
+        return text.replace(f"  {scheme_text(encoding)}", f" by {sizes[0]}")
+    return text
 
 
 def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
@@ -108,7 +152,7 @@ def range_rows(label: str, encodings: Iterable[Encoding]) -> Iterator[Row]:
     """One row for each dtype and scheme, with the range of its scales."""
     extremes: dict[str, list[float]] = defaultdict(list)
     for encoding in encodings:
-        scheme = "" if encoding.scheme == "per-tensor" else scheme_text(encoding)
+        scheme = "" if encoding.scheme in ("per-tensor", "per-channel") else scheme_text(encoding)
         form = f"{dtype_text(encoding)} {scheme}".strip()
         if encoding.is_off:
             form += ", switched off"
@@ -168,7 +212,11 @@ def _fused_clamp_rows(op: Op) -> Iterator[Row]:
 def _delegate_rows(delegate: Scope, graph: Graph) -> Iterator[Row]:
     """Partitions mostly share their compile specs, which only the first of them lists."""
     if delegate.size is not None:
-        yield "compiled", bytes_text(delegate.size)
+        # Methods may share one blob, which the file then holds, and lists among its parts, once.
+        stored = [p for p in graph.parts if (p.kind, p.bytes) == ("delegate", delegate.size)]
+        owner = next(scope for scope in graph.scopes if scope.size == delegate.size)
+        is_shared = len(stored) == 1 and owner is not delegate
+        yield "compiled", f"shared with {owner.caller}" if is_shared else bytes_text(delegate.size)
     if delegate.scratch is not None:
         yield "scratch", bytes_text(delegate.scratch)
     specs = delegate.compile_specs

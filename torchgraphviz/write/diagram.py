@@ -7,21 +7,21 @@ from functools import partial
 from pathlib import Path
 
 from torchgraphviz.errors import TorchGraphvizWarning
-from torchgraphviz.view.choose import coarsest_picture, pictures, whole_picture
-from torchgraphviz.view.grid import block_grids
+from torchgraphviz.view.arrange import arranged, least_height
+from torchgraphviz.view.marks import BAD_DB, GOOD_DB
+from torchgraphviz.view.overview import MAX_HEIGHT, MAX_WIDTH, Form, Overview
 from torchgraphviz.view.picture import Picture
+from torchgraphviz.view.whole import whole_picture
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.dot import Heading, dot_source
 from torchgraphviz.write.files import write_file
 from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render, svg_size
 
-MAX_WIDTH, MAX_HEIGHT = 1400, 8000
-_TALLEST_POINTED, _TALLEST_OF_A_FILE = 2500, 3200
+_ROW_WIDTHS = (650, 480, 300)
+_MOST_EDGES = 160
 _LARGEST_FOCUS_IN_FULL = 600
 _LARGEST_BITMAP_SIDE = 32767 * 72 / 96
-_LEAST_CARD_HEIGHT, _LEAST_ROW_HEIGHT = 38, 15
 _LAST_RESORT_SECONDS = 20
-_MOST_GRID_LAYERS, _MOST_GRID_ROWS = 14, 40
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,6 @@ class _Drafter:
     def __init__(self, contents: Contents, bitmaps: Sequence[str]) -> None:
         self._contents, self._formats = contents, ["svg", *bitmaps]
         self._heading = _heading(contents)
-        if contents.timing:
-            self._heading = replace(self._heading, shading="time, red for the slowest")
         self.first_source = ""
 
     def whole(self, needs_layout: bool) -> Drawing:
@@ -85,47 +83,45 @@ class _Drafter:
             return self.best_fitting([note])
 
     def best_fitting(self, notes: Sequence[str] = ()) -> Drawing:
-        """The first that fits a PR, or else the one that comes nearest."""
+        """The first form that fits a PR, or else the one that comes nearest."""
         c = self._contents
+        overview = Overview(c.graph, c.marks, c.selected)
         drawings: list[Drawing] = []
-        previous = None
-        # A picture of changes or of times opens only what it points at.
-        is_pointed = c.difference is not None or c.timing is not None
-        # A file has few repeats to fold, and many ops that only move data.
-        limit = _TALLEST_OF_A_FILE if c.graph.stage == "file" else MAX_HEIGHT
-        tallest = _TALLEST_POINTED if is_pointed else limit
         try:
-            for picture in pictures(c.graph, c.marks, c.selected, is_pointed):
-                if picture == previous or _least_height(picture) > limit:
-                    continue
-                previous = picture
-                drawings.append(self._fitted(replace(picture, notes=(*picture.notes, *notes))))
-                if drawings[-1].excess(tallest) <= 1:
-                    break
-            best = min(drawings, key=lambda drawing: drawing.excess(tallest))
+            for form in overview.forms():
+                if drawing := self._fitted(form, notes):
+                    drawings.append(drawing)
+                    if drawing.excess(form.tallest) <= 1:
+                        drawings = [drawing]
+                        break
+            if not drawings:
+                drawings = [self._draw(_noted(overview.coarsest(), notes), ["svg"])]
+            best = min(drawings, key=lambda drawing: drawing.excess(MAX_HEIGHT))
             if bitmaps := self._formats[1:]:
                 return Drawing(best.source, best.images | render(best.source, bitmaps, c.timeout))
             return best
         except LayoutTimeoutError as error:
             note = f"{error}, so this is the coarsest view."
-            drawing = self._last_resort([*notes, note])
+            drawing = self._last_resort(_noted(overview.coarsest(), [*notes, note]))
             _warn(f"{note} Raise the timeout for more detail.")
             return drawing
 
-    def _fitted(self, picture: Picture) -> Drawing:
-        """Methods stand side by side, and go on below when they are too many for that."""
-        drawing = self._draw(picture, ["svg"])
-        columns = len(self._contents.graph.methods)
-        while drawing.size[0] > MAX_WIDTH and columns > 1:
-            columns = max(1, int(columns * MAX_WIDTH / drawing.size[0]))
-            drawing = self._draw(picture, ["svg"], columns)
+    def _fitted(self, form: Form, notes: Sequence[str]) -> Drawing | None:
+        """With rows as wide as fit. None if the form is too long to be worth a layout."""
+        drawing, previous = None, None
+        for widest in _ROW_WIDTHS:
+            picture = _noted(form, notes, widest)
+            if least_height(picture) > form.tallest or len(form.links) > _MOST_EDGES:
+                break
+            if picture != previous:
+                drawing, previous = self._draw(picture, ["svg"]), picture
+                if drawing.size[0] <= MAX_WIDTH:
+                    break
         return drawing
 
-    def _draw(
-        self, picture: Picture, formats: Sequence[str], columns: int | None = None
-    ) -> Drawing:
+    def _draw(self, picture: Picture, formats: Sequence[str]) -> Drawing:
         """Clusters can defeat Graphviz's ranking, so a failure is tried again in other ways."""
-        source_of = partial(dot_source, picture, self._heading, columns=columns)
+        source_of = partial(dot_source, picture, self._heading)
         source, timeout = source_of(), self._contents.timeout
         self.first_source = self.first_source or source
         for keeps_clusters in (True, False):
@@ -137,38 +133,31 @@ class _Drafter:
                 source = source_of(clusters=keeps_clusters, newrank=True)
         return Drawing(source, render(source, formats, timeout))
 
-    def _last_resort(self, notes: Sequence[str]) -> Drawing:
+    def _last_resort(self, picture: Picture) -> Drawing:
         """It has time of its own and spares `dot`, in case one of those two was the trouble."""
-        c = self._contents
-        picture = coarsest_picture(c.graph, c.marks, c.selected)
-        source = dot_source(replace(picture, notes=(*picture.notes, *notes)), self._heading)
-        seconds = max(c.timeout, _LAST_RESORT_SECONDS)
+        source = dot_source(picture, self._heading)
+        seconds = max(self._contents.timeout, _LAST_RESORT_SECONDS)
         return Drawing(source, render(source, self._formats, seconds, prefer_library=True))
 
 
+def _noted(form: Form, notes: Sequence[str], widest: float = _ROW_WIDTHS[0]) -> Picture:
+    picture = arranged(form.cards, form.links, widest)
+    return replace(picture, notes=(*form.notes, *notes), legend=form.legend)
+
+
 def _heading(contents: Contents) -> Heading:
-    """A grid earns its room only where blocks differ, which the one open block cannot show."""
-    name, headline = contents.graph.name, contents.headline
-    if contents.focus is not None:
-        return Heading(name, f"focus: {contents.focus} · whole model: {headline}")
-    grids = [
-        grid
-        for grid in block_grids(contents.graph)[:2]
-        if grid.is_mixed
-        and len(grid.layers) <= _MOST_GRID_LAYERS
-        and len(grid.runs()) <= _MOST_GRID_ROWS
-    ]
-    return Heading(name, headline, grids)
-
-
-def _least_height(picture: Picture) -> int:
-    """Along the longest path, so that a picture which cannot fit is never laid out."""
-    heights = {c.key: _LEAST_CARD_HEIGHT + _LEAST_ROW_HEIGHT * len(c.rows) for c in picture.cards}
-    bottoms = dict(heights)
-    for edge in picture.edges:
-        below = bottoms[edge.source] + heights[edge.target]
-        bottoms[edge.target] = max(bottoms[edge.target], below)
-    return max(bottoms.values(), default=0)
+    headline, figure = contents.headline, ""
+    if contents.focus is not None and contents.difference is None:
+        headline = f"focus: {contents.focus} · whole model: {headline}"
+    if contents.difference is not None:
+        figure = "size of the change"
+    elif contents.timing:
+        figure = "time of the slowest op or delegate"
+    elif contents.blame:
+        figure = f"harm to the output, from {GOOD_DB:g} to {BAD_DB:g} dB"
+    elif contents.measurement:
+        figure = f"local error, from {GOOD_DB:g} to {BAD_DB:g} dB"
+    return Heading(contents.graph.name, headline, figure)
 
 
 def _warn(message: str) -> None:

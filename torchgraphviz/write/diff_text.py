@@ -54,7 +54,7 @@ def diff_markdown(difference: Difference, headline: str = "") -> str:
         for title, changes in sections.items():
             listed = _changes(changes, len(changes), _DETAIL_BYTES // len(sections))
             blocks.append(folded(title, len(changes), listed))
-        blocks += overview_blocks(difference.new, diff_marks(difference), fold_unmarked=True)
+        blocks += overview_blocks(difference.new, diff_marks(difference))
     return document(blocks)
 
 

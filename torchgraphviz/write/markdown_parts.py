@@ -108,8 +108,8 @@ def findings_blocks(title: str, findings: Sequence[Finding]) -> list[str]:
     ]
 
 
-def overview_blocks(graph: Graph, marks: Sequence[Mark], fold_unmarked: bool = False) -> list[str]:
-    source, notes = flowchart(graph, marks, fold_unmarked)
+def overview_blocks(graph: Graph, marks: Sequence[Mark]) -> list[str]:
+    source, notes = flowchart(graph, marks)
     remark = " ".join([*notes, "The diagram (format `svg`) shows more."])
     return [folded("Overview", None, f"```mermaid\n{source}\n```", remark)]
 

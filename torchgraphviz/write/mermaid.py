@@ -1,15 +1,17 @@
 """A small picture of a graph as a Mermaid flowchart, which GitHub draws inline."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import counted, printable, shortened
-from torchgraphviz.view.choose import pictures
-from torchgraphviz.view.picture import Card, Frame, Mark
+from torchgraphviz.view.overview import Overview
+from torchgraphviz.view.picture import Bar, Card, Mark, by_frame
 
 MAX_BYTES = 16_000
-_MOST_CARDS = 24
+_MOST_CARDS = 32
+_MOST_ROWS, _MOST_BARS = 3, 48
+_BARS = "▁▂▃▄▅▆▇█"
 _MOST_EDGES = 200
 _NOTABLE_HEAT = 0.5
 _COMPACT = '%%{init: {"flowchart": {"wrappingWidth": 480, "padding": 8}}}%%'
@@ -21,81 +23,76 @@ _STYLES = {
     "port": "fill:#dcf3e4,stroke:#2d8a56",
     "error": "fill:#ffe0e0,stroke:#cf222e,stroke-width:2px",
     "warning": "fill:#fff1cc,stroke:#9a6700,stroke-width:2px",
-    "added": "fill:#d2f7dc,stroke:#116329,stroke-width:2px",
+    "changed": "fill:#efe3ff,stroke:#8250df,stroke-width:2px",
+    "outside": "fill:#ffffff,stroke:none",
 }
 _STYLE_OF = {
     "mixed": "quantized",
     "state": "port",
     "mismatch": "error",
-    "removed": "error",
-    "changed": "warning",
+    "added": "changed",
+    "removed": "changed",
 }
 # Mermaid takes "direction TB" as a statement even between quotes.
 _SPECIAL = re.compile(r"[^\w .,…×→/+=()\[\]-]|_|(?<=direction) ")
 
 
-def flowchart(
-    graph: Graph, marks: Sequence[Mark], fold_unmarked: bool = False
-) -> tuple[str, list[str]]:
+def flowchart(graph: Graph, marks: Sequence[Mark]) -> tuple[str, list[str]]:
     """The Mermaid text, and sentences on what it leaves out."""
-    for picture in pictures(graph, marks, None, fold_unmarked, _MOST_CARDS):
-        if len(picture.cards) <= _MOST_CARDS:
+    for form in Overview(graph, marks).forms():
+        if len(form.cards) <= _MOST_CARDS and len(form.links) <= _MOST_EDGES:
             break
-    cards = picture.cards[: 2 * _MOST_CARDS]
+    cards = form.cards[: 2 * _MOST_CARDS]
     while True:
         names = {card.key: f"n{index}" for index, card in enumerate(cards)}
-        edges = [e for e in picture.edges if e.source in names and e.target in names][:_MOST_EDGES]
-        lines = ["flowchart TD", _COMPACT, *_card_lines(cards)]
-        for edge in edges:
-            label = f'|"{_text(edge.label)}"|' if edge.label else ""
-            lines.append(f"{names[edge.source]} -->{label} {names[edge.target]}")
+        links = [link for link in form.links if names.keys() >= set(link)][:_MOST_EDGES]
+        lines = ["flowchart TD", _COMPACT, *_card_lines(cards, names, 0)]
+        lines += [f"{names[source]} --> {names[target]}" for source, target in links]
         lines += [f"classDef is_{name} {style},color:#1f2328" for name, style in _STYLES.items()]
         if len((text := "\n".join(lines)).encode()) <= MAX_BYTES:
             break
         cards = cards[: len(cards) * 3 // 4]
-    notes = []
-    if folded := [card for card in cards if card.is_folded]:
-        ops = counted(sum(len(card.ids) for card in folded), "op")
-        notes.append(f"{ops} folded into {counted(len(folded), 'double-sided card')}.")
-    if len(edges) < len(picture.edges) or len(cards) < len(picture.cards):
-        lost_cards, lost_edges = len(picture.cards) - len(cards), len(picture.edges) - len(edges)
+    notes = [f"{part[0].upper()}{part[1:]}." for part in form.legend]
+    if len(links) < len(form.links) or len(cards) < len(form.cards):
+        lost_cards, lost_edges = len(form.cards) - len(cards), len(form.links) - len(links)
         notes.append(f"{counted(lost_cards, 'card')} and {counted(lost_edges, 'edge')} left out.")
-    if picture.has_named_edges:
-        notes.append("Edges from widely shared tensors are not drawn.")
     return text, notes
 
 
-def _card_lines(cards: Sequence[Card]) -> list[str]:
-    lines: list[str] = []
-    frames: list[Frame] = []
-    for index, card in enumerate(cards):
-        while tuple(frames) != card.frames[: len(frames)]:
-            frames.pop()
-            lines.append("end")
-        for frame in card.frames[len(frames) :]:
-            frames.append(frame)
-            name = f"f{index}_{len(frames)}"
-            lines.append(f'subgraph {name}["{_text(frame.title) or " "}"]')
-            lines.append(f"style {name} fill:none,stroke:#8c959f")
-        lines.append(_card_line(f"n{index}", card))
-    return lines + ["end"] * len(frames)
+def _card_lines(cards: Sequence[Card], names: Mapping[str, str], depth: int) -> Iterator[str]:
+    loose, framed = by_frame(cards, depth)
+    yield from (_card_line(names[card.key], card) for card in loose)
+    for frame, inside in framed.items():
+        name = f"f{names[inside[0].key][1:]}_{depth}"
+        yield f'subgraph {name}["{_text(frame.title) or " "}"]'
+        yield f"style {name} fill:none,stroke:#8c959f"
+        yield from _card_lines(inside, names, depth + 1)
+        yield "end"
 
 
 def _card_line(name: str, card: Card) -> str:
     rows = [f"<b>{_text(card.title)}</b> {_text(card.subtitle)}"]
-    rows += map(_text, card.gist)
+    rows += [_text(f"{label} {text}") for label, text in card.rows[-_MOST_ROWS:]]
+    if 0 < len(card.bars) <= _MOST_BARS:
+        rows.append("".join(map(_bar, card.bars)))
+    rows += [_text(text) for _, text in card.notes]
     rows += [_text(f"on {card.backend}")] if card.backend else []
     rows += [f"<b>{_text(card.fallback)}</b>"] if card.fallback else []
     marks = [mark for mark in card.marks if mark.tone != "info"]
     if marks:
-        more = f" (+{len(marks) - 1:,} more)" if len(marks) > 1 else ""
-        rows.append(f"<i>{_text(marks[0].text, 110)}{more}</i>")
+        rows += [f"<i>{_text(mark.text, 110)}</i>" for mark in marks[:2]]
     elif worst := next((m for m in card.marks if (m.heat or 0) >= _NOTABLE_HEAT), None):
         rows.append(f"<i>{_text(worst.text, 110)}</i>")
     tone = marks[0].tone if marks else "fallback" if card.is_costly else card.kind
     style = _STYLE_OF.get(tone, tone if tone in _STYLES else "float")
-    label = f'"{"<br/>".join(rows)}"'
-    return f"{name}{f'[[{label}]]' if card.is_folded else f'[{label}]'}:::is_{style}"
+    opening, closing = (
+        ("[[", "]]") if card.is_folded else ("(", ")") if card.shape == "pill" else "[]"
+    )
+    return f'{name}{opening}"{"<br/>".join(rows)}"{closing}:::is_{style}'
+
+
+def _bar(bar: Bar) -> str:
+    return _BARS[round(bar.height * (len(_BARS) - 1))] if bar.ids else "·"
 
 
 def _text(text: str, limit: int = 70) -> str:

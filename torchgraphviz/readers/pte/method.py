@@ -83,7 +83,9 @@ class Method:
         ]
         # An input that the method writes to is returned too, before the real outputs.
         spec = meta["encoded_out_str"] if meta else ""
-        written = max(len(outputs) - (spec.count(_LEAF) or len(outputs)), 0)
+        surplus = max(len(outputs) - (spec.count(_LEAF) or len(outputs)), 0)
+        # A training program's gradients are not in that description either, but they are no inputs.
+        written = surplus if set(results[:surplus]) <= set(inputs) else 0
         outputs = named_outputs(outputs[written:], _keys(spec) if meta else None)
         return RawGraph(wiring.top.nodes, wiring.state_outputs() + outputs)
 

@@ -18,7 +18,7 @@ from torchgraphviz.ir.text import counted, printable
 from torchgraphviz.view.cards import relative_path
 from torchgraphviz.view.levels import Level, levels_of
 from torchgraphviz.view.picture import Card, Frame, Picture
-from torchgraphviz.view.units import Group
+from torchgraphviz.view.tree import Group
 from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render
 from torchgraphviz.write.page.records import Record
 

@@ -12,7 +12,7 @@ from torchgraphviz.ir.graph import backend_of, dim_order_text, opaque_delegate
 from torchgraphviz.ir.text import argument_text, encoding_text, printable, shape_text
 from torchgraphviz.ir.weights import packed_bytes
 from torchgraphviz.results.measurement import Measurement
-from torchgraphviz.view.grid import is_layer_weight
+from torchgraphviz.view.layers import is_layer_weight
 from torchgraphviz.write.page.records import (
     Record,
     encoding_record,

@@ -1,0 +1,102 @@
+"""Finds the blocks that repeat: by their module paths, or else from the order of the units.
+
+A stack is always an unbroken stretch of the units, which come each after those that it reads. So
+nothing leaves a stack and comes back to it, and its blocks can be drawn as one.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from torchgraphviz.ir import Graph
+from torchgraphviz.ir.op import enclosing_paths
+from torchgraphviz.view.cards import main_op
+from torchgraphviz.view.layers import features_of, is_depthwise, window_of
+from torchgraphviz.view.paths import block_families, common_path
+from torchgraphviz.view.repeats import repeats_in
+from torchgraphviz.view.units import Unit
+
+_FEWEST_SIDE_BY_SIDE = 4
+
+
+@dataclass(frozen=True)
+class Block:
+    path: str
+    """Its module, or nothing if it is none."""
+    units: list[Unit]
+    """With those between it and the block before, such as a downsampling."""
+
+
+Stack = list[Block]
+
+
+def find_stacks(units: Sequence[Unit], graph: Graph) -> list[Stack]:
+    """`units` are those of one method that compute, each after those that it reads."""
+    stacks = list(_named_stacks(units))
+    stacked = {unit for stack in stacks for block in stack for unit in block.units}
+    for is_stacked, rest in groupby(units, stacked.__contains__):
+        if not is_stacked:
+            loose = list(rest)
+            found = repeats_in(loose, [signature(unit, graph) for unit in loose], graph)
+            for cuts in found:
+                stack = _blocks([loose[a:b] for a, b in pairwise(cuts)])
+                # The like paths of a query, a key and a value lie side by side, and are no blocks.
+                if len(stack) >= _FEWEST_SIDE_BY_SIDE or is_in_series(stack):
+                    stacks.append(stack)
+    return stacks
+
+
+def is_in_series(stack: Stack) -> bool:
+    """Whether the second block reads the first, as opposed to standing beside it."""
+    return any(source in stack[0].units for unit in stack[1].units for source in unit.sources)
+
+
+def signature(unit: Unit, graph: Graph) -> tuple[Hashable, Hashable]:
+    """What a unit does, and then its kernel and whether it widens. No width is part of it."""
+    op = main_op(unit.ops)
+    if not unit.is_layer:
+        return op.family if op.family != "unknown" else op.title, None
+    given, made = features_of(op, graph) or (0, 0)
+    change = "same"
+    if isinstance(given, int) and isinstance(made, int) and given != made:
+        change = "wider" if made > given else "narrower"
+    window = window_of(op, graph)
+    is_pointwise = all(size == 1 for size in window)
+    return (op.family, is_pointwise, is_depthwise(op, graph)), (window, change)
+
+
+def _named_stacks(units: Sequence[Unit]) -> Iterator[Stack]:
+    paths = dict.fromkeys(unit.path for unit in units if unit.is_layer)
+    families = list(block_families(paths, may_skip_layers=True))
+    # Blocks of one layer are left to the order, since a name such as `conv_1x1` looks numbered too.
+    families = [(p, blocks) for p, blocks in families if max(map(len, blocks.values())) > 1]
+    patterns = {block: pattern for pattern, blocks in families for block in blocks}
+
+    def block_of(unit: Unit) -> str:
+        return next(filter(patterns.__contains__, enclosing_paths(unit.path)), "")
+
+    stack: Stack = []
+    between: list[Unit] = []
+    for path, grouped in groupby(units, block_of):
+        members = list(grouped)
+        if not path:
+            between = members
+            continue
+        is_alike = bool(stack) and patterns[stack[-1].path] == patterns[path]
+        known = next((block for block in stack if block.path == path), None)
+        if known and known is stack[-1]:
+            known.units.extend(between + members)
+        elif is_alike and not known and len(between) <= 2 * len(members):
+            stack.append(Block(path, between + members))
+        else:
+            yield from [stack] if len(stack) > 1 else []
+            stack = [Block(path, members)]
+        between = []
+    yield from [stack] if len(stack) > 1 else []
+
+
+def _blocks(runs: Sequence[list[Unit]]) -> Stack:
+    """They go by their modules where each has one of its own."""
+    paths = [common_path(unit.path for unit in run) for run in runs]
+    is_named = all(paths) and len(set(paths)) == len(paths)
+    return [Block(path if is_named else "", run) for path, run in zip(paths, runs, strict=True)]

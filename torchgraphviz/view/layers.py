@@ -1,0 +1,150 @@
+"""What makes an op a layer, and the words that say what kind of layer it is."""
+
+import math
+from collections.abc import Sequence
+
+from torchgraphviz.ir import Encoding, Graph, Op, Operand, Ref, Size, Tensor, is_float
+from torchgraphviz.ir.families import CONVOLUTIONS, KEEPS_VALUES, LAYERS, OperandRole, axes_of
+from torchgraphviz.ir.flow import read_as, upstream
+
+_PLAIN_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
+
+
+def is_layer_weight(tensor: Tensor) -> bool:
+    """A matrix or kernel, as opposed to a bias, a norm's gains or a float table."""
+    is_learned = tensor.role == "parameter" or (tensor.is_weight and bool(tensor.encodings))
+    return is_learned and tensor.role != "state" and len(tensor.shape or ()) >= 2
+
+
+def weight_of(op: Op, graph: Graph) -> Operand | None:
+    """The matrix or kernel that makes the op a layer, before any view of it. None for other ops."""
+    if not op.results or (op.family not in LAYERS and op.family != "gather"):
+        return None
+    if op.family in ("matmul", "einsum", "gather"):
+        # With constants alone these make a position table or a weight, and are no layer.
+        if graph.tensor[op.results[0]].is_static:
+            return None
+        candidates = op.factors[::-1]
+        if op.family == "gather":
+            # Some backends look an embedding up so. Choosing among matrices is left to the product.
+            candidates = tuple(
+                o for o in op.operands[:1] if len(graph.tensor[o.tensor].shape or ()) == 2
+            )
+    else:
+        weight = op.operand("weight")
+        candidates = (weight,) if weight else op.operands
+    for operand in candidates:
+        for source in upstream(operand, graph, KEEPS_VALUES):
+            tensor = graph.tensor[source.tensor]
+            is_matrix = tensor.is_stored and tensor.role != "state" and len(tensor.shape or ()) > 1
+            is_multiplied = is_matrix and op.family != "gather"
+            if is_multiplied or (is_layer_weight(tensor) and (source.encoding or tensor.is_stored)):
+                return source
+    weight = op.operand("weight")
+    if weight and op.family not in ("matmul", "einsum") and graph.tensor[weight.tensor].is_static:
+        return weight
+    return None
+
+
+def layer_path(weight: Tensor, op: Op) -> str:
+    """The weight's own name tells apart the layers that one module runs, as in attention."""
+    name = weight.name.removesuffix(" (computed)")
+    return name.removesuffix(".weight") if name.startswith(f"{op.module}.") else op.module
+
+
+def widths_text(op: Op, weight: Operand, graph: Graph) -> str:
+    """Such as `W4A8`, `W8` if the layer's input stays float, or `float`."""
+    inputs = [operand for operand in op.operands if not graph.tensor[operand.tensor].is_weight]
+    # A layer's input may be a constant too, as a detector's queries are.
+    inputs = inputs or [operand for operand in op.factors[:1] if operand != weight]
+    input_width = width_text(read_as(inputs[0], graph)) if inputs else ""
+    if weight_width := width_text(weight.encoding):
+        return f"W{weight_width}A{input_width}" if input_width else f"W{weight_width}"
+    return "float" if is_float(graph.tensor[weight.tensor].dtype) else "?"
+
+
+def width_text(encoding: Encoding | None) -> str:
+    """`8`, `f8` for float8, `?` if the program does not say, and nothing if it is not quantized."""
+    if encoding is None or encoding.is_off:
+        return ""
+    return f"{'f' if is_float(encoding.dtype) else ''}{encoding.bits or '?'}"
+
+
+def layer_text(op: Op, graph: Graph, with_kind: bool = True) -> str:
+    """Such as `linear 576 → 192` or `depthwise 3×3, 8 → 8, stride 2`, as far as that is stated."""
+    kind, parts = op.title if with_kind else "", []
+    if window := window_of(op, graph):
+        parts.append("×".join(map(str, window)) if len(window) > 1 else f"kernel {window[0]}")
+    if sizes := features_of(op, graph):
+        parts.append(" → ".join(f"{size:,}" if isinstance(size, int) else size for size in sizes))
+    if op.family in CONVOLUTIONS:
+        groups = op.arguments.get("groups")
+        if kind in _PLAIN_CONVOLUTIONS:
+            kind = "conv" if op.family == "convolution" else "transposed conv"
+        if is_depthwise(op, graph) and "depthwise" not in op.title.lower():
+            kind = f"depthwise {kind}".removesuffix(" conv").strip()
+        elif isinstance(groups, int) and groups > 1:
+            parts.append(f"{groups} groups")
+        if (strides := _strides(op)) and set(strides) != {1}:
+            parts.append(
+                f"stride {strides[0] if len(set(strides)) == 1 else '×'.join(map(str, strides))}"
+            )
+    return f"{kind} {', '.join(parts)}".strip()
+
+
+def features_of(op: Op, graph: Graph) -> tuple[Size, Size] | None:
+    """How many features or channels go in and come out. A packed weight's shape cannot tell."""
+    given, made = _shape(op, "input", graph), graph.tensor[op.results[0]].shape
+    weight = _shape(op, "weight", graph)
+    if op.family == "matmul" and len(given) > 1 and weight and _has_weight_first(op, graph):
+        return given[-1], given[-2]
+    if op.family in ("linear", "matmul") and given and made:
+        return given[-1], made[-1]
+    if op.family == "embedding" and weight and made:
+        return weight[0], made[-1]
+    if op.family not in CONVOLUTIONS or not (given and made and window_of(op, graph)):
+        return None
+    # A kernel with torch's layout belongs to tensors with torch's, and any other to channels last.
+    is_torch = op.spec.weight_layout in ("OI*", "IO*")
+    axis = -len(window_of(op, graph)) - 1 if is_torch else -1
+    return (given[axis], made[axis]) if min(len(given), len(made)) >= -axis else None
+
+
+def _has_weight_first(product: Op, graph: Graph) -> bool:
+    weight = weight_of(product, graph)
+    return any(each == weight for each in upstream(product.factors[0], graph, KEEPS_VALUES))
+
+
+def window_of(op: Op, graph: Graph) -> tuple[Size, ...]:
+    """The sizes of a convolution's kernel, or nothing where its weight's layout hides them."""
+    shape, layout = _shape(op, "weight", graph), op.spec.weight_layout or "?"
+    if op.family not in CONVOLUTIONS or "?" in layout or len(shape) < 3:
+        return ()
+    return tuple(shape[axis] for axis in axes_of(".", layout, len(shape)))
+
+
+def is_depthwise(op: Op, graph: Graph) -> bool:
+    if "depthwise" in op.title.lower():
+        return True
+    groups, features = op.arguments.get("groups"), features_of(op, graph)
+    return features is not None and groups == features[0] != 1
+
+
+def largest_scale(encodings: Sequence[Encoding]) -> float | None:
+    """NaN if any is, and None if none has numbers."""
+    scales = [e.summary.scale_max for e in encodings if e.summary and not e.is_off]
+    return max(scales, key=lambda scale: (math.isnan(scale), scale), default=None)
+
+
+def _shape(op: Op, role: OperandRole, graph: Graph) -> tuple[Size, ...]:
+    """As the op computes with it. An operand skips the transposes of a weight."""
+    argument = op.argument(role)
+    return (graph.tensor[argument.id].shape or ()) if isinstance(argument, Ref) else ()
+
+
+def _strides(op: Op) -> tuple[int, ...]:
+    given = op.arguments.get("stride")
+    if "subsampling_height" in op.arguments:
+        given = op.arguments["subsampling_height"], op.arguments["subsampling_width"]
+    strides = given if isinstance(given, tuple) else (given,)
+    return tuple(stride for stride in strides if isinstance(stride, int))

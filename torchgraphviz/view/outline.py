@@ -1,0 +1,380 @@
+"""Reduces a graph to the units that the default picture can show.
+
+An op with a weight or a scale of its own leads a unit. The float work between two of those is one
+unit more. A view joins the unit whose result it rearranges, and side work, such as a mask or a
+position table, joins the first unit that reads it. What nothing reads is left out.
+
+Ops join only where all of them feed one result, so the units never form a circle.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from torchgraphviz.ir import Graph, Op, Operand, Output, Tensor, id_order, is_float
+from torchgraphviz.ir.families import ACTIVATIONS, FILLS, NORMS
+from torchgraphviz.ir.flow import upstream, writes_in_place
+from torchgraphviz.view.layers import layer_path, weight_of
+from torchgraphviz.view.units import Unit, called_function, module_calls
+
+_Node = TypeVar("_Node", bound=Hashable)
+_VIEWS = ("reshape", "transpose", "slice", "select", "split", "getitem", "expand")
+_OPAQUE = ("unknown", "delegate", "control", "carry")
+_WIDELY_READ = 4
+
+
+class Outline:
+    """`kept` has the ids of the ops that stay although nothing reads them, such as marked ones."""
+
+    def __init__(
+        self, graph: Graph, selected: Collection[str] | None = None, kept: Collection[str] = ()
+    ) -> None:
+        self._graph = graph
+        shown = [op for op in graph.ops if op.is_shown]
+        self._calls = module_calls(shown, graph)
+        self._chosen = {op.id: op for op in shown if selected is None or op.id in selected}
+        self._is_part = selected is not None
+        weights = ((id, weight_of(op, graph)) for id, op in self._chosen.items())
+        self._layers = {id: weight for id, weight in weights if weight}
+        self._reads: dict[str, list[str]] = {}
+        """By an op's id, the ids of the ops and ports that it reads."""
+        self._last_writes: dict[str, str] = {}
+        """By a tensor's id, the op that last wrote to it in place."""
+        self._trace_reads()
+        self._ends = list(self._leaving())
+        wanted = [id for end in self._ends for id in end.reads]
+        wanted += [id for id, op in self._chosen.items() if id in kept or self._always_shows(op)]
+        # Graph order is not enough, since a branch comes before the ops inside it.
+        live = sorted(set(_depth_first(wanted, self._reads_of)), key=id_order)
+        ordered = _depth_first(live, self._reads_of)
+        self._ops = [self._chosen[id] for id in ordered if id in self._chosen]
+
+    def every_op(self) -> list[Unit]:
+        """For a small model: all that computes from an input has a unit, shared by no other."""
+        return self._units(self._main_ops(with_masks=True), is_merged=False)
+
+    def merged(self) -> list[Unit]:
+        return self._units(self._main_ops(with_masks=False), is_merged=True)
+
+    @property
+    def compute_count(self) -> int:
+        return sum(op.role != "layout" for op in self._ops)
+
+    def _reads_of(self, id: str) -> list[str]:
+        return self._reads.get(id, [])
+
+    def _source(self, operand: Operand) -> str:
+        """The id of the op that gives the operand, or the tensor's own if no drawn op does."""
+        if operand.mismatch and operand.mismatch in self._chosen:
+            return operand.mismatch
+        maker = self._graph.tensor[operand.tensor].op_id
+        # What was written in place after the tensor was made comes from the op that wrote it.
+        writer = self._last_writes.get(self._memory(operand)) if self._last_writes else None
+        if writer and id_order(writer) > id_order(maker):
+            return writer
+        return maker if maker in self._chosen else operand.tensor
+
+    def _trace_reads(self) -> None:
+        for op in self._chosen.values():
+            # The other operands of `type_as` or `view_as` lend no values, nor does `ones_like`'s.
+            operands = op.operands[:1] if op.role == "layout" else op.operands
+            reads = [] if op.family in FILLS else [self._source(operand) for operand in operands]
+            self._reads[op.id] = [id for id in dict.fromkeys(reads) if id != op.id]
+            if writes_in_place(op):
+                targets = [operand for operand in op.operands if operand.name in op.spec.writes]
+                for target in targets or op.operands[:1]:
+                    self._last_writes[self._memory(target)] = op.id
+
+    def _memory(self, operand: Operand) -> str:
+        """The id of the tensor that the operand is a view of."""
+        *_, whole = upstream(operand, self._graph, _VIEWS)
+        maker = self._graph.producer(whole.tensor)
+        if maker and maker.operands and writes_in_place(maker) and not maker.spec.writes:
+            return self._memory(maker.operands[0])
+        return whole.tensor
+
+    def _always_shows(self, op: Op) -> bool:
+        """Layers and mismatches always show, and so does an op that we cannot see through."""
+        if op.id in self._layers or op.role == "mismatch":
+            return True
+        is_static = bool(op.results) and self._graph.tensor[op.results[0]].is_static
+        return op.family in _OPAQUE and not (is_static and op.precision != "unknown")
+
+    def _leaving(self) -> Iterable[Unit]:
+        """The outputs, the state that is written, and what ops beyond the drawn part read."""
+        graph = self._graph
+        outputs = list(graph.outputs)
+        updated = {(output.scope, output.name) for output in outputs if output.role == "state"}
+        for id in self._last_writes:
+            state = graph.tensor[id]
+            if state.role != "activation" and (state.scope, state.name) not in updated:
+                outputs.append(Output(state.name, "state", state.scope, id, "", Operand("", id)))
+        for index, output in enumerate(outputs):
+            reads = [self._source(output.operand)] if output.operand else []
+            is_computed = any(id in self._chosen for id in reads)
+            if is_computed or not (self._is_part or output.role == "state"):
+                yield Unit(f"output{index}", output.scope, output=output, reads=reads)
+        if self._is_part:
+            for op in self._chosen.values():
+                for id in op.results:
+                    readers = [each for each in graph.consumers(id) if each.id not in self._chosen]
+                    if readers:
+                        yield Unit(f"to {id}", op.scope, exit=(id, readers), reads=[op.id])
+
+    def _port_tensor(self, id: str) -> Tensor | None:
+        """An input, state, or a result of an op beyond the drawn part."""
+        tensor = self._graph.tensor.get(id)
+        if tensor is None or id in self._chosen:
+            return None
+        is_port = tensor.role in ("input", "state") or (self._is_part and not tensor.is_static)
+        return tensor if is_port else None
+
+    def _main_ops(self, with_masks: bool) -> set[str]:
+        """The ops that compute with the model's values, as opposed to its side work."""
+        main: set[str] = set()
+        varying: set[str] = set()
+        for op in self._ops:
+            ports = list(filter(None, map(self._port_tensor, self._reads[op.id])))
+            if ports or not varying.isdisjoint(self._reads[op.id]):
+                varying.add(op.id)
+            has_values = any(with_masks or _holds_values(port) for port in ports)
+            has_values |= not main.isdisjoint(self._reads[op.id])
+            if has_values or self._always_shows(op):
+                main.add(op.id)
+        # Integers that become a layer's input or an output are values too, such as an image's.
+        pending = [id for end in self._ends for id in end.reads]
+        for op in self._ops:
+            if op.id in self._layers and op.family not in ("embedding", "gather"):
+                pending += [read for read in self._reads[op.id] if read in varying]
+        while pending:
+            if (id := pending.pop()) in self._chosen and id not in main:
+                main.add(id)
+                pending += [read for read in self._reads[id] if read in varying]
+        return main
+
+    def _units(self, main: set[str], is_merged: bool) -> list[Unit]:
+        home = self._ports()
+        units = list(home.values())
+        through: dict[str, list[Unit]] = {}
+        """By a side op's id, the ports and units that it is computed from."""
+        for op in self._ops:
+            sources = self._sources(self._reads[op.id], home, through)
+            direct = [home[id] for id in self._reads[op.id] if id in home]
+            if op.id not in main:
+                through[op.id] = sources
+            elif len(direct) == 1 and self._is_view(op) and self._can_hide_in(op, direct[0]):
+                home[op.id] = direct[0]
+                direct[0].views.append(op)
+            else:
+                home[op.id] = Unit(op.id, op.scope, self._calls[op.id], [op], sources=sources)
+                if weight := self._layers.get(op.id):
+                    path = layer_path(self._graph.tensor[weight.tensor], op)
+                    home[op.id].weight, home[op.id].weight_path = weight, path
+                units.append(home[op.id])
+        for end in self._ends:
+            units.append(replace(end, sources=self._sources(end.reads, home, through)))
+        units = _without(units, self._fuse(units))
+        units = _in_flow_order(units)
+        if is_merged:
+            # In this order like blocks merge alike, and so list their sources alike.
+            units = _in_flow_order(_without(units, self._merge(units)))
+        self._add_side_work(units, through)
+        return units
+
+    def _ports(self) -> dict[str, Unit]:
+        graph = self._graph
+        ids = [id for op in self._ops for id in self._reads[op.id]]
+        if not self._is_part:
+            ids = [tensor.id for tensor in graph.tensors if tensor.role in ("input", "state")]
+        tensors = {id: self._port_tensor(id) for id in ids}
+        return {id: Unit(id, t.scope, tensor=t) for id, t in tensors.items() if t}
+
+    @staticmethod
+    def _sources(
+        reads: Sequence[str], home: dict[str, Unit], through: dict[str, list[Unit]]
+    ) -> list[Unit]:
+        found = ([home[id]] if id in home else through.get(id, []) for id in reads)
+        return list(dict.fromkeys(unit for units in found for unit in units))
+
+    def _is_view(self, op: Op) -> bool:
+        """A cast from one float to another computes, since it rounds."""
+        if op.role != "layout" or op.family == "carry" or not (op.operands and op.results):
+            return False
+        given, made = (self._graph.tensor[id] for id in (op.operands[0].tensor, op.results[0]))
+        is_rounding = op.family == "cast" and is_float(given.dtype) and is_float(made.dtype)
+        return not is_rounding or given.dtype == made.dtype
+
+    def _can_hide_in(self, view: Op, unit: Unit) -> bool:
+        """A branch that only rearranges would otherwise leave the picture."""
+        return self._framed_scope(view.scope) == self._framed_scope(unit.scope)
+
+    def _framed_scope(self, name: str) -> str:
+        """The method, branch or loop. Delegates and regions do not part a unit."""
+        scope = self._graph.scope[name]
+        while scope.parent and scope.kind in ("delegate", "region"):
+            scope = self._graph.scope[scope.parent]
+        return scope.name
+
+    def _fuse(self, units: Sequence[Unit]) -> dict[Unit, Unit]:
+        """An op takes in the activation, batch norm or bias that runs as one with it."""
+        readers = Counter(source for unit in units for source in unit.sources)
+        joined: dict[Unit, Unit] = {}
+        for unit in units:
+            if len(unit.sources) != 1 or not unit.ops or readers[unit.sources[0]] > 1:
+                continue
+            head, op = joined.get(unit.sources[0], unit.sources[0]), unit.ops[0]
+            if not head.ops or head.ops[0].role != "compute" or head.scales(self._graph):
+                continue
+            first = head.ops[0]
+            is_bias = op.family == "add" and first.family == "matmul" and len(head.ops) == 1
+            is_part_of_layer = first.id in self._layers and (is_bias or op.family == "batch_norm")
+            is_alike = (first.scope, first.precision) == (op.scope, op.precision)
+            if is_alike and (op.family in ACTIVATIONS or is_part_of_layer):
+                head.ops.append(op)
+                head.views += unit.views
+                joined[unit] = head
+        return joined
+
+    def _merge(self, units: Sequence[Unit]) -> dict[Unit, Unit]:
+        """A unit with no weight or scale joins the one unit that reads it, in the same module."""
+        readers, skips = readers_of(units), self._skip_connections(units)
+        op_counts = Counter(unit.modules for unit in units if unit.ops)
+        op_counts.update(
+            unit.modules[:depth] for unit in units for depth in range(len(unit.modules))
+        )
+
+        def origin(unit: Unit) -> Hashable:
+            # A module of one op, such as an activation, is part of the module around it.
+            modules = unit.modules[:-1] if op_counts[unit.modules] == 1 else unit.modules
+            return self._framed_scope(unit.scope), modules, called_function(unit.ops[0])
+
+        joined: dict[Unit, Unit] = {}
+        origins = {unit: origin(unit) for unit in units if unit.ops}
+        for unit in reversed(units):
+            homes = {joined.get(reader, reader) for reader in readers[unit]}
+            if len(homes) != 1 or unit in skips or not self._can_merge(unit):
+                continue
+            (home,) = homes
+            if self._can_merge(home, as_home=True) and origins[unit] == origins[home]:
+                precisions = {unit.ops[0].precision, home.ops[-1].precision} - {"integer"}
+                if len(precisions) <= 1:
+                    joined[unit] = home
+        # Twins side by side, such as the rotations of a query and a key, are one unit too.
+        twins: dict[Hashable, Unit] = {}
+        for unit in units:
+            homes = {joined.get(reader, reader) for reader in readers[unit]}
+            is_loose = unit not in joined and len(homes) == 1 and self._can_merge(unit)
+            if is_loose and called_function(unit.ops[0]):
+                twin = twins.setdefault((origins[unit], *homes), unit)
+                if twin is not unit:
+                    joined[unit] = twin
+        joined = {unit: joined.get(home, home) for unit, home in joined.items()}
+        for unit in reversed(units):
+            if unit in joined:
+                home = joined[unit]
+                home.ops[:0], home.views[:0] = unit.ops, unit.views
+                home.sources[:0] = unit.sources
+        return joined
+
+    def _can_merge(self, unit: Unit, as_home: bool = False) -> bool:
+        """A unit with a scale can take others in, and stays itself."""
+        if not unit.ops or self._always_shows(op := unit.ops[0]) or op.family in NORMS:
+            return False
+        return op.precision != "unknown" and (as_home or not unit.has_own_scale(self._graph))
+
+    def _skip_connections(self, units: Sequence[Unit]) -> set[Unit]:
+        """The additions of two paths that went through different numbers of layers."""
+        depths: dict[Unit, int] = {}
+        found = set()
+        for unit in units:
+            before = {
+                depths[source] for source in unit.sources if not source.is_static(self._graph)
+            }
+            depths[unit] = max(before, default=0) + (1 if unit.is_layer else 0)
+            if len(before) > 1 and unit.ops and unit.ops[0].family == "add":
+                found.add(unit)
+        return found
+
+    def _add_side_work(self, units: Sequence[Unit], side: Collection[str]) -> None:
+        unclaimed = set(side)
+        for unit in units:
+            reads = [id for op in (*unit.ops, *unit.views) for id in self._reads[op.id]]
+            unit.side_reads = [self._chosen[id] for id in dict.fromkeys(reads) if id in side]
+            pending = [op.id for op in unit.side_reads]
+            while pending:
+                if (id := pending.pop()) in unclaimed:
+                    unclaimed.remove(id)
+                    unit.side_work.append(self._chosen[id])
+                    pending += self._reads[id]
+
+
+def readers_of(units: Sequence[Unit]) -> dict[Unit, list[Unit]]:
+    readers: dict[Unit, list[Unit]] = defaultdict(list)
+    for unit in units:
+        for source in unit.sources:
+            readers[source].append(unit)
+    return readers
+
+
+def _holds_values(port: Tensor) -> bool:
+    return port.dtype is None or is_float(port.dtype) or bool(port.encodings)
+
+
+def _without(units: Sequence[Unit], joined: dict[Unit, Unit]) -> list[Unit]:
+    """The units that joined no other, each after those that it reads."""
+    left = [unit for unit in units if unit not in joined]
+    for unit in left:
+        sources = dict.fromkeys(joined.get(source, source) for source in unit.sources)
+        unit.sources = [source for source in sources if source is not unit]
+    return _depth_first(left, lambda unit: unit.sources)
+
+
+def _in_flow_order(units: Sequence[Unit]) -> list[Unit]:
+    """An order that follows the operands alone, since lowering schedules like blocks differently.
+
+    What is widely read, such as an encoder's result, is finished first. Otherwise it would land in
+    the middle of the first block that reads it.
+    """
+    readers = readers_of(units)
+    hubs = [unit for unit in units if unit.ops and len(readers[unit]) >= _WIDELY_READ]
+    hubs.sort(key=lambda unit: -len(readers[unit]))
+    results = [unit for unit in units if unit.output and unit.output.role == "output"]
+    depths: dict[Unit, int] = {}
+    for unit in units:
+        depths[unit] = max((depths[source] + 1 for source in unit.sources), default=0)
+
+    def sources_of(unit: Unit) -> list[Unit]:
+        # A head that gathers every stage of a backbone would otherwise come between the stages.
+        is_gathering = any(op.family == "concat" for op in unit.ops)
+        return sorted(unit.sources, key=lambda s: -depths[s]) if is_gathering else unit.sources
+
+    ordered = _depth_first([*hubs, *results[:1]], sources_of)
+    # All else, such as a write to a cache, comes right after the last unit that it reads.
+    positions = {unit: (index, 0) for index, unit in enumerate(ordered)}
+    for index, unit in enumerate(_depth_first(units, lambda unit: unit.sources), 1):
+        if unit not in positions:
+            after = max((positions[source][0] for source in unit.sources), default=-1)
+            positions[unit] = after, index
+    return sorted(units, key=positions.__getitem__)
+
+
+def _depth_first(
+    roots: Iterable[_Node], sources_of: Callable[[_Node], Sequence[_Node]]
+) -> list[_Node]:
+    """All that the roots depend on, each after its sources. Graphs are too deep to recurse."""
+    ordered, seen = [], set()
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        path = [(root, iter(sources_of(root)))]
+        while path:
+            for source in path[-1][1]:
+                if source not in seen:
+                    seen.add(source)
+                    path.append((source, iter(sources_of(source))))
+                    break
+            else:
+                ordered.append(path.pop()[0])
+    return ordered

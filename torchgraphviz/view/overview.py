@@ -1,0 +1,212 @@
+"""The default picture: the whole model, with one block that stands for all that repeat.
+
+`Overview.forms` offers it from the finest form to the coarsest. All the work between the layers
+gives up its room before any layer does.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import groupby
+from math import ceil
+
+from torchgraphviz.ir import Graph
+from torchgraphviz.ir.text import listed
+from torchgraphviz.view.blocks import Stack, find_stacks
+from torchgraphviz.view.outline import Outline
+from torchgraphviz.view.picture import CHANGES, Card, Frame, Mark, marks_by_holder
+from torchgraphviz.view.place_cards import CardMaker, place_names
+from torchgraphviz.view.places import Place, closed_between_layers, closed_to, stacked_places
+from torchgraphviz.view.ports import with_ports
+from torchgraphviz.view.units import Unit
+
+MAX_WIDTH, GOOD_HEIGHT, MAX_HEIGHT = 700, 1600, 2600
+"""In points. GitHub shrinks a wider picture, and a taller one is more than a screen or two."""
+_MOST_UNITS_SHOWN_WHOLE = 14
+_PLACES_IN_A_CLOSED_CARD = (5, 9)
+_CARDS_OF_A_FLAT_METHOD = (16, 8, 4)
+_NOTABLE_HEAT = 0.5
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to draw the model, before its cards have rows."""
+
+    cards: Sequence[Card]
+    """Each after those that it reads."""
+    links: Sequence[tuple[str, str]]
+    legend: tuple[str, ...]
+    notes: tuple[str, ...]
+    tallest: float = MAX_HEIGHT
+    """Past this height the next form is the better one."""
+
+
+@dataclass(frozen=True)
+class _Section:
+    """A stack, or the places between two stacks."""
+
+    places: list[Place]
+    stack: Stack | None = None
+
+
+class Overview:
+    def __init__(
+        self, graph: Graph, marks: Sequence[Mark] = (), selected: Collection[str] | None = None
+    ) -> None:
+        self._graph = graph
+        self._marks = marks_by_holder(marks, graph)
+        self._maker = CardMaker(graph, self._marks)
+        kept = {id for id, found in self._marks.items() if any(m.tone != "info" for m in found)}
+        self._outline = Outline(graph, selected, kept)
+
+    @cached_property
+    def _units(self) -> list[Unit]:
+        return self._outline.merged()
+
+    def forms(self) -> Iterator[Form]:
+        most = _MOST_UNITS_SHOWN_WHOLE * len(self._graph.methods)
+        # A unit has at most a layer, its bias, a batch norm and an activation.
+        if self._outline.compute_count <= 4 * most:
+            whole = self._outline.every_op()
+            if sum(bool(unit.ops) for unit in whole) <= most:
+                yield self._form(whole, self._sections(whole, finds_stacks=False))
+        units = self._units
+        sections = self._sections(units, finds_stacks=True)
+        yield replace(self._form(units, sections), tallest=GOOD_HEIGHT)
+        for keeps_modules in (True, False):
+            close = partial(closed_between_layers, keeps_modules=keeps_modules)
+            yield self._form(units, self._closed(sections, close))
+        yield self._layers_alone(self._form(units, sections, shows_inputs=True))
+        for most in _PLACES_IN_A_CLOSED_CARD:
+            yield self._form(units, self._closed(sections, partial(closed_to, most=most)))
+        yield from map(self._flat_form, _CARDS_OF_A_FLAT_METHOD)
+
+    def coarsest(self) -> Form:
+        """A few cards for each method, whatever the graph, so that its layout takes no time."""
+        return self._flat_form(_CARDS_OF_A_FLAT_METHOD[-1])
+
+    def _flat_form(self, count: int) -> Form:
+        sections = [
+            _Section(closed_to(section.places, ceil(len(section.places) / count)))
+            for section in self._sections(self._units, finds_stacks=False)
+        ]
+        return self._form(self._units, sections)
+
+    def _sections(self, units: Sequence[Unit], finds_stacks: bool) -> list[_Section]:
+        graph, sections = self._graph, []
+        for method in graph.methods:
+            own = [u for u in units if u.ops and graph.scope[u.scope].method == method]
+            stacks = find_stacks(own, graph) if finds_stacks else []
+            numbers = {u: n for n, stack in enumerate(stacks) for b in stack for u in b.units}
+            for number, run in groupby(own, numbers.get):
+                if number is None:
+                    sections.append(_Section([Place([[unit]], unit.path) for unit in run]))
+                else:
+                    sections.append(_Section(stacked_places(stacks[number], graph), stacks[number]))
+        return sections
+
+    def _closed(
+        self, sections: Sequence[_Section], close: Callable[[list[Place]], list[Place]]
+    ) -> list[_Section]:
+        """Places in different branches are never closed into one."""
+        closed = []
+        for section in sections:
+            runs = groupby(section.places, lambda place: self._maker.frames(place.units[:1]))
+            closed.append(replace(section, places=[p for _, run in runs for p in close(list(run))]))
+        return closed
+
+    def _form(
+        self, units: Sequence[Unit], sections: Sequence[_Section], shows_inputs: bool = False
+    ) -> Form:
+        maker = self._maker
+        cards: list[Card] = []
+        links: list[tuple[Unit | str, Unit | str]] = []
+        loose = [place for section in sections if not section.stack for place in section.places]
+        names = dict(zip(loose, place_names(loose), strict=True))
+        entries = set()
+        for section in sections:
+            if section.stack:
+                own, inner, entry = maker.stack_cards(section.stack, section.places, shows_inputs)
+                cards += own
+                links += inner
+                if entry:
+                    entries.add(entry)
+                    links.append((entry, own[0].key))
+            else:
+                cards += [maker.loose_card(p, names[p], shows_inputs) for p in section.places]
+                links += [(s, u) for p in section.places for u in p.units for s in u.sources]
+        links += [(source, unit) for unit in units if not unit.ops for source in unit.sources]
+        homes = {u: p.key for section in sections for p in section.places for u in p.units}
+        cards, port_homes = with_ports(cards, units, homes, entries, maker)
+        homes |= port_homes
+
+        def key(end: Unit | str) -> str:
+            return homes[end] if isinstance(end, Unit) else end
+
+        distinct = dict.fromkeys((key(a), key(b)) for a, b in links if key(a) != key(b))
+        is_told = maker.backend and any(u.ops and u.ops[0].family != "delegate" for u in units)
+        legend = (f"on {maker.backend} unless marked",) if is_told else ()
+        cards = _with_warnings_once(cards)
+        return Form(_with_branch_headings(cards), list(distinct), legend, self._unplaced(cards))
+
+    def _unplaced(self, cards: Sequence[Card]) -> tuple[str, ...]:
+        """Changes to what no op uses have no card, and must not go unsaid."""
+        drawn = {id for card in cards for id in card.ids}
+        marks = (mark for id, found in self._marks.items() if id not in drawn for mark in found)
+        texts = [f"{mark.id} {mark.text}" for mark in marks if mark.tone in CHANGES]
+        return (f"On no card: {listed(texts, 2)}",) if texts else ()
+
+    def _layers_alone(self, form: Form) -> Form:
+        """Without the cards between the layers, unless marked, and without skip connections."""
+        layers = {unit.ops[0].id for unit in self._units if unit.is_layer}
+        sources, readers = defaultdict(list), defaultdict(list)
+        for source, target in form.links:
+            sources[target].append(source)
+            readers[source].append(target)
+        kept: dict[str, Card] = {}
+        nearest: dict[str, list[str]] = {}
+        """By a card's key, the kept cards that it comes straight after."""
+        ancestors: dict[str, set[str]] = {}
+        links = []
+        for card in form.cards:
+            before = {k: k for s in sources[card.key] for k in ([s] if s in kept else nearest[s])}
+            indirect = set().union(*(ancestors[key] for key in before))
+            nearest[card.key] = [key for key in before if key not in indirect]
+            ancestors[card.key] = indirect | set(before)
+            is_marked = any(mark.tone != "info" for mark in card.marks)
+            is_marked |= (card.heat or 0) >= _NOTABLE_HEAT
+            is_between = card.kind in ("quantized", "float", "mixed", "integer")
+            if is_marked or not (is_between and before and layers.isdisjoint(card.ids)):
+                kept[card.key] = card
+                links += [(key, card.key) for key in nearest[card.key]]
+        legend = (*form.legend, "only layers are drawn")
+        return replace(form, cards=list(kept.values()), links=links, legend=legend)
+
+
+def _with_warnings_once(cards: Sequence[Card]) -> list[Card]:
+    """The first card with a warning says what was seen. The others name its rule alone."""
+    told: set[str] = set()
+    shortened = []
+    for card in cards:
+        marks = [
+            replace(m, text=m.text.replace(m.seen, "")) if m.rule in told else m for m in card.marks
+        ]
+        told.update(mark.rule for mark in marks if mark.rule and mark.tone == "warning")
+        shortened.append(replace(card, marks=tuple(marks)))
+    return shortened
+
+
+def _with_branch_headings(cards: Sequence[Card]) -> list[Card]:
+    """Edges go around a card but through a frame's title, so a branch's title becomes a card."""
+    titled: list[Card] = []
+    seen: set[Frame] = set()
+    for card in cards:
+        frames = tuple(replace(f, title="") if f.kind == "subgraph" else f for f in card.frames)
+        for depth, frame in enumerate(card.frames, 1):
+            if frame.kind == "subgraph" and frame not in seen:
+                seen.add(frame)
+                heading = Card(frame.key, "outside", frame.title, "", (), shape="heading")
+                titled.append(replace(heading, frames=frames[:depth]))
+        titled.append(replace(card, frames=frames))
+    return titled

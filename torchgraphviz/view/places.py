@@ -1,0 +1,136 @@
+"""A place is what one card of the default picture stands for.
+
+In a stack, that is the units that do the same work in each block. Where a picture is still too
+long, neighbouring places are closed into one.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from itertools import groupby, pairwise
+
+from torchgraphviz.ir import Graph
+from torchgraphviz.view.blocks import Block, Stack, signature
+from torchgraphviz.view.paths import common_path
+from torchgraphviz.view.units import Unit, called_function
+
+
+@dataclass(eq=False)
+class Place:
+    by_block: list[list[Unit]]
+    """Its units in each block of its stack. Outside a stack there is one list."""
+    path: str
+    """Its module, from that of its block."""
+
+    @property
+    def units(self) -> list[Unit]:
+        return [unit for units in self.by_block for unit in units]
+
+    @property
+    def key(self) -> str:
+        return self.units[0].key
+
+    @property
+    def has_layer(self) -> bool:
+        return any(unit.is_layer for unit in self.units)
+
+
+def stacked_places(stack: Stack, graph: Graph) -> list[Place]:
+    """Lines the blocks up as lines of text are in a diff, which keeps every block's own order."""
+    labels = [[_label(unit, block, graph) for unit in block.units] for block in stack]
+    counts = Counter(map(tuple, labels))
+    places: list[tuple[_Label, Place]] = []
+    # The most usual block comes first, so that the others are lined up with it.
+    for number in sorted(range(len(stack)), key=lambda each: -counts[tuple(labels[each])]):
+        partners = dict(_paired([label for label, _ in places], labels[number]))
+        merged, done = [], 0
+        for index, (label, unit) in enumerate(
+            zip(labels[number], stack[number].units, strict=True)
+        ):
+            if index in partners:
+                merged += places[done : partners[index] + 1]
+                done = partners[index] + 1
+            else:
+                merged.append((label, Place([[] for _ in stack], label[0])))
+            merged[-1][1].by_block[number].append(unit)
+        places = merged + places[done:]
+    return [place for _, place in places]
+
+
+_Label = tuple[str, Hashable, Hashable]
+
+
+def _label(unit: Unit, block: Block, graph: Graph) -> _Label:
+    """A unit between two blocks goes by the end of its path, since its numbers differ."""
+    if not block.path:
+        path = ""
+    elif f"{unit.path}.".startswith(f"{block.path}."):
+        path = unit.path[len(block.path) + 1 :]
+    else:
+        parts = unit.path.removeprefix(common_path([unit.path, block.path])).split(".")
+        while parts and (not parts[0] or parts[0].isdigit()):
+            del parts[0]
+        path = ".".join(parts)
+    return path, *signature(unit, graph)
+
+
+def _paired(known: Sequence[_Label], new: Sequence[_Label]) -> Iterator[tuple[int, int]]:
+    """Positions in `new` and in `known`. What is left over pairs up if only its widths differ."""
+    if known == new:
+        yield from enumerate(range(len(new)))
+        return
+    for tag, i, i_end, j, j_end in SequenceMatcher(None, known, new, False).get_opcodes():
+        if tag in ("equal", "replace"):
+            rough = [label[:2] for label in known[i:i_end]], [label[:2] for label in new[j:j_end]]
+            for a, b, size in SequenceMatcher(None, *rough, False).get_matching_blocks():
+                yield from ((j + b + step, i + a + step) for step in range(size))
+
+
+def closed_between_layers(places: Sequence[Place], keeps_modules: bool) -> list[Place]:
+    """Each run of places without a layer becomes one, or one for each of its modules."""
+
+    def run_of(place: Place) -> Hashable:
+        unit = place.units[0]
+        if place.has_layer or unit.ops[0].precision == "unknown" or unit.ops[0].role == "mismatch":
+            return place
+        return (place.path, called_function(unit.ops[0])) if keeps_modules else None
+
+    return [_closed(list(run)) for _, run in groupby(places, run_of)]
+
+
+def closed_to(places: Sequence[Place], most: int) -> list[Place]:
+    """Runs of at most that many places become one. They part between modules where they can."""
+    positions = {unit: index for index, place in enumerate(places) for unit in place.units}
+    crossing = [0] * len(places)
+    for index, place in enumerate(places):
+        sources = {positions.get(source, index) for unit in place.units for source in unit.sources}
+        for cut in range(min(sources, default=index) + 1, index + 1):
+            crossing[cut] += 1
+    depths = [0] + [_depth(common_path([a.path, b.path])) for a, b in pairwise(places)]
+    closed, pending = [], [(0, len(places))]
+    while pending:
+        start, stop = pending.pop()
+        if stop - start <= most:
+            closed.append(_closed(places[start:stop]))
+            continue
+        # A cut near an end would leave a sliver, and as many cards as before.
+        margin = (stop - start) // 5
+        cut = min(
+            range(start + 1 + margin, stop - margin),
+            key=lambda at: (depths[at], crossing[at], abs(start + stop - 2 * at)),
+        )
+        pending += [(cut, stop), (start, cut)]
+    return closed
+
+
+def _depth(path: str) -> int:
+    return len(path.split(".")) if path else 0
+
+
+def _closed(run: Sequence[Place]) -> Place:
+    if len(run) == 1:
+        return run[0]
+    columns = zip(*(place.by_block for place in run), strict=True)
+    by_block = [[unit for units in column for unit in units] for column in columns]
+    return Place(by_block, common_path(place.path for place in run))
