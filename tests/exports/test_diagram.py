@@ -82,16 +82,18 @@ def test_cards_hold_weights_and_scales_and_hide_q_dq():
     quantize = next(n for n in cnn().graph.nodes if n.target == qd.quantize_per_tensor.default)
     text = text_of(cnn())
     assert f"int8 s {quantize.args[1]:.4g} zp {quantize.args[2]}" in text
-    assert any(line.startswith("int8 [16, 3, 3, 3] per-channel(0) s ") for line in text)
-    assert {"conv2d → relu", "add → relu", "block Residual", "Classifier"} <= set(text)
+    assert {"stem", "conv1", "Classifier"} <= set(text)
+    full = text_of(cnn(), view="full")
+    assert any(line.startswith("int8 [16, 3, 3, 3] per-channel(0) s ") for line in full)
+    assert {"stem", "add → relu", "block Residual"} <= set(full)
     assert not any("quantize_" in line or "assert" in line for line in text)
     assert "dequantize_per_channel" in text_of(cnn(), view="raw")
 
 
 def test_float_ops_differ_by_more_than_colour():
     source = tgv.draw_graph(cnn(), "graph.dot").files["dot"].read_text()
-    dashed = [line for line in source.splitlines() if 'STYLE="dashed"' in line]
-    assert [re.search("<B>(.*?)</B>", line)[1] for line in dashed] == ["softmax"]
+    dashed = [line for line in source.splitlines() if 'dashed"' in line]
+    assert [re.search(r">\s*(\w+)", line)[1] for line in dashed] == ["softmax"]
 
 
 def test_the_same_graph_gives_the_same_dot():
@@ -106,7 +108,7 @@ def test_the_same_graph_gives_the_same_dot():
 def test_a_module_called_twice_gets_a_frame_for_each_call():
     shared = nn.Sequential(nn.Tanh(), nn.Sigmoid())
     model = Fn(lambda m, x: m.shared(m.shared(x).sin()), shared=shared)
-    assert text_of(export(model, (torch.ones(1),))).count("shared Sequential") == 2
+    assert text_of(export(model, (torch.ones(1),)), view="full").count("shared Sequential") == 2
 
 
 @pytest.mark.parametrize("engine", ["dot", "pygraphviz"])
@@ -116,7 +118,7 @@ def test_both_engines_draw_every_format(engine, monkeypatch):
         monkeypatch.setenv("PATH", "")
     assert bool(shutil.which("dot")) == (engine == "dot")
     files = tgv.draw_graph(program, formats=["svg", "png", "pdf"]).files
-    assert "conv2d → relu" in svg_text(files["svg"])
+    assert "stem" in svg_text(files["svg"])
     assert files["png"].read_bytes().startswith(b"\x89PNG")
     assert files["pdf"].read_bytes().startswith(b"%PDF")
     with pytest.warns(tgv.TorchGraphvizWarning, match="longer than"):
@@ -128,13 +130,13 @@ def test_both_engines_draw_every_format(engine, monkeypatch):
 @pytest.mark.parametrize("script", ["sys.exit('Error: no plugins')", "sys.exit(0)"])
 def test_the_bundled_library_draws_if_dot_fails(script, monkeypatch):
     monkeypatch.setenv("PATH", fake_dot(script))
-    assert {"conv2d → relu", "block Residual"} <= set(text_of(cnn()))
+    assert {"conv1", "stem"} <= set(text_of(cnn()))
 
 
 def test_a_dot_that_hangs_still_ends_in_a_picture(monkeypatch):
     monkeypatch.setenv("PATH", fake_dot("time.sleep(600)"))
     with pytest.warns(tgv.TorchGraphvizWarning, match="coarsest view"):
-        assert "Residual" in text_of(cnn(), timeout=0.5)
+        assert "output" in text_of(cnn(), timeout=0.5)
 
 
 def test_a_failed_layout_still_gives_the_workbook_and_the_dot(monkeypatch):
@@ -152,12 +154,12 @@ def test_a_failed_layout_still_gives_the_workbook_and_the_dot(monkeypatch):
 def test_trouble_with_clusters_is_retried_without_them(monkeypatch):
     break_the_bundled_library(monkeypatch)
     monkeypatch.setenv("PATH", fake_dot("if 'cluster' in source: sys.exit('trouble in init_rank')"))
-    assert "conv2d → relu" in text_of(cnn())
+    assert "add → relu" in text_of(cnn(), view="full")
 
 
 def test_a_timeout_falls_back_to_a_folded_view(monkeypatch):
     graph = llama()
-    monkeypatch.setenv("PATH", fake_dot("if '× 5' not in source: time.sleep(600)"))
+    monkeypatch.setenv("PATH", fake_dot("if '× 6' not in source: time.sleep(600)"))
     with pytest.warns(tgv.TorchGraphvizWarning, match="folded view"):
         assert "folded view" in " ".join(text_of(graph, view="full", timeout=5))
 
@@ -165,8 +167,8 @@ def test_a_timeout_falls_back_to_a_folded_view(monkeypatch):
 def test_a_5000_op_chain():
     report = tgv.draw_graph(chain(5000))
     width, height = svg_size(report.files["svg"])
-    assert width <= 1400
-    assert height <= 8000
+    assert width <= 700
+    assert height <= 2600
     assert len(sheets(report.files["xlsx"])["Ops"]) == 5000
 
 
@@ -182,16 +184,11 @@ def test_a_shrunk_png_comes_with_a_warning():
         tgv.draw_graph(export(rows, (torch.ones(1, 1, 1, 1, 1, 1, 1, 1),)), "wide.png", view="full")
 
 
-def test_a_language_model_folds_its_layers_and_says_how_to_open_them():
+def test_a_language_model_is_one_block_and_focus_opens_any():
     report = tgv.draw_graph(llama())
-    text = svg_text(report.files["svg"])
-    assert "LlamaDecoderLayer × 5" in text
-    assert svg_size(report.files["svg"])[0] <= 1400
-    assert any(text[n - 1] == "also reads" and "rotary_emb" in line for n, line in enumerate(text))
-    (focus,) = re.findall(r'focus="(.*?)"', " ".join(text))
-    assert focus == "model.model.layers.1"
-    opened = text_of(llama(), focus=focus)
-    assert opened.count("linear") == 7
+    assert {"layers.0 … 5", "LlamaDecoderLayer × 6"} <= set(svg_text(report.files["svg"]))
+    opened = text_of(llama(), focus="layers.1")
+    assert sum(line.startswith("linear ") for line in opened) == 7
     assert "from add" in opened
     assert any(line.startswith("to ") for line in opened)
     assert (
@@ -199,21 +196,22 @@ def test_a_language_model_folds_its_layers_and_says_how_to_open_them():
     )
 
 
+def test_a_tensor_without_an_arrow_is_named_after_the_op_that_makes_it():
+    graph = llama()
+    text = text_of(graph, view="full")
+    named = {text[n + 1] for n, line in enumerate(text) if line == "also reads"}
+    pairs = {pair for line in named for pair in re.findall(r"(%\d+) ([a-z_]+)", line)}
+    assert {name for _, name in pairs} >= {"rotary_emb", "expand"}
+    for id, name in pairs:
+        assert name in (graph.op[id].title, graph.op[id].module.rpartition(".")[2])
+
+
 @pytest.mark.parametrize("has_modules", [True, False])
-def test_a_block_with_another_width_is_not_folded_with_the_rest(has_modules):
+def test_a_block_with_another_width_is_named(has_modules):
     program = blocks(*(Block(0.01 * (n + 1), 7 if n == 30 else 127) for n in range(60)))
     for node in () if has_modules else program.graph.nodes:
         node.meta.pop("nn_module_stack", None)
-    text = text_of(program)
-    assert "int4 [1, 4] s 0.31 zp 0" in text
-    assert "int8 s 0.02…0.3" in text
-    assert any(line.endswith("× 29") for line in text)
-
-
-def test_the_worst_block_is_open_and_a_folded_card_carries_its_worst_finding():
-    text = text_of(blocks(*(Block({20: 0.0, 10: 1.0, 40: 0.0}.get(n, 0.5)) for n in range(60))))
-    assert [line for line in text if "Block" in line] == ["20 Block", "Block × 20", "Block × 39"]
-    assert sum(bool(re.match(r"%\d+ error: invalid-scale", line)) for line in text) == 1
+    assert "int4 in block 30" in text_of(program)
 
 
 @pytest.mark.parametrize(
@@ -229,14 +227,15 @@ def test_the_worst_block_is_open_and_a_folded_card_carries_its_worst_finding():
 )
 def test_focus_finds_by_path_glob_type_name_and_source(focus, expected):
     text = text_of(llama(), focus=focus)
-    assert expected in text
-    assert "scaled_dot_product_attention" not in text or focus == "apply_rotary_pos_emb"
+    words = " ".join(text).split()
+    assert expected in words
+    assert "scaled_dot_product_attention" not in words or focus == "apply_rotary_pos_emb"
 
 
 def test_focus_takes_an_id_in_any_spelling_and_suggests_near_matches():
     op = next(op for op in llama().ops if op.name == "silu_2")
     first, *others = (text_of(llama(), focus=key)[3:] for key in (op.id, op.id[1:], int(op.id[1:])))
-    assert "silu" in first
+    assert "act_fn" in first
     assert all(set(first) - set(other) <= set(first[:3]) for other in others)
     with pytest.raises(tgv.TorchGraphvizError, match=r"Did you mean.*self_attn"):
         text_of(llama(), focus="self_atn")

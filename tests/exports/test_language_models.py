@@ -92,7 +92,7 @@ def test_caches_have_their_names_and_scales_and_have_not_fallen_back(recorded):
     text = svg_text(
         tgv.draw_graph(path, "model.svg", names=names, focus="tok_embeddings").files["svg"]
     )
-    assert "embedding_byte" in text
+    assert any(line.startswith("embedding_byte 96 → 64") for line in text)
     assert "not delegated" not in text
 
 

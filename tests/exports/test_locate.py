@@ -10,6 +10,7 @@ import models
 import openpyxl
 import pytest
 import torch
+from evidence import svg_text
 from spoiling import refusing, spoiling
 from tiny import Net
 from torch import nn
@@ -56,8 +57,8 @@ def test_a_spoiled_op_is_first_and_shows_in_every_file(cnn):
     assert (kinds(reproducer), tgv.locate(reproducer, spoiled).outcome) == (["conv2d"], "differs")
 
     report = tgv.draw_graph(cnn, formats=["svg", "md", "xlsx"], measurement=found)
-    for format in ("svg", "md"):
-        assert found.ops[0].figures in report.files[format].read_text()
+    assert found.ops[0].figures in " ".join(svg_text(report.files["svg"]))
+    assert found.ops[0].figures in report.files["md"].read_text()
     rows = list(openpyxl.load_workbook(report.files["xlsx"])["Backend"].values)
     assert dict(zip(*rows[:2], strict=True))["module"] == "block.conv2"
     with pytest.raises(OptionError, match="another program"):

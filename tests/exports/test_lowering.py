@@ -49,7 +49,7 @@ def test_the_pass_fits_an_fx_pass_manager():
     result = PassManager([tgv.DrawGraphPass("fx.svg")])(module)
     assert result.graph_module is module
     assert not result.modified
-    assert "conv2d → relu" in svg_text("fx_000.svg")
+    assert any(" + relu" in line for line in svg_text("fx_000.svg"))
 
 
 def test_a_failure_in_the_pass_lets_lowering_go_on():
@@ -65,7 +65,9 @@ def test_delegates_are_wired_to_their_real_inputs_and_summed_up():
     report = tgv.draw_graph(built("partly_delegated_manager"))
     first, cumsum, second = (op for op in report.graph.ops if op.is_shown)
     assert [op.operands[0].tensor for op in (first, cumsum, second)] == ["%0", first.id, cumsum.id]
-    assert sum("XnnpackBackend" in line for line in svg_text(report.files["svg"])) == 2
+    assert any("on XnnpackBackend unless" in line for line in svg_text(report.files["svg"]))
+    full = tgv.draw_graph(report.graph, "full.svg", view="full").files["svg"]
+    assert sum("XnnpackBackend" in line for line in svg_text(full)) == 2
     book = sheets(report.files["xlsx"])
     summary = [row[:2] for row in book["Summary"]]
     assert summary[summary.index(("Taken by XnnpackBackend", "ops")) + 1] == ("linear", 2)

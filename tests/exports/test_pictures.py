@@ -1,11 +1,9 @@
 """A picture tells no untruth, says each thing once, and opens what matters."""
 
-import html
 import re
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
 
 import committed
 import models
@@ -13,7 +11,8 @@ import pytest
 import recipes as r
 import torch
 import torch.ao.quantization.fx._decomposed
-from evidence import sheets, svg_size, svg_text
+from drawings import assert_every_form_is_sound, drawn
+from evidence import sheets, svg_text
 from executorch.exir import to_edge
 from recipes import Fn
 from torch import nn
@@ -21,38 +20,8 @@ from torch.export import export
 from torchao.quantization.pt2e import disable_fake_quant
 
 import torchgraphviz as tgv
-from torchgraphviz.view.choose import coarsest_picture
 
 qd = torch.ops.quantized_decomposed
-
-
-class Drawn(NamedTuple):
-    cards: dict[str, list[str]]
-    """The texts of each node, its title first."""
-    edges: list[tuple[str, str, str]]
-    """Source, target and label."""
-    text: list[str]
-    width: float
-
-    def sources(self, name):
-        return sorted(self.cards[source][0] for source, target, _ in self.edges if target == name)
-
-    def titled(self, title):
-        return [name for name, texts in self.cards.items() if texts[0] == title]
-
-
-def drawn(program, **options):
-    files = tgv.draw_graph(program, formats=["dot", "svg"], **options).files
-    cards, edges = {}, []
-    for line in files["dot"].read_text("utf-8").splitlines():
-        texts = (html.unescape(text) for text in re.findall(r">([^<>]+)<", line))
-        if node := re.match(r"\s*(n\d+) \[", line):
-            cards[node[1]] = [" ".join(text.split()) for text in texts]
-        elif (
-            edge := re.match(r"\s*(n\d+) -> (n\d+)(?: \[label=< (.*) >)?", line)
-        ) and "invis" not in line:
-            edges.append((edge[1], edge[2], edge[3] or ""))
-    return Drawn(cards, edges, svg_text(files["svg"]), svg_size(files["svg"])[0])
 
 
 def rounded(x, scale, zero_point=0, limits=(-128, 127, torch.int8)):
@@ -65,46 +34,21 @@ def llama():
     return tgv.read(export(*models.llama(4)))
 
 
-@pytest.mark.parametrize("options", [{}, {"focus": "layers.0"}, {"view": "full"}])
+@pytest.mark.parametrize("options", [{"focus": "layers.0"}, {"view": "full"}])
 def test_a_residual_add_reads_the_blocks_input_and_not_the_norm(options):
     picture = drawn(llama(), **options)
-    first = next(name for name in picture.titled("add") if "linear" in picture.sources(name))
-    assert picture.sources(first) in (["embedding", "linear"], ["from embedding", "linear"])
-
-
-class Tap(nn.Module):
-    """Has an early result as well as a late one."""
-
-    def forward(self, x):
-        early = x.exp()
-        return early, early.sin().cos().tanh().erf().abs().neg()
-
-
-def test_edges_name_their_tensors_where_a_folded_card_has_several_results():
-    def run(m, x):
-        early, late = m.tap(x)
-        for layer in m.layers:
-            late = layer(late)
-        return early.sigmoid(), late
-
-    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(210)))
-    graph = tgv.read(export(Fn(run, tap=Tap(), layers=layers), (torch.ones(2),)))
-    picture = drawn(graph)
-    (tap,) = picture.titled("Tap")
-    labels = {picture.cards[to][0]: label for source, to, label in picture.edges if source == tap}
-    assert labels == {"sigmoid": graph.find_id("exp"), "linear": graph.find_id("neg")}
-    assert {f"out {id}" for id in labels.values()} <= set(picture.cards[tap])
+    first = next(name for name in picture.titled("add") if "o_proj" in picture.sources(name))
+    assert picture.sources(first) in (["embed_tokens", "o_proj"], ["from embedding", "o_proj"])
 
 
 def test_a_title_has_arrows_only_between_ops_that_feed_each_other():
     def run(m, x):
-        x = m.a(x.sin() + x.cos())
-        return m.b(x.exp().neg()).relu().abs()
+        for layer in m.layers:
+            x = m.b(layer(x.sin() + x.cos()).exp().neg())
+        return x
 
-    model = Fn(run, a=nn.Linear(2, 2), b=nn.Linear(2, 2))
-    graph = tgv.read(export(model, (torch.ones(2),)))
-    titles = {card.title for card in coarsest_picture(graph).cards}
-    assert {"sin, cos, add", "exp → neg", "linear → relu"} <= titles
+    model = Fn(run, layers=nn.ModuleList(nn.Linear(2, 2) for _ in range(4)), b=nn.Linear(2, 2))
+    assert {"sin, cos, add", "exp → neg"} <= set(drawn(export(model, (torch.ones(2),))).titles)
 
 
 @pytest.mark.parametrize("view", ["auto", "full"])
@@ -117,58 +61,15 @@ def test_each_scale_appears_once(view):
 
     text = drawn(export(Fn(run), (torch.ones(4),)), view=view).text
     assert [sum(scale in line for line in text) for scale in ("0.0123", "0.0456")] == [1, 1]
-    assert sum(line.endswith("same scale") for line in text) == 3
-    assert any(re.fullmatch(r"int8 \[2, 2\] scale of %\d+", line) for line in text)
+    if view == "full":
+        assert sum(line.endswith("same scale") for line in text) == 3
+        assert any(re.fullmatch(r"int8 \[2, 2\] scale of %\d+", line) for line in text)
 
 
 def test_a_reshape_that_changes_the_zero_point_shows_it():
     program = export(Fn(lambda m, x: rounded(rounded(x, 0.5).view(2, 2), 0.5, 3)), (torch.ones(4),))
-    assert "int8 [2, 2] s 0.5 zp 3" in drawn(program).text
-
-
-class Layer(nn.Module):
-    def __init__(self, scale=0.02, last=(-128, 127, torch.int8)):
-        super().__init__()
-        self.scale, self.last = scale, last
-
-    def forward(self, x):
-        y = rounded(rounded(x.sin(), self.scale).cos(), 0.01)
-        for step in (torch.tanh, torch.erf) * 7:
-            y = rounded(step(y), 0.01)
-        y = y + x
-        return rounded(y, 0.1, 0, self.last) if self.last else y
-
-
-def stack(layers):
-    return export(Fn(lambda m, x: m.layers(x), layers=nn.Sequential(*layers)), (torch.ones(64),))
-
-
-def open_blocks(text):
-    return [line.split()[0] for line in text if re.fullmatch(r"\S+ Layer", line)]
-
-
-@pytest.mark.parametrize("last", [None, (0, 65535, torch.int32)])
-def test_a_last_layer_that_differs_only_in_its_output_is_folded_with_the_rest(last):
-    text = drawn(stack([*(Layer() for _ in range(12)), Layer(last=last)])).text
-    assert open_blocks(text) == ["layers.0"]
-    assert "Layer × 12" in text
-    assert any(line.startswith("uint16 [64] s 0.1") for line in text) == bool(last)
-
-
-def test_the_block_with_the_worst_tensor_is_the_open_one():
-    program = stack(Layer(0.9 if n == 7 else 0.02) for n in range(16))
-    torch.manual_seed(0)
-    picture = drawn(program, inputs=(torch.randn(64),))
-    assert open_blocks(picture.text) == ["layers.7"]
-    assert {"Layer × 7", "Layer × 8"} <= set(picture.text)
-    assert not any(re.search(r"(%\d+) \1 ", line) for line in picture.text)
-
-
-def test_a_diff_opens_the_two_blocks_that_changed_most():
-    scales = {3: 0.03, 5: 0.2, 9: 0.08, 11: 0.025}
-    old, new = (stack(Layer(each.get(n, 0.02)) for n in range(13)) for each in ({}, scales))
-    text = svg_text(tgv.write_diff(tgv.diff(old, new), "diff.svg")["svg"])
-    assert open_blocks(text) == ["layers.5", "layers.9"]
+    assert "int8 [2, 2] s 0.5 zp 3" in drawn(program, view="full").text
+    assert "int8 s 0.5 zp 3" in drawn(program).text
 
 
 class Quantized(nn.Module):
@@ -209,36 +110,12 @@ def mixed():
     return export(Fn(lambda m, x: m.layers(x), layers=layers), (torch.ones(2, 4),))
 
 
-def test_a_mixed_model_gets_a_grid_and_one_open_block_for_all_widths():
+def test_widths_that_differ_show_in_the_bars_colours_and_in_words():
     picture = drawn(mixed())
-    start = picture.text.index("up")
-    assert picture.text[start : start + 17] == [
-        *("up", "down"),
-        *("0", "W8A8", "W8A8"),
-        *("1–5", "W4A8", "W4A8"),
-        *("6", "W4A8", "W8A8"),
-        *("7–10", "W4A8", "W4A8"),
-        *("11", "float", "W2A8"),
-    ]
-    folded = [texts[:4] for texts in picture.cards.values() if texts[0].startswith("Mlp")]
-    assert [[text for text in texts if re.fullmatch(r"W\d", text)] for texts in folded] == [
-        ["W4"],
-        ["W4", "W8"],
-        ["W4"],
-    ]
-
-
-@pytest.mark.parametrize(
-    ("widths", "titles"),
-    [
-        ([4, 4, 4, 8] * 3, ["Mlp × 2", "Mlp", "Mlp × 3", "Mlp", "Mlp × 3", "Mlp"]),
-        ([4, 8] * 7, ["Mlp × 13"]),
-    ],
-)
-def test_widths_that_recur_leave_one_block_open(widths, titles):
-    layers = nn.Sequential(*(Mlp(bits, bits) for bits in widths))
-    cards = drawn(export(Fn(lambda m, x: m.layers(x), layers=layers), (torch.ones(2, 4),))).cards
-    assert [texts[0] for texts in cards.values() if texts[0].startswith("Mlp")] == titles
+    assert {"W8A8 in layer 0", "float in layer 11"} <= set(picture.card("up"))
+    assert {"W8A8 in layers 0, 6", "W2A8 in layer 11"} <= set(picture.card("down"))
+    colours = [colour for _, colour in picture.bars_of("down")]
+    assert colours[0] == colours[6] and len({colours[0], colours[1], colours[11]}) == 3
 
 
 def test_the_grid_has_every_blocks_widths_and_worst_error():
@@ -257,7 +134,7 @@ def test_the_grid_has_every_blocks_widths_and_worst_error():
     assert line.replace("*", "").startswith(f"| 0 | W8A8 {sqnr:.1f} | W8A8 ")
 
 
-def test_a_model_of_one_width_has_no_grid_in_its_picture():
+def test_a_model_of_one_width_names_none():
     layers = nn.Sequential(*(Mlp(4, 4) for _ in range(3)))
     text = drawn(export(layers, (torch.ones(2, 4),))).text
     assert not any(re.search(r"\bW4", line) for line in text)
@@ -281,7 +158,8 @@ def test_a_quantized_constant_shows_its_real_value(stored, scale, zero_point, sh
 def test_a_table_that_is_only_sliced_shows_no_samples():
     model = Fn(lambda m, x: x * m.table[:2])
     model.register_buffer("table", torch.linspace(0, 1, 64))
-    text = drawn(export(model, (torch.ones(2),))).text
+    assert drawn(export(model, (torch.ones(2),))).card("mul")[1:] == ["reads", "table"]
+    text = drawn(export(model, (torch.ones(2),)), view="full").text
     assert "0…1" in text
     assert "samples" not in text
 
@@ -314,9 +192,10 @@ def dense_block(count):
 
 def test_a_dense_block_fits_and_names_the_edges_that_it_leaves_out():
     graph = tgv.read(dense_block(24))
-    picture = drawn(graph)
-    assert picture.width <= 1400
-    assert len(picture.titled("conv2d → relu")) == 24
+    assert drawn(graph).width <= 700
+    assert_every_form_is_sound(graph)
+    picture = drawn(graph, view="full")
+    assert sum(title.startswith("convs.") for title in picture.titles) == 24
     for number, name in enumerate(picture.titled("cat")[:10], 1):
         rows = dict(pairwise(picture.cards[name]))
         named = re.findall(r"%\d+", rows.get("also reads", ""))
@@ -324,7 +203,7 @@ def test_a_dense_block_fits_and_names_the_edges_that_it_leaves_out():
 
 
 def test_a_dense_block_of_150_layers_gets_a_picture():
-    assert drawn(dense_block(150)).width <= 1400
+    assert drawn(dense_block(150)).width <= 700
 
 
 def test_many_methods_fit():
@@ -332,7 +211,7 @@ def test_many_methods_fit():
         dict.fromkeys("abcdefg", export(Fn(lambda m, x: x.sin()), (torch.ones([1] * 12),)))
     )
     picture = drawn(manager)
-    assert picture.width <= 1400
+    assert picture.width <= 700
     assert len(picture.titled("sin")) == 7
 
 
@@ -385,7 +264,7 @@ def test_a_dim_order_is_shown_unless_it_is_contiguous():
     program = export(Fn(lambda m, xs: [each.sin() for each in xs]), (inputs,))
     text, book, _ = everywhere(program)
     assert [row["dim_order"] for row in book["Activations"][:2]] == ["[0, 2, 3, 1]", None]
-    assert "dim order [0, 2, 3, 1]" in text
+    assert "float32 [1, 3, 2, 2] dim order [0, 2, 3, 1]" in " ".join(text)
     assert "dim order [0, 1" not in str(tgv.read(program))
     assert "dim order [0, 2, 3, 1]" in str(tgv.read(program))
 

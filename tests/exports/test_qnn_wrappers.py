@@ -114,7 +114,7 @@ def test_the_program_gives_weights_and_modules_their_names(source):
         # The quantizer gives each channel's largest value the highest integer.
         largest = built("qnn_8a8w_ep").state_dict[weight.name].abs().amax((1, 2, 3))
         assert weight.encodings[0].scales * 127 == pytest.approx(largest.detach().numpy(), rel=1e-5)
-    assert any(line.endswith(" conv1") for line in svg_text("named.svg"))
+    assert {"conv1", "aten_convolution_default"} <= set(svg_text("named.svg"))
     Original("theirs", ".", wrappers)
     assert first_two_sheets("named.xlsx") == first_two_sheets("theirs.xlsx")
     assert not tgv.diff(committed.snapshot("qnn_8a8w_wrappers"), report.graph)
@@ -146,3 +146,27 @@ def test_an_unknown_qnn_tensor_version_is_refused():
     with pytest.raises(tgv.TorchGraphvizError, match="tensor version 1"):
         DrawGraph("old", ".", [Outdated(built("qnn_8a8w_wrappers")[0].GetOpWrapper())])
     assert not list(Path().iterdir())
+
+
+def test_the_cards_have_the_names_that_qnns_errors_use():
+    wrappers = built("qnn_8a8w_wrappers")
+    DrawGraph("mine", ".", wrappers)
+    text = svg_text("mine.svg")
+    ops = [wrapper.GetOpWrapper() for wrapper in wrappers]
+    assert text[0] == "mine"
+    assert {op.GetName() for op in ops if op.GetOpType() in ("Conv2d", "Relu")} <= set(text)
+
+
+def test_blocks_are_found_among_wrappers():
+    def run(m, x):
+        return m.down(m.up(x).tanh()) + x
+
+    def model():
+        blocks = (r.Fn(run, up=nn.Linear(4, 8), down=nn.Linear(8, 4)) for _ in range(6))
+        return r.Fn(lambda m, x: m.layers(x), layers=nn.Sequential(*blocks)).eval(), (
+            torch.randn(2, 4),
+        )
+
+    DrawGraph("deep", ".", r.qnn_wrappers(r.qnn_edge(model)))
+    text = svg_text("deep.svg")
+    assert {"6 like blocks", "aten_linear_default", "aten_linear_default_1"} <= set(text)

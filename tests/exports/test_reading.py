@@ -25,8 +25,9 @@ def round_trip(x, scale, zero_point=0):
     return qd.dequantize_per_tensor(q, scale, zero_point, *INT8)
 
 
-def drawn(function, *inputs, **parts):
-    report = tgv.draw_graph(export(Fn(function, **parts), inputs or (torch.ones(2, 4),)))
+def drawn(function, *inputs, view="auto", **parts):
+    program = export(Fn(function, **parts), inputs or (torch.ones(2, 4),))
+    report = tgv.draw_graph(program, view=view)
     return sheets(report.files["xlsx"]), svg_text(report.files["svg"])
 
 
@@ -59,7 +60,7 @@ def test_an_op_keeps_its_module_source_and_arguments():
     assert (graph.name, op.module, op.arguments["stride"]) == ("Model", "body.0", (2, 2))
     assert (op.source.file, op.source.code) == (
         "test_reading.py",
-        'return {"features": self.body(x)}',
+        'return {"…": self.body(x)}',
     )
     assert [output.name for output in graph.outputs] == ["features"]
 
@@ -142,7 +143,9 @@ def test_a_frozen_weight_outside_a_standard_layer_gets_its_own_name():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_constants_are_sampled_all_over(dtype):
     table = torch.outer(torch.arange(64.0), torch.linspace(0.1, 1, 64)).cos().to(dtype)
-    book, text = drawn(lambda m, x: x @ m.table, torch.ones(2, 64, dtype=dtype), table=table)
+    book, text = drawn(
+        lambda m, x: x @ m.table, torch.ones(2, 64, dtype=dtype), view="full", table=table
+    )
     row = row_named(book, "table")
     assert (np.float32(row["min"]), row["max"]) == (table.min().item(), 1)
     assert len(set(row["samples"].split(", "))) > 3

@@ -265,7 +265,7 @@ def test_the_documented_pass_draws_inside_qualcomms_pass_list():
     expected = reaching_dequantize(module, inputs)
     drawn = capture_program(module, inputs, **options).exported_program
     assert {each for _, each in workbook_parameters(sheets("out/qnn_000.xlsx"))} == expected
-    assert "convolution" in " ".join(svg_text("out/qnn_000.svg"))
+    assert "conv 3×3" in " ".join(svg_text("out/qnn_000.svg"))
     assert str(drawn.graph) == str(capture_program(module, inputs).exported_program.graph)
 
 

@@ -168,7 +168,7 @@ def test_a_recalibration_is_one_line_and_its_exceptions():
     (group,) = difference.groups
     assert group.text == "11 activations: scales moved, all but 1 within 1.2%"
     assert [(each.module, round(each.ratio)) for each in group.notable] == [("3", 3)]
-    assert " ".join(svg_text(tgv.write_diff(difference, "diff.svg")["svg"])).count(" was ") == 1
+    assert " ".join(svg_text(tgv.write_diff(difference, "diff.svg")["svg"])).count(" was ") == 11
 
 
 def test_a_scale_that_views_share_is_listed_once():

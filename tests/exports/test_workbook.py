@@ -103,7 +103,9 @@ def test_a_users_text_stays_text(name):
     report = tgv.draw_graph(program)
     cells = [c for row in openpyxl.load_workbook(report.files["xlsx"])["Ops"] for c in row]
     assert {cell.data_type for cell in cells if cell.value == name} == {"s"}
-    assert f"{name} Sequential" in svg_text(report.files["svg"])
+    assert name in svg_text(report.files["svg"])
+    full = tgv.draw_graph(program, "full.svg", view="full").files["svg"]
+    assert f"{name} Sequential" in svg_text(full)
 
 
 def test_control_characters_and_long_text_are_spelled_out_or_marked():

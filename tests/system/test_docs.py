@@ -100,10 +100,10 @@ def test_the_tutorial_goes_as_it_says():
 @pytest.mark.parametrize(
     ("script", "picture", "expected"),
     [
-        ("demo.py", "demo.svg", "conv2d → relu"),
-        ("resnet18.py", "resnet18.svg", "layer4.1 Residual"),
-        ("xnnpack_lowering.py", "edge_000.svg", "convolution → relu"),
-        ("qnn_wrappers.py", "qnn.svg", "FullyConnected"),
+        ("demo.py", "demo.svg", "stem"),
+        ("resnet18.py", "resnet18.svg", "Residual × 8"),
+        ("xnnpack_lowering.py", "edge_000.svg", "stem"),
+        ("qnn_wrappers.py", "qnn.svg", "aten_linear_default"),
     ],
 )
 def test_examples(script, picture, expected):

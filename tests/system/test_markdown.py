@@ -49,7 +49,7 @@ def assert_mermaid_accepts(*documents):
     assert done.returncode == 0, f"Run npm ci first.\n{done.stderr.decode()}"
     for chart, parsed in zip(charts, json.loads(done.stdout), strict=True):
         assert "error" not in parsed, (parsed, chart)
-        cards = re.findall(r"^(n\d+)\[", chart, re.MULTILINE)
+        cards = re.findall(r"^(n\d+)[\[(]", chart, re.MULTILINE)
         assert [node for node in parsed["nodes"] if not re.fullmatch(r"f\d+_\d+", node)] == cards
         assert parsed["edges"] == len(re.findall(r"^n\d+ -->.* n\d+$", chart, re.MULTILINE)) <= 500
         assert len(chart) < 50_000
@@ -114,29 +114,25 @@ def test_a_large_faulty_model_fits_a_comment_and_says_what_is_left_out():
         )
 
 
-def test_a_very_wide_model_is_cut_and_says_so():
+def test_a_very_wide_model_is_one_block():
     class Sum(nn.Module):
         def forward(self, parts):
             return [part.exp() for part in parts]
 
     document = markdown_of(torch.export.export(Sum(), ([torch.ones(1) for _ in range(150)],)))
     assert_mermaid_accepts(document)
-    assert re.search("left out|folded", document)
+    assert "150 like blocks" in document and "output × 150" in document
 
 
-def test_mermaid_accepts_an_edge_that_names_its_tensor():
-    class Tap(nn.Module):
-        def forward(self, x):
-            return x.exp(), x.sin().cos().tanh()
-
+def test_the_overview_has_the_pictures_block_and_its_bars():
     def run(m, x):
-        early, late = m.tap(x)
-        return early.abs(), m.layers(late)
+        for number, layer in enumerate(m.layers):
+            x = f.round_trip(layer(x), 5.0 if number == 17 else 0.01)
+        return x
 
     layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(30)))
-    graph = read(torch.export.export(Fn(run, tap=Tap(), layers=layers), (torch.ones(2),)))
-    document = markdown_of(graph)
-    assert f'-->|"#37;{graph.find_id("exp")[1:]}"|' in document
+    document = markdown_of(torch.export.export(Fn(run, layers=layers), (torch.ones(2),)))
+    assert f"{'▃' * 17}█{'▃' * 12}<br/>500× the median in layer 17" in document
     assert_mermaid_accepts(document)
 
 

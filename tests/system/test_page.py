@@ -35,21 +35,21 @@ def test_drilling_down_and_coming_back(tower_report, visit):
     page = visit(tower_report)
     crumb = page.locator("#crumbs [aria-current]")
     expect(page.locator("#headline")).to_have_text(tower_report.headline)
-    card(page, "Block × 5").click()
-    expect(crumb).to_have_text("Block × 5")
+    card(page, "Block × 6").click()
+    expect(crumb).to_have_text("Block × 6")
     page.locator(".frame a", has_text="blocks.3").click()
     expect(crumb).to_have_text("blocks.3")
     card(page, "down").click()
     expect(page.locator("#panel h2")).to_contain_text("linear")
     assert facts(page.locator("#panel"))["module"] == "blocks.3.down"
     page.go_back()
-    expect(crumb).to_have_text("Block × 5")
+    expect(crumb).to_have_text("Block × 6")
     page.go_forward()
     expect(page.locator(".card.selected")).to_contain_text("down")
     page.keyboard.press("u")
-    expect(crumb).to_have_text("Block × 5")
+    expect(crumb).to_have_text("Block × 6")
     page.locator("#crumbs a").first.click()
-    expect(card(page, "Block × 5")).to_be_visible()
+    expect(card(page, "Block × 6")).to_be_visible()
 
 
 def test_instances_share_a_layout_and_show_their_own_numbers(tower_report, visit):

@@ -20,8 +20,8 @@ def test_scales_are_those_that_reach_the_dequantize_ops(build, linears_only):
     layers = [name for name, m in model.named_modules() if type(m).__name__ in ("Conv2d", "Linear")]
     assert {name for name, each in found if len(each[0]) > 1} == {f"{n}.weight" for n in layers}
     width, height = svg_size(report.files["svg"])
-    assert width <= 1400
-    assert height <= 8000
+    assert width <= 700
+    assert height <= 1600
 
 
 def test_smollm2_with_int4_groups_and_dynamic_activations():
@@ -37,4 +37,4 @@ def test_smollm2_with_int4_groups_and_dynamic_activations():
         np.testing.assert_array_equal(encoding.zero_points, expected[name].zero_point.flatten())
     linears = [op for op in report.graph.ops if op.kind == "linear"]
     assert {op.operands[0].encoding.scheme for op in linears} == {"dynamic"}
-    assert "LlamaDecoderLayer × 29" in svg_text(report.files["svg"])
+    assert "LlamaDecoderLayer × 30" in svg_text(report.files["svg"])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchgraphviz.ir import Graph, Op, Operand, id_order
+from torchgraphviz.ir import Graph, Op, Operand, Tensor, id_order
 from torchgraphviz.ir.families import LAYERS, LAYOUT, NORMS, SOFTMAXES
 from torchgraphviz.ir.flow import upstream
 from torchgraphviz.ir.text import counted, listed, shortened
@@ -28,7 +28,10 @@ def earns_a_card(unit: Unit, graph: Graph) -> bool:
     """The rest are pills."""
     op = unit.ops[0]
     is_opaque = op.precision == "unknown" or op.role == "mismatch"
-    return unit.is_layer or is_opaque or unit.has_own_scale(graph)
+    operands = (operand for op in unit.ops for operand in op.operands)
+    constants = (graph.tensor[o.tensor] for o in operands if o.encoding)
+    has_weight = unit.is_layer or any(t.is_stored and t.role != "state" for t in constants)
+    return has_weight or is_opaque or unit.has_own_scale(graph)
 
 
 def brief_card(
@@ -107,9 +110,18 @@ def _side_rows(units: Sequence[Unit], graph: Graph) -> list[Row]:
         side = {id for op in unit.side_reads for id in op.results}
         read = ((op, operand) for op in unit.ops for operand in op.operands)
         if not unit.is_layer:
-            names += [_side_name(op, each, graph) for op, each in read if each.tensor in side]
+            for op, operand in read:
+                if operand.tensor in side or _is_table(op, graph.tensor[operand.tensor]):
+                    names.append(_side_name(op, operand, graph))
     text = listed(dict.fromkeys(filter(None, names)), 2)
     return [("reads", shortened(text, 36))] if text else []
+
+
+def _is_table(reader: Op, tensor: Tensor) -> bool:
+    """As opposed to a bias, a norm's numbers, or a constant that has a row for its scale."""
+    if not tensor.is_stored or tensor.role == "state" or tensor.encodings or reader.family in NORMS:
+        return False
+    return tensor.role != "parameter" or len(tensor.shape or ()) > 1
 
 
 def _side_name(reader: Op, operand: Operand, graph: Graph) -> str:
@@ -117,10 +129,10 @@ def _side_name(reader: Op, operand: Operand, graph: Graph) -> str:
         return operand.name
     *_, whole = upstream(operand, graph, LAYOUT)
     tensor, maker = graph.tensor[whole.tensor], graph.producer(whole.tensor)
-    if not (tensor.shape and tensor.module):
+    if not tensor.shape or (not reader.modules and graph.is_backend_form):
         return ""
     if not maker:
         return tensor.name.rpartition(".")[2]
-    if not f"{reader.module}.".startswith(f"{tensor.module}."):
+    if tensor.module and not f"{reader.module}.".startswith(f"{tensor.module}."):
         return tensor.module.rpartition(".")[2]
     return "a mask" if "mask" in called_function(maker) else ""

@@ -238,7 +238,7 @@ def with_backends(card: Card, ops: Sequence[Op], graph: Graph) -> Card:
     if backend and left:
         backend += f": {len(ops) - len(left)} of {len(ops)} ops"
     fallback = "not delegated" if costly or (left and not backend) else ""
-    if costly and len(ops) > 1:
+    if costly and backend:
         counts = Counter(op.title for op in costly).most_common()
         fallback += ": " + ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts)
     if reasons := _reasons_text(costly):

@@ -81,8 +81,9 @@ def layer_text(op: Op, graph: Graph, with_kind: bool = True) -> str:
         groups = op.arguments.get("groups")
         if kind in _PLAIN_CONVOLUTIONS:
             kind = "conv" if op.family == "convolution" else "transposed conv"
-        if is_depthwise(op, graph) and "depthwise" not in op.title.lower():
-            kind = f"depthwise {kind}".removesuffix(" conv").strip()
+        if is_depthwise(op, graph):
+            if "depthwise" not in op.title.lower():
+                kind = f"depthwise {kind}".removesuffix(" conv").strip()
         elif isinstance(groups, int) and groups > 1:
             parts.append(f"{groups} groups")
         if (strides := _strides(op)) and set(strides) != {1}:

@@ -1,6 +1,7 @@
 """A result as remarks on the cards: what changed, the measured error, or the blame."""
 
 from torchgraphviz.ir import Graph
+from torchgraphviz.ir.text import dtype_text
 from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.difference import Change, Difference
 from torchgraphviz.results.measurement import Measurement, TensorError, decibels_text
@@ -33,6 +34,8 @@ def _text(change: Change) -> str:
     if change.kind == "op" or change.aspect not in ("scale", "encoding"):
         return f"{change.aspect}: {change.old} → {change.new}"
     name = change.name.removeprefix(f"{change.module}.")
+    if change.encodings[0] is None and change.encodings[1] is not None:
+        return f"{name} is now quantized to {dtype_text(change.encodings[1])}"
     return f"{name} {change.size_text}{', ' if change.size_text else ''}was {change.old}"
 
 

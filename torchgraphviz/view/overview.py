@@ -7,9 +7,10 @@ gives up its room before any layer does.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import groupby
 from math import ceil
+from operator import or_
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
@@ -77,7 +78,7 @@ class Overview:
         for keeps_modules in (True, False):
             close = partial(closed_between_layers, keeps_modules=keeps_modules)
             yield self._form(units, self._closed(sections, close))
-        yield self._layers_alone(self._form(units, sections, shows_inputs=True))
+        yield _layers_alone(self._form(units, sections, shows_inputs=True), units)
         for most in _PLACES_IN_A_CLOSED_CARD:
             yield self._form(units, self._closed(sections, partial(closed_to, most=most)))
         yield from map(self._flat_form, _CARDS_OF_A_FLAT_METHOD)
@@ -157,31 +158,51 @@ class Overview:
         texts = [f"{mark.id} {mark.text}" for mark in marks if mark.tone in CHANGES]
         return (f"On no card: {listed(texts, 2)}",) if texts else ()
 
-    def _layers_alone(self, form: Form) -> Form:
-        """Without the cards between the layers, unless marked, and without skip connections."""
-        layers = {unit.ops[0].id for unit in self._units if unit.is_layer}
-        sources, readers = defaultdict(list), defaultdict(list)
-        for source, target in form.links:
-            sources[target].append(source)
-            readers[source].append(target)
-        kept: dict[str, Card] = {}
-        nearest: dict[str, list[str]] = {}
-        """By a card's key, the kept cards that it comes straight after."""
-        ancestors: dict[str, set[str]] = {}
-        links = []
-        for card in form.cards:
-            before = {k: k for s in sources[card.key] for k in ([s] if s in kept else nearest[s])}
-            indirect = set().union(*(ancestors[key] for key in before))
-            nearest[card.key] = [key for key in before if key not in indirect]
-            ancestors[card.key] = indirect | set(before)
-            is_marked = any(mark.tone != "info" for mark in card.marks)
-            is_marked |= (card.heat or 0) >= _NOTABLE_HEAT
-            is_between = card.kind in ("quantized", "float", "mixed", "integer")
-            if is_marked or not (is_between and before and layers.isdisjoint(card.ids)):
-                kept[card.key] = card
-                links += [(key, card.key) for key in nearest[card.key]]
-        legend = (*form.legend, "only layers are drawn")
-        return replace(form, cards=list(kept.values()), links=links, legend=legend)
+
+def _layers_alone(form: Form, units: Sequence[Unit]) -> Form:
+    """Without the cards between the layers, unless marked, and without skip connections."""
+    layers = {unit.ops[0].id for unit in units if unit.is_layer}
+    leads_to = _reachability(units)
+    sources = defaultdict(list)
+    for source, target in form.links:
+        sources[target].append(source)
+    kept: dict[str, Card] = {}
+    nearest: dict[str, list[str]] = {}
+    """By a card's key, the kept cards that it comes straight after."""
+    ancestors: dict[str, set[str]] = {}
+    links = []
+    for card in form.cards:
+        offered = (key for s in sources[card.key] for key in ([s] if s in kept else nearest[s]))
+        # A path through a stack's cards may start in one block and end in another.
+        before = [key for key in dict.fromkeys(offered) if leads_to(kept[key], card)]
+        indirect = set().union(*(ancestors[key] for key in before))
+        nearest[card.key] = [key for key in before if key not in indirect]
+        ancestors[card.key] = indirect | set(before)
+        is_marked = any(mark.tone != "info" for mark in card.marks)
+        is_marked |= (card.heat or 0) >= _NOTABLE_HEAT
+        is_between = card.kind in ("quantized", "float", "mixed", "integer")
+        if is_marked or not (is_between and layers.isdisjoint(card.ids)):
+            kept[card.key] = card
+            links += [(key, card.key) for key in nearest[card.key]]
+    legend = (*form.legend, "only layers are drawn")
+    return replace(form, cards=list(kept.values()), links=links, legend=legend)
+
+
+def _reachability(units: Sequence[Unit]) -> Callable[[Card, Card], bool]:
+    """Tells whether some op of one card feeds some op of another. Sets of units are bits."""
+    own = {unit: 1 << number for number, unit in enumerate(units)}
+    upstream: dict[Unit, int] = {}
+    for unit in units:
+        upstream[unit] = reduce(or_, (upstream[each] | own[each] for each in unit.sources), 0)
+    by_id = {unit.ids[0]: unit for unit in units if unit.ids}
+
+    def leads_to(source: Card, target: Card) -> bool:
+        made = reduce(or_, (own[by_id[id]] for id in source.ids if id in by_id), 0)
+        needed = [upstream[by_id[id]] for id in target.ids if id in by_id]
+        # A heading or an output has no ops, and is taken at its edge's word.
+        return not (made and needed) or any(made & bits for bits in needed)
+
+    return leads_to
 
 
 def _with_warnings_once(cards: Sequence[Card]) -> list[Card]:

@@ -81,10 +81,7 @@ def _alike_ports(
                 neighbours[unit].add(homes[source])
     alike: dict[Hashable, list[Unit]] = defaultdict(list)
     for port in (unit for unit in units if not unit.ops):
-        if port.exit or (port.tensor and port.tensor.role == "activation"):
-            alike[port].append(port)
-            continue
-        role = port.tensor.role if port.tensor else port.output and f"new {port.output.role}"
+        role = _role(port)
         # A cache may have several tensors, each with its own ops. Apart, they would fill the picture.
         place = None if _is_state(port) else frozenset(neighbours[port])
         alike[graph.scope[port.scope].method, role, place].append(port)
@@ -92,6 +89,12 @@ def _alike_ports(
         # The outputs keep their own order, whichever is computed first.
         ports.sort(key=lambda port: (len(port.key), port.key))
         yield ports, {key for port in ports for key in neighbours[port]}
+
+
+def _role(port: Unit) -> str:
+    if port.tensor:
+        return port.tensor.role
+    return f"new {port.output.role}" if port.output else "exit"
 
 
 def _is_state(port: Unit) -> bool:
@@ -111,10 +114,8 @@ def _name(port: Unit) -> str:
 
 def _port_card(ports: Sequence[Unit], graph: Graph) -> Card:
     first = ports[0]
-    if first.exit:
-        return exit_card(*first.exit)
-    if first.tensor and first.tensor.role == "activation":
-        return entry_card(first.tensor.id, graph)
+    if _role(first) in ("activation", "exit"):
+        return _stand_in(ports, graph)
     if first.tensor:
         role = first.tensor.role
         card = Card(first.key, "port" if role == "input" else "state", role, "", ())
@@ -133,7 +134,21 @@ def _port_card(ports: Sequence[Unit], graph: Graph) -> Card:
     shapes = [(name, f"{text} × {n}" if n > 1 else text) for (name, text), n in counts.items()]
     if len(shapes) > _MOST_SHAPES:
         shapes[_MOST_SHAPES - 1 :] = [("", f"and {len(shapes) - _MOST_SHAPES + 1} more kinds")]
-    return replace(card, title=f"{card.title} × {len(ports)}", rows=capped([*shapes, *rows]))
+    return replace(
+        card, title=f"{card.title} × {len(ports)}", subtitle="", rows=capped([*shapes, *rows])
+    )
+
+
+def _stand_in(ports: Sequence[Unit], graph: Graph) -> Card:
+    """For what lies beyond the part that is drawn. Of several, it describes the first."""
+    first = ports[0]
+    card = exit_card(*first.exit) if first.exit else entry_card(first.key, graph)
+    if len(ports) == 1:
+        return card
+    title = f"to {first.exit[1][0].title}" if first.exit else card.title
+    return replace(
+        card, title=f"{title} × {len(ports)}", subtitle=f"the first: {card.subtitle}".strip()
+    )
 
 
 def _kind_of_name(port: Unit, role: str) -> str:

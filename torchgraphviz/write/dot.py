@@ -34,6 +34,7 @@ _FRAME_STYLES: dict[FrameKind, dict[str, str]] = {
     "subgraph": {"style": "rounded,dashed", "color": MUTED, "fontcolor": MUTED},
     "part": {"style": "dotted", "color": "#afb8c1", "fontcolor": MUTED},
 }
+_SCALE_BARS = "out scale (else largest W) of each block or layer, log"
 _SPINE_WEIGHT = "1000"
 """Graphviz keeps a frame narrow with a weight of 128, which must not bend the spine."""
 
@@ -115,7 +116,7 @@ def _legend(picture: Picture, heading: Heading) -> Iterator[str]:
     if any("  s " in text for card in cards for _, text in card.rows):
         yield "real = s × (q − zp)"
     if any(card.bars for card in cards):
-        yield f"bars: {heading.figure or 'largest scale of each block or layer, log'}"
+        yield f"bars: {heading.figure or _SCALE_BARS}"
     elif any(card.heat is not None for card in cards):
         yield f"shading: {heading.figure}"
     yield from picture.legend

@@ -1,0 +1,55 @@
+"""transformers' architectures each get a picture that fits a PR. benchmarks/pictures.py lowers all."""
+
+import re
+from pathlib import Path
+
+import architectures
+import models
+import pytest
+from drawings import assert_every_form_is_sound, assert_fits
+
+import torchgraphviz as tgv
+
+# The blocks of each stack, as the configs state them.
+LOWERED = {
+    "albert": [4],
+    "bart": [3, 3],
+    "convnext": [9],
+    "qwen3": [4],
+    "resnet": [9],
+    "t5": [3, 3],
+}
+
+
+def lowered(program):
+    Path("model.pte").write_bytes(models.lower_to_xnnpack(program).to_executorch().buffer)
+    return tgv.read("model.pte")
+
+
+def stacks(picture):
+    found = (re.fullmatch(r"(\d+) like blocks|[A-Z]\w+ × (\d+)", line) for line in picture.text)
+    return [int(each[1] or each[2]) for each in found if each]
+
+
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+def test_an_architecture(name):
+    program = architectures.quantized(*architectures.built(name))
+    graphs = [tgv.read(program), *([lowered(program)] if name in LOWERED else [])]
+    for graph in graphs:
+        picture = assert_fits(graph, tallest=2600)
+        assert_every_form_is_sound(graph, seed=name)
+        assert not {"dropout", "to", "alias", "view", "arange", "ops"} & set(picture.titles)
+        if name in LOWERED:
+            assert stacks(picture) == LOWERED[name]
+            assert not any(re.match(r"\d+ layers ", line) for line in picture.text)
+        if name in ("qwen3", "t5", "whisper") and graph.stage == "program":
+            ends = {title.rpartition(".")[2].removesuffix("_proj") for title in picture.titles}
+            assert {"q", "k", "v"} <= ends
+
+
+def test_whisper_with_two_methods():
+    graph = lowered(architectures.whisper_methods())
+    picture = assert_fits(graph, tallest=2600)
+    assert {"encode", "decode"} <= set(picture.text)
+    assert stacks(picture) == [3, 3]
+    assert_every_form_is_sound(graph)
