@@ -1,4 +1,4 @@
-"""The default picture: one block for all, with the quantizer's own numbers on its cards and bars."""
+"""The default picture: one block for all, with the quantizer's numbers on its cards and bars."""
 
 import json
 import math

@@ -205,7 +205,7 @@ def built(name):
 
 
 def quantized(model, inputs):
-    """Static int8 with XNNPACK's quantizer: all of a CNN or hybrid, and any other model's linears."""
+    """Static int8 for XNNPACK: all of a CNN or hybrid, and any other model's linears."""
     import models
 
     is_cnn = sum(isinstance(module, nn.Conv2d) for module in model.modules()) > 1

@@ -1,4 +1,4 @@
-"""Reads a picture back from its files, and says what must hold for every form of the default one."""
+"""Reads a picture back from its files, and says what holds for every form of the default one."""
 
 import html
 import random

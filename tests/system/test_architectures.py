@@ -1,4 +1,7 @@
-"""transformers' architectures each get a picture that fits a PR. benchmarks/pictures.py lowers all."""
+"""transformers' architectures each get a picture that fits a PR.
+
+Lowering is slow, so only a few are lowered here. benchmarks/pictures.py lowers them all.
+"""
 
 import re
 from pathlib import Path

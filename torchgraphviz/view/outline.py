@@ -144,13 +144,16 @@ class Outline:
                 main.add(op.id)
         # Integers that become a layer's input or an output are values too, such as an image's.
         pending = [id for end in self._ends for id in end.reads]
+        # An op that is kept although nothing reads it has no other card to join.
+        read = {id for op in self._ops for id in self._reads[op.id]}
+        pending += [op.id for op in self._ops if op.id not in read]
         for op in self._ops:
             if op.id in self._layers and op.family not in ("embedding", "gather"):
-                pending += [read for read in self._reads[op.id] if read in varying]
+                pending += filter(varying.__contains__, self._reads[op.id])
         while pending:
             if (id := pending.pop()) in self._chosen and id not in main:
                 main.add(id)
-                pending += [read for read in self._reads[id] if read in varying]
+                pending += filter(varying.__contains__, self._reads[id])
         return main
 
     def _units(self, main: set[str], is_merged: bool) -> list[Unit]:

@@ -82,7 +82,7 @@ def _alike_ports(
     alike: dict[Hashable, list[Unit]] = defaultdict(list)
     for port in (unit for unit in units if not unit.ops):
         role = _role(port)
-        # A cache may have several tensors, each with its own ops. Apart, they would fill the picture.
+        # Each tensor of a cache has its own ops, and apart they would fill the picture.
         place = None if _is_state(port) else frozenset(neighbours[port])
         alike[graph.scope[port.scope].method, role, place].append(port)
     for ports in alike.values():
