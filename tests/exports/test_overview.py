@@ -440,3 +440,86 @@ def test_a_quantized_mask_is_no_layer_of_the_grid():
     source = quantized(model, (torch.randn(4, 4),), qnn_quantizer())
     rows = sheets(tgv.draw_graph(source, "graph.xlsx").files["xlsx"])["Blocks"]
     assert [row["q"] for row in rows] == ["W8A8", "W8A8"] and "attention" not in rows[0]
+
+
+def test_a_transformers_encoder_stays_out_of_its_decoders_first_block():
+    torch.manual_seed(0)
+    model = nn.Transformer(8, 2, 3, 3, 16, dropout=0, batch_first=True).eval()
+    source = export(model, (torch.ones(1, 4, 8), torch.ones(1, 3, 8)))
+    text = drawn(source).text
+    assert {"encoder.layers.0 … 2", "decoder.layers.0 … 2"} <= set(text)
+    assert not any(" of 3" in line for line in text)
+    assert drawn(saved(to_edge(source))).text.count("3 like blocks") == 2
+
+
+def test_lists_that_run_in_turns_have_one_card_each():
+    def run(m, x):
+        for number, (layer, norm) in enumerate(zip(m.layers, m.norms, strict=True)):
+            x = rounded(norm(layer(x)), 0.1 + number / 100)
+        return x
+
+    lists = {"layers": [Block() for _ in range(6)], "norms": [nn.LayerNorm(4) for _ in range(6)]}
+    lists = {name: nn.ModuleList(modules) for name, modules in lists.items()}
+    picture = drawn(program(run, (torch.ones(2, 4),), **lists))
+    assert sum(line.startswith("before 5 of 6") for line in picture.text) == 1
+
+
+def test_heads_side_by_side_keep_their_numbers():
+    heads = nn.ModuleList(Block(0.0 if n in (1, 2, 3, 6) else 0.02) for n in range(8))
+    picture = drawn(program(lambda m, x: [h(x) for h in m.heads], (torch.ones(2, 4),), heads=heads))
+    assert "heads.0 … 7" in picture.titles
+    assert [n for n, (_, colour) in enumerate(picture.bars_of("up")) if colour == RED] == [
+        1,
+        2,
+        3,
+        6,
+    ]
+    assert "; also blocks 2, 3, 6" in " ".join(picture.card("up"))
+
+
+def test_an_activation_that_only_some_blocks_have_is_named():
+    def block(activation):
+        layers = {"up": nn.Linear(4, 8), "down": nn.Linear(8, 4)}
+        return Net(lambda m, x: m.down(activation(m.up(x))) + x, **layers)
+
+    blocks = (block(torch.sin if n in (0, 4) else torch.relu) for n in range(6))
+    picture = drawn(export(nn.Sequential(*blocks), (torch.ones(4),)))
+    assert "+ relu in blocks 1–3, 5" in picture.card("up") and "in 2 of 6" in picture.card("sin")
+
+
+def test_a_block_that_reads_an_earlier_one_says_so():
+    def block():
+        layers = {"up": nn.Linear(4, 8), "down": nn.Linear(8, 4)}
+        return Net(lambda m, x, skip: m.down(m.up(x)) * skip, **layers)
+
+    def run(m, x):
+        results = [x, x]
+        for layer in m.layers:
+            results.append(layer(results[-1], results[-2]))
+        return results[-1]
+
+    source = program(run, (torch.ones(4),), layers=nn.ModuleList(block() for _ in range(6)))
+    assert "also reads earlier blocks" in drawn(source).card("mul")
+
+
+def test_a_long_chain_of_writes_in_place():
+    graph = torch.fx.Graph()
+    value = graph.call_function(torch.ops.aten.sin.default, (graph.placeholder("x"),))
+    for _ in range(1500):
+        value = graph.call_function(torch.ops.aten.add_.Tensor, (value, 1))
+    graph.output(value)
+    assert "(1501 ops)" in drawn(torch.fx.GraphModule(nn.Module(), graph)).titles[1]
+
+
+def test_a_transposed_convolution_on_portable_kernels_says_that_it_is_one():
+    source = export(nn.ConvTranspose2d(8, 4, 2, 2), (torch.ones(1, 8, 4, 4),))
+    assert drawn(saved(to_edge(source))).card("convolution")[1].startswith("transposed 2×2, 8 → 4")
+
+
+def test_a_removed_branch_with_no_neighbour_is_named_under_the_legend():
+    x = torch.ones(2)
+    old, new = (
+        program(lambda m, x, y: (x.sin(), y.exp()), (x, x + 1)),
+        program(lambda m, x: (x.sin(),), (x,)),
+    )
+    assert re.search(r"On no card: .*removed: exp", " ".join(drawn_diff(old, new).text))

@@ -44,6 +44,7 @@ def everything_written(program):
         ('return x * len("""SECRET " SECRET " """)', "…"),
         ('return len("""one\nSECRET""") + x.sin()', "…"),
         ('return len("one\\\nSECRET") + x.sin()', "…"),
+        ('return len("a\\\nSECRET") + x.sin() + len("SECRET\\\n")', "…"),
     ],
 )
 def test_no_output_has_them(statement, kept):

@@ -62,7 +62,9 @@ def bare_code(line: str) -> str:
 
     Where a string spans lines, any part of this line may lie inside it, so nothing is kept.
     """
-    if any(found["unclosed"] for found in _COMMENT_OR_STRING.finditer(line)):
+    strings = [found for found in _COMMENT_OR_STRING.finditer(line) if not found["comment"]]
+    goes_on = bool(strings) and line.rstrip().endswith("\\")
+    if goes_on or any(found["unclosed"] for found in strings):
         return "…"
     return _COMMENT_OR_STRING.sub(
         lambda found: "" if found["comment"] else f'{found["prefix"] or ""}"…"', line

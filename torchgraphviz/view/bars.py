@@ -1,10 +1,11 @@
 """How a card speaks for all its blocks: a bar for each, and words for those that stand out."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from statistics import median
 from typing import TypeGuard
 
@@ -12,6 +13,7 @@ from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import dtype_text, listed
 from torchgraphviz.view.layers import largest_scale, widths_text
 from torchgraphviz.view.picture import CHANGES, Bar, Mark, Tint, pressing_first
+from torchgraphviz.view.rows import fused_clamp_rows
 from torchgraphviz.view.units import Unit
 
 UNUSUAL = 10
@@ -134,6 +136,24 @@ class Series:
             name = self.members[self.ratios.index(ratio)].name
             yield "unusual", f"{ratio:,.0f}× the median in {name}"
 
+    def other_ops(self, shown: int) -> Iterator[tuple[Tint, str]]:
+        """Which blocks have an op more or less than the one shown, such as an activation."""
+        titles = {
+            number: _further_ops(member.units)
+            for number, member in enumerate(self.members)
+            if member.units
+        }
+        differing = defaultdict(list)
+        for number, own in titles.items():
+            more = [title for title in own if title not in titles[shown]]
+            fewer = [title for title in titles[shown] if title not in own]
+            if more or fewer:
+                differing[f"+ {listed(more, 2)}" if more else f"no {listed(fewer, 2)}"].append(
+                    number
+                )
+        for text, numbers in islice(differing.items(), 2):
+            yield "float", f"{text} in {self.named(numbers)}"
+
     def remarks(self, shown: int | None) -> Iterator[Mark]:
         """One mark of each tone, which names the other members that have such a mark."""
         by_tone: dict[str, dict[int, list[Mark]]] = defaultdict(lambda: defaultdict(list))
@@ -168,16 +188,26 @@ class Series:
     def named(self, numbers: Sequence[int]) -> str:
         """Such as `layers 0, 3–7`."""
         names = [self.members[number].name for number in numbers]
-        noun, space, _ = names[0].partition(" ")
+        noun = names[0].partition(" ")[0]
         if len(names) == 1:
             return names[0]
-        if not space:
+        if not all(re.fullmatch(r"(layer|block) \d+", name) for name in names):
             return listed(names, 2) + (f" ({len(names)})" if len(names) > 2 else "")
         spans = []
-        for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-            run = [self.members[number].name.removeprefix(f"{noun} ") for _, number in pairs]
+        labels = sorted(int(name.removeprefix(f"{noun} ")) for name in names)
+        for _, pairs in groupby(enumerate(labels), lambda pair: pair[1] - pair[0]):
+            run = [str(label) for _, label in pairs]
             spans += [f"{run[0]}–{run[-1]}"] if len(run) > 2 else run
         return f"{noun}s {listed(spans, 6)}"
+
+
+def _further_ops(units: Sequence[Unit]) -> list[str]:
+    """The titles of all but the layers, with the clamp that a kernel may have built in."""
+    titles = []
+    for unit in units:
+        titles += [op.title for op in (unit.ops[1:] if unit.is_layer else unit.ops)]
+        titles += [label for op in unit.ops for label, _ in fused_clamp_rows(op)]
+    return list(dict.fromkeys(titles))
 
 
 def _is_usable(scale: float | None) -> TypeGuard[float]:

@@ -4,6 +4,8 @@ A stack is always an unbroken stretch of the units, which come each after those 
 nothing leaves a stack and comes back to it, and its blocks can be drawn as one.
 """
 
+import re
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -40,15 +42,21 @@ def find_stacks(units: Sequence[Unit], graph: Graph) -> list[Stack]:
             found = repeats_in(loose, [signature(unit, graph) for unit in loose], graph)
             for cuts in found:
                 stack = _blocks([loose[a:b] for a, b in pairwise(cuts)])
+                follows = [_reads(*pair) for pair in pairwise(stack)]
                 # The like paths of a query, a key and a value lie side by side, and are no blocks.
-                if len(stack) >= _FEWEST_SIDE_BY_SIDE or is_in_series(stack):
+                if all(follows) or (not any(follows) and len(stack) >= _FEWEST_SIDE_BY_SIDE):
                     stacks.append(stack)
     return stacks
 
 
 def is_in_series(stack: Stack) -> bool:
-    """Whether the second block reads the first, as opposed to standing beside it."""
-    return any(source in stack[0].units for unit in stack[1].units for source in unit.sources)
+    """As opposed to side by side, as a model's heads are."""
+    return any(_reads(*pair) for pair in pairwise(stack))
+
+
+def _reads(earlier: Block, later: Block) -> bool:
+    made = set(earlier.units)
+    return any(source in made for unit in later.units for source in unit.sources)
 
 
 def signature(unit: Unit, graph: Graph) -> tuple[Hashable, Hashable]:
@@ -75,24 +83,35 @@ def _named_stacks(units: Sequence[Unit]) -> Iterator[Stack]:
     def block_of(unit: Unit) -> str:
         return next(filter(patterns.__contains__, enclosing_paths(unit.path)), "")
 
-    stack: Stack = []
+    sizes = Counter(map(block_of, units))
+    stacks: list[Stack] = [[]]
     between: list[Unit] = []
     for path, grouped in groupby(units, block_of):
-        members = list(grouped)
+        members, stack = list(grouped), stacks[-1]
         if not path:
             between = members
             continue
         is_alike = bool(stack) and patterns[stack[-1].path] == patterns[path]
-        known = next((block for block in stack if block.path == path), None)
-        if known and known is stack[-1]:
-            known.units.extend(between + members)
-        elif is_alike and not known and len(between) <= 2 * len(members):
+        if stack and stack[-1].path == path:
+            stack[-1].units.extend(between + members)
+        elif is_alike and len(between) <= 2 * len(members):
             stack.append(Block(path, between + members))
         else:
-            yield from [stack] if len(stack) > 1 else []
-            stack = [Block(path, members)]
+            stacks.append([Block(path, members)])
         between = []
-    yield from [stack] if len(stack) > 1 else []
+
+    def is_whole(block: Block) -> bool:
+        return sum(block_of(unit) == block.path for unit in block.units) == sizes[block.path]
+
+    for stack in stacks:
+        # A block that has units elsewhere would seem to lack them.
+        for whole, run in groupby(stack, is_whole):
+            if whole and len(blocks := list(run)) > 1:
+                yield blocks if is_in_series(blocks) else sorted(blocks, key=_by_number)
+
+
+def _by_number(block: Block) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", block.path)]
 
 
 def _blocks(runs: Sequence[list[Unit]]) -> Stack:

@@ -41,7 +41,7 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
             ids=(tensor.id,),
         )
     ops = unit.ops
-    is_named = unit.path != inside and (not is_raw or ops[0].role == "compute")
+    is_named = unit.path != inside and ops[0].role == "compute"
     title, what = head_of(ops, relative_path(unit.path, inside) if is_named else "", graph)
     ids = " ".join(unit.ids) if len(ops) <= 3 else f"{ops[0].id}…{ops[-1].id}"
     results: list[Row] = []
@@ -112,11 +112,13 @@ def group_card(group: Group, graph: Graph, inside: str, leaving: Sequence[str]) 
         *words.range_rows("activations", inner),
         *results,
     ]
+    what = shortened(group.title, _LONGEST_TITLE)
+    place = shortened(relative_path(group.place, inside), 40)
     return Card(
         group.key,
         kind=kind_of(ops) if ops else "port",
-        title=shortened(group.title, _LONGEST_TITLE),
-        subtitle=shortened(relative_path(group.place, inside), 40),
+        title=place if group.kind == "module" else what,
+        subtitle=what if group.kind == "module" else place,
         rows=capped(rows),
         ids=tuple(id for unit in group.units for id in unit.ids),
         is_folded=True,

@@ -48,6 +48,8 @@ def weight_of(op: Op, graph: Graph) -> Operand | None:
 
 def layer_path(weight: Tensor, op: Op) -> str:
     """The weight's own name tells apart the layers that one module runs, as in attention."""
+    if op.family == "recurrent":
+        return op.module
     name = weight.name.removesuffix(" (computed)")
     return name.removesuffix(".weight") if name.startswith(f"{op.module}.") else op.module
 
@@ -79,8 +81,9 @@ def layer_text(op: Op, graph: Graph, with_kind: bool = True) -> str:
         parts.append(" → ".join(f"{size:,}" if isinstance(size, int) else size for size in sizes))
     if op.family in CONVOLUTIONS:
         groups = op.arguments.get("groups")
-        if kind in _PLAIN_CONVOLUTIONS:
-            kind = "conv" if op.family == "convolution" else "transposed conv"
+        kind = "conv" if kind in _PLAIN_CONVOLUTIONS else kind
+        if op.family == "transposed_convolution" and "transpose" not in op.title.lower():
+            kind = f"transposed {kind}".strip()
         if is_depthwise(op, graph):
             if "depthwise" not in op.title.lower():
                 kind = f"depthwise {kind}".removesuffix(" conv").strip()

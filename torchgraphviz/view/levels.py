@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from torchgraphviz.ir import Graph
+from torchgraphviz.ir.families import FILLS
 from torchgraphviz.view.blocks import find_stacks
 from torchgraphviz.view.compose import Composer, with_references
 from torchgraphviz.view.outline import Outline
@@ -66,13 +67,20 @@ def _stacks_of(graph: Graph) -> dict[str, tuple[int, int]]:
     units = [unit for unit in Outline(graph).merged() if unit.ops]
     methods = groupby(units, lambda unit: graph.scope[unit.scope].method)
     stacks = [stack for _, own in methods for stack in find_stacks(list(own), graph)]
-    return {
+    blocks = {
         op.id: (stack_number, block_number)
         for stack_number, stack in enumerate(stacks)
         for block_number, block in enumerate(stack)
         for unit in block.units
         for op in (*unit.ops, *unit.views)
     }
+    # An op such as `zeros_like` has no unit there, and belongs with the op that it takes after.
+    for op in graph.ops:
+        if op.family in FILLS and op.operands:
+            maker = graph.tensor[op.operands[0].tensor].op_id
+            if maker in blocks:
+                blocks[op.id] = blocks[maker]
+    return blocks
 
 
 def _fold_repeats(group: Group, stacks: Mapping[str, tuple[int, int]]) -> None:

@@ -17,16 +17,18 @@ _NOTABLE_TIME = 0.02
 
 def diff_marks(difference: Difference) -> list[Mark]:
     changes = (*difference.added, *difference.removed, *difference.changed)
-    return [*finding_marks(difference.new_findings), *filter(None, map(_change_mark, changes))]
+    return [*finding_marks(difference.new_findings), *map(_change_mark, changes)]
 
 
-def _change_mark(change: Change) -> Mark | None:
+def _change_mark(change: Change) -> Mark:
     if change.aspect == "added":
         return Mark(change.new_id, "added", f"added: {change.name}", 1.0)
     if change.aspect != "removed":
         return Mark(change.new_id, "changed", _text(change), _weight(change))
-    text = f"removed next to this: {change.name} {change.module}"
-    return Mark(change.near_id, "removed", text, 1.0) if change.near_id else None
+    where = " next to this" if change.near_id else ""
+    return Mark(
+        change.near_id, "removed", f"removed{where}: {change.name} {change.module}".strip(), 1.0
+    )
 
 
 def _text(change: Change) -> str:

@@ -7,21 +7,19 @@ position table, joins the first unit that reads it. What nothing reads is left o
 Ops join only where all of them feed one result, so the units never form a circle.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from torchgraphviz.ir import Graph, Op, Operand, Output, Tensor, id_order, is_float
 from torchgraphviz.ir.families import ACTIVATIONS, FILLS, NORMS
-from torchgraphviz.ir.flow import upstream, writes_in_place
+from torchgraphviz.ir.flow import writes_in_place
 from torchgraphviz.view.layers import layer_path, weight_of
+from torchgraphviz.view.ordering import depth_first, in_flow_order, unit_readers
 from torchgraphviz.view.units import Unit, called_function, module_calls
 
-_Node = TypeVar("_Node", bound=Hashable)
 _VIEWS = ("reshape", "transpose", "slice", "select", "split", "getitem", "expand")
 _OPAQUE = ("unknown", "delegate", "control", "carry")
-_WIDELY_READ = 4
 
 
 class Outline:
@@ -41,13 +39,15 @@ class Outline:
         """By an op's id, the ids of the ops and ports that it reads."""
         self._last_writes: dict[str, str] = {}
         """By a tensor's id, the op that last wrote to it in place."""
+        self._memories: dict[str, str] = {}
+        """By a tensor's id, that of the tensor which it is a view of."""
         self._trace_reads()
         self._ends = list(self._leaving())
         wanted = [id for end in self._ends for id in end.reads]
         wanted += [id for id, op in self._chosen.items() if id in kept or self._always_shows(op)]
         # Graph order is not enough, since a branch comes before the ops inside it.
-        live = sorted(set(_depth_first(wanted, self._reads_of)), key=id_order)
-        ordered = _depth_first(live, self._reads_of)
+        live = sorted(set(depth_first(wanted, self._reads_of)), key=id_order)
+        ordered = depth_first(live, self._reads_of)
         self._ops = [self._chosen[id] for id in ordered if id in self._chosen]
 
     def every_op(self) -> list[Unit]:
@@ -70,7 +70,7 @@ class Outline:
             return operand.mismatch
         maker = self._graph.tensor[operand.tensor].op_id
         # What was written in place after the tensor was made comes from the op that wrote it.
-        writer = self._last_writes.get(self._memory(operand)) if self._last_writes else None
+        writer = self._last_writes.get(self._memory(operand))
         if writer and id_order(writer) > id_order(maker):
             return writer
         return maker if maker in self._chosen else operand.tensor
@@ -81,18 +81,16 @@ class Outline:
             operands = op.operands[:1] if op.role == "layout" else op.operands
             reads = [] if op.family in FILLS else [self._source(operand) for operand in operands]
             self._reads[op.id] = [id for id in dict.fromkeys(reads) if id != op.id]
+            is_alias = op.family in _VIEWS or (writes_in_place(op) and not op.spec.writes)
+            if is_alias and op.operands:
+                self._memories |= dict.fromkeys(op.results, self._memory(op.operands[0]))
             if writes_in_place(op):
                 targets = [operand for operand in op.operands if operand.name in op.spec.writes]
                 for target in targets or op.operands[:1]:
                     self._last_writes[self._memory(target)] = op.id
 
     def _memory(self, operand: Operand) -> str:
-        """The id of the tensor that the operand is a view of."""
-        *_, whole = upstream(operand, self._graph, _VIEWS)
-        maker = self._graph.producer(whole.tensor)
-        if maker and maker.operands and writes_in_place(maker) and not maker.spec.writes:
-            return self._memory(maker.operands[0])
-        return whole.tensor
+        return self._memories.get(operand.tensor, operand.tensor)
 
     def _always_shows(self, op: Op) -> bool:
         """Layers and mismatches always show, and so does an op that we cannot see through."""
@@ -178,10 +176,10 @@ class Outline:
         for end in self._ends:
             units.append(replace(end, sources=self._sources(end.reads, home, through)))
         units = _without(units, self._fuse(units))
-        units = _in_flow_order(units)
+        units = in_flow_order(units)
         if is_merged:
             # In this order like blocks merge alike, and so list their sources alike.
-            units = _in_flow_order(_without(units, self._merge(units)))
+            units = in_flow_order(_without(units, self._merge(units)))
         self._add_side_work(units, through)
         return units
 
@@ -241,7 +239,7 @@ class Outline:
 
     def _merge(self, units: Sequence[Unit]) -> dict[Unit, Unit]:
         """A unit with no weight or scale joins the one unit that reads it, in the same module."""
-        readers, skips = readers_of(units), self._skip_connections(units)
+        readers, skips = unit_readers(units), self._skip_connections(units)
         op_counts = Counter(unit.modules for unit in units if unit.ops)
         op_counts.update(
             unit.modules[:depth] for unit in units for depth in range(len(unit.modules))
@@ -312,14 +310,6 @@ class Outline:
                     pending += self._reads[id]
 
 
-def readers_of(units: Sequence[Unit]) -> dict[Unit, list[Unit]]:
-    readers: dict[Unit, list[Unit]] = defaultdict(list)
-    for unit in units:
-        for source in unit.sources:
-            readers[source].append(unit)
-    return readers
-
-
 def _holds_values(port: Tensor) -> bool:
     return port.dtype is None or is_float(port.dtype) or bool(port.encodings)
 
@@ -330,54 +320,4 @@ def _without(units: Sequence[Unit], joined: dict[Unit, Unit]) -> list[Unit]:
     for unit in left:
         sources = dict.fromkeys(joined.get(source, source) for source in unit.sources)
         unit.sources = [source for source in sources if source is not unit]
-    return _depth_first(left, lambda unit: unit.sources)
-
-
-def _in_flow_order(units: Sequence[Unit]) -> list[Unit]:
-    """An order that follows the operands alone, since lowering schedules like blocks differently.
-
-    What is widely read, such as an encoder's result, is finished first. Otherwise it would land in
-    the middle of the first block that reads it.
-    """
-    readers = readers_of(units)
-    hubs = [unit for unit in units if unit.ops and len(readers[unit]) >= _WIDELY_READ]
-    hubs.sort(key=lambda unit: -len(readers[unit]))
-    results = [unit for unit in units if unit.output and unit.output.role == "output"]
-    depths: dict[Unit, int] = {}
-    for unit in units:
-        depths[unit] = max((depths[source] + 1 for source in unit.sources), default=0)
-
-    def sources_of(unit: Unit) -> list[Unit]:
-        # A head that gathers every stage of a backbone would otherwise come between the stages.
-        is_gathering = any(op.family == "concat" for op in unit.ops)
-        return sorted(unit.sources, key=lambda s: -depths[s]) if is_gathering else unit.sources
-
-    ordered = _depth_first([*hubs, *results[:1]], sources_of)
-    # All else, such as a write to a cache, comes right after the last unit that it reads.
-    positions = {unit: (index, 0) for index, unit in enumerate(ordered)}
-    for index, unit in enumerate(_depth_first(units, lambda unit: unit.sources), 1):
-        if unit not in positions:
-            after = max((positions[source][0] for source in unit.sources), default=-1)
-            positions[unit] = after, index
-    return sorted(units, key=positions.__getitem__)
-
-
-def _depth_first(
-    roots: Iterable[_Node], sources_of: Callable[[_Node], Sequence[_Node]]
-) -> list[_Node]:
-    """All that the roots depend on, each after its sources. Graphs are too deep to recurse."""
-    ordered, seen = [], set()
-    for root in roots:
-        if root in seen:
-            continue
-        seen.add(root)
-        path = [(root, iter(sources_of(root)))]
-        while path:
-            for source in path[-1][1]:
-                if source not in seen:
-                    seen.add(source)
-                    path.append((source, iter(sources_of(source))))
-                    break
-            else:
-                ordered.append(path.pop()[0])
-    return ordered
+    return depth_first(left, lambda unit: unit.sources)

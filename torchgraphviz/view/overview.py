@@ -4,7 +4,7 @@
 gives up its room before any layer does.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
@@ -66,11 +66,12 @@ class Overview:
         return self._outline.merged()
 
     def forms(self) -> Iterator[Form]:
-        most = _MOST_UNITS_SHOWN_WHOLE * len(self._graph.methods)
+        graph = self._graph
         # A unit has at most a layer, its bias, a batch norm and an activation.
-        if self._outline.compute_count <= 4 * most:
+        if self._outline.compute_count <= 4 * _MOST_UNITS_SHOWN_WHOLE * len(graph.methods):
             whole = self._outline.every_op()
-            if sum(bool(unit.ops) for unit in whole) <= most:
+            counts = Counter(graph.scope[unit.scope].method for unit in whole if unit.ops)
+            if max(counts.values(), default=0) <= _MOST_UNITS_SHOWN_WHOLE:
                 yield self._form(whole, self._sections(whole, finds_stacks=False))
         units = self._units
         sections = self._sections(units, finds_stacks=True)
@@ -155,8 +156,8 @@ class Overview:
         """Changes to what no op uses have no card, and must not go unsaid."""
         drawn = {id for card in cards for id in card.ids}
         marks = (mark for id, found in self._marks.items() if id not in drawn for mark in found)
-        texts = [f"{mark.id} {mark.text}" for mark in marks if mark.tone in CHANGES]
-        return (f"On no card: {listed(texts, 2)}",) if texts else ()
+        texts = [f"{mark.id} {mark.text}".strip() for mark in marks if mark.tone in CHANGES]
+        return (f"On no card: {listed(texts, 3)}",) if texts else ()
 
 
 def _layers_alone(form: Form, units: Sequence[Unit]) -> Form:

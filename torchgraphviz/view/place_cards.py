@@ -69,15 +69,21 @@ class CardMaker:
         rows = (("", f"the numbers are those of {block_names[shown]}"),)
         title, kind = _stack_title(stack)
         cards = [Card(frames[-1].key, "outside", title, kind, rows, frames=frames, shape="heading")]
-        drawn = {}
+        drawn, far_readers = {}, _far_readers(stack, self.graph)
         for place, figures, name in zip(places, series, place_names(places), strict=True):
             present = [number for number, units in enumerate(place.by_block) if units]
             drawn[place] = number = shown if shown in present else present[0]
             units = place.by_block[number]
             is_pill = not any(earns_a_card(unit, self.graph) for unit in place.units)
+            if not (name or stack[0].path) and len(units) == 1 and units[0].is_layer:
+                name = units[0].path
             card = brief_card(units, name, self.graph, is_pill, shows_inputs)
             card = self._with_backends(self.filled(card, figures, number), units)
             card = self._with_other_fallbacks(card, figures, number)
+            if len(units) == 1:
+                card = replace(card, notes=(*card.notes, *figures.other_ops(number)))
+            if not far_readers.isdisjoint(place.units):
+                card = replace(card, notes=(*card.notes, ("float", "also reads earlier blocks")))
             if len(present) < len(stack):
                 is_inside = f"{units[0].path}.".startswith(f"{stack[number].path}.".lstrip("."))
                 text = f"{'in' if is_inside else 'before'} {len(present)} of {len(stack)}"
@@ -160,6 +166,17 @@ def _most_telling(series: Sequence[Series]) -> int:
     return max(range(len(series[0].members)), key=claim)
 
 
+def _far_readers(stack: Stack, graph: Graph) -> set[Unit]:
+    """The units that read a block before the last, for which one block has no arrow."""
+    blocks = {unit: number for number, block in enumerate(stack) for unit in block.units}
+    return {
+        unit
+        for unit, number in blocks.items()
+        for source in unit.sources
+        if blocks.get(source, number) < number - 1 and not source.is_static(graph)
+    }
+
+
 def _entry_of(stack: Stack) -> Unit | None:
     """What the first block reads in place of a block before it. No other block reads that."""
     if not is_in_series(stack):
@@ -211,7 +228,8 @@ def _block_names(stack: Stack) -> list[str]:
 def _stack_title(stack: Stack) -> tuple[str, str]:
     """The span of the blocks' paths, and their class and number."""
     if not stack[0].path:
-        return f"{len(stack)} like blocks", ""
+        is_single = all(len(block.units) == 1 and block.units[0].is_layer for block in stack)
+        return f"{len(stack)} like {'layers' if is_single else 'blocks'}", ""
     classes = {
         call.type for block in stack for call in block.units[-1].modules if call.path == block.path
     }

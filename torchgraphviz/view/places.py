@@ -55,6 +55,11 @@ def stacked_places(stack: Stack, graph: Graph) -> list[Place]:
                 merged.append((label, Place([[] for _ in stack], label[0])))
             merged[-1][1].by_block[number].append(unit)
         places = merged + places[done:]
+    if not stack[0].path:
+        # The blocks are no modules, but their ops may have some, as when one is called again.
+        for _, place in places:
+            paths = {_without_numbers(unit.path) for unit in place.units}
+            place.path = paths.pop() if len(paths) == 1 else ""
     return [place for _, place in places]
 
 
@@ -62,17 +67,20 @@ _Label = tuple[str, Hashable, Hashable]
 
 
 def _label(unit: Unit, block: Block, graph: Graph) -> _Label:
-    """A unit between two blocks goes by the end of its path, since its numbers differ."""
+    """A unit between two blocks goes by its path without numbers, since those differ."""
+    work, shape = signature(unit, graph)
     if not block.path:
-        path = ""
-    elif f"{unit.path}.".startswith(f"{block.path}."):
+        return "", work, shape
+    if f"{unit.path}.".startswith(f"{block.path}."):
         path = unit.path[len(block.path) + 1 :]
     else:
-        parts = unit.path.removeprefix(common_path([unit.path, block.path])).split(".")
-        while parts and (not parts[0] or parts[0].isdigit()):
-            del parts[0]
-        path = ".".join(parts)
-    return path, *signature(unit, graph)
+        path = _without_numbers(unit.path.removeprefix(common_path([unit.path, block.path])))
+    # A layer of one name is one place, whichever op it was exported or lowered as.
+    return (path, "layer", None) if unit.is_layer and path else (path, work, shape)
+
+
+def _without_numbers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part and not part.isdigit())
 
 
 def _paired(known: Sequence[_Label], new: Sequence[_Label]) -> Iterator[tuple[int, int]]:

@@ -58,7 +58,7 @@ def op_rows(op: Op, graph: Graph) -> Iterator[Row]:
         yield from _delegate_rows(delegate, graph)
     if "equation" in op.arguments:
         yield "equation", shortened(str(op.arguments["equation"]), 50)
-    yield from _fused_clamp_rows(op)
+    yield from fused_clamp_rows(op)
 
 
 def read_rows(op: Op, graph: Graph, shows_inputs: bool) -> Iterator[Row]:
@@ -201,7 +201,7 @@ def value_rows(tensor: Tensor, encoding: Encoding | None = None) -> list[Row]:
     return [("range", extent), ("samples", ", ".join(map(number_text, numbers[2:])))]
 
 
-def _fused_clamp_rows(op: Op) -> Iterator[Row]:
+def fused_clamp_rows(op: Op) -> Iterator[Row]:
     """XNNPACK runs a ReLU as part of the op before it, so it has no card of its own."""
     low, high = op.arguments.get("min"), op.arguments.get("max")
     is_clamped = (low, high) != (-math.inf, math.inf)
