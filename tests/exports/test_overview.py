@@ -15,7 +15,7 @@ import torch
 from drawings import assert_every_form_is_sound, assert_fits, drawn, drawn_diff
 from evidence import sheets
 from executorch.exir import to_edge
-from tiny import Net, program, qnn_quantizer, quantized, rounded, xnnpack_quantizer
+from tiny import QD, Net, program, qnn_quantizer, quantized, rounded, xnnpack_quantizer
 from torch import nn
 from torch.export import Dim, export
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -523,3 +523,30 @@ def test_a_removed_branch_with_no_neighbour_is_named_under_the_legend():
         program(lambda m, x: (x.sin(),), (x,)),
     )
     assert re.search(r"On no card: .*removed: exp", " ".join(drawn_diff(old, new).text))
+
+
+def test_a_scale_between_two_ops_is_not_given_as_the_seconds():
+    def block():
+        def run(m, x):
+            gain = QD.dequantize_per_tensor(m.gain, 0.125, 0, -128, 127, torch.int8)
+            scaled = rounded(rounded(m.fc(x), 0.5) * gain, 0.125).t()
+            return rounded(rounded(scaled, 0.125).t() + x, 0.25)
+
+        return Net(run, fc=nn.Linear(4, 4), gain=torch.ones(4, dtype=torch.int8))
+
+    picture = drawn(export(nn.Sequential(*(block() for _ in range(8))), (torch.ones(2, 4),)))
+    assert picture.card("mul")[-2:] == ["out", "int8 s 0.125 zp 0"]
+    assert picture.card("add")[2:] == ["out", "int8 s 0.25 zp 0"]
+
+
+def test_a_block_that_runs_its_layers_in_another_order_has_the_same_cards():
+    def block(is_swapped):
+        def run(m, x):
+            first, second = (m.b, m.a) if is_swapped else (m.a, m.b)
+            return m.c(first(x) * second(x)) + x
+
+        return Net(run, **{name: nn.Linear(4, 4) for name in "abc"})
+
+    picture = drawn(export(nn.Sequential(*(block(n == 2) for n in range(6))), (torch.ones(4),)))
+    assert [title for title in picture.titles if len(title) == 1] == ["a", "b", "c"]
+    assert not any(" of 6" in line for line in picture.text)

@@ -72,7 +72,9 @@ def _closed_card(card: Card, units: Sequence[Unit], name: str, graph: Graph) -> 
     if graph.stage == "wrappers":
         name = " … ".join(dict.fromkeys([layers[0].name, layers[-1].name]))
     title = shortened(name or listed(dict.fromkeys(op.title for op in layers), 2), 60)
-    holds = layer_text(layers[0], graph) if len(layers) == 1 else f"{len(layers)} layers"
+    holds = (
+        layer_text(layers[0], graph, bool(name)) if len(layers) == 1 else f"{len(layers)} layers"
+    )
     subtitle = f"{holds}  {ids[0]}..{ids[-1]}"
     return replace(card, title=title, subtitle=subtitle, rows=capped(rows), is_folded=True)
 

@@ -38,7 +38,8 @@ def weight_of(op: Op, graph: Graph) -> Operand | None:
             tensor = graph.tensor[source.tensor]
             is_matrix = tensor.is_stored and tensor.role != "state" and len(tensor.shape or ()) > 1
             is_multiplied = is_matrix and op.family != "gather"
-            if is_multiplied or (is_layer_weight(tensor) and (source.encoding or tensor.is_stored)):
+            has_values = source.encoding or (tensor.is_stored and is_float(tensor.dtype))
+            if is_multiplied or (is_layer_weight(tensor) and has_values):
                 return source
     weight = op.operand("weight")
     if weight and op.family not in ("matmul", "einsum") and graph.tensor[weight.tensor].is_static:

@@ -72,7 +72,7 @@ def _stacks_of(graph: Graph) -> dict[str, tuple[int, int]]:
         for stack_number, stack in enumerate(stacks)
         for block_number, block in enumerate(stack)
         for unit in block.units
-        for op in (*unit.ops, *unit.views)
+        for op in (*unit.ops, *unit.views, *unit.inner_views)
     }
     # An op such as `zeros_like` has no unit there, and belongs with the op that it takes after.
     for op in graph.ops:

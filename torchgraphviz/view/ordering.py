@@ -18,18 +18,19 @@ _Node = TypeVar("_Node", bound=Hashable)
 def in_flow_order(units: Sequence[Unit]) -> list[Unit]:
     """The units come, and are returned, each after its sources."""
     depths: dict[Unit, int] = {}
-    from_input = {unit for unit in units if unit.tensor and unit.tensor.role != "state"}
+    carrying = {unit for unit in units if unit.tensor and unit.tensor.role != "state"}
     for unit in units:
         depths[unit] = max((depths[source] + 1 for source in unit.sources), default=0)
-        if not from_input.isdisjoint(unit.sources):
-            from_input.add(unit)
+        if unit.is_layer or not carrying.isdisjoint(unit.sources):
+            carrying.add(unit)
 
     def sources_of(unit: Unit) -> list[Unit]:
         # A head that gathers every stage of a backbone would otherwise come between the stages.
         if any(op.family == "concat" for op in unit.ops):
             return sorted(unit.sources, key=lambda source: -depths[source])
-        # What needs no input, such as a loop's counter, would come before all earlier blocks.
-        return sorted(unit.sources, key=lambda source: source not in from_input)
+        # What carries none of the model's values, such as a loop's counter, would otherwise come
+        # before all earlier blocks.
+        return sorted(unit.sources, key=lambda source: source not in carrying)
 
     results = [unit for unit in units if unit.output and unit.output.role == "output"]
     roots = [*results[:1], *(unit for unit in units if unit.is_layer)]

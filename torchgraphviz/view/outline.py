@@ -233,7 +233,8 @@ class Outline:
             is_alike = (first.scope, first.precision) == (op.scope, op.precision)
             if is_alike and (op.family in ACTIVATIONS or is_part_of_layer):
                 head.ops.append(op)
-                head.views += unit.views
+                head.inner_views += head.views
+                head.views = unit.views
                 joined[unit] = head
         return joined
 
@@ -274,7 +275,7 @@ class Outline:
         for unit in reversed(units):
             if unit in joined:
                 home = joined[unit]
-                home.ops[:0], home.views[:0] = unit.ops, unit.views
+                home.ops[:0], home.inner_views[:0] = unit.ops, unit.views
                 home.sources[:0] = unit.sources
         return joined
 
@@ -300,7 +301,11 @@ class Outline:
     def _add_side_work(self, units: Sequence[Unit], side: Collection[str]) -> None:
         unclaimed = set(side)
         for unit in units:
-            reads = [id for op in (*unit.ops, *unit.views) for id in self._reads[op.id]]
+            reads = [
+                id
+                for op in (*unit.ops, *unit.views, *unit.inner_views)
+                for id in self._reads[op.id]
+            ]
             unit.side_reads = [self._chosen[id] for id in dict.fromkeys(reads) if id in side]
             pending = [op.id for op in unit.side_reads]
             while pending:

@@ -4,6 +4,7 @@
 gives up its room before any layer does.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -207,14 +208,16 @@ def _reachability(units: Sequence[Unit]) -> Callable[[Card, Card], bool]:
 
 
 def _with_warnings_once(cards: Sequence[Card]) -> list[Card]:
-    """The first card with a warning says what was seen. The others name its rule alone."""
-    told: set[str] = set()
+    """A warning that an earlier card gave, but for its numbers, names its rule alone."""
+    told: set[tuple[str, str]] = set()
     shortened = []
     for card in cards:
-        marks = [
-            replace(m, text=m.text.replace(m.seen, "")) if m.rule in told else m for m in card.marks
-        ]
-        told.update(mark.rule for mark in marks if mark.rule and mark.tone == "warning")
+        marks = []
+        for mark in card.marks:
+            kind = mark.rule, re.sub(r"\(.*\)|[\d.,]", "", mark.seen)
+            is_told = mark.tone == "warning" and kind in told
+            marks.append(replace(mark, text=mark.text.replace(mark.seen, "")) if is_told else mark)
+            told.add(kind)
         shortened.append(replace(card, marks=tuple(marks)))
     return shortened
 

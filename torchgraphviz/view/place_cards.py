@@ -187,7 +187,10 @@ def _entry_of(stack: Stack) -> Unit | None:
     own = [source for source in sources if source not in inside and source not in shared]
     # A port beside a computed input is the block's own cache or mask.
     computed = [source for source in own if source.ops]
-    return computed[0] if computed else own[0] if len(set(own)) == 1 else None
+    if computed:
+        return computed[0]
+    inputs = {port for port in own if port.tensor and port.tensor.role != "state"}
+    return inputs.pop() if len(inputs) == 1 else None
 
 
 def _stack_links(

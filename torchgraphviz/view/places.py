@@ -5,13 +5,14 @@ long, neighbouring places are closed into one.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.view.blocks import Block, Stack, signature
+from torchgraphviz.view.ordering import depth_first
 from torchgraphviz.view.paths import common_path
 from torchgraphviz.view.units import Unit, called_function
 
@@ -38,16 +39,20 @@ class Place:
 
 def stacked_places(stack: Stack, graph: Graph) -> list[Place]:
     """Lines the blocks up as lines of text are in a diff, which keeps every block's own order."""
-    labels = [[_label(unit, block, graph) for unit in block.units] for block in stack]
-    counts = Counter(map(tuple, labels))
+    labels = {unit: _label(unit, block, graph) for block in stack for unit in block.units}
+    runs = [tuple(labels[unit] for unit in block.units) for block in stack]
+    counts = Counter(runs)
+    usual = counts.most_common(1)[0][0]
     places: list[tuple[_Label, Place]] = []
     # The most usual block comes first, so that the others are lined up with it.
-    for number in sorted(range(len(stack)), key=lambda each: -counts[tuple(labels[each])]):
-        partners = dict(_paired([label for label, _ in places], labels[number]))
+    for number in sorted(range(len(stack)), key=lambda each: -counts[runs[each]]):
+        units = stack[number].units
+        if stack[number].path and runs[number] != usual:
+            units = _in_usual_order(units, labels, usual)
+        partners = dict(_paired([label for label, _ in places], [labels[unit] for unit in units]))
         merged, done = [], 0
-        for index, (label, unit) in enumerate(
-            zip(labels[number], stack[number].units, strict=True)
-        ):
+        for index, unit in enumerate(units):
+            label = labels[unit]
             if index in partners:
                 merged += places[done : partners[index] + 1]
                 done = partners[index] + 1
@@ -77,6 +82,22 @@ def _label(unit: Unit, block: Block, graph: Graph) -> _Label:
         path = _without_numbers(unit.path.removeprefix(common_path([unit.path, block.path])))
     # A layer of one name is one place, whichever op it was exported or lowered as.
     return (path, "layer", None) if unit.is_layer and path else (path, work, shape)
+
+
+def _in_usual_order(
+    units: Sequence[Unit], labels: Mapping[Unit, _Label], usual: Sequence[_Label]
+) -> list[Unit]:
+    """As far as its edges allow. Out of order, one layer would get two places that each lack it."""
+    positions = {label: usual.index(label) for label in usual if usual.count(label) == 1}
+    ranks, rank = {}, -1
+    for unit in units:
+        # A unit that the usual block has not, or has twice, stays behind the one before it.
+        ranks[unit] = rank = positions.get(labels[unit], rank)
+
+    def sources_of(unit: Unit) -> list[Unit]:
+        return sorted(filter(ranks.__contains__, unit.sources), key=ranks.__getitem__)
+
+    return depth_first(sorted(units, key=ranks.__getitem__), sources_of)
 
 
 def _without_numbers(path: str) -> str:

@@ -43,6 +43,8 @@ class Unit:
     weight_path: str = ""
     views: list[Op] = field(default_factory=list)
     """The ops that only rearrange or convert its results."""
+    inner_views: list[Op] = field(default_factory=list)
+    """Those that lie between its ops."""
     side_reads: list[Op] = field(default_factory=list)
     """The last ops of the masks and position tables that it reads."""
     side_work: list[Op] = field(default_factory=list)
@@ -52,7 +54,7 @@ class Unit:
 
     @property
     def ids(self) -> list[str]:
-        ops = [op.id for op in (*self.ops, *self.views, *self.side_work)]
+        ops = [op.id for op in (*self.ops, *self.views, *self.inner_views, *self.side_work)]
         return [self.tensor.id, *ops] if self.tensor else ops
 
     @property
@@ -80,7 +82,10 @@ class Unit:
         scales = self.scales(graph)
         if not scales:
             return False
-        handed = [read_as(operand, graph) for op in self.ops for operand in op.operands]
+        operands = (operand for op in self.ops for operand in op.operands)
+        handed = [
+            read_as(each, graph) for each in operands if not graph.tensor[each.tensor].is_stored
+        ]
         return any(encoding not in handed for encoding in scales)
 
 

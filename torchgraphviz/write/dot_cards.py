@@ -83,11 +83,13 @@ def left(content: str) -> str:
 
 
 def _head(card: Card) -> str:
-    title = left(f'<FONT POINT-SIZE="10"><B>{escaped(card.title) or " "}</B></FONT>')
+    title = f'<FONT POINT-SIZE="10"><B>{escaped(card.title) or " "}</B></FONT>'
     subtitle = coloured(card.subtitle, MUTED)
-    if subtitle and card.shape == "card" and head_width(card) > LONGEST_HEAD:
-        return table([title, left(subtitle)])
-    return table([f'{title}<TD WIDTH="8"></TD><TD ALIGN="RIGHT">{subtitle}</TD>'])
+    if card.shape == "heading" and not subtitle:
+        return title
+    if card.shape == "card" and subtitle and head_width(card) > LONGEST_HEAD:
+        return table([left(title), left(subtitle)])
+    return table([f'{left(title)}<TD WIDTH="8"></TD><TD ALIGN="RIGHT">{subtitle}</TD>'])
 
 
 def _body(card: Card) -> Iterator[str]:
