@@ -15,6 +15,8 @@ import torch
 from drawings import assert_every_form_is_sound, assert_fits, drawn, drawn_diff
 from evidence import sheets
 from executorch.exir import to_edge
+from executorch.exir.backend.backend_api import to_backend
+from pte_recipes import CompiledBackend
 from tiny import QD, Net, program, qnn_quantizer, quantized, rounded, xnnpack_quantizer
 from torch import nn
 from torch.export import Dim, export
@@ -550,3 +552,13 @@ def test_a_block_that_runs_its_layers_in_another_order_has_the_same_cards():
     picture = drawn(export(nn.Sequential(*(block(n == 2) for n in range(6))), (torch.ones(4),)))
     assert [title for title in picture.titles if len(title) == 1] == ["a", "b", "c"]
     assert not any(" of 6" in line for line in picture.text)
+
+
+def test_a_blob_that_two_methods_share_is_counted_once():
+    x = torch.ones(2)
+    inner = to_edge(program(lambda m, x: x.sin(), (x,))).exported_program()
+    outer = Net(lambda m, x: m.inner(x), inner=to_backend(CompiledBackend.__name__, inner, []))
+    path = saved(to_edge({name: export(outer, (x,), strict=True) for name in ("first", "second")}))
+    assert Path(path).read_bytes().count(bytes(range(200))) == 1
+    text = drawn(path).text
+    assert text.count("200 B") == 1 and sum(line.startswith("shared with %") for line in text) == 1

@@ -34,8 +34,10 @@ def in_flow_order(units: Sequence[Unit]) -> list[Unit]:
 
     results = [unit for unit in units if unit.output and unit.output.role == "output"]
     roots = [*results[:1], *(unit for unit in units if unit.is_layer)]
-    hubs = _read_far_apart(depth_first(roots, sources_of))
-    return _with_the_rest(depth_first([*hubs, *roots], sources_of), units)
+    ordered = depth_first(roots, sources_of)
+    if hubs := _read_far_apart(ordered):
+        ordered = depth_first([*hubs, *roots], sources_of)
+    return ordered if len(ordered) == len(units) else _with_the_rest(ordered, units)
 
 
 def _read_far_apart(ordered: Sequence[Unit]) -> list[Unit]:

@@ -81,10 +81,11 @@ class Outline:
             operands = op.operands[:1] if op.role == "layout" else op.operands
             reads = [] if op.family in FILLS else [self._source(operand) for operand in operands]
             self._reads[op.id] = [id for id in dict.fromkeys(reads) if id != op.id]
-            is_alias = op.family in _VIEWS or (writes_in_place(op) and not op.spec.writes)
+            writes = writes_in_place(op)
+            is_alias = op.family in _VIEWS or (writes and not op.spec.writes)
             if is_alias and op.operands:
                 self._memories |= dict.fromkeys(op.results, self._memory(op.operands[0]))
-            if writes_in_place(op):
+            if writes:
                 targets = [operand for operand in op.operands if operand.name in op.spec.writes]
                 for target in targets or op.operands[:1]:
                     self._last_writes[self._memory(target)] = op.id
@@ -179,7 +180,9 @@ class Outline:
         units = in_flow_order(units)
         if is_merged:
             # In this order like blocks merge alike, and so list their sources alike.
-            units = in_flow_order(_without(units, self._merge(units)))
+            units = _without(units, self._merge(units))
+            # Of two twins, the first may now stand before what the second reads.
+            units = in_flow_order(depth_first(units, lambda unit: unit.sources))
         self._add_side_work(units, through)
         return units
 
@@ -320,9 +323,9 @@ def _holds_values(port: Tensor) -> bool:
 
 
 def _without(units: Sequence[Unit], joined: dict[Unit, Unit]) -> list[Unit]:
-    """The units that joined no other, each after those that it reads."""
+    """The units that joined no other, with their edges led to the units that were joined."""
     left = [unit for unit in units if unit not in joined]
     for unit in left:
         sources = dict.fromkeys(joined.get(source, source) for source in unit.sources)
         unit.sources = [source for source in sources if source is not unit]
-    return depth_first(left, lambda unit: unit.sources)
+    return left
