@@ -1,16 +1,27 @@
-"""Times the default picture of DenseNet-121, which has few ops and many edges, beside a Llama's.
+"""Draws pretrained models and transformers' architectures, as programs and as files without names.
 
-It uses the models' folder and the timer of run.py, and exits with 1 if a target is missed.
+The first run lowers them all into out/benchmark/pictures, which takes about twenty minutes. Look at
+the PNGs there. It stops at a picture that is too large. Give words to draw only some models.
 """
 
-import subprocess
+import os
 import sys
+import time
+from functools import partial
 
 import run
 import torch
 from torch import nn
 
-MOST_WIDTH, MOST_TIME_RATIO = 1400, 2
+sys.path.insert(0, str(run.HERE.parent / "examples"))
+sys.path.insert(0, str(run.HERE.parent / "tests" / "support"))
+
+import architectures
+import models
+from drawings import assert_every_form_is_sound, assert_fits
+
+import torchgraphviz as tgv
+
 GROWTH = 32
 
 
@@ -55,21 +66,55 @@ def densenet121():
     return torch.export.export(model, (torch.zeros(1, 3, 224, 224),))
 
 
-def main():
-    run.FOLDER.mkdir(parents=True, exist_ok=True)
-    if not (run.FOLDER / "llama22.pt2").exists():
-        subprocess.run([sys.executable, run.HERE / "jobs.py", "build"], cwd=run.FOLDER, check=True)
-    if not (run.FOLDER / "densenet121.pt2").exists():
-        torch.export.save(densenet121(), run.FOLDER / "densenet121.pt2")
-    print("| Case | Seconds | Picture, points |\n|---|--:|--:|")
-    seconds, sizes = {}, {}
-    for name in ("densenet121", "llama22"):
-        seconds[name], sizes[name] = run.draw(name, "-f", "svg")["seconds"], run.picture_size()
-        print(f"| {name} file svg | {seconds[name]:.2f} | {sizes[name]} |")
-    ratio = seconds["densenet121"] / seconds["llama22"]
-    print(f"\nDenseNet-121 takes {ratio:.2f} times as long as the Llama.")
-    sys.exit(ratio > MOST_TIME_RATIO or int(sizes["densenet121"].split()[0]) > MOST_WIDTH)
+def linears_of(build):
+    return lambda: models.quantize_pt2e(*build(), linears_only=True)
+
+
+def architecture(name):
+    return architectures.quantized(*architectures.built(name))
+
+
+PRETRAINED = {
+    "SmolLM2": models.smollm2_in_int8,
+    "ResNet-50": lambda: models.quantize_pt2e(*models.resnet50()),
+    "MiniLM": linears_of(models.minilm),
+    "ViT-B": linears_of(models.vit),
+    "DINOv2": linears_of(models.dinov2),
+}
+OTHERS = {name: partial(architecture, name) for name in architectures.ARCHITECTURES}
+OTHERS |= {"whisper_methods": architectures.whisper_methods, "densenet121": densenet121}
+
+
+def saved(name, build):
+    """The paths of the program, unless it has several methods, and of its file."""
+    if not os.path.exists(f"{name}.pte"):
+        program = build()
+        if not isinstance(program, dict):
+            torch.export.save(program, f"{name}.pt2")
+        models.lower_to_xnnpack(program).to_executorch().save(f"{name}.pte")
+    return [path for path in (f"{name}.pt2", f"{name}.pte") if os.path.exists(path)]
+
+
+def main(words):
+    (run.FOLDER / "pictures").mkdir(parents=True, exist_ok=True)
+    os.chdir(run.FOLDER / "pictures")
+    print("| Model | Picture, points | Seconds from file to SVG |\n|---|--:|--:|")
+    for name, build in (PRETRAINED | OTHERS).items():
+        if words and not any(word in name for word in words):
+            continue
+        for path in saved(name, build):
+            started = time.perf_counter()
+            graph = tgv.draw_graph(path, f"{path}.svg").graph
+            seconds = time.perf_counter() - started
+            tgv.draw_graph(graph, f"{path}.png")
+            tallest = 1600 if name in PRETRAINED else 2600
+            picture = assert_fits(graph, tallest, has_scales=name != "densenet121")
+            assert_every_form_is_sound(graph)
+            print(
+                f"| {path} | {picture.width:,.0f} × {picture.height:,.0f} | {seconds:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

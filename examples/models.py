@@ -132,6 +132,20 @@ def vit():
     return Selecting(model, "logits").eval(), (images(1),)
 
 
+def resnet50():
+    from transformers import ResNetForImageClassification
+
+    model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return Selecting(model, "logits").eval(), (images(1),)
+
+
+def dinov2():
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("facebook/dinov2-small")
+    return Selecting(model, "last_hidden_state").eval(), (images(1),)
+
+
 def distilbert(name="distilbert/distilbert-base-uncased"):
     from transformers import AutoModel
 
@@ -167,6 +181,11 @@ def smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
     return Selecting(model, "logits").eval(), token_ids(name)[0]
+
+
+def smollm2_in_int8(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    """Its linears in static int8, calibrated on SENTENCES."""
+    return quantize_pt2e(*smollm2(name), batches=token_ids(name), linears_only=True)
 
 
 def llama(layers, seed=0):
