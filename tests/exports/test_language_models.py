@@ -93,7 +93,8 @@ def test_caches_have_their_names_and_scales_and_have_not_fallen_back(recorded):
         tgv.draw_graph(path, "model.svg", names=names, focus="tok_embeddings").files["svg"]
     )
     assert any(line.startswith("embedding_byte 96 → 64") for line in text)
-    assert "not delegated" not in text
+    # Its kernel is meant to run there, so it is not in the orange of a slow fallback.
+    assert "not delegated" in text and "#bc4c00" not in Path("model.svg").read_text("utf-8")
 
 
 def test_attention_that_reads_its_cache_before_the_update_fails():

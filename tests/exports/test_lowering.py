@@ -85,7 +85,7 @@ def test_all_methods_are_read():
 def test_mutated_buffers_are_state(name):
     report = tgv.draw_graph(built(name))
     assert row_named(sheets(report.files["xlsx"]), "cache")["role"] == "state"
-    assert svg_text(report.files["svg"]).count("state") == 2
+    assert {"state × 2", "state update × 2", "cache"} <= set(svg_text(report.files["svg"]))
 
 
 def test_a_packed_embedding_is_shown_unpacked():

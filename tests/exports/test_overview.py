@@ -24,6 +24,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torchgraphviz as tgv
 from torchgraphviz.view.overview import Overview
+from torchgraphviz.view.picture import Mark
 
 LAYERS, ODD_LAYER = 6, 4
 LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -201,7 +202,7 @@ def test_a_diff_marks_every_change():
     changed = [n for n, (_, colour) in enumerate(bars) if colour == PURPLE]
     assert sorted(changed, key=lambda n: bars[n][0]) == [11, 3, 9, 5]
     assert "the numbers are those of layer 5" in picture.text
-    assert "; also layers 3, 9, 11" in " ".join(picture.card("up"))
+    assert "; layers 3, 9, 11 changed too" in " ".join(picture.card("up"))
     assert not picture.bars_of("down")
 
 
@@ -562,3 +563,12 @@ def test_a_blob_that_two_methods_share_is_counted_once():
     assert Path(path).read_bytes().count(bytes(range(200))) == 1
     text = drawn(path).text
     assert text.count("200 B") == 1 and sum(line.startswith("shared with %") for line in text) == 1
+
+
+def test_a_finding_names_only_the_blocks_that_have_its_rule():
+    graph = tgv.read(tower({}))
+    ups = [op.id for op in graph.ops if op.module.endswith(".up") and op.is_shown]
+    found = [(2, "clipping"), (5, "scale-floor"), (8, "clipping")]
+    marks = [Mark(ups[n], "warning", rule, rule=rule) for n, rule in found]
+    (card,) = [card for card in next(Overview(graph, marks).forms()).cards if card.title == "up"]
+    assert [mark.text for mark in card.marks] == ["clipping; also layer 8", "layer 5: scale-floor"]

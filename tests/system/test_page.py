@@ -37,7 +37,7 @@ def test_drilling_down_and_coming_back(tower_report, visit):
     expect(page.locator("#headline")).to_have_text(tower_report.headline)
     card(page, "Block × 6").click()
     expect(crumb).to_have_text("Block × 6")
-    page.locator(".frame a", has_text="blocks.3").click()
+    card(page, "blocks.3").click()
     expect(crumb).to_have_text("blocks.3")
     card(page, "down").click()
     expect(page.locator("#panel h2")).to_contain_text("linear")

@@ -155,14 +155,14 @@ class Series:
             yield "float", f"{text} in {self.named(numbers)}"
 
     def remarks(self, shown: int | None) -> Iterator[Mark]:
-        """One mark of each tone, which names the other members that have such a mark."""
-        by_tone: dict[str, dict[int, list[Mark]]] = defaultdict(lambda: defaultdict(list))
+        """One mark of each tone and rule, which names the other members that have such a mark."""
+        kinds: dict[tuple[str, str], dict[int, list[Mark]]] = defaultdict(lambda: defaultdict(list))
         for number, marks in enumerate(self.marks):
             for mark in marks:
                 # Mere information is for the workbook. A figure has a heat.
                 if mark.text and (mark.tone != "info" or mark.heat is not None):
-                    by_tone[mark.tone][number].append(mark)
-        for tone, marked in by_tone.items():
+                    kinds[mark.tone, mark.rule][number].append(mark)
+        for (tone, _), marked in kinds.items():
             worst = min(marked, key=lambda number: pressing_first(marked[number][0]))
             first = shown if shown is not None and shown in marked else worst
             mark, others = marked[first][0], [number for number in marked if number != first]
@@ -175,7 +175,15 @@ class Series:
                 continue
             if more := len({each.text for each in marked[first]}) - 1:
                 text += f" (+{more} more)"
-            if len(marked) == len(self.members) > 1:
+            is_everywhere = len(marked) == len(self.members) > 1
+            if others and tone == "changed":
+                # The others changed too, though not in the same way.
+                text += (
+                    f"; all {len(marked)} changed"
+                    if is_everywhere
+                    else f"; {self.named(others)} changed too"
+                )
+            elif is_everywhere:
                 text += f"; in all {len(marked)}"
             elif others:
                 text += f"; also {self.named(others)}"

@@ -134,7 +134,11 @@ def place_names(places: Sequence[Place]) -> list[str]:
     paths = [place.path for place in places]
     # Alone, BERT's `attention.self` would read as a word.
     names = distinct_ends(paths, taken=["self"])
+    outermost = common_path(filter(None, paths))
     for index, place in enumerate(places):
+        # The module around everything, which is often called `model`, tells nothing of one op.
+        if place.path == outermost and len(set(paths)) > 1 and not place.has_layer:
+            names[index] = ""
         units = max(place.by_block, key=len)
         block = place.by_block.index(units)
         layers = [unit.path for unit in units if unit.is_layer]
