@@ -11,6 +11,7 @@ from torchgraphviz.ir.op import Argument, Ref
 from torchgraphviz.ir.sizes import Size
 from torchgraphviz.ir.tensor import Tensor
 
+BAR_CHARACTERS = "▁▂▃▄▅▆▇█"
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 

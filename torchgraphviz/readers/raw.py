@@ -144,8 +144,9 @@ def source_line(stack_trace: str | None) -> Source | None:
 
 def _plain_path(path: str) -> str:
     """Undo Dynamo's spellings, and the slice that iterating over `layers[:n]` leaves."""
+    path = re.sub(r"^L\['self'\]\.?", "", path)
     # A `forward` that was replaced is a bound method, through which Dynamo reaches the module.
-    path = re.sub(r"(^|\.)\w+\.__self__(?=\.|$)", "", re.sub(r"^L\['self'\]\.?", "", path))
+    path = re.sub(r"(^|\.)\w+\.__self__(?=\.|$)", "", path)
     return re.sub(r"\.slice\(None, \w+, None\)(\._modules)?", "", path).lstrip(".")
 
 

@@ -12,7 +12,7 @@ from typing import TypeGuard
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import dtype_text, listed
 from torchgraphviz.view.layers import largest_scale, widths_text
-from torchgraphviz.view.picture import CHANGES, Bar, Mark, Tint, pressing_first
+from torchgraphviz.view.picture import CHANGES, NOTABLE_HEAT, Bar, Mark, Tint, pressing_first
 from torchgraphviz.view.rows import fused_clamp_rows
 from torchgraphviz.view.units import Unit
 
@@ -21,7 +21,7 @@ UNUSUAL = 10
 _FEWEST_FOR_A_MEDIAN = 3
 _MEDIAN_HEIGHT, _HEIGHT_OF_A_DECADE = 0.3, 0.27
 """The same on every card, so that equal bars mean equal ratios, and 400 times fills the row."""
-_NOTABLE_HEAT = 0.2
+_NOTABLY_HOTTER = 0.2
 _MOST_BARS = 160
 _OTHER_WIDTHS: tuple[Tint, ...] = ("width 1", "width 2", "width 3")
 
@@ -79,7 +79,7 @@ class Series:
         for number, member in enumerate(self.members):
             value, height = self._heat(number) if shows_heat else self._scale(number)
             telling = [mark.tone for mark in self.marks[number] if mark.tone != "info"]
-            stands_out = height >= 0.5 if shows_heat else self.ratios[number] >= UNUSUAL
+            stands_out = height >= NOTABLE_HEAT if shows_heat else self.ratios[number] >= UNUSUAL
             if all_warn or not CHANGES.isdisjoint(telling):
                 telling = [tone for tone in telling if tone != "warning"]
             tint = tints[self._widths[number]] if member.units else "usual"
@@ -170,7 +170,7 @@ class Series:
             if tone == "info":
                 yield replace(mark, text=text)
                 top = marked[worst][0]
-                if (top.heat or 0) - (mark.heat or 0) >= _NOTABLE_HEAT:
+                if (top.heat or 0) - (mark.heat or 0) >= _NOTABLY_HOTTER:
                     yield replace(top, text=self._placed(top.text, worst, shown))
                 continue
             if more := len({each.text for each in marked[first]}) - 1:

@@ -16,6 +16,7 @@ from torchgraphviz.view.cards import (
     tooltip_of,
 )
 from torchgraphviz.view.layers import layer_text
+from torchgraphviz.view.paths import is_within
 from torchgraphviz.view.picture import Card
 from torchgraphviz.view.rows import Row
 from torchgraphviz.view.units import Unit, called_function
@@ -135,6 +136,6 @@ def _side_name(reader: Op, operand: Operand, graph: Graph) -> str:
         return ""
     if not maker:
         return tensor.name.rpartition(".")[2]
-    if tensor.module and not f"{reader.module}.".startswith(f"{tensor.module}."):
+    if tensor.module and not is_within(reader.module, tensor.module):
         return tensor.module.rpartition(".")[2]
     return "a mask" if "mask" in called_function(maker) else ""

@@ -25,6 +25,7 @@ from torchgraphviz.view.paths import (
     block_families,
     distinct_ends,
     distinct_parts,
+    is_within,
     layer_counts,
 )
 
@@ -180,7 +181,7 @@ def _touched(readings: Iterable[_Reading], block: str, graph: Graph) -> Iterator
     for op, _ in readings:
         yield from op.results
         for tensor in (graph.tensor[operand.tensor] for operand in op.operands):
-            if tensor.is_weight or f"{tensor.module}.".startswith(f"{block}."):
+            if tensor.is_weight or is_within(tensor.module, block):
                 yield tensor.id
 
 

@@ -188,8 +188,9 @@ class Outline:
 
     def _ports(self) -> dict[str, Unit]:
         graph = self._graph
-        ids = [id for op in self._ops for id in self._reads[op.id]]
-        if not self._is_part:
+        if self._is_part:
+            ids = [id for op in self._ops for id in self._reads[op.id]]
+        else:
             ids = [tensor.id for tensor in graph.tensors if tensor.role in ("input", "state")]
         tensors = {id: self._port_tensor(id) for id in ids}
         return {id: Unit(id, t.scope, tensor=t) for id, t in tensors.items() if t}

@@ -17,9 +17,9 @@ from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
 from torchgraphviz.view.blocks import Stack, find_stacks
 from torchgraphviz.view.outline import Outline
-from torchgraphviz.view.picture import CHANGES, Card, Frame, Mark, marks_by_holder
+from torchgraphviz.view.picture import CHANGES, NOTABLE_HEAT, Card, Frame, Mark, marks_by_holder
 from torchgraphviz.view.place_cards import CardMaker, place_names
-from torchgraphviz.view.places import Place, closed_between_layers, closed_to, stacked_places
+from torchgraphviz.view.places import CardPlace, closed_between_layers, closed_to, stacked_places
 from torchgraphviz.view.ports import with_ports
 from torchgraphviz.view.units import Unit
 
@@ -28,7 +28,6 @@ MAX_WIDTH, GOOD_HEIGHT, MAX_HEIGHT = 700, 1600, 2600
 _MOST_UNITS_SHOWN_WHOLE = 14
 _PLACES_IN_A_CLOSED_CARD = (5, 9)
 _CARDS_OF_A_FLAT_METHOD = (16, 8, 4)
-_NOTABLE_HEAT = 0.5
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Form:
 class _Section:
     """A stack, or the places between two stacks."""
 
-    places: list[Place]
+    places: list[CardPlace]
     stack: Stack | None = None
 
 
@@ -104,13 +103,13 @@ class Overview:
             numbers = {u: n for n, stack in enumerate(stacks) for b in stack for u in b.units}
             for number, run in groupby(own, numbers.get):
                 if number is None:
-                    sections.append(_Section([Place([[unit]], unit.path) for unit in run]))
+                    sections.append(_Section([CardPlace([[unit]], unit.path) for unit in run]))
                 else:
                     sections.append(_Section(stacked_places(stacks[number], graph), stacks[number]))
         return sections
 
     def _closed(
-        self, sections: Sequence[_Section], close: Callable[[list[Place]], list[Place]]
+        self, sections: Sequence[_Section], close: Callable[[list[CardPlace]], list[CardPlace]]
     ) -> list[_Section]:
         """Places in different branches are never closed into one."""
         closed = []
@@ -181,7 +180,7 @@ def _layers_alone(form: Form, units: Sequence[Unit]) -> Form:
         nearest[card.key] = [key for key in before if key not in indirect]
         ancestors[card.key] = indirect | set(before)
         is_marked = any(mark.tone != "info" for mark in card.marks)
-        is_marked |= (card.heat or 0) >= _NOTABLE_HEAT
+        is_marked |= (card.heat or 0) >= NOTABLE_HEAT
         is_between = card.kind in ("quantized", "float", "mixed", "integer")
         if is_marked or not (is_between and layers.isdisjoint(card.ids)):
             kept[card.key] = card

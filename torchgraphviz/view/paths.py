@@ -60,6 +60,11 @@ def layer_counts(blocks: Blocks) -> Counter[str]:
     return Counter(path[len(block) + 1 :] for block, paths in blocks.items() for path in paths)
 
 
+def is_within(path: str, module: str) -> bool:
+    """Whether the path is the module's own, or lies below it."""
+    return f"{path}.".startswith(f"{module}.")
+
+
 def common_path(paths: Iterable[str]) -> str:
     """The innermost module that holds them all."""
     columns = zip(*(path.split(".") for path in paths), strict=False)

@@ -12,6 +12,8 @@ Tone = Literal["error", "warning", "added", "changed", "removed", "info"]
 TONES: tuple[Tone, ...] = ("error", "warning", "added", "changed", "removed", "info")
 """Most pressing first: a folded card carries the first that it holds."""
 CHANGES: frozenset[Tone] = frozenset({"added", "changed", "removed"})
+NOTABLE_HEAT = 0.5
+"""From this heat on, a figure stands out."""
 CardKind = Literal[
     "quantized", "float", "mixed", "integer", "unknown", "port", "state", "outside", "mismatch"
 ]

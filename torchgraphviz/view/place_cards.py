@@ -9,9 +9,9 @@ from torchgraphviz.view.bars import UNUSUAL, Member, Series
 from torchgraphviz.view.blocks import Stack, is_in_series
 from torchgraphviz.view.brief import brief_card, earns_a_card
 from torchgraphviz.view.cards import is_lowered, with_backends
-from torchgraphviz.view.paths import common_path, distinct_ends, distinct_parts
+from torchgraphviz.view.paths import common_path, distinct_ends, distinct_parts, is_within
 from torchgraphviz.view.picture import Card, Frame, Mark, pressing_first
-from torchgraphviz.view.places import Place
+from torchgraphviz.view.places import CardPlace
 from torchgraphviz.view.tree import scope_chain
 from torchgraphviz.view.units import Unit
 
@@ -42,7 +42,7 @@ class CardMaker:
                 frames.append(Frame(scope.name, "subgraph", f"{scope.label}  {scope.caller}"))
         return tuple(frames)
 
-    def loose_card(self, place: Place, name: str, shows_inputs: bool) -> Card:
+    def loose_card(self, place: CardPlace, name: str, shows_inputs: bool) -> Card:
         """For a place outside every stack."""
         units = place.units
         is_pill = not any(earns_a_card(unit, self.graph) for unit in units)
@@ -58,7 +58,7 @@ class CardMaker:
         return replace(self._with_backends(card, units), key=place.key, frames=self.frames(units))
 
     def stack_cards(
-        self, stack: Stack, places: Sequence[Place], shows_inputs: bool
+        self, stack: Stack, places: Sequence[CardPlace], shows_inputs: bool
     ) -> tuple[list[Card], list[Link], Unit | None]:
         """The heading and the cards, their edges, and the unit that the first block reads."""
         block_names = _block_names(stack)
@@ -85,7 +85,7 @@ class CardMaker:
             if not far_readers.isdisjoint(place.units):
                 card = replace(card, notes=(*card.notes, ("float", "also reads earlier blocks")))
             if len(present) < len(stack):
-                is_inside = f"{units[0].path}.".startswith(f"{stack[number].path}.".lstrip("."))
+                is_inside = not stack[number].path or is_within(units[0].path, stack[number].path)
                 text = f"{'in' if is_inside else 'before'} {len(present)} of {len(stack)}"
                 if number != shown and not is_pill:
                     text += f"; numbers of {block_names[number]}"
@@ -129,7 +129,7 @@ class CardMaker:
         return replace(card, fallback=f"{series.named(left)}: {text}", is_costly=is_costly)
 
 
-def place_names(places: Sequence[Place]) -> list[str]:
+def place_names(places: Sequence[CardPlace]) -> list[str]:
     """The shortest that tell them apart. A closed run of layers goes by its first and last."""
     paths = [place.path for place in places]
     # Alone, BERT's `attention.self` would read as a word.
@@ -144,7 +144,7 @@ def place_names(places: Sequence[Place]) -> list[str]:
         layers = [unit.path for unit in units if unit.is_layer]
         if len(units) > 1 and any(layers):
             others = (path for number, path in enumerate(paths) if number != index)
-            is_shared = any(f"{path}.".startswith(f"{place.path}.") for path in others)
+            is_shared = any(is_within(path, place.path) for path in others)
             if is_shared or not place.path:
                 around = [u.path for each in places for u in each.by_block[block] if u.is_layer]
                 ends = distinct_ends([*layers, *around])[: len(layers)]
@@ -198,7 +198,7 @@ def _entry_of(stack: Stack) -> Unit | None:
 
 
 def _stack_links(
-    stack: Stack, drawn: Mapping[Place, int], entry: Unit | None, heading: str
+    stack: Stack, drawn: Mapping[CardPlace, int], entry: Unit | None, heading: str
 ) -> Iterator[Link]:
     """The edges of the block that each card shows. The heading stands for that block's input."""
     blocks = {unit: number for number, block in enumerate(stack) for unit in block.units}

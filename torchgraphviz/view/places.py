@@ -11,14 +11,15 @@ from difflib import SequenceMatcher
 from itertools import groupby, pairwise
 
 from torchgraphviz.ir import Graph
+from torchgraphviz.ir.op import unnumbered
 from torchgraphviz.view.blocks import Block, Stack, signature
 from torchgraphviz.view.ordering import depth_first
-from torchgraphviz.view.paths import common_path
+from torchgraphviz.view.paths import common_path, is_within
 from torchgraphviz.view.units import Unit, called_function
 
 
 @dataclass(eq=False)
-class Place:
+class CardPlace:
     by_block: list[list[Unit]]
     """Its units in each block of its stack. Outside a stack there is one list."""
     path: str
@@ -37,13 +38,13 @@ class Place:
         return any(unit.is_layer for unit in self.units)
 
 
-def stacked_places(stack: Stack, graph: Graph) -> list[Place]:
+def stacked_places(stack: Stack, graph: Graph) -> list[CardPlace]:
     """Lines the blocks up as lines of text are in a diff, which keeps every block's own order."""
     labels = {unit: _label(unit, block, graph) for block in stack for unit in block.units}
     runs = [tuple(labels[unit] for unit in block.units) for block in stack]
     counts = Counter(runs)
     usual = counts.most_common(1)[0][0]
-    places: list[tuple[_Label, Place]] = []
+    places: list[tuple[_Label, CardPlace]] = []
     # The most usual block comes first, so that the others are lined up with it.
     for number in sorted(range(len(stack)), key=lambda each: -counts[runs[each]]):
         units = stack[number].units
@@ -57,7 +58,7 @@ def stacked_places(stack: Stack, graph: Graph) -> list[Place]:
                 merged += places[done : partners[index] + 1]
                 done = partners[index] + 1
             else:
-                merged.append((label, Place([[] for _ in stack], label[0])))
+                merged.append((label, CardPlace([[] for _ in stack], label[0])))
             merged[-1][1].by_block[number].append(unit)
         places = merged + places[done:]
     if not stack[0].path:
@@ -76,7 +77,7 @@ def _label(unit: Unit, block: Block, graph: Graph) -> _Label:
     work, shape = signature(unit, graph)
     if not block.path:
         return "", work, shape
-    if f"{unit.path}.".startswith(f"{block.path}."):
+    if is_within(unit.path, block.path):
         path = unit.path[len(block.path) + 1 :]
     else:
         path = _without_numbers(unit.path.removeprefix(common_path([unit.path, block.path])))
@@ -101,7 +102,7 @@ def _in_usual_order(
 
 
 def _without_numbers(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part and not part.isdigit())
+    return ".".join(filter(None, unnumbered(path).split(".")))
 
 
 def _paired(known: Sequence[_Label], new: Sequence[_Label]) -> Iterator[tuple[int, int]]:
@@ -116,10 +117,10 @@ def _paired(known: Sequence[_Label], new: Sequence[_Label]) -> Iterator[tuple[in
                 yield from ((j + b + step, i + a + step) for step in range(size))
 
 
-def closed_between_layers(places: Sequence[Place], keeps_modules: bool) -> list[Place]:
+def closed_between_layers(places: Sequence[CardPlace], keeps_modules: bool) -> list[CardPlace]:
     """Each run of places without a layer becomes one, or one for each of its modules."""
 
-    def run_of(place: Place) -> Hashable:
+    def run_of(place: CardPlace) -> Hashable:
         unit = place.units[0]
         if place.has_layer or unit.ops[0].precision == "unknown" or unit.ops[0].role == "mismatch":
             return place
@@ -128,7 +129,7 @@ def closed_between_layers(places: Sequence[Place], keeps_modules: bool) -> list[
     return [_closed(list(run)) for _, run in groupby(places, run_of)]
 
 
-def closed_to(places: Sequence[Place], most: int) -> list[Place]:
+def closed_to(places: Sequence[CardPlace], most: int) -> list[CardPlace]:
     """Runs of at most that many places become one. They part between modules where they can."""
     positions = {unit: index for index, place in enumerate(places) for unit in place.units}
     crossing = [0] * len(places)
@@ -157,9 +158,9 @@ def _depth(path: str) -> int:
     return len(path.split(".")) if path else 0
 
 
-def _closed(run: Sequence[Place]) -> Place:
+def _closed(run: Sequence[CardPlace]) -> CardPlace:
     if len(run) == 1:
         return run[0]
     columns = zip(*(place.by_block for place in run), strict=True)
     by_block = [[unit for units in column for unit in units] for column in columns]
-    return Place(by_block, common_path(place.path for place in run))
+    return CardPlace(by_block, common_path(place.path for place in run))

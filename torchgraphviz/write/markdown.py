@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops, headline, packed_size
 from torchgraphviz.ir import Graph, Op, Tensor
-from torchgraphviz.ir.text import bytes_text, counted, encoding_text, number_text, shape_text
+from torchgraphviz.ir.text import (
+    BAR_CHARACTERS,
+    bytes_text,
+    counted,
+    encoding_text,
+    number_text,
+    shape_text,
+)
 from torchgraphviz.results.blame import Blame, BlamedTensor, Histogram
 from torchgraphviz.results.measurement import LOCAL_ERROR_NOTE, Measurement, share_text
 from torchgraphviz.results.timing import Timing
@@ -27,7 +34,6 @@ _MOST_OUTPUTS = 3
 _MOST_GRIDS, _MOST_LAYERS = 3, 24
 _GRID_BYTES = 9_000
 _WORST_CELLS = 3
-_BARS = "▁▂▃▄▅▆▇█"
 _BINS_A_BAR = 2
 _LEGEND = "In a histogram, `[` and `]` mark the quantized range, and heights are logarithmic."
 
@@ -219,7 +225,10 @@ def _sparkline(histogram: Histogram) -> str:
     starts = range(0, len(histogram.counts), _BINS_A_BAR)
     counts = [sum(histogram.counts[start : start + _BINS_A_BAR]) for start in starts]
     tallest = math.log(max(counts) + 1)
-    bars = [_BARS[int(len(_BARS) * math.log(n) / tallest)] if n else "·" for n in counts]
+    bars = [
+        BAR_CHARACTERS[int(len(BAR_CHARACTERS) * math.log(n) / tallest)] if n else "·"
+        for n in counts
+    ]
     for bracket, end in (("]", histogram.range_high), ("[", histogram.range_low)):
         if histogram.low <= end <= histogram.high:
             share = (end - histogram.low) / (histogram.high - histogram.low)

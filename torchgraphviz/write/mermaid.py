@@ -4,16 +4,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from torchgraphviz.ir import Graph
-from torchgraphviz.ir.text import counted, printable, shortened
+from torchgraphviz.ir.text import BAR_CHARACTERS, counted, printable, shortened
 from torchgraphviz.view.overview import Overview
-from torchgraphviz.view.picture import Bar, Card, Mark, by_frame
+from torchgraphviz.view.picture import NOTABLE_HEAT, Bar, Card, Mark, by_frame
 
 MAX_BYTES = 16_000
 _MOST_CARDS = 32
 _MOST_ROWS, _MOST_BARS = 3, 48
-_BARS = "▁▂▃▄▅▆▇█"
 _MOST_EDGES = 200
-_NOTABLE_HEAT = 0.5
 _COMPACT = '%%{init: {"flowchart": {"wrappingWidth": 480, "padding": 8}}}%%'
 _STYLES = {
     "quantized": "fill:#dfebfb,stroke:#3b74c4",
@@ -81,18 +79,20 @@ def _card_line(name: str, card: Card) -> str:
     marks = [mark for mark in card.marks if mark.tone != "info"]
     if marks:
         rows += [f"<i>{_text(mark.text, 110)}</i>" for mark in marks[:2]]
-    elif worst := next((m for m in card.marks if (m.heat or 0) >= _NOTABLE_HEAT), None):
+    elif worst := next((m for m in card.marks if (m.heat or 0) >= NOTABLE_HEAT), None):
         rows.append(f"<i>{_text(worst.text, 110)}</i>")
     tone = marks[0].tone if marks else "fallback" if card.is_costly else card.kind
     style = _STYLE_OF.get(tone, tone if tone in _STYLES else "float")
-    opening, closing = (
-        ("[[", "]]") if card.is_folded else ("(", ")") if card.shape == "pill" else "[]"
-    )
+    opening, closing = "[", "]"
+    if card.is_folded:
+        opening, closing = "[[", "]]"
+    elif card.shape == "pill":
+        opening, closing = "(", ")"
     return f'{name}{opening}"{"<br/>".join(rows)}"{closing}:::is_{style}'
 
 
 def _bar(bar: Bar) -> str:
-    return _BARS[round(bar.height * (len(_BARS) - 1))] if bar.ids else "·"
+    return BAR_CHARACTERS[round(bar.height * (len(BAR_CHARACTERS) - 1))] if bar.ids else "·"
 
 
 def _text(text: str, limit: int = 70) -> str:

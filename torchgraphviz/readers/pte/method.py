@@ -29,7 +29,7 @@ from torchgraphviz.readers.pte.values import (
     dtype_numbered,
 )
 from torchgraphviz.readers.pte.vulkan import read_vulkan
-from torchgraphviz.readers.pte.wiring import Block, Wiring
+from torchgraphviz.readers.pte.wiring import Body, Wiring
 from torchgraphviz.readers.pte.xnnpack import read_xnnpack
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue, named_outputs
 
@@ -187,9 +187,9 @@ class Method:
 
     def _body(
         self, start: int, stop: int, depth: int, carried: frozenset[int] = frozenset()
-    ) -> Block:
+    ) -> Body:
         outer = self._wiring.body
-        inner = self._wiring.body = Block(outer, carried)
+        inner = self._wiring.body = Body(outer, carried)
         self._walk(start, stop, depth + 1)
         self._wiring.body = outer
         return inner

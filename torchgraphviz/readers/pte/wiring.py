@@ -11,10 +11,10 @@ from torchgraphviz.readers.raw import Namer, RawGraph, RawNode, RawOutput
 
 
 @dataclass
-class Block:
+class Body:
     """The method, or a branch or loop in it, which takes what it needs from around it."""
 
-    parent: "Block | None" = None
+    parent: "Body | None" = None
     carried: frozenset[int] = frozenset()
     """The values that a loop writes, and so may read from its last turn."""
     nodes: list[RawNode] = field(default_factory=list)
@@ -27,7 +27,7 @@ class Wiring:
     def __init__(self, values: PlanValues, lifetimes: Lifetimes, container: Container) -> None:
         self.values, self.lifetimes, self._container = values, lifetimes, container
         self.name = Namer()
-        self.top = self.body = Block()
+        self.top = self.body = Body()
         self.position = 0
         self._states: dict[int, RawNode] = {}
         self._defined: set[int] = set()
@@ -51,7 +51,7 @@ class Wiring:
         self.body.current[target] = self.read(source)
         self._defined.add(target)
 
-    def closed(self, body: Block, inputs: Sequence[int], results: Sequence[int]) -> RawGraph:
+    def closed(self, body: Body, inputs: Sequence[int], results: Sequence[int]) -> RawGraph:
         """The body as a subgraph that takes and returns these values."""
         self._container.budget.spend(len(inputs))
         nodes = [body.taken[i][0] if i in body.taken else self._input(i) for i in inputs]
@@ -75,7 +75,7 @@ class Wiring:
         self.lifetimes.read(index, self.position)
         return found
 
-    def _read_in(self, body: Block, index: int, use: str) -> Any:
+    def _read_in(self, body: Body, index: int, use: str) -> Any:
         if index in body.current:
             return body.current[index]
         tensor = self.values.tensor(index)
@@ -95,7 +95,7 @@ class Wiring:
         name = self.name(word)
         return RawNode(name, name, [self.values.described(index)], "input")
 
-    def _unwritten(self, body: Block, index: int, tensor: PlanTensor, use: str) -> RawNode:
+    def _unwritten(self, body: Body, index: int, tensor: PlanTensor, use: str) -> RawNode:
         """A constant, a view, or memory that a kernel needs for itself."""
         value = self.values.described(index)
         if tensor.data is not None:
@@ -122,7 +122,7 @@ class Wiring:
             node.values = self._container.weights(tensor.data, value.key, *layout, kind="state")
         self._states[index] = self._add(node, [index])
 
-    def _add(self, node: RawNode, written: Sequence[int], body: Block | None = None) -> RawNode:
+    def _add(self, node: RawNode, written: Sequence[int], body: Body | None = None) -> RawNode:
         body = body or self.body
         body.nodes.append(node)
         for index, value in zip(written, node.results, strict=True):
