@@ -7,6 +7,7 @@ import re
 import statistics
 import xml.etree.ElementTree as ET
 from functools import cache
+from itertools import islice, pairwise
 from pathlib import Path
 
 import models
@@ -572,3 +573,38 @@ def test_a_finding_names_only_the_blocks_that_have_its_rule():
     marks = [Mark(ups[n], "warning", rule, rule=rule) for n, rule in found]
     (card,) = [card for card in next(Overview(graph, marks).forms()).cards if card.title == "up"]
     assert [mark.text for mark in card.marks] == ["clipping; also layer 8", "layer 5: scale-floor"]
+
+
+def test_an_add_that_the_last_block_lacks_is_no_dead_end():
+    def block(is_residual):
+        layers = {"up": nn.Linear(4, 8), "down": nn.Linear(8, 4)}
+        return Net(lambda m, x: m.down(m.up(x)) + x if is_residual else m.down(m.up(x)), **layers)
+
+    source = export(nn.Sequential(*(block(n < 6) for n in range(7))), (torch.ones(4),))
+    assert drawn(source).card("add")[1:] == ["in 6 of 7", "feeds the next block"]
+
+
+def test_a_classifier_is_not_taken_for_the_end_of_the_last_block():
+    def stage(width, then):
+        return (
+            nn.Linear(width, 4 * width),
+            nn.GELU(),
+            nn.LayerNorm(4 * width),
+            nn.Linear(4 * width, then),
+        )
+
+    widths = (4, 6, 8, 10, 12, 2)
+    model = nn.Sequential(*(layer for pair in pairwise(widths) for layer in stage(*pair)))
+    text = drawn(saved(models.lower_to_xnnpack(export(model, (torch.ones(1, 4),))))).text
+    assert "5 like blocks" in text and any(line.startswith("48 → 2 %") for line in text)
+
+
+@in_one_process
+def test_a_residual_never_leaves_a_card_that_goes_on_to_a_norm():
+    graph = tgv.read(llama()[0])
+    adds = {
+        op.id for op in graph.ops if op.family == "add" and re.search(r"layers\.\d+$", op.module)
+    }
+    norms = {op.id for op in graph.ops if op.family == "rsqrt" and "post_attention" in op.module}
+    for form in islice(Overview(graph).forms(), 3):
+        assert not any(adds & set(card.ids) and norms & set(card.ids) for card in form.cards)

@@ -51,6 +51,12 @@ class Series:
             for member in members
         ]
         self._widths = [_widths(member.units, graph) for member in members]
+        has_layers = [any(unit.is_layer for unit in member.units) for member in members]
+        if any(has_layers):
+            # In a closed card, a block may have only the ops between the layers.
+            self._widths = [
+                w if has else "" for w, has in zip(self._widths, has_layers, strict=True)
+            ]
         self._scales = [_result_scale(member.units, graph) for member in members]
         if all(scale is None for scale in self._scales):
             self._scales = [_weight_scale(member.units) for member in members]

@@ -42,11 +42,22 @@ def find_stacks(units: Sequence[Unit], graph: Graph) -> list[Stack]:
             found = repeats_in(loose, [signature(unit, graph) for unit in loose], graph)
             for cuts in found:
                 stack = _blocks([loose[a:b] for a, b in pairwise(cuts)])
+                _part_from_its_head(stack, graph)
                 follows = [_reads(*pair) for pair in pairwise(stack)]
                 # The like paths of a query, a key and a value lie side by side, and are no blocks.
                 if all(follows) or (not any(follows) and len(stack) >= _FEWEST_SIDE_BY_SIDE):
                     stacks.append(stack)
     return stacks
+
+
+def _part_from_its_head(stack: Stack, graph: Graph) -> None:
+    """A classifier can look like the layer that ends each block, but is the model's own."""
+    *_, before, last = (block.units for block in stack)
+    if len(last) > 1 and last[-1].is_layer and before[-1].is_layer:
+        results = (id for op in (*last[-1].ops, *last[-1].views) for id in op.results)
+        widths = [features_of(units[-1].ops[0], graph) for units in (before, last)]
+        if not graph.returned.isdisjoint(results) and widths[0] != widths[1]:
+            last.pop()
 
 
 def is_in_series(stack: Stack) -> bool:

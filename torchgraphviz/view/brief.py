@@ -56,7 +56,10 @@ def brief_card(
         read = [row for op in ops for row in words.read_rows(op, graph, shows_inputs)]
         rows += dict.fromkeys(row for row in read if len(units) == 1 or row[0] == "W")
         inner = [encoding for unit in units[:-1] for encoding in unit.scales(graph)]
-        rows += words.range_rows("inside", inner)
+        if len(inner) == 1:
+            rows.append(("inside", words.brief_text(inner[0])))
+        else:
+            rows += words.range_rows("inside", inner)
         rows += scale_rows("out", units[-1:], graph)
     id = ops[0].id if units[0].is_layer else ops[-1].id
     return replace(card, title=title, subtitle=f"{what}  {id}".strip(), rows=capped(rows))

@@ -69,10 +69,14 @@ class CardMaker:
         rows = (("", f"the numbers are those of {block_names[shown]}"),)
         title, kind = _stack_title(stack)
         cards = [Card(frames[-1].key, "outside", title, kind, rows, frames=frames, shape="heading")]
-        drawn, far_readers = {}, _far_readers(stack, self.graph)
+        drawn = {place: _drawn_block(place, shown) for place in places}
+        entry, far_readers = _entry_of(stack), _far_readers(stack, self.graph)
+        links = list(_stack_links(stack, drawn, entry, cards[0].key))
+        with_arrows = {source for source, _ in links}
+        read = {source for block in stack for unit in block.units for source in unit.sources}
         for place, figures, name in zip(places, series, place_names(places), strict=True):
             present = [number for number, units in enumerate(place.by_block) if units]
-            drawn[place] = number = shown if shown in present else present[0]
+            number = drawn[place]
             units = place.by_block[number]
             is_pill = not any(earns_a_card(unit, self.graph) for unit in place.units)
             if not (name or stack[0].path) and len(units) == 1 and units[0].is_layer:
@@ -90,10 +94,13 @@ class CardMaker:
                 if number != shown and not is_pill:
                     text += f"; numbers of {block_names[number]}"
                 card = replace(card, notes=(("float", text), *card.notes))
+            # The arrow out of the frame is the last block's, which may lack this op.
+            is_dead_end = with_arrows.isdisjoint(place.units) and not place.by_block[-1]
+            if is_dead_end and not read.isdisjoint(place.units):
+                card = replace(card, notes=(*card.notes, ("float", "feeds the next block")))
             inner = self.frames(units)[len(around) :]
             cards.append(replace(card, key=place.key, frames=frames + inner))
-        entry = _entry_of(stack)
-        return cards, list(_stack_links(stack, drawn, entry, cards[0].key)), entry
+        return cards, links, entry
 
     def series(self, members: Sequence[Member]) -> Series:
         return Series(members, self.graph, self._marks)
@@ -168,6 +175,13 @@ def _most_telling(series: Sequence[Series]) -> int:
         )
 
     return max(range(len(series[0].members)), key=claim)
+
+
+def _drawn_block(place: CardPlace, shown: int) -> int:
+    """The block that the stack shows, or else the first that has the place."""
+    if place.by_block[shown]:
+        return shown
+    return next(number for number, units in enumerate(place.by_block) if units)
 
 
 def _far_readers(stack: Stack, graph: Graph) -> set[Unit]:

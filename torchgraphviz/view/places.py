@@ -126,7 +126,18 @@ def closed_between_layers(places: Sequence[CardPlace], keeps_modules: bool) -> l
             return place
         return (place.path, called_function(unit.ops[0])) if keeps_modules else None
 
-    return [_closed(list(run)) for _, run in groupby(places, run_of)]
+    closed = []
+    for _, grouped in groupby(places, run_of):
+        run = list(grouped)
+        others = (unit for place in places if place not in run for unit in place.units)
+        read_outside = {source for unit in others for source in unit.sources}
+        start = 0
+        for stop, place in enumerate(run, 1):
+            # A residual that left a card before its end would seem to carry the card's result.
+            if stop == len(run) or not read_outside.isdisjoint(place.units):
+                closed.append(_closed(run[start:stop]))
+                start = stop
+    return closed
 
 
 def closed_to(places: Sequence[CardPlace], most: int) -> list[CardPlace]:
