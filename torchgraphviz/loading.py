@@ -10,6 +10,7 @@ from torchgraphviz.analysis.cost import with_scale_parts
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph
 from torchgraphviz.quant import recognise
+from torchgraphviz.quant.port_scales import with_stated_port_scales
 from torchgraphviz.readers.assemble import Assembly
 from torchgraphviz.readers.files import ONLY_FOR_PTE, read_file
 from torchgraphviz.readers.live import read_live
@@ -57,7 +58,7 @@ def _graph_of(program: object, weights: Sequence[str] = ()) -> Graph:
         found = read_file(program, weights)
         if isinstance(found, bytes):
             return read_snapshot(os.fsdecode(program), found)
-        return with_scale_parts(recognised(found))
+        return with_stated_port_scales(with_scale_parts(recognised(found)))
     if weights:
         raise OptionError(ONLY_FOR_PTE)
     # A report or an opened model holds its graph.

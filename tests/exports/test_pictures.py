@@ -63,7 +63,7 @@ def test_each_scale_appears_once(view):
     assert [sum(scale in line for line in text) for scale in ("0.0123", "0.0456")] == [1, 1]
     if view == "full":
         assert sum(line.endswith("same scale") for line in text) == 3
-        assert any(re.fullmatch(r"int8 \[2, 2\] scale of %\d+", line) for line in text)
+        assert any(re.fullmatch(r"int8 \[2, 2\] same scale as %\d+", line) for line in text)
 
 
 def test_a_reshape_that_changes_the_zero_point_shows_it():

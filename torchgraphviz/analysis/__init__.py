@@ -1,5 +1,5 @@
-"""From a graph with its encodings to results, without running anything.
+"""What follows from a graph and its encodings, without running anything.
 
-`checks/` gives findings, `diff/` a difference between two graphs, and `shipped/` compares a `.pte`
-with its program. `coverage.py`, `cost.py` and `storage.py` count; `bind.py` fills in sizes.
+`coverage.py` and `cost.py` count, `layers.py` and `ports.py` gather the scales of layers and of
+inputs and outputs, `plan_entries.py` names ops for a plan, and `bind.py` fills in sizes.
 """

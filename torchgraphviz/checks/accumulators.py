@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from torchgraphviz.analysis.layers import largest_multiplier
 from torchgraphviz.checks.context import (
     CannotCheck,
     Context,
@@ -150,7 +151,9 @@ def multiplier(layer: Layer, context: Context) -> Fault | None:
     input_scale = _input_scale(layer, context)
     if input_scale is None or (output_scale := single_scale(output)) is None:
         return None
-    largest = input_scale * summary_of(layer.encoding).scale_max / output_scale
+    largest = largest_multiplier(read_as(layer.input, context.graph), layer.encoding, output)
+    if largest is None:
+        raise CannotCheck
     if not MULTIPLIER_LIMIT <= largest < np.inf:
         return None
     flagged = numbers_of(layer.encoding)[0].astype(float) * input_scale / output_scale

@@ -1,18 +1,20 @@
 """Gives a .pte, or QNN's op wrappers, the module paths, weight names and source lines it lost."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
+from torchgraphviz.analysis.ports import Port, ports_of
 from torchgraphviz.compare import correspond
 from torchgraphviz.compare.pairing import Correspondence
 from torchgraphviz.compare.steps import Link
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir import Graph, Op, Tensor, element_count
+from torchgraphviz.ir import Encoding, Graph, Op, Tensor, element_count
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import own_encoding
 from torchgraphviz.ir.op import ModuleCall
-from torchgraphviz.ir.text import counted, type_text
+from torchgraphviz.ir.text import counted, dtype_text, type_text
+from torchgraphviz.quant.port_scales import lacks_its_scale, with_port_scales
 
 _Modules = tuple[ModuleCall, ...]
 _LEAST_SHARE_OF_OPS = 0.3
@@ -32,7 +34,28 @@ def named_after(pairs: Correspondence) -> Graph:
     ops = {op.id: _named_op(op, originals[op.id]) if op.id in originals else op for op in graph.ops}
     ops |= _placed_between(ops, originals.keys(), graph)
     tensors = tuple(_named_tensor(tensor, pairs, ops, originals.keys()) for tensor in graph.tensors)
-    return replace(graph, ops=tuple(ops.values()), tensors=tensors, record=None)
+    named = replace(graph, ops=tuple(ops.values()), tensors=tensors, record=None)
+    scales = {port.tensor.id: encoding for port, encoding in borrowed_scales(pairs) if port.tensor}
+    return with_port_scales(named, scales)
+
+
+def borrowed_scales(pairs: Correspondence) -> Iterator[tuple[Port, Encoding]]:
+    """The file's integer ports that have no scale, each with the one that the program gives it."""
+    for program_method, file_method in pairs.methods:
+        originals = {(p.role, p.index): p for p in ports_of(pairs.old.graph, program_method)}
+        for port in ports_of(pairs.new.graph, file_method):
+            original = originals.get((port.role, port.index))
+            if port.role == "state" or not (original and original.encoding and port.tensor):
+                continue
+            # torch keeps 16 bits in int32, where the file has uint16.
+            encoding, dtype = original.encoding, port.tensor.dtype
+            fits = encoding.scheme == "per-tensor" and dtype in (
+                encoding.dtype,
+                dtype_text(encoding),
+            )
+            if fits and lacks_its_scale(port.tensor):
+                note = "taken from the program; the file does not state it"
+                yield port, replace(encoding, dtype=dtype, note=note)
 
 
 def _links(pairs: Correspondence) -> dict[str, Link]:

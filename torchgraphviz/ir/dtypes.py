@@ -53,6 +53,11 @@ def is_narrow(dtype: str | None) -> bool:
     return dtype != "bool" and (storage_bits(dtype) or 64) <= 8
 
 
+def is_short_integer(dtype: str | None) -> bool:
+    """Whether a backend may take or give quantized values in it. Indices are wider."""
+    return dtype in ("int8", "uint8", "int16", "uint16")
+
+
 @cache
 def full_range(dtype: str | None) -> tuple[int, int] | None:
     """The lowest and highest value of an integer or float8 dtype."""

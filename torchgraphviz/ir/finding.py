@@ -49,8 +49,12 @@ def alike(findings: Iterable[Finding]) -> list[list[Finding]]:
 
 def others_text(group: Sequence[Finding]) -> str:
     """A sentence on all but the first of like findings, or nothing."""
-    ids = listed((finding.id for finding in group[1:]), 3)
-    return f"The same at {counted(len(group) - 1, 'more place')} ({ids})." if group[1:] else ""
+    others = group[1:]
+    if not others:
+        return ""
+    # A finding about a whole graph, or about an op without a result, has no id.
+    places = listed(filter(None, (each.id or each.name or each.module for each in others)), 3)
+    return f"The same at {counted(len(others), 'more place')}{f' ({places})' if places else ''}."
 
 
 @dataclass(frozen=True)

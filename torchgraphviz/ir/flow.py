@@ -50,9 +50,13 @@ def own_encoding(op: Op, graph: Graph) -> Encoding | None:
 
 def written_as(op: Op, graph: Graph, also: Collection[str] = ()) -> Encoding | None:
     """The op's own encoding, or that of the last op which is fused with it."""
+    return own_encoding(last_fused(op, graph, also), graph)
+
+
+def last_fused(op: Op, graph: Graph, also: Collection[str] = ()) -> Op:
     while later := fused_next(op, graph, also):
         op = later
-    return own_encoding(op, graph)
+    return op
 
 
 def read_as(operand: Operand, graph: Graph) -> Encoding | None:

@@ -9,10 +9,10 @@ from typing import Literal
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import CheckRecord
-from torchgraphviz.ir.op import Op, Operand, id_order
+from torchgraphviz.ir.op import Argument, Op, Operand, Ref, id_order
 from torchgraphviz.ir.sizes import Symbol
 from torchgraphviz.ir.tensor import Tensor
-from torchgraphviz.ir.text import encoding_text, printable, shape_text
+from torchgraphviz.ir.text import encoding_text, printable, shape_text, shortened
 
 PartKind = Literal["weights", "scales", "state", "delegate", "graph", "other data", "padding"]
 ScopeKind = Literal["method", "delegate", "region", "branch", "loop"]
@@ -142,8 +142,10 @@ class Graph:
     instructions: tuple[Instruction, ...] = field(default=(), compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)
     """The paths of the .pte that it was read from, and of the .ptd files that this needs."""
-    constant_methods: tuple[tuple[str, str], ...] = field(default=(), compare=False)
-    """The name and result of each method of a .pte that only returns a constant."""
+    constant_methods: tuple[tuple[str, tuple[Argument, ...]], ...] = field(
+        default=(), compare=False
+    )
+    """The name and the results of each method of a .pte that only returns a constant."""
 
     @cached_property
     def op(self) -> Mapping[str, Op]:
@@ -258,8 +260,11 @@ def listing(graph: Graph, ids: Container[str] | None = None) -> list[list[str]]:
 
 
 def listing_notes(graph: Graph) -> list[str]:
-    constants = (f"{name}() returns {result}" for name, result in graph.constant_methods)
-    return [printable(line) for line in (*map(str, graph.symbols), *constants)]
+    lines = [str(symbol) for symbol in graph.symbols]
+    for name, results in graph.constant_methods:
+        texts = ("a tensor" if isinstance(result, Ref) else repr(result) for result in results)
+        lines.append(f"{name}() returns {shortened(', '.join(texts), 200)}")
+    return [printable(line) for line in lines]
 
 
 def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]]:

@@ -140,6 +140,11 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(first if len(first) <= most else [*first[:most], "…"])
 
 
+def joined(parts: Sequence[str]) -> str:
+    """Such as `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
 def layout_text(order: Sequence[int]) -> str:
     if list(order) == sorted(order):
         return "contiguous"

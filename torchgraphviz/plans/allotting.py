@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torchao.quantization import quantize_
 
 from torchgraphviz.analysis.coverage import packed_size
+from torchgraphviz.analysis.plan_entries import pattern_for
 from torchgraphviz.errors import OptionError
 from torchgraphviz.loading import read
 from torchgraphviz.plans.changes import (
@@ -25,7 +26,6 @@ from torchgraphviz.plans.changes import (
     PlanChange,
     allowed_actions,
     merged,
-    pattern_for,
 )
 from torchgraphviz.plans.configs import (
     PlannedConfig,

@@ -124,11 +124,6 @@ def _alternatives(module: str) -> list[str]:
     return ["".join(each) for each in itertools.product(*choices)]
 
 
-def pattern_for(path: str) -> str:
-    """Braces in a module's own name would be read as alternatives."""
-    return re.sub("[{}]", "*", path)
-
-
 def merged(changes: Iterable[PlanChange]) -> tuple[PlanChange, ...]:
     """Entries that differ only in their layer's number become one: `layer.{2,5}.ffn`.
 

@@ -6,7 +6,7 @@ import re
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from torchgraphviz.errors import ReadError, TorchGraphvizWarning
+from torchgraphviz.errors import OptionError, ReadError, TorchGraphvizWarning
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.text import bytes_text
 from torchgraphviz.plans.changes import PlanChange
@@ -66,13 +66,25 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     proof: Proof | None = None
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, init=False)
 class Plan(Printed):
-    """Changes to what a quantizer does. `print` gives a table of them, and what was proved."""
+    """Changes to what a quantizer does. `print` gives a table of them, and what was proved.
 
-    changes: tuple[PlanChange, ...] = ()
-    proof: Proof | None = None
+    Each change is a dict with the keys of an entry in a plan's file, such as a workbook's
+    `plan_entry` with an `action` added.
+    """
+
+    changes: tuple[PlanChange, ...]
+    proof: Proof | None
     """None for a plan that was written or edited by hand, as are the properties below."""
+
+    def __init__(
+        self,
+        changes: Iterable[PlanChange | Mapping[str, object]] = (),
+        proof: Proof | None = None,
+    ) -> None:
+        object.__setattr__(self, "changes", _checked(changes))
+        object.__setattr__(self, "proof", proof)
 
     @property
     def reached(self) -> bool | None:
@@ -134,7 +146,9 @@ class Plan(Printed):
         if self.proof:
             yield Section([*_headline(self.proof)])
         if rows := [[c.action_text, c.why, c.gain, c.cost, c.place_text] for c in self.changes]:
-            yield Section(table=[["change", "why", "gain", "cost", "where"], *rows])
+            columns = zip(["change", "why", "gain", "cost", "where"], *rows, strict=True)
+            filled = [column for column in columns if any(column[1:])]
+            yield Section(table=list(zip(*filled, strict=True)))
         else:
             yield Section(["No changes."])
         if self.proof:
@@ -182,9 +196,27 @@ def _read_file(path: Path) -> _File:
     try:
         return msgspec.convert(document, _File)
     except (msgspec.ValidationError, UnicodeError) as error:
-        unknown = re.search("unknown field `(.*?)`", str(error))
-        keys = (
-            PlanChange.__struct_fields__ if "$.changes" in str(error) else _File.__struct_fields__
+        cure = _near_keys(error) or f" {_CURE}"
+        raise ReadError(f"{path} is not a valid plan: {error}.{cure}") from None
+
+
+def _checked(changes: object) -> tuple[PlanChange, ...]:
+    """By the rules of the file, and with its messages."""
+    cure = ' Give a list of dicts, such as [json.loads(plan_entry) | {"action": "float"}].'
+    if isinstance(changes, str | Mapping | os.PathLike) or not isinstance(changes, Iterable):
+        raise OptionError(
+            f"A plan is not made from a {type(changes).__name__}.{cure} Plan.read opens a file."
         )
-        near = near_matches(unknown[1], keys) if unknown else ""
-        raise ReadError(f"{path} is not a valid plan: {error}.{near or f' {_CURE}'}") from None
+    try:
+        return msgspec.convert({"version": VERSION, "changes": list(changes)}, _File).changes
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise OptionError(
+            f"That is not a valid plan: {error}.{_near_keys(error) or cure}"
+        ) from None
+
+
+def _near_keys(error: Exception) -> str:
+    """A sentence on what a misspelt key may have meant, or nothing."""
+    unknown = re.search("unknown field `(.*?)`", str(error))
+    keys = PlanChange.__struct_fields__ if "$.changes" in str(error) else _File.__struct_fields__
+    return near_matches(unknown[1], keys) if unknown else ""

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Tensor, element_count, is_float, is_real
-from torchgraphviz.ir.dtypes import full_range, is_narrow
+from torchgraphviz.ir.dtypes import full_range, is_narrow, is_short_integer
 from torchgraphviz.ir.encoding import frozen_numbers
 from torchgraphviz.ir.families import KEEPS_VALUES, PRODUCTS
 from torchgraphviz.ir.flow import same_axis
@@ -20,6 +20,7 @@ _AFTER_ROUNDING = _CLAMPING | {"add", "sub", "cast", "copy"}
 _COMPARING = ("gt", "ge", "lt", "le")
 _UNPACKING = ("bitwise_and", "bitwise_right_shift", "and", "rshift")
 _NO_SCALE = "it holds quantized values, but the graph does not state their scale"
+_KEPT_INSIDE = "a compiled delegate takes or gives it as integers, and keeps any scale to itself"
 
 
 def is_mask(tensor: Tensor) -> bool:
@@ -112,6 +113,10 @@ class _Marker:
         if op.family == "fake_quantize":
             reason = f"{op.title} does not state it"
             self._found |= {id: unreadable(None, reason) for id in op.results}
+        if op.family == "delegate":
+            for id in (*(operand.tensor for operand in op.operands), *op.results):
+                if is_short_integer(tensors[id].dtype) and not self._encoding(id):
+                    self._found[id] = unreadable(tensors[id].dtype, _KEPT_INSIDE)
         if op.family == "round" and (restored := self._restored_after(op)):
             reason = "it is rounded by arithmetic in which we cannot find one"
             self._found[restored] = unreadable(None, reason)

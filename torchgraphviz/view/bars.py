@@ -3,15 +3,16 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from statistics import median
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
+from torchgraphviz.analysis.layers import widths_text
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import dtype_text, listed
-from torchgraphviz.view.layers import largest_scale, widths_text
+from torchgraphviz.view.layers import largest_scale
 from torchgraphviz.view.picture import CHANGES, NOTABLE_HEAT, Bar, Mark, Tint, pressing_first
 from torchgraphviz.view.rows import fused_clamp_rows
 from torchgraphviz.view.units import Unit
@@ -39,6 +40,29 @@ class Member:
         return tuple(id for unit in self.units for id in unit.ids)
 
 
+class MedianRatio(NamedTuple):
+    value: float
+    is_telling: bool
+    """Whether enough scales went into the median."""
+
+
+def over_median(
+    kinds: Sequence[Hashable], scales: Sequence[float | None]
+) -> list[MedianRatio | None]:
+    """Each scale over the median of those of its kind. None for a missing or invalid one."""
+    alike = defaultdict(list)
+    for kind, scale in zip(kinds, scales, strict=True):
+        if _is_usable(scale):
+            alike[kind].append(scale)
+    medians = {kind: median(found) for kind, found in alike.items()}
+    return [
+        MedianRatio(scale / medians[kind], len(alike[kind]) >= _FEWEST_FOR_A_MEDIAN)
+        if _is_usable(scale)
+        else None
+        for kind, scale in zip(kinds, scales, strict=True)
+    ]
+
+
 class Series:
     """The figures of one card's members. `marks` goes by the id of the op that holds them."""
 
@@ -50,7 +74,7 @@ class Series:
             sorted({m: m for id in member.ids for m in marks.get(id, ())}, key=pressing_first)
             for member in members
         ]
-        self._widths = [_widths(member.units, graph) for member in members]
+        self._widths = [unit_widths(member.units, graph) for member in members]
         has_layers = [any(unit.is_layer for unit in member.units) for member in members]
         if any(has_layers):
             # In a closed card, a block may have only the ops between the layers.
@@ -61,18 +85,9 @@ class Series:
         if all(scale is None for scale in self._scales):
             self._scales = [_weight_scale(member.units) for member in members]
         # Sixteen bits have far smaller scales than eight, so each is held against its own kind.
-        alike = defaultdict(list)
-        for widths, scale in zip(self._widths, self._scales, strict=True):
-            if _is_usable(scale):
-                alike[widths].append(scale)
-        medians = {key: median(all_) for key, all_ in alike.items()}
-        self._relative = [
-            scale / medians[widths] if _is_usable(scale) else None
-            for widths, scale in zip(self._widths, self._scales, strict=True)
-        ]
+        self._relative = over_median(self._widths, self._scales)
         self.ratios = [
-            relative if relative and len(alike[widths]) >= _FEWEST_FOR_A_MEDIAN else 1.0
-            for widths, relative in zip(self._widths, self._relative, strict=True)
+            ratio.value if ratio and ratio.is_telling else 1.0 for ratio in self._relative
         ]
         """Each member's scale over the median, or 1 where that tells nothing."""
 
@@ -110,7 +125,7 @@ class Series:
         relative = self._relative[number]
         if relative is None:
             return self._scales[number], 0
-        height = _MEDIAN_HEIGHT + _HEIGHT_OF_A_DECADE * math.log10(relative)
+        height = _MEDIAN_HEIGHT + _HEIGHT_OF_A_DECADE * math.log10(relative.value)
         return self._scales[number], min(max(height, 0), 1)
 
     def _heat(self, number: int) -> tuple[float | None, float]:
@@ -236,7 +251,7 @@ def _weight_scale(units: Sequence[Unit]) -> float | None:
     return largest_scale([u.weight.encoding for u in units if u.weight and u.weight.encoding])
 
 
-def _widths(units: Sequence[Unit], graph: Graph) -> str:
+def unit_widths(units: Sequence[Unit], graph: Graph) -> str:
     """Such as `W4A8` for layers, and for anything else its result's dtype."""
     texts = [widths_text(unit.ops[0], unit.weight, graph) for unit in units if unit.weight]
     if units and not texts:

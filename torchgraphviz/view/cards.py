@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchgraphviz.analysis.cost import has_delegate, may_multiply
+from torchgraphviz.analysis.layers import weight_of
 from torchgraphviz.ir import Graph, Op, Output
 from torchgraphviz.ir.families import ACTIVATIONS, LAYERS, NORMS, PRODUCTS, SOFTMAXES
 from torchgraphviz.ir.graph import backend_of, dim_order_text, opaque_delegate
 from torchgraphviz.ir.text import arguments_text, counted, encoding_text, shortened, type_text
 from torchgraphviz.view import rows as words
-from torchgraphviz.view.layers import layer_text, weight_of
+from torchgraphviz.view.layers import layer_text
 from torchgraphviz.view.picture import Card, CardKind
 from torchgraphviz.view.rows import Row
 from torchgraphviz.view.tree import Group
@@ -206,7 +207,14 @@ def _inventory(ops: Sequence[Op]) -> str:
     compute = [op for op in ops if op.role == "compute" and op.precision != "integer"]
     counts = Counter(op.precision for op in compute)
     parts = [counted(len(ops), "op"), *(f"{n} {title}" for title, n in heavy.most_common(2))]
-    kinds = [f"{counts[kind]} {kind}" for kind in ("quantized", "unknown") if counts[kind]]
+    # Views and indices are neither quantized nor float, so a count of all ops would mislead.
+    kinds = []
+    if compute and counts["quantized"] == len(compute):
+        kinds.append("all quantized")
+    elif counts["quantized"]:
+        kinds.append(f"{counts['quantized']} quantized, {counts['float']} in float")
+    if counts["unknown"]:
+        kinds.append(f"{counts['unknown']} unknown")
     return "; ".join([", ".join(parts), *kinds])
 
 

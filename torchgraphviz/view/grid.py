@@ -10,16 +10,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from torchgraphviz.ir import Graph, Op, Operand, Tensor
-from torchgraphviz.ir.op import enclosing_paths
-from torchgraphviz.results.measurement import Measurement
-from torchgraphviz.view.layers import (
+from torchgraphviz.analysis.layers import (
     is_layer_weight,
     layer_path,
     weight_of,
     width_text,
     widths_text,
 )
+from torchgraphviz.ir import Graph, Op, Operand, Tensor
+from torchgraphviz.ir.op import enclosing_paths
+from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.view.paths import (
     Blocks,
     block_families,

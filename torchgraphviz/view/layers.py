@@ -1,76 +1,14 @@
-"""What makes an op a layer, and the words that say what kind of layer it is."""
+"""The words that say what kind of layer an op is."""
 
 import math
 from collections.abc import Sequence
 
-from torchgraphviz.ir import Encoding, Graph, Op, Operand, Ref, Size, Tensor, is_float
-from torchgraphviz.ir.families import CONVOLUTIONS, KEEPS_VALUES, LAYERS, OperandRole, axes_of
-from torchgraphviz.ir.flow import read_as, upstream
+from torchgraphviz.analysis.layers import weight_of
+from torchgraphviz.ir import Encoding, Graph, Op, Ref, Size
+from torchgraphviz.ir.families import CONVOLUTIONS, KEEPS_VALUES, OperandRole, axes_of
+from torchgraphviz.ir.flow import upstream
 
 _PLAIN_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
-
-
-def is_layer_weight(tensor: Tensor) -> bool:
-    """A matrix or kernel, as opposed to a bias, a norm's gains or a float table."""
-    is_learned = tensor.role == "parameter" or (tensor.is_weight and bool(tensor.encodings))
-    return is_learned and tensor.role != "state" and len(tensor.shape or ()) >= 2
-
-
-def weight_of(op: Op, graph: Graph) -> Operand | None:
-    """The matrix or kernel that makes the op a layer, before any view of it. None for other ops."""
-    if not op.results or (op.family not in LAYERS and op.family != "gather"):
-        return None
-    if op.family in ("matmul", "einsum", "gather"):
-        # With constants alone these make a position table or a weight, and are no layer.
-        if graph.tensor[op.results[0]].is_static:
-            return None
-        candidates = op.factors[::-1]
-        if op.family == "gather":
-            # Some backends look an embedding up so. Choosing among matrices is left to the product.
-            candidates = tuple(
-                o for o in op.operands[:1] if len(graph.tensor[o.tensor].shape or ()) == 2
-            )
-    else:
-        weight = op.operand("weight")
-        candidates = (weight,) if weight else op.operands
-    for operand in candidates:
-        for source in upstream(operand, graph, KEEPS_VALUES):
-            tensor = graph.tensor[source.tensor]
-            is_matrix = tensor.is_stored and tensor.role != "state" and len(tensor.shape or ()) > 1
-            is_multiplied = is_matrix and op.family != "gather"
-            has_values = source.encoding or (tensor.is_stored and is_float(tensor.dtype))
-            if is_multiplied or (is_layer_weight(tensor) and has_values):
-                return source
-    weight = op.operand("weight")
-    if weight and op.family not in ("matmul", "einsum") and graph.tensor[weight.tensor].is_static:
-        return weight
-    return None
-
-
-def layer_path(weight: Tensor, op: Op) -> str:
-    """The weight's own name tells apart the layers that one module runs, as in attention."""
-    if op.family == "recurrent":
-        return op.module
-    name = weight.name.removesuffix(" (computed)")
-    return name.removesuffix(".weight") if name.startswith(f"{op.module}.") else op.module
-
-
-def widths_text(op: Op, weight: Operand, graph: Graph) -> str:
-    """Such as `W4A8`, `W8` if the layer's input stays float, or `float`."""
-    inputs = [operand for operand in op.operands if not graph.tensor[operand.tensor].is_weight]
-    # A layer's input may be a constant too, as a detector's queries are.
-    inputs = inputs or [operand for operand in op.factors[:1] if operand != weight]
-    input_width = width_text(read_as(inputs[0], graph)) if inputs else ""
-    if weight_width := width_text(weight.encoding):
-        return f"W{weight_width}A{input_width}" if input_width else f"W{weight_width}"
-    return "float" if is_float(graph.tensor[weight.tensor].dtype) else "?"
-
-
-def width_text(encoding: Encoding | None) -> str:
-    """`8`, `f8` for float8, `?` if the program does not say, and nothing if it is not quantized."""
-    if encoding is None or encoding.is_off:
-        return ""
-    return f"{'f' if is_float(encoding.dtype) else ''}{encoding.bits or '?'}"
 
 
 def layer_text(op: Op, graph: Graph, with_kind: bool = True) -> str:

@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 
+from torchgraphviz.analysis.layers import layer_path, weight_of
 from torchgraphviz.ir import Graph, Op, Operand, Output, Tensor, id_order, is_float
 from torchgraphviz.ir.families import ACTIVATIONS, FILLS, NORMS
 from torchgraphviz.ir.flow import writes_in_place
-from torchgraphviz.view.layers import layer_path, weight_of
 from torchgraphviz.view.ordering import depth_first, in_flow_order, unit_readers
 from torchgraphviz.view.units import Unit, called_function, module_calls
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from torchgraphviz.analysis.layers import weight_of
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Scope, Tensor, is_float
 from torchgraphviz.ir.dtypes import is_narrow
 from torchgraphviz.ir.families import KEEPS_VALUES
@@ -22,7 +23,6 @@ from torchgraphviz.ir.text import (
     shortened,
     type_text,
 )
-from torchgraphviz.view.layers import weight_of
 
 Row = tuple[str, str]
 """A label and a text."""
@@ -104,7 +104,7 @@ def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     for operand in scaled:
         if operand.encoding and operand.encoding.summary and not operand.encoding.is_off:
             is_stored = graph.tensor[operand.tensor].is_stored
-            whose = f"scale of {operand.name if is_stored else operand.tensor}"
+            whose = f"same scale as {_stored_name(operand, graph) if is_stored else operand.tensor}"
             is_clear = len(scaled) == len(ops[-1].results) == 1 and not is_stored
             told.setdefault(operand.encoding, "same scale" if is_clear else whose)
     results = ops[-1].results
@@ -113,7 +113,12 @@ def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
         yield from tensor_rows(label, tensor, told)
         for encoding in tensor.encodings:
             if encoding.summary and not encoding.is_off:
-                told.setdefault(encoding, f"scale of {label}")
+                told.setdefault(encoding, f"same scale as {label}")
+
+
+def _stored_name(operand: Operand, graph: Graph) -> str:
+    """Its own, since the op's schema may call it `self` or `other`."""
+    return shortened(graph.tensor[operand.tensor].name.rpartition(".")[2], 24)
 
 
 def tensor_rows(

@@ -13,7 +13,6 @@ from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Ref
 from torchgraphviz.ir.graph import Arena, MemoryPlan, Slot
 from torchgraphviz.ir.op import Miswiring
-from torchgraphviz.ir.text import shortened
 from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.limits import DamageError, blaming
 from torchgraphviz.readers.pte.compiled import ETHOS_U, vela_stream
@@ -64,7 +63,7 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
         instructions=tuple(instructions),
         files=tuple(file.path for file in container.files),
         constant_methods=tuple(
-            (name, _constants(raw))
+            (name, tuple(output.value for output in raw.outputs))
             for name, raw in graphs.items()
             if working and name not in working
         ),
@@ -95,11 +94,6 @@ def read_ptd(path: str) -> Assembly:
 
 def _is_computed(node: RawNode) -> bool:
     return node.role in ("input", "activation")
-
-
-def _constants(raw: RawGraph) -> str:
-    values = ("a tensor" if isinstance(out.value, Ref) else repr(out.value) for out in raw.outputs)
-    return shortened(", ".join(values), 200)
 
 
 def _assembled(path: str, methods: Mapping[str, RawGraph]) -> tuple[Assembly, dict[str, str]]:

@@ -1,0 +1,150 @@
+"""What makes an op a layer, and the widths and scales that it computes with."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from torchgraphviz.analysis.cost import macs_of, may_multiply
+from torchgraphviz.ir import Encoding, Graph, Op, Operand, Tensor, is_float
+from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, PRODUCTS
+from torchgraphviz.ir.flow import last_fused, own_encoding, read_as, upstream
+
+
+def is_layer_weight(tensor: Tensor) -> bool:
+    """A matrix or kernel, as opposed to a bias, a norm's gains or a float table."""
+    is_learned = tensor.role == "parameter" or (tensor.is_weight and bool(tensor.encodings))
+    return is_learned and tensor.role != "state" and len(tensor.shape or ()) >= 2
+
+
+def weight_of(op: Op, graph: Graph) -> Operand | None:
+    """The matrix or kernel that makes the op a layer, before any view of it. None for other ops."""
+    if not op.results or (op.family not in LAYERS and op.family != "gather"):
+        return None
+    if op.family in ("matmul", "einsum", "gather"):
+        # With constants alone these make a position table or a weight, and are no layer.
+        if graph.tensor[op.results[0]].is_static:
+            return None
+        candidates = op.factors[::-1]
+        if op.family == "gather":
+            # Some backends look an embedding up so. Choosing among matrices is left to the product.
+            candidates = tuple(
+                o for o in op.operands[:1] if len(graph.tensor[o.tensor].shape or ()) == 2
+            )
+    else:
+        weight = op.operand("weight")
+        candidates = (weight,) if weight else op.operands
+    for operand in candidates:
+        for source in upstream(operand, graph, KEEPS_VALUES):
+            tensor = graph.tensor[source.tensor]
+            is_matrix = tensor.is_stored and tensor.role != "state" and len(tensor.shape or ()) > 1
+            is_multiplied = is_matrix and op.family != "gather"
+            has_values = source.encoding or (tensor.is_stored and is_float(tensor.dtype))
+            if is_multiplied or (is_layer_weight(tensor) and has_values):
+                return source
+    weight = op.operand("weight")
+    if weight and op.family not in ("matmul", "einsum") and graph.tensor[weight.tensor].is_static:
+        return weight
+    return None
+
+
+def layer_path(weight: Tensor, op: Op) -> str:
+    """The weight's own name tells apart the layers that one module runs, as in attention."""
+    if op.family == "recurrent":
+        return op.module
+    name = weight.name.removesuffix(" (computed)")
+    return name.removesuffix(".weight") if name.startswith(f"{op.module}.") else op.module
+
+
+def widths_text(op: Op, weight: Operand, graph: Graph) -> str:
+    """Such as `W4A8`, `W8` if the layer's input stays float, or `float`."""
+    input = _input_of(op, weight, graph)
+    input_width = width_text(read_as(input, graph)) if input else ""
+    if weight_width := width_text(weight.encoding):
+        return f"W{weight_width}A{input_width}" if input_width else f"W{weight_width}"
+    return "float" if is_float(graph.tensor[weight.tensor].dtype) else "?"
+
+
+def _input_of(layer: Op, weight: Operand, graph: Graph) -> Operand | None:
+    inputs = [operand for operand in layer.operands if not graph.tensor[operand.tensor].is_weight]
+    # A layer's input may be a constant too, as a detector's queries are.
+    inputs = inputs or [operand for operand in layer.factors[:1] if operand != weight]
+    return inputs[0] if inputs else None
+
+
+def width_text(encoding: Encoding | None) -> str:
+    """`8`, `f8` for float8, `?` if the program does not say, and nothing if it is not quantized."""
+    if encoding is None or encoding.is_off:
+        return ""
+    return f"{'f' if is_float(encoding.dtype) else ''}{encoding.bits or '?'}"
+
+
+@dataclass(frozen=True)
+class LayerScales:
+    """The encodings around a layer, or around a product of two activations."""
+
+    op: Op
+    widths: str
+    """As `widths_text` gives them, or such as `A8A8` for a product of two activations."""
+    weight: Operand
+    """For a product of two activations, this is the second."""
+    output: str
+    """The id of its result, after any activation that runs as one with it."""
+    input_encoding: Encoding | None
+    weight_encoding: Encoding | None
+    output_encoding: Encoding | None
+
+
+def layer_scales(op: Op, graph: Graph) -> LayerScales | None:
+    """None for any other op, and for a recurrent layer, which has several weights."""
+    if not op.is_shown or not op.results or op.family == "recurrent":
+        return None
+    last = last_fused(op, graph)
+    output, written = last.results[0], own_encoding(last, graph)
+    if weight := weight_of(op, graph):
+        input = _input_of(op, weight, graph)
+        read = read_as(input, graph) if input else None
+        widths = widths_text(op, weight, graph)
+        return LayerScales(op, widths, weight, output, read, weight.encoding, written)
+    if op.family not in PRODUCTS or len(op.factors) != 2 or graph.tensor[op.results[0]].is_static:
+        return None
+    first, second = op.factors
+    encodings = read_as(first, graph), read_as(second, graph)
+    return LayerScales(op, _product_widths(op, graph), second, output, *encodings, written)
+
+
+def _product_widths(op: Op, graph: Graph) -> str:
+    """For an op that multiplies activations with each other."""
+    if op.precision != "quantized":
+        return "?" if op.precision == "unknown" else str(op.precision)
+    factors = op.factors or op.operands[:2]
+    return "".join(f"A{width_text(read_as(each, graph)) or '?'}" for each in factors)
+
+
+def largest_multiplier(
+    input: Encoding | None, weight: Encoding | None, output: Encoding | None
+) -> float | None:
+    """Input scale × weight scale / output scale, in the channel where that is largest.
+
+    It is None unless the layer sums integers that have one fixed scale for each channel.
+    """
+    if not (input and weight and output and input.summary and weight.summary and output.summary):
+        return None
+    if input.is_off or weight.is_off or output.is_off or is_float(weight.dtype):
+        return None
+    is_per_tensor = input.scheme == output.scheme == "per-tensor"
+    if not is_per_tensor or weight.scheme == "per-block" or not output.summary.scale_max:
+        return None
+    return input.summary.scale_max * weight.summary.scale_max / output.summary.scale_max
+
+
+def macs_by_widths(graph: Graph) -> Counter[str] | None:
+    """The multiply-adds at each pair of widths. None if the work of some op is not known."""
+    totals: Counter[str] = Counter()
+    for op in graph.ops:
+        if op.role != "compute" or op.precision == "integer" or not may_multiply(op):
+            continue
+        macs = macs_of(op, graph)
+        if not isinstance(macs, int) or op.precision == "unknown":
+            return None
+        weight = weight_of(op, graph)
+        totals[widths_text(op, weight, graph) if weight else _product_widths(op, graph)] += macs
+    return totals
