@@ -12,10 +12,13 @@ env:
   # Your own script. It saves the quantized program under its first argument, and the float one
   # under its second, with torch.export.save.
   EXPORT: python export_model.py
-  # With this file, both branches are exported and run, which gives a verdict.
+  # With this file, both branches are exported and run, which gives a verdict. Add an array called
+  # labels, and they are judged by accuracy. Only that can rank a retrained model.
   INPUTS: inputs.npz
   # Without it, the model is compared with this snapshot.
   BASELINE: baseline.json
+  # With "true", the job also fails unless the verdict is "Better" or "About the same".
+  GATE: "false"
 
 defaults:
   run:
@@ -40,31 +43,77 @@ jobs:
           URL: ${{ vars.TORCHGRAPHVIZ_URL }}
         run: pip install "${URL:?Set the variable TORCHGRAPHVIZ_URL}" -r requirements.txt
 
+      # The base is checked out in this same folder and installed again. From any other, a package
+      # that pip has installed would still be the pull request's.
       - name: Export
         run: |
-          $EXPORT "$PWD/model.pt2" "$PWD/float.pt2"
+          export PYTHONDONTWRITEBYTECODE=1
+          switch_to() {
+            git checkout --quiet --force "$1"
+            if [ -f requirements.txt ]; then pip install --quiet -r requirements.txt; fi
+          }
+          mkdir -p "$RUNNER_TEMP/base"
+          $EXPORT "$RUNNER_TEMP/model.pt2" "$RUNNER_TEMP/float.pt2"
           if [ -f "$INPUTS" ]; then
-            git worktree add --detach "$RUNNER_TEMP/base" HEAD^
-            (cd "$RUNNER_TEMP/base" && $EXPORT "$RUNNER_TEMP/base.pt2" "$RUNNER_TEMP/float.pt2")
+            head=$(git rev-parse HEAD)
+            # The pull request that adds the script has a base without it.
+            if ! { switch_to HEAD^ && $EXPORT "$RUNNER_TEMP"/base/{model,float}.pt2; }; then
+              rm -f "$RUNNER_TEMP/base/model.pt2"
+              echo "::warning::The base branch could not be exported."
+            fi
+            switch_to "$head"
           fi
 
+      # With no picture beside it, the Markdown has one that GitHub draws by itself.
       - name: Draw
         run: |
-          torchgraphviz draw model.pt2 -o review/model -f md,svg,xlsx
-          torchgraphviz draw model.pt2 -o review/baseline.json
+          torchgraphviz draw "$RUNNER_TEMP/model.pt2" -o review/model -f svg,xlsx,html
+          torchgraphviz draw "$RUNNER_TEMP/model.pt2" -o review/model.md
+          torchgraphviz draw "$RUNNER_TEMP/model.pt2" -o review/baseline.json
 
-      # Status 1 only says that the two differ, which is for the reviewer to judge.
       - name: Compare
         run: |
-          if [ -f "$INPUTS" ]; then
-            torchgraphviz diff "$RUNNER_TEMP/base.pt2" model.pt2 -o review/diff \
-              --inputs "$INPUTS" --reference float.pt2 || [ $? -eq 1 ]
-          elif [ -f "$BASELINE" ]; then
-            torchgraphviz diff "$BASELINE" model.pt2 -o review/diff || [ $? -eq 1 ]
+          old="$RUNNER_TEMP/base/model.pt2" new="$RUNNER_TEMP/model.pt2" status=0 options=()
+          if [ -f "$old" ]; then
+            options=(--inputs "$INPUTS" --reference "$RUNNER_TEMP/base/float.pt2")
+            options+=(--reference "$RUNNER_TEMP/float.pt2")
           else
-            echo "Nothing to compare with: commit review/baseline.json as $BASELINE." > review/diff.md
+            old=$BASELINE
           fi
-          cat review/diff.md review/model.md >> "$GITHUB_STEP_SUMMARY"
+          if [ -f "$old" ]; then
+            # The status is the verdict, which is posted first. After an error there is no report.
+            torchgraphviz diff "$old" "$new" "${options[@]}" --fail-on worse \
+              -o review/diff -f md,xlsx || status=$?
+            test -f review/diff.md
+            torchgraphviz diff "$old" "$new" -o review/diff.svg > /dev/null || [ $? -eq 1 ]
+            cat review/diff.md review/model.md >> "$GITHUB_STEP_SUMMARY"
+          else
+            why="commit review/baseline.json as $BASELINE, or add $INPUTS."
+            if [ -f "$INPUTS" ]; then why="the base branch has no model that it can export."; fi
+            { echo "Nothing to compare with: $why"; echo; cat review/model.md; } > review/diff.md
+            cat review/diff.md >> "$GITHUB_STEP_SUMMARY"
+          fi
+          echo "$status" > "$RUNNER_TEMP/status"
+
+      # A file that is uploaded by itself opens from its link, with no archive to unpack.
+      - id: page
+        uses: actions/upload-artifact@v7
+        with:
+          path: review/model.html
+          archive: false
+
+      - id: workbook
+        uses: actions/upload-artifact@v7
+        with:
+          path: review/model.xlsx
+          archive: false
+
+      - id: files
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v7
+        with:
+          name: model-review
+          path: review/
 
       # A pull request from a fork may not comment. Its verdict is in the job's summary.
       - name: Post the verdict
@@ -72,10 +121,14 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}
+          PAGE: ${{ steps.page.outputs.artifact-url }}
+          WORKBOOK: ${{ steps.workbook.outputs.artifact-url }}
+          FILES: ${{ steps.files.outputs.artifact-url }}
         # All workflows comment as one user, so a marker tells which comment is this one's.
         run: |
           marker='<!-- torchgraphviz review -->'
-          printf '%s\n\n%s\n' "$(cat review/diff.md)" "$marker" > "$RUNNER_TEMP/comment.md"
+          links="[Explore the model]($PAGE) · [Workbook of its scales]($WORKBOOK) · [All files]($FILES)"
+          printf '%s\n\n%s\n\n%s\n' "$(cat review/diff.md)" "$links" "$marker" > "$RUNNER_TEMP/comment.md"
           issues="repos/$GITHUB_REPOSITORY/issues"
           ours=".[] | select(.user.type == \"Bot\" and (.body | contains(\"$marker\"))) | .id"
           id=$(gh api --paginate "$issues/$NUMBER/comments" --jq "$ours" | tail -n 1)
@@ -86,10 +139,7 @@ jobs:
           fi
 
       - name: Check
-        run: torchgraphviz check model.pt2
+        run: torchgraphviz check "$RUNNER_TEMP/model.pt2"
 
-      - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v7
-        with:
-          name: model-review
-          path: review/
+      - name: Gate
+        run: if [ "$GATE" = true ]; then exit "$(cat "$RUNNER_TEMP/status")"; fi

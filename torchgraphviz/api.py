@@ -89,7 +89,7 @@ def draw_graph(
     if inputs is not None:
         from torchgraphviz.run import measure, open_runnable
 
-        program, weights = open_runnable(program, method, weights), ()
+        program, weights = open_runnable(program, method, weights, names), ()
     graph = read(program, sizes=sizes, names=names, weights=weights)
     if inputs is not None:
         measurement = measure(program, inputs, reference=reference, metric=metric)

@@ -13,7 +13,8 @@ from torchgraphviz.api import write_report
 from torchgraphviz.ir import Graph, Tensor
 from torchgraphviz.loading import read
 from torchgraphviz.readers.qnn import listed_tensors
-from torchgraphviz.write.sheets import MAX_CELL_CHARACTERS, Book, Column
+from torchgraphviz.write.cells import MAX_CELL_CHARACTERS
+from torchgraphviz.write.sheets import Book, Column
 
 __all__ = ["DrawGraph"]
 

@@ -56,7 +56,7 @@ def check(
     _require_inputs(inputs, reference=reference, method=method, float16=float16 or None)
     measurement = None
     if inputs is not None:
-        program, weights = open_runnable(program, method, weights), ()
+        program, weights = open_runnable(program, method, weights, names), ()
         (measurement,) = measure_each([program], inputs, reference=reference, float16=float16)
     return run_checks(read(program, sizes=sizes, names=names, weights=weights), ignore, measurement)
 
@@ -81,8 +81,10 @@ def diff(
         sizes: Values for symbolic sizes by name, or shapes by input name, for both programs.
         inputs: Batches to run both on, as for `measure`, to say which is better. For several
             methods, a dict from each method's name to its batches.
-        reference: The float program or `nn.Module` that both should be close to. Needs `inputs`.
-        metric: The one that decides: `sqnr`, `kl`, `top1` or a function, as for `measure`.
+        reference: The float program or `nn.Module` that both were quantized from, or a pair of
+            them for `old` and `new`. Needs `inputs`.
+        metric: The one that decides: `accuracy`, or any of `measure`. By default `accuracy` does,
+            where the batches are dicts that hold `labels`.
         method: Which of several methods to run `inputs` through.
     """
     _require_inputs(inputs, reference=reference, metric=metric, method=method)

@@ -12,12 +12,13 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from torchgraphviz.checks import ignoring, record_checks
+from torchgraphviz.compare.names import borrowed_scales
 from torchgraphviz.compare.pairing import paired_methods
 from torchgraphviz.compare.verify import RULES_OF_VERIFY, Audit
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.ir.finding import SEVERITIES, place_text
-from torchgraphviz.ir.text import counted, listed
+from torchgraphviz.ir.text import counted, encoding_text, listed
 from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.results.measurement import decibels_text
 from torchgraphviz.results.verification import OutputDistance, Verification
@@ -212,6 +213,12 @@ class _Verifier:
             self._add(audit, [replace(finding, id="") for finding in record.findings])
         self._outputs += run.outputs.values()
         self._notes += run.notes
+        for port, encoding in borrowed_scales(audit.pairs):
+            if port.method == theirs:
+                self._notes.append(
+                    f"{self._subject(theirs)} does not state the scale of {port.role} "
+                    f"{port.index}, so the run took the program's: {encoding_text(encoding)}."
+                )
         where = f" of {theirs}" if len(self._shipped.methods) > 1 else ""
         for number, sighting in enumerate(run.departures.values(), 1):
             if self._add(audit, [self._departure(sighting, where, len(run.departures) - number)]):

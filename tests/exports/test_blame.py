@@ -555,7 +555,7 @@ def test_an_interruption_prints_what_is_known(saved, monkeypatch, runs):
 
     monkeypatch.setattr(trials.Trial, "add", add)
     printed = command("blame m.pt2 --inputs x.npz --top 3", 130).stdout
-    assert printed.startswith("Interrupted") and ("output, alone" in printed) == (runs > 0)
+    assert printed.startswith("Interrupted") and ("only this quantized" in printed) == (runs > 0)
     assert ("estimated" in printed) == (runs > 0)
 
 

@@ -68,13 +68,19 @@ TENSOR_COLUMNS = (
 COLUMNS = {
     "Activations": TENSOR_COLUMNS,
     "Weights": f"{TENSOR_COLUMNS} min max samples bytes node",
+    "Layers": "id module op bits input_scale input_zero_point weight_scale_min weight_scale_max "
+    "output_scale output_zero_point multiplier_max vs_median plan_entry",
+    "Ports": "method role index name dtype shape scale zero_point offset",
     "Channels": "id name index scale zero_point offset",
     "Ops": "id name op module precision role inputs macs parameter_bytes graph arguments source",
     "Findings": "severity rule id name message module source",
 }
+REVIEW_COLUMNS = "vs_median plan_entry local_sqnr_db total_sqnr_db alone_sqnr_db"
 ADDED_COLUMNS = {
-    "Activations": "stored_dtype dim_order range",
-    "Weights": "stored_dtype dim_order packed_bytes range spread",
+    "Activations": f"stored_dtype dim_order range converted_name {REVIEW_COLUMNS}",
+    "Weights": f"stored_dtype dim_order packed_bytes range spread {REVIEW_COLUMNS}",
+    "Layers": f"weight_sqnr_db note graph {REVIEW_COLUMNS}",
+    "Ports": "real_min real_max note",
     "Ops": "backend ms",
 }
 

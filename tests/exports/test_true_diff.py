@@ -160,7 +160,8 @@ def test_converting_in_other_groups_than_were_trained_is_seen(group, gist):
     config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(group))
     ao.quantize_(final, QATConfig(config, step="convert"))
     difference = tgv.diff(f.exported(model, x), f.exported(final, x))
-    assert [each.text for each in difference.groups] == [f"1 weight: dynamic → static{gist}"]
+    (group,) = difference.groups
+    assert group.text == f"1 weight changed in `0`: dynamic → static{gist}."
 
 
 @pytest.mark.parametrize("scheme", ["8a8w", "16a8w"])

@@ -74,9 +74,9 @@ def test_an_unchanged_model_is_the_same_and_retrained_weights_are_not():
         "b.weight",
         "in 64 of 64 values",
     )
-    for given, outcome in ((None, "unknown"), (reference(), "worse")):
+    for given in (None, reference()):
         difference = tgv.diff(reference(), f.exported(retrained), inputs=(X,), reference=given)
-        assert difference.verdict.outcome == outcome
+        assert difference.verdict.outcome == "unknown"
 
 
 def logits(change):
@@ -85,14 +85,14 @@ def logits(change):
 
 def test_measures_that_disagree_are_said_to():
     def offset(layer):
-        layer.bias.data += 1  # which softmax ignores
+        layer.bias.data += 0.3  # which softmax ignores
         return layer
 
     def noisy(layer):
-        layer.weight.data += f.data(8, 8) / 10
+        layer.weight.data += f.data(8, 8) / 20
         return layer
 
-    options = {"inputs": (X,), "reference": logits(lambda layer: layer)}
+    options = {"inputs": (X,), "reference": [logits(lambda layer: layer)] * 2}
     old, new = logits(noisy), logits(offset)
     difference = tgv.diff(old, new, **options)
     assert difference.verdict.outcome == "mixed"
@@ -124,7 +124,8 @@ def in_groups(size, dtype=torch.int4):
 def test_another_group_size_is_one_line_and_another_size():
     old, new = in_groups(16), in_groups(32)
     difference = tgv.diff(old, new)
-    assert [group.text for group in difference.groups] == ["4 weights: groups of 16 → 32"]
+    (group,) = difference.groups
+    assert group.text == "4 weights changed in `0`, `1`, `2` and `3`: groups of 16 → 32."
     assert difference.packed_bytes == (4 * (2048 + 256 * 4), 4 * (2048 + 128 * 4))
     # Nothing holds the float weights, so no error that they cause could be measured.
     assert tgv.diff(old, new, inputs=(f.data(2, 64),)).verdict.outcome == "unknown"
@@ -134,12 +135,16 @@ def test_16_to_8_bits_is_one_line_about_real_ranges():
     difference = tgv.diff(f.qnn(stack(), scheme="16a8w"), f.qnn(stack()))
     activations, biases = difference.groups
     bound = re.fullmatch(
-        r"11 activations: uint16 → uint8; real ranges all (unchanged|within (.*)%)",
+        r"11 activations changed in .*: uint16 → uint8\. The widths of their real ranges "
+        r"(are as large as before|changed by at most (.*)%)\.",
         activations.text,
     )
     assert float(bound[2] or 0) < 1 and not activations.notable
-    assert biases.text == "10 biases: scales moved, all ×257" and not biases.notable
-    assert len(str(difference).splitlines()) < 10
+    assert (
+        biases.text == "The scales of 10 biases moved in `{0-9}`. They are now 257 times as large."
+    )
+    assert not biases.notable
+    assert len(str(difference).splitlines()) < 12
     (change,) = [each for each in activations.changes if each.name == "input"]
     for ends in change.real_ranges:
         assert ends == pytest.approx((X.min().item(), X.max().item()), abs=0.02)
@@ -162,11 +167,12 @@ def calibrated():
 def test_a_recalibration_is_one_line_and_its_exceptions():
     factors = [1.002 + 0.001 * index for index in range(11)]
     (group,) = tgv.diff(calibrated(), recalibrated(factors)).groups
-    assert group.text == "11 activations: scales moved, all within 1.2%" and not group.notable
+    assert group.text.startswith("The scales of 11 activations moved in ") and not group.notable
+    assert group.text.endswith(". They changed by at most 1.2%.")
     factors[4] = 3
     difference = tgv.diff(calibrated(), recalibrated(factors))
     (group,) = difference.groups
-    assert group.text == "11 activations: scales moved, all but 1 within 1.2%"
+    assert group.text.endswith(". They changed by at most 1.2%, except for 1 that changed more.")
     assert [(each.module, round(each.ratio)) for each in group.notable] == [("3", 3)]
     assert " ".join(svg_text(tgv.write_diff(difference, "diff.svg")["svg"])).count(" was ") == 11
 
@@ -203,7 +209,7 @@ def test_every_format_leads_with_the_verdict():
 def test_focus_leaves_out_the_other_changes():
     files = tgv.write_diff(fewer_bits(), focus="b")
     book = openpyxl.load_workbook(files["xlsx"])
-    assert [row[0] for row in book["Encodings"].values][1:2] == ["b.weight"]
+    assert [row[:2] for row in book["Encodings"].values][1:2] == [("b", "b.weight")]
     markdown = files["md"].read_text(encoding="utf-8")
     assert "b.weight" in markdown and "a.weight" not in markdown and "Worse: " in markdown
 

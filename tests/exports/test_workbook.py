@@ -50,7 +50,7 @@ def test_4096_channels_keep_all_their_scales():
     torch.manual_seed(0)
     scales, zero_points = torch.rand(4096) * 1e-3, torch.randint(-8, 8, (4096,))
     book = sheets(tgv.draw_graph(scaled(Scaled(scales, zero_points))).files["xlsx"])
-    assert list(book)[:5] == ["Summary", "Activations", "Weights", "Channels", "Ops"]
+    assert list(book)[:6] == ["Summary", "Layers", "Activations", "Weights", "Ports", "Channels"]
     assert workbook_parameters(book) == [("0.weight", parameters(scales, zero_points))]
     (row,) = book["Weights"]
     assert set(CONTRACT.split()) <= row.keys() & book["Activations"][0].keys()
@@ -153,7 +153,8 @@ def test_the_main_columns_fit_a_laptops_window(sheet):
     for head in table[1]:
         pixels += 7 * table.column_dimensions[head.column_letter].width + 5
         in_view |= {head.value} if pixels <= 1280 else set()
-    assert {"name", "module", "dtype", "scale", "offset", "findings"} <= in_view
+    assert {"name", "module", "dtype", "scale", "zero_point", "offset", "range"} <= in_view
+    assert "findings" in in_view
     assert ("scale_max" in in_view) == (sheet == "Weights")
 
 

@@ -16,6 +16,7 @@ from torchgraphviz.cli.options import (
     json_text,
     load,
     load_model,
+    names_option,
     report_options,
     require_one_source,
     require_report_options,
@@ -26,15 +27,17 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.text import bytes_text, counted
 from torchgraphviz.results import Section, plain_text
 from torchgraphviz.results.measurement import Measurement
-from torchgraphviz.run import measure_each
+from torchgraphviz.run import is_pte, measure_each
 
 
 @click.command("measure", epilog=TRUST)
 @click.argument("paths", nargs=-1, required=True, metavar="MODEL...")
+@names_option
 @input_options
 @report_options
 def measure_command(
     paths: list[str],
+    names: str | None,
     files: list[Path],
     is_random: bool,
     seed: int,
@@ -61,12 +64,14 @@ def measure_command(
       torchgraphviz measure int4.pt2 int8.pt2 --inputs x.npz --reference float.pt2 --metric kl
     """
     require_one_source(files, is_random, ranges)
-    require_report_options(count, is_random, output, formats, [*paths, reference], files)
+    require_report_options(count, is_random, output, formats, [*paths, reference, names], files)
     if len(paths) > 1 and output is not None:
         raise OptionError("-o draws one model. Give one, or redirect the table to a file.")
     if len(paths) > 1 and reference is None:
         raise OptionError("Several models need one thing to be compared with. Give --reference.")
-    models = [load_model(path, method, sizes) for path in paths]
+    if names and (len(paths) > 1 or not is_pte(paths[0])):
+        raise OptionError("--names is for one .pte, which has lost them. Leave it out.")
+    models = [load_model(path, method, sizes, names=names) for path in paths]
     batches = batches_for(models[0], files, count, seed, ranges)
     found = measure_each(models, batches, reference=reference, metric=metric)
     if len(paths) > 1:

@@ -38,7 +38,8 @@ weights_option = click.option(
 names_option = click.option(
     "--names",
     metavar="FILE",
-    help="Give a .pte its module paths and source lines, from an ETRecord, a .pt2 or a snapshot.",
+    help="Give a .pte its module paths, source lines and the scales of integer inputs and "
+    "outputs, from an ETRecord, a .pt2 or a snapshot.",
 )
 TRUST = (
     "This command loads the model with torch, and running a model file trusts it: the file can "
@@ -205,9 +206,11 @@ def load(path: str) -> "LiveProgram":
         return open_program(path)
 
 
-def load_model(path: str, method: str | None, sizes: Sizes, weights: DataFiles = ()) -> "Runnable":
+def load_model(
+    path: str, method: str | None, sizes: Sizes, weights: DataFiles = (), names: str | None = None
+) -> "Runnable":
     with progress(f"Loading {path}"):
-        model = open_runnable(path, method, weights)
+        model = open_runnable(path, method, weights, names)
     model.signature.sizes = sizes
     return model
 

@@ -21,7 +21,6 @@ from torchgraphviz.cli.options import (
     json_fields,
     json_text,
     load_model,
-    metric_option,
     names_option,
     require_one_source,
     split_by_method,
@@ -34,7 +33,8 @@ from torchgraphviz.ir.finding import SEVERITIES
 from torchgraphviz.ir.text import printable
 from torchgraphviz.loading import read
 from torchgraphviz.readers.files import with_listed_files
-from torchgraphviz.results.difference import DEFAULT_TOLERANCE
+from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Difference
+from torchgraphviz.results.measurement import ACCURACY, LABELS, METRICS
 from torchgraphviz.review import (
     DEFAULT_DIFF_FORMATS,
     DEFAULT_TIMEOUT,
@@ -105,7 +105,7 @@ def check_command(
     measurement = None
     if files or is_random or reference or method or ranges or float16:
         require_one_source(files, is_random, ranges)
-        opened, weights = load_model(model, method, sizes, weights), ()
+        opened, weights = load_model(model, method, sizes, weights, names), ()
         batches = batches_for(opened, files, None, seed, ranges)
         source = opened.graph
         (measurement,) = measure_each([opened], batches, reference=reference, float16=float16)
@@ -152,8 +152,25 @@ def _show(findings: Sequence[Finding]) -> None:
     show_default=True,
     help="The relative change of a scale that counts as none: 0.05 is 5%.",
 )
-@click.option("--reference", metavar="FLOAT", help="The float model that both should be close to.")
-@metric_option
+@click.option(
+    "--reference",
+    "references",
+    multiple=True,
+    metavar="FLOAT",
+    help="The float model that both were quantized from. Or give it twice: OLD's, then NEW's.",
+)
+@click.option(
+    "--metric",
+    type=click.Choice([*METRICS, ACCURACY]),
+    help=f"The one that decides. By default {ACCURACY} does, where the inputs hold {LABELS}.",
+)
+@click.option(
+    "--fail-on",
+    type=click.Choice(["different", "worse"]),
+    default="different",
+    show_default=True,
+    help="With worse, the status is 1 for a worse verdict or a new error, and 2 for no verdict.",
+)
 @input_options
 def diff_command(
     old: str,
@@ -164,8 +181,9 @@ def diff_command(
     focus: str | None,
     title: str | None,
     tolerance: float,
-    reference: str | None,
+    references: tuple[str, ...],
     metric: str | None,
+    fail_on: str,
     files: list[Path],
     is_random: bool,
     seed: int,
@@ -181,6 +199,7 @@ def diff_command(
     Examples:
       torchgraphviz diff baseline.json model.pt2
       torchgraphviz diff old.pt2 new.pt2 --inputs x.npz --reference float.pt2 -o out/diff
+      torchgraphviz diff old.pt2 new.pt2 --inputs labelled.npz --fail-on worse
     """
     stem, formats = output or "diff", ",".join(lists) or None
     # Bad options fail before the slow part.
@@ -189,11 +208,11 @@ def diff_command(
     by_method = split_by_method(files)
     if output or formats:
         read_files = with_listed_files(chain(*by_method.values()))
-        refuse_overwriting(paths.values(), [old, new, reference, *read_files])
+        refuse_overwriting(paths.values(), [old, new, *references, *read_files])
     elif focus or title:
         raise OptionError("--focus and --title are for the files that -o writes. Give -o STEM too.")
     inputs = None
-    if files or is_random or reference or metric or method or ranges:
+    if files or is_random or references or metric or method or ranges:
         inputs = batch_sources(by_method, is_random, seed, ranges, sizes)
     with progress(f"Comparing {new}"):
         difference = diff(
@@ -202,7 +221,7 @@ def diff_command(
             tolerance=tolerance,
             sizes=sizes,
             inputs=inputs,
-            reference=reference,
+            reference=references or None,
             metric=metric,
             method=method,
         )
@@ -212,8 +231,20 @@ def diff_command(
             written = write_diff(difference, stem, formats=formats, focus=focus, title=title)
         for path in written.values():
             click.echo(f"Wrote {printable(str(path))}", err=True)
-    if difference:
-        raise click.exceptions.Exit(1)
+    if status := _status_if_worse(difference) if fail_on == "worse" else int(bool(difference)):
+        raise click.exceptions.Exit(status)
+
+
+def _status_if_worse(difference: Difference) -> int:
+    outcome = difference.verdict.outcome if difference.verdict else None
+    if outcome == "worse" or any(f.severity == "error" for f in difference.new_findings):
+        return 1
+    if outcome in ("better", "same"):
+        return 0
+    cures = {None: "Give --inputs.", "mixed": "The measures disagree; choose one with --metric."}
+    cure = cures.get(outcome, "The note under the headline says why.")
+    click.echo(f"--fail-on worse cannot tell whether it is worse. {cure}", err=True)
+    return 2
 
 
 @click.command("verify", short_help="Compare a .pte with the program it came from.", epilog=_TRUST)

@@ -1,6 +1,5 @@
-"""`diff` as a policy over the ledger: every change, the findings that came and went, a verdict."""
+"""`diff` as a policy over the ledger: every change, and the findings that came and went."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,28 +8,20 @@ from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.checks import record_checks
 from torchgraphviz.checks.context import opaque_results
 from torchgraphviz.compare import correspond, ledger_of
+from torchgraphviz.compare.costs import cost_sentences
 from torchgraphviz.compare.groups import change_groups
 from torchgraphviz.compare.ledger import Ledger
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Link
 from torchgraphviz.compare.values import NO_VALUES
 from torchgraphviz.ir import Finding, Graph, id_order
-from torchgraphviz.ir.finding import place_text
 from torchgraphviz.ir.text import counted, listed
 from torchgraphviz.results.difference import (
-    FLOAT_ROUNDING_DB,
     Change,
     Difference,
-    MetricChange,
-    Verdict,
 )
-from torchgraphviz.results.measurement import Measurement, OutputMetric, decibels_text
+from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.results.scale_shift import distance
-
-_SLIGHT_ROUNDING_DB = 30.0
-"""Half precision, or a bias that is rounded anew, leaves one function at least this close."""
-_ANY_ROUNDING_DB = 3.0
-_NOTABLE_LOSS_DB = 1.0
 
 
 def difference_between(
@@ -46,6 +37,7 @@ def difference_between(
     removed = tuple(change for change in changes if change.aspect == "removed")
     changed = sorted((c for c in changes if c.aspect not in ("added", "removed")), key=_rank)
     findings = FindingChanges(ledger, changed, measurements)
+    has_other_widths = any(change.aspect in ("encoding", "precision") for change in changed)
     # A snapshot is meant to have no weights, so their absence is no news.
     hidden = (e for e in ledger.entries if e.state == "hidden" and e.reason != NO_VALUES)
     return Difference(
@@ -60,6 +52,7 @@ def difference_between(
         title=f"Changes to {new.name}",
         groups=change_groups([*added, *removed, *changed], new),
         packed_bytes=(packed_size(old), packed_size(new)),
+        costs=cost_sentences(ledger.pairs, has_other_widths) if changes else (),
     )
 
 
@@ -93,6 +86,7 @@ def focused(difference: Difference, ids: Collection[str]) -> Difference:
             if f.module in modules or (f.name, f.module) in places
         ),
         groups=change_groups([*added, *removed, *changed], difference.new),
+        costs=(),
     )
 
 
@@ -197,107 +191,3 @@ class _Findings:
         ops = (link.new if self._is_new else link.old).ops
         ids = (id for op in ops for id in (*op.results, *(o.tensor for o in op.operands)))
         return not self._changed.isdisjoint(ids)
-
-
-def verdict_of(
-    difference: Difference,
-    old: Measurement | None,
-    new: Measurement | None,
-    is_chosen: bool,
-    sameness_db: float | None,
-) -> Verdict:
-    """A side that cannot be run is None. With `is_chosen`, the first metric alone decides.
-
-    `sameness_db` is how close the two are with quantization off, if that is to be asked.
-    """
-    known = new or old
-    assert known is not None
-    before, after = _by_output(old), _by_output(new)
-    if before and after and before.keys().isdisjoint(after):
-        # The outputs were renamed, so each metric's worst output stands for them all.
-        before, after = (
-            {(m.name, ""): m for m in reversed(each.values())} for each in (before, after)
-        )
-    metrics = tuple(MetricChange(before.get(key), after.get(key)) for key in after | before)
-    baseline = "the reference" if known.has_reference else "each program with quantization off"
-    basis = f"{known.data_text}, against {baseline}" if metrics else known.data_text
-    return Verdict(
-        metrics=metrics,
-        basis=basis,
-        chosen=known.score.name if known.score and is_chosen else None,
-        obstacle=_obstacle(difference, old, new, sameness_db) or _lack_of_numbers(metrics),
-        largest_loss=_largest_loss(difference, old, new) if old and new else "",
-    )
-
-
-def _largest_loss(difference: Difference, old: Measurement, new: Measurement) -> str:
-    before, after = ({t.id: t.local_sqnr_db for t in reversed(m.tensors)} for m in (old, new))
-    losses = []
-    for change in (each for each in difference.changed if any(each.encodings)):
-        # A tensor that was not quantized had no error.
-        was, now = before.get(change.old_id, math.inf), after.get(change.new_id)
-        if was is not None and now is not None and now < was - _NOTABLE_LOSS_DB:
-            grown = 10 ** (-max(now, -1000) / 10) - 10 ** (-max(was, -1000) / 10)
-            losses.append((grown, was, now, change))
-    if not losses:
-        return ""
-    _, was, now, change = max(losses, key=lambda each: each[0])
-    return (
-        f"Rounding error grew most in {place_text(change.new_id, change.name, change.module)}, "
-        f"from {decibels_text(was)} to {decibels_text(now)}; `blame` ranks what reaches the output."
-    )
-
-
-def _by_output(measurement: Measurement | None) -> dict[tuple[str, str], OutputMetric]:
-    return {(each.name, each.output): each for each in measurement.metrics} if measurement else {}
-
-
-def _obstacle(
-    difference: Difference,
-    old: Measurement | None,
-    new: Measurement | None,
-    sameness_db: float | None,
-) -> str:
-    if old is None or new is None:
-        side = "old" if old is None else "new"
-        return f"The {side} program cannot be run. For a verdict, give its .pt2 or .pte file."
-    if (old.is_of_a_file or new.is_of_a_file) and not new.has_reference:
-        return "To judge the output of a quantized .pte, give the float model as the reference."
-    recoded = [difference.new.tensor[c.new_id] for c in difference.changed if any(c.encodings)]
-    is_partial = not new.has_reference and (old.weights_not_measured or new.weights_not_measured)
-    weights = [each for each in recoded if each.is_weight and is_partial]
-    # A bias follows its input's scale, and its rounding is slight.
-    if any(len(each.shape or ()) > 1 for each in weights):
-        return (
-            "Weights changed, and without their float values these figures leave that out. "
-            "Give the float model as the reference."
-        )
-    activations = (
-        t for g in (difference.old, difference.new) for t in g.tensors if not t.is_folded
-    )
-    is_half = any(t.dtype in ("float16", "bfloat16") and not t.is_stored for t in activations)
-    needed = _SLIGHT_ROUNDING_DB if weights or is_half else FLOAT_ROUNDING_DB
-    if new.has_reference and (old.tensors or new.tensors):
-        # One side is the other's float model. Weights that it does not have stay quantized.
-        has_all = not (old.weights_not_measured or new.weights_not_measured)
-        needed = _SLIGHT_ROUNDING_DB if has_all else _ANY_ROUNDING_DB
-    if sameness_db is not None and sameness_db < needed:
-        apart = f"an SQNR of {decibels_text(sameness_db)} against each other"
-        return (
-            "The two compute different functions: with quantization off, their outputs have "
-            f"{apart if math.isfinite(sameness_db) else 'other shapes, or NaN in other places'}. "
-            "To say which is better, give the model that both should match as the reference."
-        )
-    if not old.metrics or not new.metrics:
-        return "No output could be compared. Give the float model as the reference."
-    return ""
-
-
-def _lack_of_numbers(metrics: Sequence[MetricChange]) -> str:
-    for old, new in metrics:
-        if old and new and old.goodness == new.goodness == -math.inf:
-            return (
-                f"Both programs give NaN or infinite values in {new.output or 'their outputs'}. "
-                "Check that the inputs are finite."
-            )
-    return ""

@@ -30,7 +30,7 @@ _ONLY_A_SUMMARY = (
     "A snapshot has only a summary of the scales of {}, so channels are not listed for them and "
     "the tolerance does not apply."
 )
-NOT_FOUND = "We did not find the scales of {} on the other side."
+NOT_FOUND = "The scales of {} are in one of the two, and were not found in the other."
 SHARED_OTHERWISE = "other values share a scale"
 
 
@@ -231,13 +231,20 @@ class _EncodingComparison:
             return
 
         def texts(tensor: Tensor, side: Held | None) -> tuple[str, str]:
-            plain = "no such encoding" if tensor.encodings else tensor.dtype or "not quantized"
-            return (encoding_text(side.encoding), side.text) if side else (plain, plain)
+            """In full and in brief. A tensor may be rounded in two ways, for different readers."""
+            own = [Held(tensor, each, held.graph) for each in tensor.encodings]
+            shown = own if old.encodings and new.encodings else list(filter(None, [side]))
+            if side and all(each.encoding != side.encoding for each in shown):
+                shown.append(side)
+            if not shown:
+                plain = "; ".join(map(encoding_text, tensor.encodings))
+                return (plain or tensor.dtype or "not quantized",) * 2
+            full = "; ".join(encoding_text(each.encoding) for each in shown)
+            brief = " and ".join(each.text for each in shown)
+            return full, f"both {brief}" if len(shown) == 2 else brief
 
         (first, old_form), (second, new_form) = texts(old, before), texts(new, after)
         gist = f"{old_form} → {new_form}"
-        if old.encodings and new.encodings:
-            gist = f"no longer also as {old_form}" if before else f"now also as {new_form}"
         change = change_of("encoding", old, new, first, second, encodings=pair, gist=gist)
         self._ledger.add("encoding", "different", *ids, change=change)
 

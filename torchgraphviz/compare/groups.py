@@ -1,29 +1,28 @@
-"""One line for each kind of change, and the changes that do not fit their line."""
+"""A sentence or two for each kind of change, and the changes that do not fit it."""
 
 import math
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
+from torchgraphviz.compare.modules import modules_text
 from torchgraphviz.compare.steps import grouped
 from torchgraphviz.ir import Graph
-from torchgraphviz.ir.op import split_at_layer
 from torchgraphviz.ir.sharing import SharedScales
 from torchgraphviz.ir.text import counted, dtype_text, listed
 from torchgraphviz.results.difference import SECTIONS, Change, ChangeGroup
-from torchgraphviz.results.scale_shift import distance, ratio_text
+from torchgraphviz.results.scale_shift import distance
 
 _FEW = 3
-_MOST_NAMED = 4
 _LEAST_OUTLIER = math.log(1.1)
 """An exception lies this far from the typical change, and five times as far as most do."""
 _VERBS = {
-    "op": "{count} in another form",
-    "inputs": "{count} with other inputs",
-    "shape": "{count} with another shape",
-    "values": "{count} with other values",
-    "added": "{count} added",
-    "removed": "{count} removed",
+    "op": "took another form",
+    "inputs": "got other inputs",
+    "shape": "changed shape",
+    "values": "got other values",
+    "added": "{was} added",
+    "removed": "{was} removed",
 }
 
 
@@ -49,7 +48,7 @@ def _kind(change: Change) -> Hashable:
 
 def _noun(change: Change, graph: Graph) -> str:
     if not any(change.encodings):
-        return change.kind
+        return "stored tensor" if change.aspect == "values" else change.kind
     tensor = graph.tensor[change.new_id]
     biases = (op.operand("bias") for op in graph.consumers(tensor.id))
     if any(bias and bias.tensor == tensor.id for bias in biases):
@@ -61,26 +60,25 @@ def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
     first, noun = changes[0], _noun(changes[0], graph)
     if any(first.encodings):
         return _encoding_group(changes, noun, graph)
-    count = counted(len(changes), noun)
+    detail = ""
     if first.aspect in _VERBS:
-        text = _VERBS[first.aspect].format(count=count)
+        verb = _VERBS[first.aspect].format(was="was" if len(changes) == 1 else "were")
     elif first.aspect == "precision":
-        text = f"{count} {'now in float' if first.is_fallback else 'newly quantized'}"
+        verb = "fell back to float" if first.is_fallback else "became quantized"
     elif first.is_fallback:
-        text = f"{count} left {first.old}"
+        verb = f"left {first.old}"
     elif first.aspect == "backend":
-        text = f"{count} entered {first.new}"
+        verb = f"moved into {first.new}"
     else:
-        text = f"{count}: {first.old} → {first.new}"
-    gists = Counter(change.gist for change in changes if change.gist).most_common()
-    if gists:
-        named = [gist if n == len(changes) or n == 1 else f"{gist} ×{n}" for gist, n in gists]
-        text += f" ({listed(named)})"
+        verb, detail = "changed", f": {first.old} → {first.new}"
+    subject = counted(len(changes), noun)
+    if gists := Counter(change.gist for change in changes if change.gist).most_common():
+        named = [gist if n == len(changes) or n == 1 else f"{n} {gist}" for gist, n in gists]
+        subject += f" ({listed(named)})"
+    text = f"{subject} {verb}{_where(changes, graph)}{detail}."
     # A line about rewiring or shapes says too little by itself.
     is_listed = len(changes) <= _FEW or first.aspect in ("inputs", "shape")
-    return ChangeGroup(
-        text + _where(changes, graph), tuple(changes), tuple(changes) if is_listed else ()
-    )
+    return ChangeGroup(text, tuple(changes), tuple(changes) if is_listed else ())
 
 
 def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> ChangeGroup:
@@ -91,18 +89,20 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
         keys = ((c.encodings[0], shared.first(c.new_id, c.encodings[1])) for c in changes)
         distinct = [same[0] for same in grouped(zip(keys, changes, strict=True)).values()]
     usual, exceptions = _split(distinct, is_derived=noun == "bias")
-    text = f"{counted(len(changes), noun)}: "
+    where = _where(distinct, graph)
     if first.aspect == "scale":
-        text += "scales moved"
-        if len(distinct) < len(changes):
-            text = f"{counted(len(distinct), 'activation scale')} moved"
-        text += f" (stored as {first.gist})" if first.gist else ""
-        text += f", {_spread(usual, len(exceptions))}" if usual and len(changes) > 1 else ""
+        stored = f", and are now stored otherwise ({first.gist})" if first.gist else ""
+        text = f"The scales of {counted(len(distinct), noun)} moved{where}{stored}."
+        text += f" They {_spread(usual, len(exceptions))}." if usual else ""
+        if steps := max((c.shift.zero_point_steps for c in usual if c.shift), default=0):
+            text += f" Zero points moved by up to {steps:.5g}."
     else:
-        text += first.gist + _where(changes, graph)
+        text = f"{counted(len(changes), noun)} changed{where}: {first.gist}."
         dtypes = {dtype_text(encoding) for encoding in first.encodings if encoding}
         if usual and (exceptions or len(dtypes) > 1) and len(changes) > 1:
-            text += f"; real ranges {_spread(usual, len(exceptions))}"
+            text += f" The widths of their real ranges {_spread(usual, len(exceptions))}."
+            if (offset := max(map(_offset, usual))) > 0.01:
+                text += f" Their centres moved by up to {_percent(offset)} of the width."
     notable = distinct if len(distinct) <= _FEW else exceptions
     return ChangeGroup(text, tuple(changes), tuple(notable))
 
@@ -144,23 +144,17 @@ def _split(changes: Sequence[Change], is_derived: bool) -> tuple[list[Change], l
 
 
 def _spread(usual: Sequence[Change], exceptions: int) -> str:
-    """Such as `all within 1.3%`, or `all but 2 by ×250…×257`."""
-    is_scale = usual[0].aspect == "scale"
+    """The end of a sentence about scales or ranges, such as `changed by at most 1.3%`."""
     sizes = [_log_ratio(change) or 0 for change in usual]
-    low, high, furthest = min(sizes), max(sizes), math.expm1(max(map(abs, sizes)))
-    which = f"all but {exceptions:,}" if exceptions else "all"
-    if furthest < 1e-4 and not is_scale:
-        text = f"{which} unchanged"
+    furthest = math.expm1(max(map(abs, sizes)))
+    if furthest == 0 or (furthest < 1e-4 and usual[0].aspect != "scale"):
+        text = "are as large as before"
     elif furthest < 0.25:
-        text = f"{which} within {_percent(furthest)}"
+        text = f"changed by at most {_percent(furthest)}"
     else:
-        ends = dict.fromkeys(ratio_text(math.exp(end)) if end else "×1" for end in (low, high))
-        text = f"{which} {'…'.join(ends)}"
-    if steps := max(change.shift.zero_point_steps if change.shift else 0 for change in usual):
-        text += f"; zero points by up to {steps:.5g}"
-    elif not is_scale and (offset := max(map(_offset, usual))) > 0.01:
-        text += f", shifted by up to {_percent(offset)}"
-    return text
+        ends = list(dict.fromkeys(f"{math.exp(size):.3g}" for size in (min(sizes), max(sizes))))
+        text = f"are now {' to '.join(ends)} times as large"
+    return f"{text}, except for {exceptions:,} that changed more" if exceptions else text
 
 
 def _percent(share: float) -> str:
@@ -172,25 +166,5 @@ def _percent(share: float) -> str:
 
 
 def _where(changes: Sequence[Change], graph: Graph) -> str:
-    """Such as `, in layers.{0-2,29}, lm_head`. Empty if that is long, or is in every block."""
-    blocks = _blocks(change.module for change in changes)
-    if len(changes) <= _FEW or len(blocks) > _MOST_NAMED or blocks.get("") == set():
-        return ""
-    every = _blocks({op.module for op in graph.ops})
-    numbered = [numbers == every.get(name) for name, numbers in blocks.items() if numbers]
-    text = ", ".join(name + _numbers(sorted(numbers)) for name, numbers in blocks.items())
-    return "" if len(text) > 80 or (numbered and all(numbered)) else f", in {text}"
-
-
-def _blocks(modules: Iterable[str]) -> dict[str, set[int]]:
-    """The first number in each path, by what precedes it. A path without one has no numbers."""
-    blocks: dict[str, set[int]] = defaultdict(set)
-    for before, number, _ in map(split_at_layer, modules):
-        blocks[before].update(() if number is None else [number])
-    return blocks
-
-
-def _numbers(numbers: Sequence[int]) -> str:
-    runs = grouped((number - index, number) for index, number in enumerate(numbers)).values()
-    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"{{{text}}}" if len(numbers) > 1 else text
+    modules = modules_text((change.module for change in changes), graph)
+    return f" in {modules}" if modules else ""

@@ -31,6 +31,7 @@ from torchgraphviz.ir.flow import permutation, result_bounds
 from torchgraphviz.ir.op import unnumbered
 
 _Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 class Number(NamedTuple):
@@ -129,7 +130,7 @@ def _has_provenance(graph: Graph) -> bool:
     return any(op.modules or op.source for op in graph.ops)
 
 
-def grouped(keyed: Iterable[tuple[Hashable, _Item]]) -> dict[Hashable, list[_Item]]:
+def grouped(keyed: Iterable[tuple[_Key, _Item]]) -> dict[_Key, list[_Item]]:
     groups = defaultdict(list)
     for key, item in keyed:
         groups[key].append(item)

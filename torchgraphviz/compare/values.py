@@ -23,6 +23,7 @@ from torchgraphviz.ir.weights import folded_norm, norm_after
 
 NO_VALUES = "One side does not hold the values of {}."
 LEFT_UNSET = "The file leaves out the first value of {}."
+_NOT_FOUND = "The values of {} are in one of the two, and were not found in the other."
 _NO_SCALES = "The file does not hold the scales of {}."
 _FLOAT32_ERROR = 2.0**-21
 """Relative, for a few operations that lowering did in float32."""
@@ -68,7 +69,7 @@ def _settle_with_its_readers(tensor: Tensor, side: Side, ledger: Ledger) -> None
     if "different" in states or (tensor.role == "state" and "hidden" not in states):
         ledger.add_on(side, "value", "different", tensor.id)
     elif "hidden" in states:
-        ledger.add_on(side, "value", "hidden", tensor.id, "We did not find {} on the other side.")
+        ledger.add_on(side, "value", "hidden", tensor.id, _NOT_FOUND)
     else:
         ledger.add_on(side, "value", "explained", tensor.id)
 

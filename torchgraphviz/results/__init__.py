@@ -59,13 +59,18 @@ def _table_lines(section: Section) -> list[str]:
     rows = aligned([row[:-1] for row in section.table]).splitlines()
     lines = rows[:1]
     for line, (*_, remark) in zip(rows[1:], section.table[1:], strict=True):
-        lines += [line, *(" " * 6 + part for part in textwrap.wrap(printable(remark), _TEXT_WIDTH))]
+        # Only the first paragraph is prose. The rest are there to be copied, and stay whole.
+        prose, *verbatim = map(printable, remark.split("\n"))
+        lines += [
+            line,
+            *(" " * 6 + part for part in (*textwrap.wrap(prose, _TEXT_WIDTH), *verbatim)),
+        ]
     return lines
 
 
 def _section_html(section: Section) -> str:
     def tagged(tag: str, texts: Iterable[str]) -> str:
-        escaped = (html.escape(printable(text)) for text in texts)
+        escaped = (html.escape("\n".join(map(printable, text.split("\n")))) for text in texts)
         style = "text-align:left;white-space:pre-wrap"
         return "".join(f'<{tag} style="{style}">{text}</{tag}>' for text in escaped)
 

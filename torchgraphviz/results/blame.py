@@ -13,7 +13,7 @@ CauseKind = Literal[
     "invalid", "mismatch", "mask", "clipping", "shared", "range", "outliers", "group", "bits",
     "unknown",
 ]  # fmt: skip
-_IDS_PRINTED, _NAMES_PRINTED = 8, 3
+_IDS_PRINTED, _NAMES_PRINTED, _READERS_PRINTED = 8, 3, 4
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,29 @@ class BlamedTensor:
     histogram: Histogram | None = None
     encoding_index: int = 0
     """Into the `encodings` of the tensor `id`."""
+    plan_entry: str = ""
+    """JSON that names, in a plan, the op that makes it or the layer whose weight it is."""
+    reader_entries: tuple[str, ...] = ()
+    """Likewise, the other quantized ops that read it. Each rounds it for as long as it is so."""
+    converted_name: str = ""
+    """Its node's name in the converted model, where exporting that again changed the name."""
 
     @property
     def place(self) -> str:
         return place_text(self.id, self.name, self.module)
+
+    @property
+    def printed_names(self) -> tuple[str, ...]:
+        if not self.converted_name:
+            return self.names
+        return f"{self.name} ({self.converted_name} before export)", *self.names[1:]
+
+    def entry_lines(self) -> Iterator[str]:
+        if self.plan_entry:
+            yield f"plan entry: {self.plan_entry}"
+        yield from (f"read by:    {entry}" for entry in self.reader_entries[:_READERS_PRINTED])
+        if rest := self.reader_entries[_READERS_PRINTED:]:
+            yield f"… and {counted(len(rest), 'more reader')}, in `reader_entries`."
 
     @property
     def alone_text(self) -> str:
@@ -189,14 +208,14 @@ class Blame(Printed):
             [
                 each.id,
                 each.alone_text or each.estimate_text,
-                listed(each.names, _NAMES_PRINTED),
+                listed(each.printed_names, _NAMES_PRINTED),
                 "" if each.name.startswith(f"{each.module}.") else each.module,
-                each.cause,
+                "\n".join(filter(None, [each.cause, *each.entry_lines()])),
             ]
             for each in (*self.tensors, *estimated[: max(BRIEF - len(self.tensors), 0)])
         ]
         yield Section([*map(str, filter(None, [self.departure])), *self.opening()])
         if rows:
-            heading = ["id", "output, alone", "tensors", "module", "cause"]
+            heading = ["id", "output with only this quantized", "tensors", "module", "cause"]
             yield Section(table=[heading, *rows], has_remarks=True)
         yield Section([*self.closing()])

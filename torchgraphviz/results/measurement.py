@@ -13,6 +13,8 @@ from torchgraphviz.results import Printed, Section
 METRICS = ("sqnr", "kl", "top1")
 Metric: TypeAlias = str | Callable[[Any, Any], Any]
 """One of `METRICS`, or `metric(outputs, reference_outputs)`, which is higher when better."""
+ACCURACY, LABELS = "accuracy", "labels"
+"""A further metric for `diff`, and the array among the inputs that it is taken against."""
 Observer = Literal["moving average", "histogram"]
 Float16Kind = Literal["overflow", "squares", "vanishes"]
 _OUTPUTS_PRINTED = 6
@@ -23,7 +25,7 @@ class OutputMetric:
     """How close an output is to the one that it is compared with."""
 
     name: str
-    """One of `METRICS`, `agreement` for integers, or the caller's function followed by `()`."""
+    """One of `METRICS`, `accuracy`, `agreement` for integers, or a function's name and `()`."""
     output: str
     """The output's name. It is empty for a function, which gets all outputs."""
     value: float
@@ -40,6 +42,8 @@ class OutputMetric:
         """Such as `23.5 dB`, `0.256` or `30 of 32`."""
         if self.name == "sqnr":
             return decibels_text(self.value)
+        if self.name == ACCURACY:
+            return f"{self.value:.1%}"
         if self.name in ("top1", "agreement"):
             return f"{round(self.value * self.count):,} of {self.count:,}"
         return f"{self.value:.3g}" if self.name == "kl" else f"{self.value:.4g}"
@@ -231,6 +235,8 @@ def metric_name(metric: Metric | None) -> str:
     if callable(metric):
         name = getattr(metric, "__name__", type(metric).__name__)
         return "metric()" if name == "<lambda>" else f"{name}()"
+    if metric == ACCURACY:
+        raise OptionError(f"Only diff has the metric {ACCURACY}. Choose from {', '.join(METRICS)}.")
     if metric is not None and metric not in METRICS:
         raise OptionError(
             f"Unknown metric {metric!r}. Choose from {', '.join(METRICS)}, or pass a function."

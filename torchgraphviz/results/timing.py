@@ -11,7 +11,7 @@ from torchgraphviz.ir.text import counted
 from torchgraphviz.results import Printed, Section
 
 HERE = "this computer, which is not the device"
-_LEAST_CHANGE = 0.05
+_LEAST_CHANGE, _CLOSE = 0.05, 0.15
 
 
 @dataclass(frozen=True)
@@ -93,17 +93,19 @@ class Latency:
         return statistics.median(self.old), statistics.median(self.new)
 
     @property
-    def outcome(self) -> Literal["faster", "slower", "same"]:
-        """The same, unless the middle halves of the two sides' calls lie clearly apart."""
+    def outcome(self) -> Literal["faster", "slower", "same", "unknown"]:
+        """It takes middle halves of the calls that lie clearly apart, or medians that are close."""
         (old_low, old_high), (new_low, new_high) = _middle_half(self.old), _middle_half(self.new)
         if new_high < old_low * (1 - _LEAST_CHANGE):
             return "faster"
-        return "slower" if old_high < new_low * (1 - _LEAST_CHANGE) else "same"
+        if old_high < new_low * (1 - _LEAST_CHANGE):
+            return "slower"
+        return "same" if max(self.medians) <= min(self.medians) * (1 + _CLOSE) else "unknown"
 
     def __str__(self) -> str:
         old, new = self.medians
-        change = f"{max(old, new) / min(old, new):.2g}× {self.outcome}"
-        change = "the same within the noise" if self.outcome == "same" else change
+        words = {"same": "the same within the noise", "unknown": "too noisy to tell"}
+        change = words.get(self.outcome) or f"{max(old, new) / min(old, new):.2g}× {self.outcome}"
         return f"latency on this computer {ms_text(old)} → {ms_text(new)} ({change})"
 
 

@@ -68,7 +68,7 @@ class Verification(Printed):
         lines = [line for finding in self.findings[:most] for line in str(finding).split("\n")]
         if most is not None and len(self.findings) > most:
             lines.append(f"… and {len(self.findings) - most:,} more findings.")
-        heading = "on the runtime", "worst piece", "needed", "largest error"
+        heading = "output", "lowest SQNR on the way", "needed", "largest error"
         table = [heading, *(output.cells for output in self.outputs)] if self.outputs else []
         left_out = (
             f"{'cannot tell' if each in self.doubts else 'not checked'}: {each}"

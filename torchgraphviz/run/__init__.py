@@ -94,8 +94,9 @@ def measure_each(
 
     with plain_torch():
         models = [open_runnable(program, method) for program in programs]
-        float_model = open_reference(reference, models[0])
-        return measure_models(models, batches, float_model, metric, progress, float16).measurements
+        references = [open_reference(reference, models[0])] * len(models)
+        measured = measure_models(models, batches, references, metric, progress, float16)
+        return [side.measurement for side in measured.sides]
 
 
 def blame(
@@ -205,8 +206,13 @@ def batches_by_method(
     return dict(batches)
 
 
-def open_runnable(program: object, method: str | None, weights: DataFiles = ()) -> "Runnable":
-    """`read` and `measure` both take the result, so that the program is read only once."""
+def open_runnable(
+    program: object, method: str | None, weights: DataFiles = (), names: object = None
+) -> "Runnable":
+    """`read` and `measure` both take the result, so that the program is read only once.
+
+    `names` gives a .pte the scales of its integer inputs and outputs.
+    """
     require_torch()
     from torchgraphviz.run.file_model import FileModel
     from torchgraphviz.run.isolation import plain_torch
@@ -215,7 +221,7 @@ def open_runnable(program: object, method: str | None, weights: DataFiles = ()) 
     if isinstance(program, FileModel):
         return program
     if is_pte(program):
-        return FileModel(read(program, weights=weights), method)
+        return FileModel(read(program, weights=weights, names=names), method)
     if data_paths(weights):
         raise OptionError(ONLY_FOR_PTE)
     with plain_torch():

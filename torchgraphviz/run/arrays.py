@@ -17,6 +17,7 @@ from torchgraphviz.ir.dtypes import numpy_dtype
 from torchgraphviz.ir.text import type_text
 from torchgraphviz.readers.files import is_list, listed_files
 from torchgraphviz.readers.fx_types import array_of, torch_name
+from torchgraphviz.results.measurement import LABELS
 from torchgraphviz.run.signature import Inputs, Signature
 from torchgraphviz.write.files import replacing
 
@@ -156,15 +157,15 @@ def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
     if isinstance(found, list) and found and all(isinstance(x, Mapping | tuple) for x in found):
         yield from (by_position(_named(batch, path), free) for batch in found)
         return
-    arrays = by_position(_named(found, path), free)
-    if len(arrays) == len(free) == 1 and signature.is_of_a_file:
-        arrays = dict(zip(free, arrays.values(), strict=True))
+    arrays = signature.with_lost_name(by_position(_named(found, path), free))
     shapes = {name: signature.inputs[name].shape for name in arrays if name in signature.inputs}
     is_stacked = all(s is not None and arrays[n].ndim == len(s) + 1 for n, s in shapes.items())
     if not (shapes and is_stacked):
         yield arrays
         return
-    arrays = {name: arrays[name] for name in shapes}
+    arrays = {
+        name: a for name, a in arrays.items() if name in shapes or (name == LABELS and a.ndim)
+    }
     if len({len(array) for array in arrays.values()}) > 1:
         counts = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
         raise ReadError(f"The arrays in {path} must stack equally many batches, but {counts}.")

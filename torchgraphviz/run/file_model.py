@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from torchgraphviz.errors import TorchGraphvizError
+from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Graph, Tensor
+from torchgraphviz.ir.dtypes import is_short_integer
 from torchgraphviz.results.timing import Latency
 from torchgraphviz.run.execution import described
 from torchgraphviz.run.model import Model, chosen_method
@@ -83,10 +84,14 @@ class FileModel:
 
     def _fed(self, inputs: Mapping[str, Any]) -> list[Any]:
         named = zip(self.signature.inputs.values(), self._planned, strict=True)
-        return [
-            as_fed(value, *tensors) if isinstance(value, torch.Tensor) else value
-            for value, tensors in zip(inputs.values(), named, strict=True)
-        ]
+        fed = []
+        for value, (tensor, planned) in zip(inputs.values(), named, strict=True):
+            if isinstance(value, torch.Tensor):
+                value = as_fed(value, tensor, planned)
+                if value.is_floating_point() and is_short_integer(planned.dtype):
+                    raise unknown_scale(f"Its input {tensor.name}", str(planned.dtype))
+            fed.append(value)
+        return fed
 
     @contextlib.contextmanager
     def _runtime_of(self, state: _Loaded, trace_bytes: int | None = None) -> Iterator[Runtime]:
@@ -105,6 +110,14 @@ class FileModel:
 
 
 Runnable: TypeAlias = Model | FileModel
+
+
+def unknown_scale(port: str, dtype: str) -> OptionError:
+    return OptionError(
+        f"The model cannot be held against floats. {port} is {dtype}, and it does not state the "
+        "scale. Take that from the quantized program: pass tgv.read(path, names=program) as the "
+        "model, or --names PROGRAM."
+    )
 
 
 def latency_of(old: FileModel, new: FileModel, inputs: tuple[Inputs, Inputs]) -> Latency:

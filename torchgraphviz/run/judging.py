@@ -1,18 +1,29 @@
 """Runs two programs on the same batches, so that `diff` can say which is better."""
 
 import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from torchgraphviz.analysis.bind import Sizes
-from torchgraphviz.compare.diff import difference_between, verdict_of
-from torchgraphviz.errors import UnsupportedProgramError
+from torchgraphviz.compare.diff import difference_between
+from torchgraphviz.compare.verdict import RunResults, verdict_of
+from torchgraphviz.errors import OptionError, UnsupportedProgramError
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import read
 from torchgraphviz.results.difference import Difference
-from torchgraphviz.results.measurement import Measurement, Metric, across_methods
+from torchgraphviz.results.measurement import (
+    ACCURACY,
+    LABELS,
+    Measurement,
+    Metric,
+    across_methods,
+    metric_name,
+)
+from torchgraphviz.results.timing import Latency
 from torchgraphviz.run import BatchSource, batches_by_method, batches_of, is_pte
 from torchgraphviz.run.file_model import FileModel, Runnable, latency_of
 from torchgraphviz.run.isolation import plain_torch
+from torchgraphviz.run.likeness import doubt_about
 from torchgraphviz.run.measuring import is_unquantized, measure_models
 from torchgraphviz.run.model import LiveProgram, Model, open_program
 from torchgraphviz.run.reference import open_reference, paired_inputs
@@ -41,27 +52,108 @@ def judged_difference(
     shared = [name for name in after.methods if name in before.methods]
     if isinstance(inputs, BatchSource) and inputs.suits_every_method and shared and not method:
         by_method = dict.fromkeys(shared, inputs)
-    sides: tuple[list[Measurement], list[Measurement]] = [], []
-    sameness, latencies = [], []
+    references = _reference_pair(reference)
+    runs = []
     for name, batches in by_method.items():
         is_known = name in (*before.methods, *after.methods)
-        opened = {side: _model(each, name, is_known) for side, each in enumerate(programs) if each}
-        models = list(opened.values())
-        baseline = open_reference(reference, models[0]) or _float_side(models)
-        measured = measure_models(models, batches_of(batches, models[0]), baseline, metric, None)
-        for side, measurement in zip(opened, measured.measurements, strict=True):
-            sides[side].append(replace(measurement, method=name or measurement.method))
-        if reference is None and measured.sameness_db is not None:
-            sameness.append(measured.sameness_db)
-        if len(files := [each for each in models if isinstance(each, FileModel)]) == 2:
-            renamed = paired_inputs(files[0], files[1], "another model")(measured.last_batch)
-            latencies.append(latency_of(files[0], files[1], (measured.last_batch, renamed)))
-    older, newer = (across_methods(side) if side else None for side in sides)
-    difference = difference_between(before, after, tolerance, (older, newer))
-    verdict = verdict_of(difference, older, newer, metric is not None, min(sameness, default=None))
-    if len(by_method) > 1:
-        verdict = replace(verdict, methods=tuple(map(str, by_method)))
-    return replace(difference, verdict=replace(verdict, latencies=tuple(latencies)))
+        models = {side: _model(each, name, is_known) for side, each in enumerate(programs) if each}
+        runs.append(_run_method(name, models, batches, references, metric))
+    results = _across_methods([results for results, _ in runs])
+    if metric == ACCURACY and not _has_accuracy(results):
+        raise OptionError(
+            results.unused_labels
+            or f"The metric {ACCURACY} needs labels. Add the array `{LABELS}` to the inputs."
+        )
+    difference = difference_between(before, after, tolerance, (results.old, results.new))
+    chosen = ACCURACY if metric == ACCURACY else None if metric is None else metric_name(metric)
+    verdict = replace(
+        verdict_of(difference, results, chosen),
+        methods=tuple(map(str, by_method)) if len(by_method) > 1 else (),
+        latencies=tuple(latency for _, latency in runs if latency),
+    )
+    return replace(difference, verdict=verdict)
+
+
+def _reference_pair(reference: object) -> Sequence[object]:
+    """None, one for both sides, or one for each."""
+    if not isinstance(reference, tuple | list):
+        return () if reference is None else (reference,)
+    if len(reference) not in (1, 2) or any(each is None for each in reference):
+        raise OptionError(
+            "Give one reference for both programs, or two: the old one's float model, and then "
+            "the new one's."
+        )
+    return reference
+
+
+def _run_method(
+    name: str | None,
+    by_side: Mapping[int, Runnable],
+    batches: object,
+    given: Sequence[object],
+    metric: Metric | None,
+) -> tuple[RunResults, Latency | None]:
+    """`by_side` has the old model under 0 and the new under 1, if each can be run."""
+    models = list(by_side.values())
+    references: Sequence[Runnable | None]
+    if len(given) == 2:
+        references = [open_reference(given[side], model) for side, model in by_side.items()]
+    else:
+        shared = open_reference(given[0], models[0]) if given else _float_side(models)
+        references = [shared] * len(models)
+    measured = measure_models(
+        models,
+        batches_of(batches, models[0]),
+        references,
+        None if metric == ACCURACY else metric,
+        progress=None,
+        is_for_diff=True,
+    )
+    measurements: dict[int, Measurement] = {}
+    doubts, references_db = ["", ""], measured.sameness_db if len(given) == 2 else None
+    for (number, model), reference, side in zip(
+        by_side.items(), references, measured.sides, strict=True
+    ):
+        own = side.measurement
+        metrics = (*side.accuracy.metrics(), *own.metrics)
+        measurements[number] = replace(own, method=name or own.method, metrics=metrics)
+        if reference:
+            doubts[number] = doubt_about(model, reference, side, references_db)
+    results = RunResults(
+        old=measurements.get(0),
+        new=measurements.get(1),
+        doubts=(doubts[0], doubts[1]),
+        sameness_db=measured.sameness_db,
+        reference_count=len(given),
+        unused_labels=_first(side.accuracy.problem for side in measured.sides),
+    )
+    if len(files := [each for each in models if isinstance(each, FileModel)]) < 2:
+        return results, None
+    renamed = paired_inputs(files[0], files[1], "another model")(measured.last_batch)
+    return results, latency_of(files[0], files[1], (measured.last_batch, renamed))
+
+
+def _across_methods(runs: Sequence[RunResults]) -> RunResults:
+    """One method that is another function makes the whole program one."""
+    olds, news = [run.old for run in runs if run.old], [run.new for run in runs if run.new]
+    known = (run.sameness_db for run in runs if run.sameness_db is not None)
+    return replace(
+        runs[0],
+        old=across_methods(olds) if olds else None,
+        new=across_methods(news) if news else None,
+        doubts=(_first(run.doubts[0] for run in runs), _first(run.doubts[1] for run in runs)),
+        sameness_db=min(known, default=None),
+        unused_labels=_first(run.unused_labels for run in runs),
+    )
+
+
+def _first(sentences: Iterable[str]) -> str:
+    return next(filter(None, sentences), "")
+
+
+def _has_accuracy(results: RunResults) -> bool:
+    sides = filter(None, (results.old, results.new))
+    return all(any(metric.name == ACCURACY for metric in side.metrics) for side in sides)
 
 
 def _model(program: _Opened, method: str | None, is_known: bool) -> Runnable:

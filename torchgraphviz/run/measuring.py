@@ -12,6 +12,7 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph, Tensor, id_order
 from torchgraphviz.ir.sharing import maskable
 from torchgraphviz.results.measurement import Measurement, Metric, TensorError
+from torchgraphviz.run.accuracy import Accuracy
 from torchgraphviz.run.closeness import closeness_of
 from torchgraphviz.run.editing import EditableModel, Rounded
 from torchgraphviz.run.file_model import FileModel, Runnable
@@ -28,60 +29,98 @@ from torchgraphviz.run.tallies import ErrorSums, decibels, widen
 
 _NEARLY_ALL = 0.999
 """A few integers may flip where floats differ only in their last bits."""
+_Outputs = tuple[list[Any], list[Any] | None]
+"""A run's outputs, and those with quantization off if it has them."""
+
+
+class Side(NamedTuple):
+    """What the runs showed of one model. All but its measurement is there only for `diff`."""
+
+    measurement: Measurement
+    accuracy: Accuracy
+    likeness_db: float | None
+    """How close it is to its reference with quantization off, in the worst batch, if known."""
+    borrowed_weights: frozenset[str]
+    """The ids of the weights whose float values that run took from the reference."""
 
 
 class Measured(NamedTuple):
-    measurements: list[Measurement]
+    sides: list[Side]
     sameness_db: float | None
-    """How close two models' outputs are with quantization off, in the worst batch, if known."""
+    """How close two references are or, without any, two models with quantization off."""
     last_batch: Inputs
+
+
+class _ReferenceRun:
+    """A reference runs once on each batch, however many models are held against it."""
+
+    def __init__(self, reference: Runnable, first: Runnable) -> None:
+        self._reference, self._state = reference, reference.fresh_state()
+        self._renamed = paired_inputs(first, reference, "the reference")
+        self.wanted: set[str] = set()
+        self.outputs: list[Any] = []
+        self.truths: dict[str, list[Any]] = {}
+
+    def run(self, inputs: Inputs) -> None:
+        self.truths = defaultdict(list)
+        visit = keeping(self.wanted, self.truths)
+        self.outputs = self._reference.run(self._renamed(inputs), state=self._state, visit=visit)
 
 
 def measure_models(
     models: Sequence[Runnable],
     batches: object,
-    reference: Runnable | None,
+    references: Sequence[Runnable | None],
     metric: Metric | None,
     progress: bool | None,
     float16: bool = False,
+    is_for_diff: bool = False,
 ) -> Measured:
-    """The batches are read once, and the reference runs once on each."""
-    # Unless the reference is a third model, it must be asked whether the two are one function.
-    runs_unquantized = reference is None or reference in models
-    original = next((each for each in (reference, *models) if isinstance(each, Model)), None)
+    """Each model has its place in `references`. The batches are read once."""
+    original = next((each for each in (*references, *models) if isinstance(each, Model)), None)
     meters: list[_Meter | _FileMeter] = []
-    for model in models:
+    for model, reference in zip(models, references, strict=True):
         if isinstance(model, Model):
             assert not isinstance(reference, FileModel)
+            runs_unquantized = reference is None or is_for_diff
             meters.append(_Meter(model, reference, metric, float16, runs_unquantized))
         elif float16:
             raise OptionError("float16 needs every op's values. Check the program, not its .pte.")
         else:
             if original:
-                model.take_names_from(original)
+                model.take_names_from(reference if isinstance(reference, Model) else original)
             meters.append(_FileMeter(model, reference is not None, metric))
-    wanted = {id for meter in meters for id in meter.counterparts.values()}
+    runs = {each: _ReferenceRun(each, models[0]) for each in dict.fromkeys(references) if each}
+    for meter, reference in zip(meters, references, strict=True):
+        if reference:
+            runs[reference].wanted.update(meter.counterparts.values())
     renamers = [paired_inputs(models[0], model, "another model") for model in models]
-    to_reference = paired_inputs(models[0], reference or models[0], "the reference")
-    state = reference.fresh_state() if reference else None
-    sameness: float | None = None
+    accuracies = [Accuracy(model) for model in models]
+    likenesses: list[list[float]] = [[] for _ in models]
+    samenesses = []
     with progress_bar("Measuring", batch_count(batches), "batch", progress) as bar:
-        for inputs in models[0].signature.batches(batches):
-            truths: dict[str, list[Any]] = defaultdict(list)
-            expected = None
-            if reference:
-                visit = keeping(wanted, truths)
-                expected = reference.run(to_reference(inputs), state=state, visit=visit)
-            unquantized = [
-                meter.add(renamed(inputs), expected, truths)
-                for meter, renamed in zip(meters, renamers, strict=True)
-            ]
-            if len(unquantized) == 2 and unquantized[0] and unquantized[1]:
-                score = _sameness_db(unquantized[0], unquantized[1])
-                sameness = score if sameness is None else min(sameness, score)
+        for inputs, labels in models[0].signature.labelled_batches(batches):
+            for run in runs.values():
+                run.run(inputs)
+            # What each side computes without quantization: its reference, or else itself.
+            functions = []
+            for number, (meter, reference) in enumerate(zip(meters, references, strict=True)):
+                truth = runs[reference] if reference else None
+                outputs, unquantized = meter.add(renamers[number](inputs), truth)
+                functions.append(truth.outputs if truth else unquantized)
+                if is_for_diff:
+                    accuracies[number].add(inputs, outputs, labels)
+                    if truth and unquantized:
+                        likenesses[number].append(_sameness_db(truth.outputs, unquantized))
+            if is_for_diff and len(functions) == 2 and functions[0] and functions[1]:
+                samenesses.append(_sameness_db(functions[0], functions[1]))
             bar.update()
     is_random = isinstance(batches, RandomBatches)
-    return Measured([meter.result(is_random) for meter in meters], sameness, inputs)
+    sides = [
+        Side(meter.result(is_random), accuracy, min(likeness, default=None), meter.borrowed())
+        for meter, accuracy, likeness in zip(meters, accuracies, likenesses, strict=True)
+    ]
+    return Measured(sides, min(samenesses, default=None), inputs)
 
 
 def _sameness_db(first: Sequence[Any], second: Sequence[Any]) -> float:
@@ -109,12 +148,15 @@ class _FileMeter:
         self._state, self._outputs = model.fresh_state(), OutputComparison(model, metric)
         self.counterparts: dict[str, str] = {}
 
-    def add(self, inputs: Inputs, expected: list[Any] | None, _: object) -> list[Any] | None:
+    def add(self, inputs: Inputs, truth: _ReferenceRun | None) -> _Outputs:
         outputs = self._model.run(inputs, state=self._state)
-        if expected is not None:
-            self._outputs.add(outputs, expected)
+        if truth:
+            self._outputs.add(outputs, truth.outputs)
         self._batches += 1
-        return outputs if is_unquantized(self._model.graph) else None
+        return outputs, outputs if is_unquantized(self._model.graph) else None
+
+    def borrowed(self) -> frozenset[str]:
+        return frozenset()
 
     def result(self, is_random: bool) -> Measurement:
         return Measurement(
@@ -171,11 +213,9 @@ class _Meter:
         self._truths: Mapping[str, list[Any]] = {}
         self._turns: Counter[tuple[str, int]] = Counter()
 
-    def add(
-        self, inputs: Inputs, expected: list[Any] | None, truths: Mapping[str, list[Any]]
-    ) -> list[Any] | None:
-        """Returns the outputs with quantization off, if this run has them."""
-        self._truths, self._turns = truths, Counter()
+    def add(self, inputs: Inputs, truth: _ReferenceRun | None) -> _Outputs:
+        expected = truth.outputs if truth else None
+        self._truths, self._turns = truth.truths if truth else {}, Counter()
         visit = self._half.visit if self._half else None
         outputs = self._model.run(inputs, state=self._state, changes=self._changes, visit=visit)
         unquantized = None if self._tensors else outputs
@@ -186,7 +226,10 @@ class _Meter:
             self._outputs.add(outputs, expected)
         self._truths = {}
         self._batches += 1
-        return unquantized
+        return outputs, unquantized
+
+    def borrowed(self) -> frozenset[str]:
+        return frozenset(self._floats.borrowed)
 
     def result(self, is_random: bool) -> Measurement:
         rows = [

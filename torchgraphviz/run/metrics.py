@@ -9,7 +9,9 @@ from torch import Tensor
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph, Output
+from torchgraphviz.ir.dtypes import is_short_integer
 from torchgraphviz.ir.families import LAYOUT
+from torchgraphviz.readers.fx_types import torch_name
 from torchgraphviz.results.measurement import (
     METRICS,
     Metric,
@@ -17,7 +19,7 @@ from torchgraphviz.results.measurement import (
     TensorError,
     metric_name,
 )
-from torchgraphviz.run.file_model import Runnable
+from torchgraphviz.run.file_model import Runnable, unknown_scale
 from torchgraphviz.run.grids import grid_of
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.tallies import CHUNK_ELEMENTS, Ratio, widen
@@ -49,7 +51,7 @@ class OutputComparison:
         self.name = metric_name(metric)
         self.ratios = [Ratio() for _ in model.outputs]
         self._means: dict[tuple[str, str], _Mean] = {}
-        self.scores = _score_outputs(model, is_asked=self.name in ("kl", "top1"))
+        self.scores = score_outputs(model, is_asked=self.name in ("kl", "top1"))
         """The places of the outputs that count as class scores."""
         self._is_brief = is_brief
         self._takes_top1 = not is_brief or self.name == "top1"
@@ -68,7 +70,9 @@ class OutputComparison:
                 continue
             described = self._model.outputs[place]
             if truth.is_floating_point():
-                output = _real(output, described).reshape(truth.shape)
+                output = real_values(output, described).reshape(truth.shape)
+                if is_short_integer(torch_name(output.dtype)):
+                    raise unknown_scale(f"Its {described.name}", torch_name(output.dtype))
             if output.is_floating_point() and truth.is_floating_point():
                 self.ratios[place].compare(truth, output)
                 if place in self.scores and truth.ndim and truth.shape[-1] > 1:
@@ -151,14 +155,14 @@ def _divergence_of_rows(truth: Tensor, scores: Tensor) -> Tensor:
     return torch.where(terms.isfinite(), terms, far).sum(-1)
 
 
-def _real(output: Tensor, described: Output) -> Tensor:
+def real_values(output: Tensor, described: Output) -> Tensor:
     """A model may return its stored integers, and leave dequantizing to its caller."""
     encoding = described.operand.encoding if described.operand else None
     grid = grid_of(encoding, output) if encoding and not output.is_floating_point() else None
     return grid.real(grid.split(output.float())) if grid else output
 
 
-def _score_outputs(model: Runnable, is_asked: bool) -> list[int]:
+def score_outputs(model: Runnable, is_asked: bool) -> list[int]:
     """Outputs of a linear layer, softmax or argmax. Failing those, if asked, the first output."""
     found = [place for place, out in enumerate(model.outputs) if _is_score(out, model.graph)]
     if len(found) > 1:

@@ -48,12 +48,16 @@ class FloatWeights:
         others = reference.graph.tensors if reference else ()
         self._named = {t.name: t for t in others if t.is_stored}
         self._found: dict[str, torch.Tensor | None] = {}
+        self.borrowed: set[str] = set()
+        """The ids of the weights for which `of` has given the reference's values."""
 
     def of(self, weight: Tensor) -> torch.Tensor | None:
         """The program's own comes first, since that is what the quantizer saw."""
         if weight.id not in self._found:
             own = _floats(self._own.of(weight), self._model)
             self._found[weight.id] = self.in_reference(weight) if own is None else own
+            if own is None and self._found[weight.id] is not None:
+                self.borrowed.add(weight.id)
         return self._found[weight.id]
 
     def in_reference(self, weight: Tensor) -> torch.Tensor | None:

@@ -14,6 +14,7 @@ from torchgraphviz.ir import Graph, Tensor, is_float, is_real, widened
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.text import counted, type_text
 from torchgraphviz.readers.fx_types import torch_name
+from torchgraphviz.results.measurement import LABELS
 from torchgraphviz.run.grids import grid_of
 
 Inputs = dict[str, Any]
@@ -50,6 +51,10 @@ class Signature:
 
     def batches(self, given: object) -> Iterator[Inputs]:
         """Checked inputs, one batch at a time."""
+        return (inputs for inputs, _ in self.labelled_batches(given))
+
+    def labelled_batches(self, given: object) -> Iterator[tuple[Inputs, object]]:
+        """Each with its labels, or with None."""
         if is_one_batch(given):
             given = [given]
         if not isinstance(given, Iterable) or isinstance(given, str | bytes):
@@ -63,7 +68,7 @@ class Signature:
                 inputs = self.checked(batch)
             except OptionError as error:
                 raise OptionError(f"Batch {index}: {error}" if index else str(error)) from None
-            yield inputs
+            yield inputs, batch.get(LABELS) if isinstance(batch, Mapping) else None
         if index < 0:
             raise OptionError("There are no batches to run. An iterator can be used only once.")
 
@@ -76,6 +81,14 @@ class Signature:
         }
         self.bound(self._sizes_of(inputs))
         return inputs
+
+    def with_lost_name(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A file's only input has lost its name, so it takes the only array, whatever its name."""
+        others = [name for name in batch if name != LABELS]
+        free = [name for name in self.inputs if name not in self.fixed]
+        if not (self.is_of_a_file and len(others) == len(free) == 1):
+            return dict(batch)
+        return {name if name == LABELS else free[0]: value for name, value in batch.items()}
 
     def as_arguments(self, values: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """One value for each input, nested as the args and kwargs that the program takes."""
@@ -119,8 +132,8 @@ class Signature:
                     "several batches as a list, and leave out any labels."
                 )
             batch = dict(zip(self._parameters, arguments, strict=False))
-        elif self.is_of_a_file and len(batch) == len(self.inputs) == 1:
-            batch = dict(zip(self.inputs, batch.values(), strict=True))  # It has lost its name.
+        else:
+            batch = self.with_lost_name(batch)
         found: Inputs = {}
         # A data set or a tokenizer gives more than the model takes, such as labels.
         needed = self._parameters.keys() - self.fixed.keys()

@@ -17,27 +17,29 @@ _NOTABLE_TIME = 0.02
 
 def diff_marks(difference: Difference) -> list[Mark]:
     changes = (*difference.added, *difference.removed, *difference.changed)
-    return [*finding_marks(difference.new_findings), *map(_change_mark, changes)]
+    marks = (_change_mark(change, difference.new) for change in changes)
+    return [*finding_marks(difference.new_findings), *marks]
 
 
-def _change_mark(change: Change) -> Mark:
+def _change_mark(change: Change, graph: Graph) -> Mark:
     if change.aspect == "added":
         return Mark(change.new_id, "added", f"added: {change.name}", 1.0)
     if change.aspect != "removed":
-        return Mark(change.new_id, "changed", _text(change), _weight(change))
+        return Mark(change.new_id, "changed", _text(change, graph), _weight(change))
     where = " next to this" if change.near_id else ""
     return Mark(
         change.near_id, "removed", f"removed{where}: {change.name} {change.module}".strip(), 1.0
     )
 
 
-def _text(change: Change) -> str:
+def _text(change: Change, graph: Graph) -> str:
     """The card shows the new encoding already."""
     if change.kind == "op" or change.aspect not in ("scale", "encoding"):
         return f"{change.aspect}: {change.old} → {change.new}"
     name = change.name.removeprefix(f"{change.module}.")
     if change.encodings[0] is None and change.encodings[1] is not None:
-        return f"{name} is now quantized to {dtype_text(change.encodings[1])}"
+        also = "also " if len(graph.tensor[change.new_id].encodings) > 1 else ""
+        return f"{name} is now {also}quantized to {dtype_text(change.encodings[1])}"
     return f"{name} {change.size_text}{', ' if change.size_text else ''}was {change.old}"
 
 

@@ -4,10 +4,12 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import accumulate, chain, zip_longest
+from pathlib import Path
 
 from torchgraphviz.ir.text import bytes_text, json_number
-from torchgraphviz.results.difference import Change, Difference, Verdict
+from torchgraphviz.results.difference import Change, Difference
 from torchgraphviz.results.timing import ms_text
+from torchgraphviz.results.verdict import Verdict
 from torchgraphviz.view.marks import diff_marks
 from torchgraphviz.write.markdown_parts import (
     code,
@@ -15,8 +17,9 @@ from torchgraphviz.write.markdown_parts import (
     findings_blocks,
     findings_table,
     folded,
-    overview_blocks,
+    picture_blocks,
     place,
+    prose,
     table,
     text,
 )
@@ -26,18 +29,24 @@ _MOST_GROUPS = 6
 _MOST_METRICS = 12
 _MOST_NOTABLE = 10
 _OUTCOMES = {"better": "better", "worse": "**worse**", "same": "about the same", "unknown": ""}
+_LATENCIES = {**_OUTCOMES, "faster": "faster", "slower": "slower", "unknown": "too noisy to tell"}
 _MOST_CHANNELS = 32
 
 
-def diff_markdown(difference: Difference, headline: str = "") -> str:
+def diff_markdown(difference: Difference, headline: str = "", picture: Path | None = None) -> str:
     """`headline` replaces its own, where it was cut down to a focus."""
     fixed, verdict, groups = difference.fixed_findings, difference.verdict, difference.groups
     blocks = [
         f"## {text(difference.title, 200)}",
         f"**{text(headline or difference.headline, 700)}**",
-        text(" ".join(verdict.notes), 900) if verdict else "",
+        prose(" ".join(verdict.notes), 900) if verdict else "",
+        prose(" ".join(difference.costs), 1_200),
         _bullets([group.text for group in groups], _MOST_GROUPS),
         *findings_blocks("New findings", difference.new_findings),
+    ]
+    if groups or verdict or picture:
+        blocks += picture_blocks(difference.new, diff_marks(difference), picture)
+    blocks += [
         folded("Fixed findings", len(fixed), findings_table(fixed, 2_000)),
         folded("Each figure", None, _quality(verdict, difference)) if verdict else "",
         folded("Not compared", len(difference.not_compared), _bullets(difference.not_compared, 15)),
@@ -54,7 +63,6 @@ def diff_markdown(difference: Difference, headline: str = "") -> str:
         for title, changes in sections.items():
             listed = _changes(changes, len(changes), _DETAIL_BYTES // len(sections))
             blocks.append(folded(title, len(changes), listed))
-        blocks += overview_blocks(difference.new, diff_marks(difference))
     return document(blocks)
 
 
@@ -71,15 +79,15 @@ def _quality(verdict: Verdict, difference: Difference) -> str:
     costs = [[label.capitalize(), *sizes, outcome]]
     for method, latency in zip(verdict.methods or [""], verdict.latencies, strict=False):
         name = text(f"Latency on this computer {method}".strip(), 80)
-        costs.append([name, *map(ms_text, latency.medians), latency.outcome])
+        costs.append([name, *map(ms_text, latency.medians), _LATENCIES[latency.outcome]])
     return table(("", "Old", "New", ""), rows + costs, len(verdict.metrics) + len(costs), 2_000)
 
 
 def _bullets(lines: Sequence[str], most: int) -> str:
-    """Under 2,500 bytes, whatever the lines hold."""
-    bullets = [f"- {text(line, 300)}" for line in lines[:most]]
+    """Under 3,000 bytes, whatever the lines hold."""
+    bullets = [f"- {prose(line, 500)}" for line in lines[:most]]
     ends = accumulate(len(bullet.encode()) + 1 for bullet in bullets)
-    bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < 2_400]
+    bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < 2_900]
     if left_out := len(lines) - len(bullets):
         bullets.append(f"- … and {left_out:,} more, in the workbook")
     return "\n".join(bullets)
@@ -104,6 +112,7 @@ def diff_json(difference: Difference) -> str:
         "headline": difference.headline,
         "verdict": _verdict(difference.verdict) if difference.verdict else None,
         "packed_bytes": {"old": old_size, "new": new_size},
+        "costs": difference.costs,
         "summary": [
             {
                 "text": group.text,

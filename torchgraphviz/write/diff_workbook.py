@@ -1,52 +1,63 @@
 """A difference as a workbook, with old and new side by side."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-from openpyxl.styles import Alignment, Font
 
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.ir import Encoding, Tensor
 from torchgraphviz.ir.text import counted, dtype_text, scheme_text
 from torchgraphviz.results.difference import Change, Difference, findings_by_rule
-from torchgraphviz.write.sheets import (
-    BOLD,
-    HEADER_FILL,
-    SCALE_FORMAT,
-    CellLink,
-    Column,
-    cell,
-    new_workbook,
-)
-from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, FINDING_COLUMNS
+from torchgraphviz.write.cells import CellLink
+from torchgraphviz.write.sheets import Column, Row, in_order, new_workbook, path_column
+from torchgraphviz.write.summary_sheet import SummarySheet
+from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, FINDING_COLUMNS, encoding_cells
 
-Row = Sequence[object]
 _MOST_NOTABLE = 10
 
 
-def _both(name: str, width: float = 11, number_format: str = "General") -> tuple[Column, Column]:
-    return Column(f"old_{name}", width, number_format), Column(f"new_{name}", width, number_format)
+def _both(name: str, digits: int = 4) -> tuple[Column, Column]:
+    return Column(f"old_{name}", digits=digits), Column(f"new_{name}", digits=digits)
 
 
-_NAME, _MODULE, _RATIO = Column("name", 40), Column("module", 30), Column("ratio", 12, "0.000000")
-_SCALES = _both("scale", 14, SCALE_FORMAT)
-_STRUCTURE = _NAME, Column("aspect"), Column("kind"), Column("old", 60), Column("new", 60)
-_ENCODINGS = (
-    *(
-        _NAME,
-        Column("aspect"),
-        _RATIO,
-        Column("range_ratio", 12, "0.000"),
-        Column("channels_changed"),
-    ),
-    *(*_both("dtype"), *_both("scheme", 17), *_SCALES, *_both("zero_point")),
-    *(*_both("real_min", 11, "0.000"), *_both("real_max", 11, "0.000"), *_both("count")),
-    *(*_both("scale_min", 14, SCALE_FORMAT), *_both("scale_max", 14, SCALE_FORMAT)),
-    *(*_both("qmin"), *_both("qmax")),
+_PLACE = path_column("module"), path_column("name", 22)
+_RATIO, _SCALES = Column("ratio", digits=7), _both("scale", digits=5)
+_STRUCTURE = (
+    *_PLACE,
+    Column("aspect"),
+    Column("kind"),
+    Column("old", 42, wraps=True),
+    Column("new", 42, wraps=True),
+    *_both("id"),
 )
-_PLACE = _MODULE, *_both("id")
-_CHANNELS = _NAME, Column("index"), _RATIO, *_SCALES, *_both("zero_point"), *_both("id")
+_ENCODINGS = (
+    *_PLACE,
+    *_both("dtype"),
+    *_SCALES,
+    _RATIO,
+    Column("range_ratio"),
+    *_both("zero_point"),
+    Column("aspect"),
+    Column("change"),
+    Column("channels_changed"),
+    *_both("real_min"),
+    *_both("real_max"),
+    *_both("scheme"),
+    *_both("count"),
+    *_both("scale_min", digits=5),
+    *_both("scale_max", digits=5),
+    *_both("qmin"),
+    *_both("qmax"),
+    *_both("id"),
+)
+_CHANNELS = (
+    path_column("name", 60),
+    Column("index"),
+    _RATIO,
+    *_SCALES,
+    *_both("zero_point"),
+    *_both("id"),
+)
+_FINDINGS = Column("status"), *FINDING_COLUMNS
 
 
 def write_diff_workbook(path: Path, difference: Difference, heading: str) -> None:
@@ -57,66 +68,51 @@ def write_diff_workbook(path: Path, difference: Difference, heading: str) -> Non
     first_rows, row = {}, 2
     for change, count in listed.items():
         first_rows[change], row = row, row + count
+    links = {
+        change: (sheet, row)
+        for sheet, members in (("Structure", structure), ("Encodings", encodings))
+        for row, change in enumerate(members, 2)
+    }
     with new_workbook(path) as book:
+        summary = SummarySheet(book.create_sheet("Summary"))
+        summary.add_title(difference.title, heading)
+        _fill_summary(summary, difference, links)
         remarks = _remarks(difference, sum(listed.values()), total)
-        _fill_summary(book.create_sheet("Summary"), difference, heading, remarks)
-        rows = ([c.name, c.aspect, c.kind, c.old, c.new, *_place(c)] for c in structure)
-        book.add_table("Structure", (*_STRUCTURE, *_PLACE), rows, 1)
+        summary.add_sentences(["Notes"], [[remark] for remark in remarks])
+        book.add_table("Structure", _STRUCTURE, (in_order(_STRUCTURE, vars(c)) for c in structure))
         encoding_rows = (_encoding_row(c, difference, first_rows.get(c)) for c in encodings)
-        book.add_table("Encodings", (*_ENCODINGS, *_PLACE), encoding_rows, 1)
+        book.add_table("Encodings", _ENCODINGS, encoding_rows)
         book.add_table("Channels", _CHANNELS, _channel_rows(listed))
-        book.add_table("Findings", (Column("status"), *FINDING_COLUMNS), _finding_rows(difference))
+        book.add_table("Findings", _FINDINGS, _finding_rows(difference))
 
 
-def _fill_summary(sheet: Any, difference: Difference, heading: str, remarks: Iterable[str]) -> None:
-    for letter, width in zip("ABCD", (44, 16, 16, 16), strict=True):
-        sheet.column_dimensions[letter].width = width
-    sheet.sheet_view.showGridLines = False
-    sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
-    sheet.sheet_properties.pageSetUpPr.fitToPage = True
-    sheet.append([cell(sheet, difference.title, font=Font("Calibri", 16, bold=True))])
-    sheet.append([cell(sheet, heading, font=BOLD)])
+def _fill_summary(
+    summary: SummarySheet, difference: Difference, links: Mapping[Change, tuple[str, int]]
+) -> None:
+    """`links` has the sheet and the row of each change."""
     verdict = difference.verdict
-    for note in verdict.notes if verdict else ():
-        sheet.append([cell(sheet, note)])
-
-    def add(headers: Sequence[str], rows: Sequence[Row], number_format: str = "General") -> None:
-        if rows:
-            sheet.append([])
-            sides = ["left", *["right"] * (len(headers) - 1)]
-            style = {"font": BOLD, "fill": HEADER_FILL}
-            sheet.append(
-                [
-                    cell(sheet, h, alignment=Alignment(s), **style)
-                    for h, s in zip(headers, sides, strict=True)
-                ]
-            )
-        for first, *rest in rows:
-            right = Alignment("right")
-            numbers = (cell(sheet, n, alignment=right, number_format=number_format) for n in rest)
-            sheet.append([cell(sheet, first), *numbers])
-
+    for sentence in (*(verdict.notes if verdict else ()), *difference.costs):
+        summary.add_sentence(sentence)
     if verdict:
-        rows = [
-            (
-                f"{verdict.label(m)}, dB" if m.known.name == "sqnr" else verdict.label(m),
-                *(e and e.value for e in m),
-                m.outcome,
-            )
-            for m in verdict.metrics
-        ]
-        add(("Quality", "old", "new", "outcome"), rows, "0.000")
-    add(("Size", "old", "new"), [("packed bytes", *difference.packed_bytes)], "#,##0")
-    add(["New findings"], [[line] for line in findings_by_rule(difference.new_findings)])
-    add(["Fixed findings"], [[line] for line in findings_by_rule(difference.fixed_findings)])
-    lines = []
+        rows: list[Row] = []
+        for metric in verdict.metrics:
+            label = verdict.label(metric) + (", dB" if metric.known.name == "sqnr" else "")
+            rows.append([label, *(side and side.value for side in metric.sides), metric.outcome])
+        summary.add_figures(("Quality", "old", "new", "outcome"), rows)
+    summary.add_figures(("Size", "old", "new"), [("packed bytes", *difference.packed_bytes)])
+    for title, findings in (
+        ("New findings", difference.new_findings),
+        ("Fixed findings", difference.fixed_findings),
+    ):
+        summary.add_sentences([title], [[line] for line in findings_by_rule(findings)])
+    lines: list[object] = []
     for group in difference.groups:
-        lines += [group.text, *(f"    {change}" for change in group.notable[:_MOST_NOTABLE])]
+        lines.append(group.text)
+        lines += [CellLink(f"    {c}", *links[c]) for c in group.notable[:_MOST_NOTABLE]]
         if len(group.notable) > _MOST_NOTABLE:
             lines.append(f"    … and {len(group.notable) - _MOST_NOTABLE:,} more")
-    add(["Changes"], [[line] for line in lines])
-    add(["Not compared"], [[sentence] for sentence in difference.not_compared])
-    add(["Notes"], [[line] for line in remarks])
+    summary.add_sentences(["Changes"], [[line] for line in lines])
+    summary.add_sentences(["Not compared"], [[sentence] for sentence in difference.not_compared])
 
 
 def _remarks(difference: Difference, listed: int, total: int) -> Iterator[str]:
@@ -146,45 +142,28 @@ def _channel_shares(changes: Sequence[Change]) -> tuple[dict[Change, int], int]:
     return {change: share for change, share in shares.items() if share}, sum(wanted.values())
 
 
-def _place(change: Change) -> Row:
-    return change.module, change.old_id, change.new_id
-
-
 def _encoding_row(change: Change, difference: Difference, channel_row: int | None) -> Row:
     count = change.shift.count if change.shift else None
+    cells = {
+        **vars(change),
+        "change": change.gist,
+        "ratio": change.ratio,
+        "range_ratio": change.range_ratio,
+        "channels_changed": CellLink(count, "Channels", channel_row) if channel_row else count,
+    }
     tensors = difference.old.tensor[change.old_id], difference.new.tensor[change.new_id]
-    sides = zip(*map(_numbers, change.encodings, tensors), strict=True)
-    moved = CellLink(count, "Channels", channel_row) if channel_row else count
-    both = (value for pair in sides for value in pair)
-    return (
-        change.name,
-        change.aspect,
-        change.ratio,
-        change.range_ratio,
-        moved,
-        *both,
-        *_place(change),
-    )
+    for side, encoding, tensor in zip(("old", "new"), change.encodings, tensors, strict=True):
+        cells |= {f"{side}_{name}": value for name, value in _side_cells(encoding, tensor).items()}
+    return in_order(_ENCODINGS, cells)
 
 
-def _numbers(encoding: Encoding | None, tensor: Tensor) -> Row:
+def _side_cells(encoding: Encoding | None, tensor: Tensor) -> dict[str, object]:
+    """A tensor that lacks the other side's second encoding still has its first."""
+    encoding = encoding or next(iter(tensor.encodings), None)
     if encoding is None:
-        return tensor.dtype, "none", *[None] * 9
-    single: Row = None, None
-    spread: Row = [None] * 5
-    if summary := encoding.summary:
-        is_uniform = summary.zero_point_min == summary.zero_point_max
-        scale = summary.scale_min if summary.count == 1 else None
-        single = scale, summary.zero_point_min if is_uniform else None
-        spread = (
-            summary.real_min,
-            summary.real_max,
-            summary.count,
-            summary.scale_min,
-            summary.scale_max,
-        )
-    form = dtype_text(encoding), scheme_text(encoding)
-    return *form, *single, *spread, encoding.qmin, encoding.qmax
+        return {"dtype": tensor.dtype, "scheme": "none"}
+    form = {"dtype": dtype_text(encoding), "scheme": scheme_text(encoding)}
+    return encoding_cells(encoding) | form
 
 
 def _channel_rows(listed: dict[Change, int]) -> Iterator[Row]:

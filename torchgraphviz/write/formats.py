@@ -25,15 +25,15 @@ def _page(path: Path, contents: Contents) -> None:
     write_file(path, page_text(contents))
 
 
-def _markdown(path: Path, contents: Contents) -> None:
+def _markdown(path: Path, contents: Contents, picture: Path | None) -> None:
     if contents.difference is None:
         from torchgraphviz.write.markdown import model_markdown
 
-        write_file(path, model_markdown(contents))
+        write_file(path, model_markdown(contents, picture))
     else:
         from torchgraphviz.write.diff_text import diff_markdown
 
-        write_file(path, diff_markdown(contents.difference, contents.headline))
+        write_file(path, diff_markdown(contents.difference, contents.headline, picture))
 
 
 def _snapshot(path: Path, contents: Contents) -> None:
@@ -42,9 +42,9 @@ def _snapshot(path: Path, contents: Contents) -> None:
     write_file(path, snapshot_text(contents.graph, record_checks(contents.graph)))
 
 
-_WRITERS = {"xlsx": _workbook, "html": _page, "md": _markdown, "json": _snapshot}
+_WRITERS = {"xlsx": _workbook, "html": _page, "json": _snapshot}
 _PICTURES = ("svg", "png", "pdf", "dot")
-FORMATS = (*_PICTURES, *_WRITERS)
+FORMATS = (*_PICTURES, "xlsx", "html", "md", "json")
 
 
 def write_formats(
@@ -54,10 +54,14 @@ def write_formats(
     for name, path in paths.items():
         if name in _WRITERS:
             _WRITERS[name](path, contents)
+    drawn: dict[str, Path] = {}
+    svg = None
     # The pictures share one layout, so one call writes them all.
-    if not (pictures := {name: path for name, path in paths.items() if name in _PICTURES}):
-        return dict(paths), None
-    from torchgraphviz.write.diagram import write_pictures
+    if pictures := {name: path for name, path in paths.items() if name in _PICTURES}:
+        from torchgraphviz.write.diagram import write_pictures
 
-    drawn, svg = write_pictures(contents, pictures)
+        drawn, svg = write_pictures(contents, pictures)
+    # The Markdown comes last, since it may show only a picture that was really drawn.
+    if "md" in paths:
+        _markdown(paths["md"], contents, drawn.get("svg") or drawn.get("png"))
     return {n: p for n, p in paths.items() if n in drawn or n not in pictures} | drawn, svg

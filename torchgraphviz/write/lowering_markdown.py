@@ -19,14 +19,14 @@ from torchgraphviz.results.lowering import (
     source_names,
     track_name,
 )
-from torchgraphviz.write.markdown_parts import code, document, folded, place, table, text
+from torchgraphviz.write.markdown_parts import code, document, folded, place, prose, table, text
 
 _TABLE_BYTES, _ROWS = 6_000, 20
 
 
 def lowering_markdown(recording: Recording) -> str:
     blocks = [f"## Lowering by {code(recording.script)}", *map(text, recording.ending.splitlines())]
-    blocks += [f"**Warning:** {text(warning)}" for warning in recording.warnings]
+    blocks += [f"**Warning:** {prose(warning)}" for warning in recording.warnings]
     blocks += [_stages(recording)] if recording.stages else []
     for number, lowering in numbered_lowerings(recording):
         blocks += _lowering(number, lowering)
@@ -95,7 +95,7 @@ def _findings(findings: list[Appearance]) -> str:
             f"**{f.severity}**" if f.severity == "error" else f.severity,
             code(f.rule),
             place(f.id, f.name, f.module),
-            text(f.message),
+            prose(f.message),
         ]
         for stage, f, gone_at in ordered
     )

@@ -13,40 +13,85 @@ from torchgraphviz.results.lowering import (
     numbered_lowerings,
     source_names,
 )
-from torchgraphviz.write.sheets import SCALE_FORMAT, Book, Column, Shaded, new_workbook
+from torchgraphviz.write.cells import Shaded
+from torchgraphviz.write.sheets import (
+    Book,
+    Column,
+    in_order,
+    new_workbook,
+    path_column,
+    scale_column,
+)
 
 _Rows = Iterator[list[object]]
 _MOVED = "FFE7D1"
-_LOWERING, _STAGE, _ID = Column("lowering", 8), Column("stage", 15), Column("id", 7)
-_NAME, _MODULE, _SOURCE = Column("name", 36), Column("module", 30), Column("source", 60)
-_SUMMARY = _LOWERING, Column("model", 24), Column("event", 30), _STAGE, Column("what", 120)
+_LOWERING, _STAGE, _ID = Column("lowering"), Column("stage"), Column("id")
+_NAME, _MODULE, _SOURCE = path_column("name", 24), path_column("module"), Column("source", 90)
+_SUMMARY = (
+    _LOWERING,
+    Column("model", 24),
+    Column("event", 30, wraps=True),
+    _STAGE,
+    Column("what", 86, wraps=True),
+)
 _STAGES = (
     _STAGE,
-    Column("from", 15),
-    Column("call", 28),
-    Column("holds", 80),
-    Column("note", 30),
+    Column("from", 18),
+    Column("call"),
+    Column("holds", 70, wraps=True),
+    Column("note", 30, wraps=True),
     _SOURCE,
 )
 _ENCODINGS = (
-    *(_LOWERING, _NAME, _MODULE, _STAGE, _ID, Column("name_in_stage", 30)),
-    *(Column("dtype", 8), Column("scheme", 16), Column("scales", 8)),
-    *(Column("scale_min", 14, SCALE_FORMAT), Column("scale_max", 14, SCALE_FORMAT)),
-    *(Column("zero_point_min"), Column("zero_point_max"), Column("digest", 34), Column("note", 40)),
+    _LOWERING,
+    _MODULE,
+    _NAME,
+    _STAGE,
+    Column("dtype"),
+    scale_column("scale_min"),
+    scale_column("scale_max"),
+    Column("zero_point_min"),
+    Column("zero_point_max"),
+    Column("scheme"),
+    Column("scales"),
+    _ID,
+    Column("name_in_stage"),
+    Column("digest"),
+    Column("note", 60),
 )
 _MOVES = (
-    *(_LOWERING, _STAGE, _ID, _NAME, _MODULE),
-    *(Column("before", 44), Column("after", 44), Column("change", 50)),
+    _LOWERING,
+    _STAGE,
+    _ID,
+    _MODULE,
+    _NAME,
+    Column("before", 34, wraps=True),
+    Column("after", 34, wraps=True),
+    Column("change", wraps=True),
 )
 _FALLBACKS = (
-    *(_LOWERING, _STAGE, _ID, Column("op", 24), _MODULE),
-    *(Column("to", 12), Column("reason", 70), _SOURCE),
+    _LOWERING,
+    _STAGE,
+    _ID,
+    Column("op"),
+    _MODULE,
+    Column("to"),
+    Column("reason", 56, wraps=True),
+    _SOURCE,
 )
 _FINDINGS = (
-    *(_LOWERING, _STAGE, Column("gone_at", 15), Column("severity", 8), Column("rule", 22)),
-    *(_ID, _NAME, _MODULE, Column("message", 100), _SOURCE),
+    _LOWERING,
+    _STAGE,
+    Column("severity"),
+    Column("rule"),
+    _MODULE,
+    Column("message", 66, wraps=True),
+    Column("gone_at"),
+    _ID,
+    _NAME,
+    _SOURCE,
 )
-_HOOKS = Column("module", 60), Column("name", 46), Column("state", 13), Column("purpose", 28)
+_HOOKS = Column("module", 70), Column("name", 60), Column("state"), Column("purpose")
 
 
 def write_lowering_workbook(path: Path, recording: Recording) -> None:
@@ -106,32 +151,34 @@ def _add_tensors(book: Book, name: str, lowering: Lowering) -> None:
             text = encodings_text(tensor) if tensor else ""
             cells.append(Shaded(text, _MOVED) if (track, stage.number) in moved else text)
         first = next((s.name for s in lowering.stages if (track, s.number) in moved), None)
-        rows.append([track.first.name, track.first.module, first, *cells])
-    columns = [c.fitted(str(row[i]) for row in rows) for i, c in enumerate((_NAME, _MODULE))]
-    columns.append(Column("first_moved", 15))
-    for stage in lowering.stages:
-        tensors = (track.tensors.get(stage.number) for track in lowering.tracks)
-        longest = max((len(encodings_text(tensor)) for tensor in tensors if tensor), default=0)
-        columns.append(Column(stage.name, min(longest, 48)))
-    book.add_table(name, columns, rows, 1)
+        rows.append([track.first.module, track.first.name, first, *cells])
+    stages = (Column(stage.name, 48) for stage in lowering.stages)
+    book.add_table(name, [_MODULE, _NAME, Column("first_moved"), *stages], rows)
 
 
 def _encoding_rows(lowering: Lowering) -> _Rows:
     names = {stage.number: stage.name for stage in lowering.stages}
     for track in lowering.tracks:
         for number, tensor in track.tensors.items():
-            place = track.first.name, track.first.module, names[number], tensor.id, tensor.name
             for encoding in tensor.encodings:
-                numbers: list[object] = [None] * 6
-                if each := encoding.summary:
-                    numbers = [each.count, each.scale_min, each.scale_max]
-                    numbers += [each.zero_point_min, each.zero_point_max, each.digest]
-                yield [*place, dtype_text(encoding), scheme_text(encoding), *numbers, encoding.note]
+                cells: dict[str, object] = {
+                    "module": track.first.module,
+                    "name": track.first.name,
+                    "stage": names[number],
+                    "id": tensor.id,
+                    "name_in_stage": tensor.name,
+                    "dtype": dtype_text(encoding),
+                    "scheme": scheme_text(encoding),
+                    "note": encoding.note,
+                }
+                if summary := encoding.summary:
+                    cells |= {**vars(summary), "scales": summary.count}
+                yield in_order(_ENCODINGS[1:], cells)
 
 
 def _move_rows(lowering: Lowering) -> _Rows:
     for move in lowering.moves:
-        place = move.change.new_id, move.track.first.name, move.track.first.module
+        place = move.change.new_id, move.track.first.module, move.track.first.name
         yield [move.stage.name, *place, move.change.old, move.change.new, move_text(move)]
 
 
@@ -142,5 +189,5 @@ def _fallback_rows(lowering: Lowering) -> _Rows:
 
 def _finding_rows(lowering: Lowering) -> _Rows:
     for stage, f, gone_at in lowering.findings:
-        when = stage.name, gone_at and gone_at.name
-        yield [*when, f.severity, f.rule, f.id, f.name, f.module, f.message, f.source]
+        cells = {**vars(f), "stage": stage.name, "gone_at": gone_at and gone_at.name}
+        yield in_order(_FINDINGS[1:], cells)

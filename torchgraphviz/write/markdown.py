@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops, headline, packed_size
 from torchgraphviz.ir import Graph, Op, Tensor
@@ -24,8 +25,9 @@ from torchgraphviz.write.markdown_parts import (
     document,
     findings_blocks,
     folded,
-    overview_blocks,
+    picture_blocks,
     place,
+    prose,
     table,
     text,
 )
@@ -38,7 +40,7 @@ _BINS_A_BAR = 2
 _LEGEND = "In a histogram, `[` and `]` mark the quantized range, and heights are logarithmic."
 
 
-def model_markdown(contents: Contents) -> str:
+def model_markdown(contents: Contents, picture: Path | None = None) -> str:
     graph, findings, measurement = contents.graph, contents.findings, contents.measurement
     blame, located, timing = contents.blame, contents.located, contents.timing
     encoded = [tensor for tensor in graph.tensors if tensor.encodings]
@@ -47,14 +49,18 @@ def model_markdown(contents: Contents) -> str:
             f"## {text(graph.name, 100)}",
             *(_quality(graph, measurement) if measurement else []),
             f"**{text(headline(graph, findings))}**",
-            *([f"**{text(located.headline, 400)}**", *map(text, located.notes)] if located else []),
+            *(
+                [f"**{text(located.headline, 400)}**", *map(prose, located.notes)]
+                if located
+                else []
+            ),
             *(blame_blocks(blame) if blame else []),
             *(_slowest(timing) if timing else []),
             *(findings_blocks("Findings", findings) if findings else ["No findings."]),
+            *picture_blocks(graph, contents.marks, picture),
             *(_worst_tensors(measurement) if measurement else []),
             *_fallbacks(graph, timing.ms_by_id if timing else {}),
             *_grids(block_grids(graph, measurement)),
-            *overview_blocks(graph, contents.marks),
             _ops(graph),
             _encodings("Quantized activations", [t for t in encoded if not t.is_weight]),
             _encodings("Quantized weights", [t for t in encoded if t.is_weight]),
@@ -207,17 +213,17 @@ def blame_blocks(blame: Blame) -> list[str]:
     return [
         "### What hurts the output",
         f"**{text(str(blame.departure), 700)}**" if blame.departure else "",
-        " ".join(map(text, blame.opening())),
+        " ".join(map(prose, blame.opening())),
         table(headers, rows, len(blame.tensors), 6_500, 20) if blame.tensors else "",
-        " ".join([*map(text, blame.closing()), *legend]),
+        " ".join([*map(prose, blame.closing()), *legend]),
     ]
 
 
 def _cause(entry: BlamedTensor) -> str:
     if (histogram := entry.histogram) is None:
-        return text(entry.cause)
+        return prose(entry.cause)
     line = f"{number_text(histogram.low)} {_sparkline(histogram)} {number_text(histogram.high)}"
-    return f"{text(entry.cause)}<br>{code(line)}" + (" steps" if histogram.unit == "step" else "")
+    return f"{prose(entry.cause)}<br>{code(line)}" + (" steps" if histogram.unit == "step" else "")
 
 
 def _sparkline(histogram: Histogram) -> str:

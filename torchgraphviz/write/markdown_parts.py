@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.ir.finding import alike, others_text, place_text
@@ -11,14 +12,27 @@ from torchgraphviz.view.picture import Mark
 from torchgraphviz.write.mermaid import flowchart
 
 _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")
+_QUOTED = re.compile(r"(?<![^\s(])`([^`\n]+)`(?![^\s.,:;)])")
 _MOST_OPEN = 5
 _REST = "The workbook (format `xlsx`) has them all."
 
 
 def text(plain: str, limit: int = 500) -> str:
-    escaped = _SPECIAL.sub(r"\\\g<0>", printable(shortened(plain, limit)))
+    escaped = _escaped(shortened(plain, limit))
     # GitHub finds mentions and links after unescaping, so they are broken with a zero-width space.
     return re.sub(r"(?<!\w)@|:(?=//)|(?<=www)(?=\.)|\\#(?=\d)", r"\g<0>&#8203;", escaped)
+
+
+def _escaped(plain: str) -> str:
+    return _SPECIAL.sub(r"\\\g<0>", printable(plain))
+
+
+def prose(sentences: str, limit: int = 500) -> str:
+    """For our own sentences, which put the names of commands and modules between backticks."""
+    parts = _QUOTED.split(shortened(sentences, limit))
+    return "".join(
+        code(part, limit) if n % 2 else text(part, limit) for n, part in enumerate(parts)
+    )
 
 
 def code(plain: str, limit: int = 100) -> str:
@@ -75,7 +89,7 @@ def findings_table(findings: Sequence[Finding], most_bytes: int, most_rows: int 
             f"**{f.severity}**" if f.severity == "error" else f.severity,
             code(f.rule),
             place(f.id, f.name, f.module),
-            text(f.message) + (f"<br>{code(f.source, 140)}" if f.source else ""),
+            prose(f.message) + (f"<br>{code(f.source, 140)}" if f.source else ""),
         ]
         for f in (sorted(findings, key=turn) if len(findings) > most_rows else findings)
     )
@@ -108,10 +122,16 @@ def findings_blocks(title: str, findings: Sequence[Finding]) -> list[str]:
     ]
 
 
-def overview_blocks(graph: Graph, marks: Sequence[Mark]) -> list[str]:
+def picture_blocks(graph: Graph, marks: Sequence[Mark], picture: Path | None) -> list[str]:
+    """The picture that was written beside the Markdown, or else one that GitHub draws itself."""
     source, notes = flowchart(graph, marks)
-    remark = " ".join([*notes, "The diagram (format `svg`) shows more."])
-    return [folded("Overview", None, f"```mermaid\n{source}\n```", remark)]
+    chart = [f"```mermaid\n{source}\n```", " ".join(notes)]
+    if picture:
+        # `gh pr comment --attach` puts its upload in the place of this very path.
+        name = picture.name
+        target = name if re.fullmatch(r"[\w.-]+", name) else f"<{_escaped(name)}>"
+        return [f"![A diagram of the model]({target})", folded("Overview", None, *chart)]
+    return chart
 
 
 def document(blocks: Iterable[str]) -> str:

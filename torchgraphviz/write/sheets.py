@@ -1,4 +1,4 @@
-"""Write-only worksheets that keep text as text and never drop a number.
+"""A workbook of tables, whose columns are as wide as their contents need.
 
 The rows of tables are spliced as XML into the file that openpyxl has written, since its own cells
 take ten times as long, and round a double to 16 digits.
@@ -6,40 +6,46 @@ take ten times as long, and round a double to 16 digits.
 
 import contextlib
 import io
-import math
-import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from html import escape
-from itertools import chain, islice
-from numbers import Integral, Real
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from openpyxl import Workbook
-from openpyxl.cell import WriteOnlyCell
 from openpyxl.formatting.rule import ColorScaleRule
-from openpyxl.styles import Alignment, Font, PatternFill
+from openpyxl.styles import Alignment, PatternFill
 from openpyxl.utils import get_column_letter
 
-from torchgraphviz.ir.text import printable
 from torchgraphviz.view.marks import BAD_DB, GOOD_DB
+from torchgraphviz.write.cells import (
+    BOLD,
+    DECIBELS,
+    HEADER_FILL,
+    LINK_FONT,
+    CellLink,
+    Shaded,
+    cell,
+    fits,
+    height_for,
+    length_in,
+    number_format,
+    storable,
+    text_xml,
+)
 from torchgraphviz.write.files import replacing
 
-MAX_CELL_CHARACTERS = 32_767
-_MAX_LINKS = 65_000
-_SAMPLED_ROWS = 1000
-_CUT_MARK = " … (cut)"
-_INSIDE_ESCAPE = re.compile("(?<=_)(?=x[0-9A-Fa-f]{4}_)")
+Row = Sequence[object]
 MAX_ROWS = 1_048_576
-SCALE_FORMAT = "0.000000E+00"
-BOLD = Font("Calibri", 11, bold=True)
-HEADER_FILL = PatternFill("solid", fgColor="DFEBFB")
-LINK_FONT = Font("Calibri", 11, color="0969DA", underline="single")
+_MAX_LINKS = 65_000
+_TEXT = "General"
+"""The format of a cell that holds text."""
+_FILTER_BUTTON = 4
+"""The characters that a heading needs beside its own."""
 _SIZE_STOPS = {
     "start_type": "min",
     "start_color": "FFFFFF",
@@ -61,57 +67,136 @@ _SQNR_STOPS = {
 
 
 @dataclass(frozen=True)
-class CellLink:
-    """A value that leads to a row of a sheet."""
+class Column:
+    name: str
+    widest: int = 40
+    """The most characters that it gives to a text. A number always gets the room that it needs."""
+    fixed_format: str = ""
+    """Without one, each number shows `digits` significant digits."""
+    digits: int = 4
+    colour_scale: bool = False
+    """White for the lowest values and blue for the highest. Red is kept for faults."""
+    is_sqnr: bool = False
+    """White where the error is small, and red where it swamps the values."""
+    is_path: bool = False
+    """Where its texts are cut they keep their ends, since that is where paths differ."""
+    wraps: bool = False
+    """It holds sentences, which go on in further lines."""
 
-    value: object
-    sheet: str
-    row: int
+
+def path_column(name: str, widest: int = 44) -> Column:
+    return Column(name, widest, is_path=True)
+
+
+def scale_column(name: str, colour_scale: bool = False) -> Column:
+    return Column(name, digits=5, colour_scale=colour_scale)
+
+
+def decibel_column(name: str, is_shaded: bool = False) -> Column:
+    return Column(name, fixed_format=DECIBELS, is_sqnr=is_shaded)
+
+
+def in_order(columns: Sequence[Column], cells: Mapping[str, object]) -> list[object]:
+    """A row, from its values by the names of their columns."""
+    return [cells.get(column.name) for column in columns]
 
 
 @dataclass(frozen=True)
-class Shaded:
-    """A value, which may be a link, on a background given as RRGGBB."""
+class Table:
+    """A sheet that was added, with its rows for a chart to quote."""
 
-    value: object
-    colour: str
+    sheet: Any
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+
+    def position(self, name: str) -> int:
+        return [column.name for column in self.columns].index(name)
+
+    def beside(self, row: int) -> str:
+        """The address of a free cell to the right of the table."""
+        return f"{get_column_letter(len(self.columns) + 2)}{row}"
 
 
-class SheetBody:
-    """The rows under a header.
+class _ColumnWriter:
+    """Gives the XML of one column's cells, and notes how much room they need."""
 
-    `styles` has openpyxl's style id for each column, and `shade_style` gives that of a colour.
-    """
+    def __init__(self, sheet: Any, column: Column, letter: str) -> None:
+        self._sheet, self.column, self.letter = sheet, column, letter
+        self.longest_text = self.longest_number = 0
+        self._style = cache(self._new_style)
+        self.xml = lru_cache(maxsize=1024, typed=True)(self._xml)
+        """What follows the address in a cell's tag. It is empty for an empty cell."""
 
-    def __init__(
-        self,
-        file: IO[bytes],
-        styles: Sequence[int],
-        link_style: int,
-        shade_style: Callable[[str], int],
-    ) -> None:
-        self._file, self._link_style = file, f' s="{link_style}"'
-        self._shade_style = cache(shade_style)
-        self._letters = [get_column_letter(index + 1) for index in range(len(styles))]
-        self._styles = [f' s="{style}"' if style else "" for style in styles]
+    @property
+    def is_empty(self) -> bool:
+        return not (self.longest_text or self.longest_number)
+
+    @property
+    def width(self) -> int:
+        """A text is indented, and has a gap after it."""
+        text = min(self.longest_text + 2, self.column.widest)
+        return max(text, self.longest_number + 1, len(self.column.name) + _FILTER_BUTTON)
+
+    def _xml(self, given: object, is_link: bool = False, colour: str = "") -> str:
+        value = storable(given)
+        if value is None:
+            return ""
+        if isinstance(value, str):
+            self.longest_text = max(self.longest_text, len(value))
+            is_cut = self.column.is_path and not fits(value, self.column.widest)
+            # Infinity and NaN stand among numbers.
+            side = "right" if is_cut or not isinstance(given, str) else "left"
+            style = self._style(_TEXT, side, is_link, colour)
+            return f' s="{style}" t="inlineStr">{text_xml(value)}</c>'
+        if shown_as := self.column.fixed_format:
+            length = length_in(shown_as, value)
+        else:
+            shown_as, length = number_format(value, self.column.digits)
+        if length > self.longest_number:
+            self.longest_number = length
+        return f' s="{self._style(shown_as, "right", is_link, colour)}"><v>{value!r}</v></c>'
+
+    def _new_style(self, shown_as: str, side: str, is_link: bool, colour: str) -> int:
+        # LibreOffice drops the indent of a number that follows another, so numbers have none.
+        indent = 1 if shown_as == _TEXT else 0
+        alignment = Alignment(side, "top", wrap_text=self.column.wraps or None, indent=indent)
+        style: dict[str, Any] = {"number_format": shown_as, "alignment": alignment}
+        if is_link:
+            style["font"] = LINK_FONT
+        if colour:
+            style["fill"] = PatternFill("solid", colour)
+        return int(cell(self._sheet, 0, **style).style_id)
+
+
+class _Body:
+    """The rows under a header, in a file of their own until the workbook is put together."""
+
+    def __init__(self, file: IO[bytes], writers: Sequence[_ColumnWriter]) -> None:
+        self._file, self._writers = file, writers
         self._links: list[str] = []
+        self._wrapping = [(i, w.column.widest) for i, w in enumerate(writers) if w.column.wraps]
+        """The position and the width of each column of sentences."""
         self.last_row = 1
 
-    def extend(self, rows: Iterable[Sequence[object]]) -> None:
-        for row in rows:
-            self.last_row += 1
-            number = str(self.last_row)
-            cells = []
-            for value, letter, style in zip(row, self._letters, self._styles, strict=True):
-                if type(value) is CellLink or type(value) is Shaded:
-                    value, style = self._unwrapped(value, letter + number, style)
-                if type(value) is not int and type(value) is not str and value is not None:
-                    value = storable(value)
-                if type(value) is str:
-                    cells.append(value and f'<c r="{letter}{number}"{style}{_text(value)}')
-                elif value is not None:
-                    cells.append(f'<c r="{letter}{number}"{style}><v>{value!r}</v></c>')
-            self._file.write(f'<row r="{number}">{"".join(cells)}</row>'.encode())
+    def add(self, row: Row, is_hidden: bool) -> None:
+        self.last_row += 1
+        number = str(self.last_row)
+        settings = ' hidden="1"' if is_hidden else ""
+        if self._wrapping:
+            heights = (height_for(str(row[i] or ""), width) for i, width in self._wrapping)
+            settings += f' ht="{max(heights)}" customHeight="1"'
+        parts = [f'<row r="{number}"{settings}>']
+        for value, writer in zip(row, self._writers, strict=True):
+            if value is None:
+                continue
+            if type(value) is CellLink or type(value) is Shaded:
+                xml = self._decorated(value, writer, number)
+            else:
+                xml = writer.xml(value)
+            if xml:
+                parts.append(f'<c r="{writer.letter}{number}"{xml}')
+        parts.append("</row>")
+        self._file.write("".join(parts).encode())
 
     def splice(self, sheet: bytes, into: IO[bytes]) -> None:
         head, end, tail = sheet.partition(b"</sheetData>")
@@ -123,71 +208,16 @@ class SheetBody:
         shutil.copyfileobj(self._file, into)
         into.write(end + tail)
 
-    def _unwrapped(self, given: CellLink | Shaded, place: str, style: str) -> tuple[object, str]:
-        """The plain value and its style. A link is noted, for the end of the sheet."""
-        value = given.value if isinstance(given, Shaded) else given
+    def _decorated(self, given: CellLink | Shaded, writer: _ColumnWriter, number: str) -> str:
+        """A link is noted, for the end of the sheet."""
+        value, colour = (given.value, given.colour) if isinstance(given, Shaded) else (given, "")
+        is_link = False
         if isinstance(value, CellLink):
-            if len(self._links) < _MAX_LINKS:
-                target = f"'{value.sheet}'!A{value.row}"
-                self._links.append(f'<hyperlink ref="{place}" location="{target}"/>')
-                style = self._link_style
+            if is_link := len(self._links) < _MAX_LINKS:
+                address = writer.letter + number
+                self._links.append(f'<hyperlink ref="{address}" location="{value.location}"/>')
             value = value.value
-        if isinstance(given, Shaded):
-            style = f' s="{self._shade_style(given.colour)}"'
-        return value, style
-
-
-def write_spliced(package: IO[bytes], bodies: Mapping[str, SheetBody], path: Path) -> None:
-    """`bodies` are by the name of their sheet's file in the package."""
-    with (
-        zipfile.ZipFile(package) as source,
-        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as target,
-    ):
-        for name in source.namelist():
-            with target.open(name, "w") as entry:
-                if name in bodies:
-                    bodies[name].splice(source.read(name), entry)
-                else:
-                    entry.write(source.read(name))
-
-
-def storable(value: object) -> Any:
-    """A cell cannot hold inf, NaN, control characters or very long text."""
-    if isinstance(value, float | Real):
-        if type(value) is not float and isinstance(value, Integral):
-            return int(value)
-        return float(value) if math.isfinite(value) else str(value)
-    text = "" if value is None else printable(str(value))
-    if len(text) > MAX_CELL_CHARACTERS:
-        return text[: MAX_CELL_CHARACTERS - len(_CUT_MARK)] + _CUT_MARK
-    return text or None
-
-
-@lru_cache(maxsize=4096)
-def _text(value: str) -> str:
-    """Excel would read `_x0041_` as `A`, but not if it is split over two runs."""
-    parts = _INSIDE_ESCAPE.split(escape(storable(value), quote=False))
-    texts = [f'<t xml:space="preserve">{p}</t>' if " " in p else f"<t>{p}</t>" for p in parts]
-    content = texts[0] if len(texts) == 1 else "".join(f"<r>{text}</r>" for text in texts)
-    return f' t="inlineStr"><is>{content}</is></c>'
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    width: float = 11
-    number_format: str = "General"
-    colour_scale: bool = False
-    """White for the lowest values and blue for the highest. Red is kept for faults."""
-    is_sqnr: bool = False
-    """White where the error is small, and red where it swamps the values."""
-    shows_ends: bool = False
-    """Aligned right, so that a text too long for it loses its start."""
-
-    def fitted(self, texts: Iterable[str]) -> "Column":
-        """No wider than its texts need. Paths that are cut keep the end, where they differ."""
-        longest = max(map(len, texts), default=0) + 1
-        return replace(self, width=min(longest, self.width), shows_ends=longest > self.width + 4)
+        return writer.xml(value, is_link, colour)
 
 
 class Book(Workbook):
@@ -195,56 +225,83 @@ class Book(Workbook):
         super().__init__(write_only=True)
         self.properties.creator = "torchgraphviz"
         self._scratch = scratch
-        self._bodies: dict[Any, SheetBody] = {}
+        self._bodies: dict[Any, _Body] = {}
 
     def add_table(
         self,
         name: str,
         columns: Sequence[Column],
-        rows: Iterable[Sequence[object]],
+        rows: Iterable[Row],
         frozen_columns: int = 2,
-    ) -> Any:
-        """A sheet with a frozen, filtered header in row 1. Without rows there is none."""
-        rows = iter(rows)
-        if not (sample := list(islice(rows, _SAMPLED_ROWS))):
-            return None
-        sheet = self.create_sheet(name)
-        letters = [get_column_letter(index + 1) for index in range(len(columns))]
-        for letter, column in zip(letters, columns, strict=True):
-            sheet.column_dimensions[letter].width = max(column.width, len(column.name) + 4) + 1
-        sheet.freeze_panes = f"{letters[frozen_columns]}2"
-        sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
-        sheet.sheet_properties.pageSetUpPr.fitToPage = True
-        numeric = [any(_is_number(row[index]) for row in sample) for index in range(len(columns))]
-        # An indent keeps a heading clear of its filter's button.
-        sides = [
-            Alignment("right", indent=2)
-            if each or column.shows_ends
-            else Alignment("left", indent=1)
-            for each, column in zip(numeric, columns, strict=True)
+        filter_out: tuple[str, str] | None = None,
+    ) -> Table:
+        """A sheet with a frozen header in row 1, and its empty columns hidden.
+
+        Without rows there is no sheet. `filter_out` is a column's name and one of its values: the
+        sheet opens without those rows, which a reader gets back by clearing the filter.
+        """
+        kept, rest = rows if isinstance(rows, Sequence) else (), iter(rows)
+        if (first := next(rest, None)) is None:
+            return Table(None, columns, ())
+        table = Table(self.create_sheet(name), columns, kept)
+        writers = [
+            _ColumnWriter(table.sheet, column, get_column_letter(number))
+            for number, column in enumerate(columns, 1)
         ]
-        heading = {"font": BOLD, "fill": HEADER_FILL}
-        pairs = list(zip(columns, sides, strict=True))
-        sheet.append([cell(sheet, each.name, alignment=side, **heading) for each, side in pairs])
-        body = self._bodies[sheet] = SheetBody(
-            self._scratch.enter_context(tempfile.TemporaryFile()),  # noqa: SIM115
-            styles=[_style_id(sheet, *pair) for pair in zip(columns, numeric, strict=True)],
-            link_style=cell(sheet, 0, font=LINK_FONT).style_id,
-            shade_style=lambda colour: cell(sheet, 0, fill=PatternFill("solid", colour)).style_id,
-        )
-        body.extend(chain(sample, rows))
-        sheet.auto_filter.ref = f"A1:{letters[-1]}{body.last_row}"
-        for letter, column in zip(letters, columns, strict=True):
-            if column.colour_scale or column.is_sqnr:
-                stops = _SQNR_STOPS if column.is_sqnr else _SIZE_STOPS
-                rule = ColorScaleRule(**stops)  # type: ignore[no-untyped-call]
-                sheet.conditional_formatting.add(f"{letter}2:{letter}{body.last_row}", rule)
-        return sheet
+        file = self._scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        body = self._bodies[table.sheet] = _Body(file, writers)
+        if filter_out is None:
+            for row in chain([first], rest):
+                body.add(row, is_hidden=False)
+        else:
+            position, unwanted = table.position(filter_out[0]), filter_out[1]
+            for row in kept:
+                body.add(row, is_hidden=row[position] == unwanted)
+            wanted = {str(row[position]) for row in kept} - {unwanted}
+            table.sheet.auto_filter.add_filter_column(position, sorted(wanted))
+        _lay_out(table.sheet, writers, body.last_row, frozen_columns)
+        return table
 
     def write(self, path: Path) -> None:
         self.save(package := io.BytesIO())
         bodies = {sheet.path.lstrip("/"): body for sheet, body in self._bodies.items()}
-        write_spliced(package, bodies, path)
+        with (
+            zipfile.ZipFile(package) as source,
+            zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as target,
+        ):
+            for name in source.namelist():
+                with target.open(name, "w") as entry:
+                    if name in bodies:
+                        bodies[name].splice(source.read(name), entry)
+                    else:
+                        entry.write(source.read(name))
+
+
+def _lay_out(sheet: Any, writers: Sequence[_ColumnWriter], last_row: int, frozen: int) -> None:
+    """The widths go before the header in the file, so both wait until the rows are known."""
+    headings = []
+    for writer in writers:
+        column, letter = writer.column, writer.letter
+        sheet.column_dimensions[letter].width = writer.width
+        sheet.column_dimensions[letter].hidden = writer.is_empty
+        # An indent keeps a heading clear of its filter's button.
+        side = (
+            Alignment("right", indent=2) if writer.longest_number else Alignment("left", indent=1)
+        )
+        headings.append(cell(sheet, column.name, alignment=side, font=BOLD, fill=HEADER_FILL))
+        if (column.colour_scale or column.is_sqnr) and not writer.is_empty:
+            stops = _SQNR_STOPS if column.is_sqnr else _SIZE_STOPS
+            rule = ColorScaleRule(**stops)  # type: ignore[no-untyped-call]
+            sheet.conditional_formatting.add(f"{letter}2:{letter}{last_row}", rule)
+    sheet.freeze_panes = f"{writers[frozen].letter}2"
+    sheet.auto_filter.ref = f"A1:{writers[-1].letter}{last_row}"
+    print_on_one_page_across(sheet)
+    sheet.append(headings)
+
+
+def print_on_one_page_across(sheet: Any) -> None:
+    sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
+    sheet.sheet_properties.pageSetUpPr.fitToPage = True
 
 
 @contextlib.contextmanager
@@ -266,37 +323,3 @@ def new_workbook(path: Path) -> Iterator[Book]:
                 # Each streams to a temporary file, and complains if it is just dropped.
                 with contextlib.suppress(Exception):
                     sheet.close()
-
-
-def add_chart(sheet: Any, chart: Any, anchor: str) -> None:
-    """Left unsaid, these default to true in Excel, which colours each point and covers the plot."""
-    chart.varyColors = False
-    for text in (chart.title, chart.legend, chart.x_axis.title, chart.y_axis.title):
-        if text is not None:
-            text.overlay = False
-    chart.x_axis.delete = chart.y_axis.delete = False
-    sheet.add_chart(chart, anchor)
-
-
-def _is_number(value: object) -> bool:
-    while isinstance(value, CellLink | Shaded):
-        value = value.value
-    return isinstance(value, Real)
-
-
-def _style_id(sheet: Any, column: Column, has_numbers: bool) -> int:
-    """LibreOffice drops the indent of a number that follows another, so its format has the gap."""
-    side = "right" if has_numbers or column.shows_ends else "left"
-    alignment = Alignment(side, indent=0 if has_numbers else 1)
-    number_format = column.number_format + ('" "' if has_numbers else "")
-    return int(cell(sheet, 0, number_format=number_format, alignment=alignment).style_id)
-
-
-def cell(sheet: Any, value: object, **style: Any) -> Any:
-    """A cell for any value. `style` sets attributes such as `font`."""
-    made = WriteOnlyCell(sheet, storable(value))
-    if made.data_type in ("f", "e"):
-        made.data_type = "s"
-    for name, setting in style.items():
-        setattr(made, name, setting)
-    return made

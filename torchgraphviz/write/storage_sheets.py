@@ -4,9 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from openpyxl.chart import BarChart, LineChart, Reference
-from openpyxl.chart.series_factory import SeriesFactory
-from openpyxl.utils import get_column_letter
+from openpyxl.chart import BarChart, LineChart
 
 from torchgraphviz.analysis.cost import (
     NOT_PLANNED,
@@ -20,47 +18,47 @@ from torchgraphviz.analysis.coverage import fallback_ops
 from torchgraphviz.ir import Graph, Op
 from torchgraphviz.ir.graph import MemoryPlan, Part
 from torchgraphviz.ir.text import counted, type_text
-from torchgraphviz.write.sheets import Book, Column, add_chart
+from torchgraphviz.write.cells import COUNT, SHARE
+from torchgraphviz.write.charts import BLUE, GREY, add_chart, column_range, series
+from torchgraphviz.write.sheets import Book, Column, Table, path_column
 
-_BYTES = "#,##0"
-_BLUE, _GREY = "0969DA", "6E7781"
 _PARTS_CHARTED = 15
 _NO_REASON = "none was recorded"
 _FALLBACKS = (
-    Column("id", 7),
-    Column("op", 28),
-    Column("module", 40),
-    Column("reason", 50),
-    Column("macs", 14, _BYTES),
-    Column("ms", 10, "0.000", colour_scale=True),
-    Column("source", 60),
+    Column("id"),
+    Column("op"),
+    path_column("module"),
+    Column("reason", 60, wraps=True),
+    Column("macs", fixed_format=COUNT),
+    Column("ms", digits=3, colour_scale=True),
+    Column("source", 90),
 )
 _SIZES = (
     Column("kind"),
-    Column("module", 30),
-    Column("name", 44),
-    Column("bytes", 14, _BYTES, colour_scale=True),
-    Column("share", 8, "0.0%"),
-    Column("id", 7),
-    Column("type", 22),
-    Column("file", 20),
-    Column("note", 24),
+    path_column("module", 30),
+    path_column("name"),
+    Column("bytes", fixed_format=COUNT, colour_scale=True),
+    Column("share", fixed_format=SHARE),
+    Column("id"),
+    Column("type"),
+    Column("file"),
+    Column("note"),
     Column("chart_kind"),
-    Column("chart_total", 14, _BYTES),
+    Column("chart_total", fixed_format=COUNT),
 )
 _MEMORY = (
-    Column("id", 7),
-    Column("name", 36),
-    Column("graph", 12),
-    Column("arena", 6),
-    Column("address", 12, _BYTES),
-    Column("bytes", 12, _BYTES, colour_scale=True),
-    Column("first", 6),
-    Column("last", 6),
-    Column("type", 22),
-    Column("live_bytes", 12, _BYTES),
-    Column("arena_bytes", 12, _BYTES),
-    Column("note", 42),
+    Column("id"),
+    path_column("name", 36),
+    Column("graph"),
+    Column("arena"),
+    Column("address", fixed_format=COUNT),
+    Column("bytes", fixed_format=COUNT, colour_scale=True),
+    Column("first"),
+    Column("last"),
+    Column("type"),
+    Column("live_bytes", fixed_format=COUNT),
+    Column("arena_bytes", fixed_format=COUNT),
+    Column("note", 50),
 )
 
 
@@ -96,17 +94,16 @@ def _add_sizes(book: Book, graph: Graph) -> None:
     total, kinds = sum(part.bytes for part in parts), bytes_by_kind(parts)
     rows = [_size_row(part, total, graph) for part in parts]
     rows = [[*row, *kind] for row, kind in zip_longest(rows, kinds, fillvalue=(None, None))]
-    columns = [c.fitted(str(row[i]) for row in rows) for i, c in enumerate(_SIZES[:3])]
-    sheet = book.add_table("Sizes", [*columns, *_SIZES[3:]], rows, 1)
+    table = book.add_table("Sizes", _SIZES, rows, 1)
     largest = min(len(parts), _PARTS_CHARTED)
     for top, title, labels, values, count in (
         (2, f"{total:,} bytes, by kind", "chart_kind", "chart_total", len(kinds)),
         (18, f"The largest {counted(largest, 'part')}, in bytes", "name", "bytes", largest),
     ):
-        chart = _bars(sheet, _SIZES, labels, values, range(count), title)
+        chart = _bars(table, labels, values, range(count))
         chart.type, chart.legend, chart.height = "bar", None, 7 if top == 2 else 11
         chart.x_axis.scaling.orientation = "maxMin"
-        add_chart(sheet, chart, f"{get_column_letter(len(_SIZES) + 2)}{top}")
+        add_chart(table.sheet, chart, title, table.beside(top))
 
 
 def _size_row(part: Part, total: int, graph: Graph) -> list[object]:
@@ -134,37 +131,26 @@ def _add_memory(book: Book, graph: Graph, plan: MemoryPlan) -> None:
         ]
         for number, (slot, alive) in enumerate(slots)
     ]
-    sheet = book.add_table("Memory", _MEMORY, rows)
+    table = book.add_table("Memory", _MEMORY, rows)
     for number, method in enumerate(dict.fromkeys(slot.method for slot, _ in slots)):
         places = [place for place, (slot, _) in enumerate(slots) if slot.method == method]
         own = range(places[0], places[-1] + 1)
         title = f"Bytes alive in {method}, as each tensor is written\n{note}".strip()
-        chart = _bars(sheet, _MEMORY, "id", "live_bytes", own, title)
+        chart = _bars(table, "id", "live_bytes", own)
         chart.legend.position = "b"
-        limit: Any = LineChart()
-        limit.series.append(_series(sheet, _MEMORY, "arena_bytes", own))
-        limit.series[0].graphicalProperties.line.solidFill = _GREY
-        limit.series[0].marker.symbol = "none"
-        chart += limit
-        add_chart(sheet, chart, f"{get_column_letter(len(_MEMORY) + 2)}{2 + 22 * number}")
+        limit = _series(table, "id", "arena_bytes", own, GREY)
+        limit.graphicalProperties.line.solidFill, limit.marker.symbol = GREY, "none"
+        chart += LineChart(ser=[limit])
+        add_chart(table.sheet, chart, title, table.beside(2 + 22 * number))
 
 
-def _bars(
-    sheet: Any, columns: Sequence[Column], labels: str, values: str, rows: range, title: str
-) -> Any:
-    chart: Any = BarChart()
-    chart.series.append(_series(sheet, columns, values, rows))
-    chart.series[0].graphicalProperties.solidFill = _BLUE
-    chart.set_categories(_cells(sheet, columns, labels, rows))
-    chart.title, chart.width, chart.height, chart.gapWidth = title, 24, 10, 40
-    chart.y_axis.scaling.min = 0
+def _bars(table: Table, labels: str, values: str, rows: range) -> Any:
+    chart: Any = BarChart(ser=[_series(table, labels, values, rows, BLUE)], gapWidth=40)
+    chart.width, chart.height = 24, 10
+    chart.y_axis.scaling.min, chart.y_axis.number_format = 0, COUNT
     return chart
 
 
-def _series(sheet: Any, columns: Sequence[Column], name: str, rows: range) -> Any:
-    return SeriesFactory(_cells(sheet, columns, name, rows), title=name)
-
-
-def _cells(sheet: Any, columns: Sequence[Column], name: str, rows: range) -> Reference:
-    column = [each.name for each in columns].index(name) + 1
-    return Reference(sheet, column, rows[0] + 2, column, rows[-1] + 2)
+def _series(table: Table, labels: str, values: str, rows: range, colour: str) -> Any:
+    numbers, names = column_range(table, values, rows), column_range(table, labels, rows)
+    return series(values, numbers, names, colour)

@@ -1,89 +1,113 @@
 """The workbook's plain tables. What a reviewer needs comes first, within 1,280 pixels."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from torchgraphviz.analysis.cost import op_costs
+from torchgraphviz.analysis.coverage import used_weights
 from torchgraphviz.ir import Argument, Encoding, Finding, Graph, Op, Ref, Tensor
 from torchgraphviz.ir.graph import backend_of, dim_order_text
 from torchgraphviz.ir.text import arguments_text, samples_text, shape_text
 from torchgraphviz.ir.weights import packed_bytes
 from torchgraphviz.view.rows import integer_dtype
-from torchgraphviz.write.sheets import MAX_ROWS, SCALE_FORMAT, CellLink, Column, Shaded
+from torchgraphviz.write.cells import COUNT, CellLink, Shaded
+from torchgraphviz.write.contents import Contents
+from torchgraphviz.write.sheets import MAX_ROWS, Column, Row, in_order, path_column, scale_column
+from torchgraphviz.write.tensor_facts import DECIBEL_COLUMNS, PLAN_ENTRY, VS_MEDIAN, TensorFacts
 
-_COUNT_FORMAT = "#,##0"
-_ID = Column("id", 7)
-_SCALE = Column("scale", 13, SCALE_FORMAT, colour_scale=True)
-_SCALE_RANGE = (Column("scale_min", 13, SCALE_FORMAT), Column("scale_max", 13, SCALE_FORMAT))
-_DTYPE, _BITS, _SCHEME = Column("dtype", 9), Column("bits", 6), Column("scheme", 12)
-_OFFSET, _FINDINGS = Column("offset", 8), Column("findings", 18)
+NO_ENCODING = "none"
+"""The `scheme` of a tensor that is not quantized."""
+_SCALE = scale_column("scale", colour_scale=True)
+_ZERO_POINT = Column("zero_point"), Column("offset")
+_RANGE = Column("range", colour_scale=True)
+_ENDS = Column("real_min"), Column("real_max")
 _DETAILS = (
-    Column("shape", 20),
-    Column("zero_point"),
-    Column("real_min", 12),
-    Column("real_max", 12),
-    Column("qmin", 8),
-    Column("qmax", 8),
-    Column("count", 8),
-    Column("axis", 6),
-    Column("block", 9),
+    Column("scheme"),
+    Column("shape", 24),
+    Column("qmin"),
+    Column("qmax"),
+    Column("count"),
+    Column("axis"),
+    Column("block"),
     Column("stored_dtype"),
-    Column("dim_order", 12),
-    Column("op", 26),
-    Column("graph", 16),
-    Column("role", 11),
+    Column("dim_order"),
+    Column("op"),
+    Column("graph"),
+    Column("role"),
+    Column("note", 60),
 )
-_RANGE = Column("range", 12, "0.000E+00", colour_scale=True)
-_NOTE = Column("note", 40)
-
 ACTIVATION_COLUMNS = (
-    *(_ID, Column("name", 24), Column("module", 40), _DTYPE, _SCALE, _OFFSET, _FINDINGS),
-    *(_RANGE, _BITS, _SCHEME, *_DETAILS, *_SCALE_RANGE, _NOTE),
+    Column("id"),
+    path_column("name", 20),
+    path_column("module"),
+    Column("dtype"),
+    _SCALE,
+    *_ZERO_POINT,
+    _RANGE,
+    VS_MEDIAN,
+    Column("findings", 17),
+    *DECIBEL_COLUMNS,
+    *_ENDS,
+    PLAN_ENTRY,
+    Column("converted_name"),
+    Column("bits"),
+    scale_column("scale_min"),
+    scale_column("scale_max"),
+    *_DETAILS,
 )
 WEIGHT_COLUMNS = (
-    *(_ID, Column("name", 38), Column("module", 22), _DTYPE, _BITS, _SCALE, *_SCALE_RANGE),
-    *(_OFFSET, _FINDINGS, Column("spread", 10, "0.00", colour_scale=True), _RANGE, _SCHEME),
-    *(Column("packed_bytes", 12, _COUNT_FORMAT), *_DETAILS, _NOTE),
+    Column("id"),
+    path_column("name", 38),
+    path_column("module", 18),
+    Column("dtype"),
+    Column("bits"),
+    _SCALE,
+    scale_column("scale_min"),
+    scale_column("scale_max"),
+    *_ZERO_POINT,
+    _RANGE,
+    Column("findings", 17),
+    Column("spread", digits=3, colour_scale=True),
+    VS_MEDIAN,
+    *DECIBEL_COLUMNS,
+    *_ENDS,
+    Column("packed_bytes", fixed_format=COUNT),
+    PLAN_ENTRY,
+    *_DETAILS,
     Column("min"),
     Column("max"),
-    Column("samples", 50),
-    Column("bytes", 12, _COUNT_FORMAT),
-    Column("node", 26),
+    Column("samples", 60),
+    Column("bytes", fixed_format=COUNT),
+    Column("node"),
 )
-CHANNEL_COLUMNS = (
-    Column("id", 8),
-    Column("name", 44),
-    Column("index", 8),
-    Column("scale", 14, SCALE_FORMAT, colour_scale=True),
-    Column("zero_point"),
-    Column("offset", 8),
-)
+CHANNEL_COLUMNS = Column("id"), path_column("name", 70), Column("index"), _SCALE, *_ZERO_POINT
 OP_COLUMNS = (
-    Column("id", 8),
+    Column("id"),
     Column("name", 28),
-    Column("op", 36),
-    Column("module", 34),
+    Column("op"),
+    path_column("module"),
     Column("precision"),
-    Column("backend", 18),
-    Column("role", 9),
-    Column("inputs", 16),
-    Column("macs", 14, _COUNT_FORMAT),
-    Column("parameter_bytes", 14, _COUNT_FORMAT),
-    Column("ms", 10, "0.000", colour_scale=True),
-    Column("graph", 16),
+    Column("backend"),
+    Column("role"),
+    Column("inputs", 20),
+    Column("macs", fixed_format=COUNT),
+    Column("parameter_bytes", fixed_format=COUNT),
+    Column("ms", digits=3, colour_scale=True),
+    Column("graph"),
     Column("arguments", 60),
-    Column("source", 70),
+    Column("source", 90),
 )
 FINDING_COLUMNS = (
     Column("severity"),
-    Column("rule", 22),
-    Column("id", 8),
-    Column("name", 30),
-    Column("message", 110),
-    Column("module", 30),
-    Column("source", 70),
+    Column("rule"),
+    Column("id"),
+    path_column("module"),
+    path_column("name", 24),
+    Column("message", 72, wraps=True),
+    Column("source", 90),
 )
 CHANNEL_ROW_LIMIT = 100_000
 ROWS_PER_SHEET = MAX_ROWS - 1
@@ -105,6 +129,11 @@ class TensorRow:
         return self.encoding.summary.count
 
 
+def filter_of(entries: Sequence[TensorRow]) -> tuple[str, str] | None:
+    """The rows to open a sheet without. Those of a float model all stay."""
+    return ("scheme", NO_ENCODING) if any(entry.encoding for entry in entries) else None
+
+
 def channel_sheet(position: int) -> tuple[str, int]:
     """The sheet and row of a channel, counting all listed channels from 0."""
     page, row = divmod(position, ROWS_PER_SHEET)
@@ -114,14 +143,14 @@ def channel_sheet(position: int) -> tuple[str, int]:
 class Tables:
     """Works out first where every row goes, since sheets link to each other and are write-only."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        findings: Sequence[Finding],
-        selected: Collection[str] | None = None,
-        all_channels: bool = False,
-    ) -> None:
-        self.graph, self.findings = graph, findings
+    def __init__(self, contents: Contents) -> None:
+        graph, findings = self.graph, self.findings = contents.graph, contents.findings
+        self.facts = TensorFacts(contents)
+        self._ms = contents.timing.ms_by_id if contents.timing else {}
+        # Q, DQ and assertions have rows only if they were timed.
+        self._ops = [
+            op for op in graph.ops if op.is_shown or op.role == "call" or op.id in self._ms
+        ]
         # Weights go where they are first used, so that a layer's weight and bias are together.
         operands = (operand.tensor for op in graph.ops for operand in op.operands)
         first_use = {id: place for place, id in enumerate(dict.fromkeys(operands))}
@@ -142,14 +171,15 @@ class Tables:
         self._channel_entries: list[TensorRow] = []
         self.channel_total = 0
         urgent = {finding.id for finding in findings if finding.severity != "info"}
-        wanted = selected or ()
+        wanted = contents.selected or ()
 
         def priority(entry: TensorRow) -> tuple[bool, ...]:
             id = entry.tensor.id
             return id not in wanted, id not in urgent, id not in self._finding_rows
 
         for entry in sorted((e for e in entries if e.channel_count), key=priority):
-            fits = all_channels or self.channel_total + entry.channel_count <= CHANNEL_ROW_LIMIT
+            fits = self.channel_total + entry.channel_count <= CHANNEL_ROW_LIMIT
+            fits |= contents.all_channels
             if fits and entry.encoding and entry.encoding.scales is not None:
                 self.listed[entry.tensor.id, entry.encoding] = self.channel_total
                 self._channel_entries.append(entry)
@@ -157,18 +187,37 @@ class Tables:
             else:
                 self.left_out.append(entry)
 
-    def activation_rows(self) -> Iterator[list[object]]:
-        return (self._row(entry, ACTIVATION_COLUMNS, {}) for entry in self.activations)
+    def activation_rows(self) -> list[Row]:
+        rows: list[Row] = []
+        for entry in self.activations:
+            more = {"converted_name": self.facts.entries.converted_name(entry.tensor)}
+            rows.append(self._row(entry, ACTIVATION_COLUMNS, more))
+        return rows
 
-    def weight_rows(self) -> Iterator[list[object]]:
+    def weight_rows(self) -> list[Row]:
+        """Only the weights that count towards the packed size have one, so the column adds up."""
+        counted = {weight.id for weight in used_weights(self.graph)}
+        rows: list[Row] = []
         for entry in self.weights:
             tensor, stats = entry.tensor, entry.tensor.stats
             more: dict[str, object] = {"bytes": tensor.nbytes, "node": tensor.node}
-            if not tensor.encodings or entry.encoding is tensor.encodings[0]:
+            is_first_row = not tensor.encodings or entry.encoding is tensor.encodings[0]
+            if is_first_row and tensor.id in counted:
                 more["packed_bytes"] = packed_bytes(tensor)
             if stats:
                 more |= {"min": stats.low, "max": stats.high, "samples": samples_text(tensor)}
-            yield self._row(entry, WEIGHT_COLUMNS, more)
+            rows.append(self._row(entry, WEIGHT_COLUMNS, more))
+        return rows
+
+    def activation_ranges(self) -> list[tuple[Tensor, float, float]]:
+        """Each activation that has a real range, with the ends of that range."""
+        ranges = []
+        for entry in self.activations:
+            summary = entry.encoding and entry.encoding.summary
+            low, high = (summary.real_min, summary.real_max) if summary else (None, None)
+            if low is not None and high is not None and 0 < high - low < math.inf:
+                ranges.append((entry.tensor, low, high))
+        return ranges
 
     def channel_rows(self) -> Iterator[tuple[object, ...]]:
         for entry in self._channel_entries:
@@ -179,33 +228,51 @@ class Tables:
                     zero = _whole(zero_points[index]) if index < len(zero_points) else None
                     yield tensor.id, tensor.name, index, scale, zero, zero and -zero
 
-    def op_rows(self, ms: Mapping[str, float]) -> Iterator[list[object]]:
-        """Q, DQ and assertions have rows only if they were timed."""
+    def op_rows(self) -> Iterator[Row]:
         costs = op_costs(self.graph)
-        for op in self.graph.ops:
-            if op.is_shown or op.role == "call" or op.id in ms:
-                cost = costs.get(op.id)
-                inputs = " ".join(operand.tensor for operand in op.operands)
-                macs = cost and ("?" if cost.uncounted else cost.macs)
-                spent = [macs, (cost and sum(cost.parameter_bytes.values())) or None, ms.get(op.id)]
-                arguments = arguments_text(_listed_arguments(op, self.graph), self.graph.tensor)
-                named = [op.id, op.name, op.target, op.module, op.precision]
-                backend = backend_of(op, self.graph)
-                yield [*named, backend, op.role, inputs, *spent, op.scope, arguments, op.source]
+        for op in self._ops:
+            cells: dict[str, object] = {
+                "id": op.id,
+                "name": op.name,
+                "op": op.target,
+                "module": op.module,
+                "precision": op.precision,
+                "backend": backend_of(op, self.graph),
+                "role": op.role,
+                "inputs": " ".join(operand.tensor for operand in op.operands),
+                "ms": self._ms.get(op.id),
+                "graph": op.scope,
+                "arguments": arguments_text(_listed_arguments(op, self.graph), self.graph.tensor),
+                "source": op.source,
+            }
+            if cost := costs.get(op.id):
+                cells["macs"] = "?" if cost.uncounted else cost.macs
+                cells["parameter_bytes"] = sum(cost.parameter_bytes.values()) or None
+            yield in_order(OP_COLUMNS, cells)
 
     @cached_property
     def links(self) -> dict[str, CellLink]:
-        """To the first row of each tensor, by its id."""
-        return {
-            entry.tensor.id: CellLink(entry.tensor.id, sheet, row)
-            for sheet, entries in (("Activations", self.activations), ("Weights", self.weights))
-            for row, entry in reversed(list(enumerate(entries, 2)))
-        }
+        """By a tensor's id, to its first row. If the filter hides that, to the row of its op."""
+        op_rows = {op.id: row for row, op in enumerate(self._ops, 2)}
+        links: dict[str, CellLink] = {}
+        for sheet, entries in (("Activations", self.activations), ("Weights", self.weights)):
+            is_filtered = filter_of(entries) is not None
+            for row, entry in enumerate(entries, 2):
+                id, op = entry.tensor.id, self._op_of(entry.tensor)
+                if entry.encoding or not is_filtered:
+                    links.setdefault(id, CellLink(id, sheet, row))
+                elif op and op.id in op_rows:
+                    links[id] = CellLink(id, "Ops", op_rows[op.id])
+        return links
 
-    def finding_rows(self) -> Iterator[list[object]]:
+    def finding_rows(self) -> Iterator[Row]:
         for f in self.findings:
             severity, id = _by_severity(f.severity, f.severity), self.links.get(f.id, f.id)
-            yield [severity, f.rule, id, f.name, f.message, f.module, f.source]
+            yield [severity, f.rule, id, f.module, f.name, f.message, f.source]
+
+    def _op_of(self, tensor: Tensor) -> Op | None:
+        """The op that makes it, or else the first that reads it."""
+        return self.graph.producer(tensor.id) or next(iter(self.graph.consumers(tensor.id)), None)
 
     def _findings_cell(self, id: str) -> object:
         """Findings are sorted, so the first is the most severe."""
@@ -219,7 +286,7 @@ class Tables:
         self, entry: TensorRow, columns: Sequence[Column], more: Mapping[str, object]
     ) -> list[object]:
         tensor, encoding = entry.tensor, entry.encoding
-        op = self.graph.producer(tensor.id) or next(iter(self.graph.consumers(tensor.id)), None)
+        op = self._op_of(tensor)
         cells: dict[str, object] = {
             "id": tensor.id,
             "name": tensor.name,
@@ -231,17 +298,19 @@ class Tables:
             "dtype": (encoding and integer_dtype(encoding)) or tensor.dtype,
             "stored_dtype": (encoding and encoding.dtype) or tensor.dtype,
             "dim_order": dim_order_text(tensor) and shape_text(tensor.dim_order),
-            "scheme": encoding.scheme if encoding else "none",
+            "scheme": encoding.scheme if encoding else NO_ENCODING,
             "findings": self._findings_cell(tensor.id),
+            "plan_entry": self.facts.entries.of_tensor(tensor),
+            **self.facts.cells(tensor.id, encoding),
             **more,
         }
         if encoding:
-            cells |= _encoding_cells(encoding)
+            cells |= encoding_cells(encoding)
             if (start := self.listed.get((tensor.id, encoding))) is not None:
                 cells["count"] = CellLink(entry.channel_count, *channel_sheet(start))
             elif entry.channel_count:
                 cells["note"] = f"not on Channels; see Summary. {cells['note']}".strip()
-        return [cells.get(column.name) for column in columns]
+        return in_order(columns, cells)
 
     def _role(self, tensor: Tensor) -> str:
         leaves_as = self._roles.get(tensor.id)
@@ -273,7 +342,8 @@ def _listed_arguments(op: Op, graph: Graph) -> dict[str, Argument]:
     }
 
 
-def _encoding_cells(encoding: Encoding) -> dict[str, object]:
+def encoding_cells(encoding: Encoding) -> dict[str, object]:
+    """By the names of their columns."""
     cells: dict[str, object] = {
         name: getattr(encoding, name) for name in ("bits", "axis", "qmin", "qmax", "note")
     }

@@ -12,6 +12,7 @@ from functools import partial
 
 from torch import Tensor
 
+from torchgraphviz.analysis.plan_entries import PlanEntries
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.sharing import maskable
 from torchgraphviz.ir.text import encoding_text
@@ -106,6 +107,7 @@ class BlameSearch:
         if not editable.decisions and not reference:
             raise OptionError(_nothing_to_switch(editable))
         self._reference = reference and ReferenceComparison(editable, reference, partners, metric)
+        self._plan_entries = PlanEntries(model.graph)
         masked = maskable(model.graph)
         self._evidence = {
             each: ValueStatistics(each, model.graph, each.tensor in masked)
@@ -275,6 +277,8 @@ class BlameSearch:
         )
         loss = loss if self._batches else None
         as_run = (each.as_run.local.decibels for each in self._evidence_of(decision))
+        encoding, entries = decision.roundings[0].read, self._plan_entries
+        own, readers = entries.of_tensor(tensors[0]), entries.of_readers(decision.ids, encoding)
         return BlamedTensor(
             id=tensors[0].id,
             name=tensors[0].name,
@@ -293,7 +297,10 @@ class BlameSearch:
             cause=cause,
             cause_kind=kind,
             histogram=worst.histogram if is_listed else None,
-            encoding_index=tensors[0].encodings.index(decision.roundings[0].read),
+            encoding_index=tensors[0].encodings.index(encoding),
+            plan_entry=own,
+            reader_entries=tuple(entry for entry in readers if entry != own),
+            converted_name=entries.converted_name(tensors[0]),
         )
 
     def _explained(self, without: OutputMetric | None) -> float | None:

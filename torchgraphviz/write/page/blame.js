@@ -64,7 +64,7 @@ function entryElement(entry) {
       {},
       html("h4", {}, `#${entry.rank} `, nodeLink(entry.id, entry.name), " ", causeTag(entry)),
       facts([
-        ["output, alone", html("b", {}, entry.alone)],
+        ["output with only this quantized", html("b", {}, entry.alone)],
         ["module", isModuleNews && entry.module],
         ["encoding", entry.encoding],
         ["same scale", others],
@@ -115,7 +115,7 @@ export function blameElements(id) {
       { class: "encoding" },
       facts([
         ["blame", entry.rank && [`#${entry.rank} `, causeTag(entry)]],
-        ["output, alone", entry.alone || entry.estimate],
+        ["output with only this quantized", entry.alone || entry.estimate],
         ["cause", entry.cause],
       ]),
       entry.histogram && histogramFigure(entry.histogram),

@@ -1,0 +1,56 @@
+"""What the sheets say of a quantized tensor beside its scales: median, error and plan entry."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from torchgraphviz.analysis.plan_entries import PlanEntries
+from torchgraphviz.ir import Encoding
+from torchgraphviz.view.medians import scale_ratios
+from torchgraphviz.write.contents import Contents
+from torchgraphviz.write.sheets import Column, decibel_column
+
+VS_MEDIAN = Column("vs_median", digits=3, colour_scale=True)
+PLAN_ENTRY = Column("plan_entry", 110)
+DECIBEL_COLUMNS = (
+    decibel_column("local_sqnr_db", is_shaded=True),
+    decibel_column("total_sqnr_db"),
+    decibel_column("alone_sqnr_db", is_shaded=True),
+)
+_Key = tuple[str, Encoding]
+
+
+class TensorFacts:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self.entries = PlanEntries(contents.graph)
+        self.ratios = scale_ratios(contents.graph)
+
+    def cells(self, id: str, encoding: Encoding | None) -> dict[str, float | None]:
+        """By the names of `VS_MEDIAN` and `DECIBEL_COLUMNS`."""
+        if encoding is None:
+            return {}
+        return {
+            "vs_median": self.ratios.get((id, encoding)),
+            **self._errors.get((id, encoding), {}),
+        }
+
+    @cached_property
+    def _errors(self) -> dict[_Key, dict[str, float | None]]:
+        found: dict[_Key, dict[str, float | None]] = {}
+        for key, column, value in self._figures():
+            found.setdefault(key, {})[column] = value
+        return found
+
+    def _figures(self) -> Iterator[tuple[_Key, str, float | None]]:
+        tensors = self._contents.graph.tensor
+        if measurement := self._contents.measurement:
+            for error in measurement.tensors:
+                key = error.id, tensors[error.id].encodings[error.encoding_index]
+                yield key, "local_sqnr_db", error.local_sqnr_db
+                yield key, "total_sqnr_db", error.total_sqnr_db
+        if blame := self._contents.blame:
+            for entry in (*blame.tensors, *blame.others):
+                encoding = tensors[entry.id].encodings[entry.encoding_index]
+                yield (entry.id, encoding), "local_sqnr_db", entry.local_sqnr_db
+                for id in entry.ids:
+                    yield (id, encoding), "alone_sqnr_db", entry.alone_sqnr_db
