@@ -16,6 +16,7 @@ import torch
 from click.testing import CliRunner
 from evidence import svg_text
 from recipes import Fn
+from tiny import qnn_quantizer, quantized
 from torch import nn
 from torchao import quantization as ao
 
@@ -136,12 +137,13 @@ def test_16_to_8_bits_is_one_line_about_real_ranges():
     activations, biases = difference.groups
     bound = re.fullmatch(
         r"11 activations changed in .*: uint16 → uint8\. The widths of their real ranges "
-        r"(are as large as before|changed by at most (.*)%)\.",
+        r"(stayed as they were|changed by at most (.*)%)\.",
         activations.text,
     )
     assert float(bound[2] or 0) < 1 and not activations.notable
-    assert (
-        biases.text == "The scales of 10 biases moved in `{0-9}`. They are now 257 times as large."
+    assert biases.text == (
+        "The scales of 10 biases in `{0-9}` changed by a factor of 257 in the channels that "
+        "moved most."
     )
     assert not biases.notable
     assert len(str(difference).splitlines()) < 12
@@ -167,12 +169,12 @@ def calibrated():
 def test_a_recalibration_is_one_line_and_its_exceptions():
     factors = [1.002 + 0.001 * index for index in range(11)]
     (group,) = tgv.diff(calibrated(), recalibrated(factors)).groups
-    assert group.text.startswith("The scales of 11 activations moved in ") and not group.notable
-    assert group.text.endswith(". They changed by at most 1.2%.")
+    assert group.text.startswith("The scales of 11 activations in ") and not group.notable
+    assert group.text.endswith(" changed by at most 1.2%.")
     factors[4] = 3
     difference = tgv.diff(calibrated(), recalibrated(factors))
     (group,) = difference.groups
-    assert group.text.endswith(". They changed by at most 1.2%, except for 1 that changed more.")
+    assert group.text.endswith(" changed by at most 1.2%, apart from 1 that stands out.")
     assert [(each.module, round(each.ratio)) for each in group.notable] == [("3", 3)]
     assert " ".join(svg_text(tgv.write_diff(difference, "diff.svg")["svg"])).count(" was ") == 11
 
@@ -250,3 +252,21 @@ def test_check_with_inputs_finds_what_only_data_shows():
     found = tgv.check("model.pt2", inputs=(20 * X,), reference=reference())
     assert ("clipping", "x") in {(finding.rule, finding.name) for finding in found}
     assert "clipping" in run("check", "model.pt2", "--inputs", "x.npz").stdout
+
+
+def test_a_change_says_in_which_modules_it_is():
+    def widened(*modules):
+        layers = nn.Sequential(*(f.one(f.dense(seed=n)) for n in range(6)))
+        model = Fn(lambda m, x: m.head(m.layers(x)), layers=layers, head=f.dense())
+        plan = tgv.Plan({"module": module, "action": "int16"} for module in modules)
+        return quantized(model, (X,), plan.apply(qnn_quantizer()))
+
+    difference = tgv.diff(widened(), widened("layers.{0,4}", "head"))
+    layers, work = difference.costs
+    assert layers == "3 layers went from W8A8 to W8A16: `layers.{0,4}.fc` and `head`."
+    assert work.startswith("The multiply-adds now run 57% in W8A8 (was 100%) and 43% in W8A16")
+    markdown = tgv.write_diff(difference, "diff.md")["md"].read_text(encoding="utf-8")
+    bullets = re.findall("(?m)^- (.*)", markdown)
+    assert layers in markdown and all(" in " in line and line.endswith(".") for line in bullets)
+    # The layers before them now give their results in two widths.
+    assert any("`layers.{0,3-5}.fc`" in line and "both" in line for line in bullets)

@@ -1,6 +1,7 @@
 """Qualcomm's real compiler and its emulator. `make test-qnn` installs them and runs these."""
 
 import copy
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -105,3 +106,80 @@ def test_suggest_proves_its_plan_on_the_emulator():
     batches = [(torch.rand(64, 32),) for _ in range(4)]
     plan = tgv.suggest(model, qnn_quantizer(), batches, target_db=37, lower=models.lower_to_qnn)
     assert plan.reached and "passes verify" in str(plan), plan
+
+
+def with_integer_ports(program, is_port, **options):
+    """As Qualcomm's own scripts lower a model whose application converts the values."""
+    from executorch.backends.qualcomm._passes import TagQuantIO
+    from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo
+    from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+    from executorch.backends.qualcomm.utils import constants
+    from executorch.exir import ExecutorchBackendConfig
+
+    passes = get_qnn_pass_manager_cls().get_capture_program_passes()
+    passes[TagQuantIO][constants.QCOM_PASS_ACTIVATE_KEY] = True
+    settings = passes[TagQuantIO][constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY]
+    settings["get_quant_io_dtype_fn"] = lambda node: torch.uint8 if is_port(node) else None
+    lowered = models.lower_to_qnn(program, passes_job=passes, **options)
+    lowered.to_executorch(ExecutorchBackendConfig(passes=[BuildQuantIo()])).save("ports.pte")
+    return "ports.pte"
+
+
+def is_input(node):
+    return node.op == "placeholder" and "frozen" not in node.name
+
+
+def is_returned(node):
+    return any(user.op == "output" for user in node.users)
+
+
+def test_integer_ports_take_their_scales_from_the_program():
+    torch.manual_seed(0)
+    model, inputs = nn.Linear(16, 16), (torch.randn(4, 16),)
+    program = models.quantize_for_qnn(model, inputs)
+    path = with_integer_ports(program, lambda node: is_input(node) or is_returned(node))
+    quantizes = [node for node in program.graph.nodes if ".quantize_per" in str(node.target)]
+
+    def ports(**options):
+        rows = sheets(tgv.draw_graph(path, "ports.xlsx", **options).files["xlsx"])["Ports"]
+        return [(row["dtype"], row["scale"], row["zero_point"]) for row in rows]
+
+    assert ports() == [("uint8", None, None)] * 2
+    assert ports(names=program) == [("uint8", *node.args[1:3]) for node in quantizes]
+    with pytest.raises(tgv.TorchGraphvizError, match=r"does not state the scale.*names=program"):
+        tgv.measure(path, inputs, reference=torch.export.export(model, inputs))
+    on_the_emulator = tgv.measure(tgv.read(path, names=program), inputs, reference=model)
+    expected, found = model(*inputs), program.module()(*inputs)
+    sqnr = 10 * torch.log10(expected.square().sum() / (expected - found).square().sum())
+    assert on_the_emulator.score.value == pytest.approx(sqnr.item(), abs=1)
+    assert f"s {quantizes[0].args[1]:.4g}" in str(tgv.verify(path, program, inputs))
+
+
+def test_the_caches_of_qualcomms_llama_get_the_scales_that_its_script_states(monkeypatch):
+    # The package imports every model that it can convert, and those need further libraries.
+    name = "executorch.examples.qualcomm.oss_scripts.llama"
+    package = importlib.util.module_from_spec(importlib.util.find_spec(name))
+    monkeypatch.setitem(sys.modules, name, package)
+    from executorch.examples.models.llama.model_args import ModelArgs
+    from executorch.examples.qualcomm.oss_scripts.llama.model.static_llama import LlamaModel
+
+    torch.manual_seed(0)
+    sizes = {"dim": 32, "n_layers": 2, "n_heads": 2, "vocab_size": 64, "max_seq_len": 12}
+    config = ModelArgs(**sizes, max_batch_size=1, max_context_len=12, use_kv_cache=True)
+    config.kv_io_bit_width, config.enable_masked_softmax = 8, False
+    model = LlamaModel(config, ar_len=2).eval()
+    tokens, mask, positions, keys, values = model.get_example_inputs()
+    inputs = (tokens, *mask, positions, *keys, *values)
+    program = models.quantize_for_qnn(model, inputs)
+    returned = program.graph.output_node().args[0]
+    # The script numbers them as they come in the graph, and not as they are returned.
+    caches = [node for node in program.graph.nodes if node in returned[1:]]
+    stated = {
+        f"get_kv_output_{number}_quant_attr": [*node.args[1:5], str(node.args[5])]
+        for number, node in enumerate(caches)
+    }
+    stated["get_logits_scale"], stated["get_logits_zero_point"] = returned[0].args[1:3]
+    path = with_integer_ports(program, is_returned, constant_methods=model.get_metadata() | stated)
+    rows = sheets(tgv.draw_graph(path, "ports.xlsx").files["xlsx"])["Ports"]
+    found = [(row["scale"], row["zero_point"]) for row in rows if row["role"] == "output"]
+    assert found == [node.args[1:3] for node in returned] and len(set(found)) == 5

@@ -3,6 +3,7 @@ import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import faults as f
 import pytest
@@ -15,7 +16,8 @@ from markdown_it import MarkdownIt
 from recipes import Fn
 from torch import nn
 
-from torchgraphviz import draw_graph, read
+from torchgraphviz import Finding, draw_graph, read, write_diff
+from torchgraphviz.ir.finding import others_text
 from torchgraphviz.ir.text import printable
 from torchgraphviz.review import diff
 from torchgraphviz.run import measure
@@ -109,9 +111,10 @@ def test_a_large_faulty_model_fits_a_comment_and_says_what_is_left_out():
         first, folded = (rendered(document).xpath(f"(//table)[{n}]/tbody/tr") for n in (1, 2))
         assert len(first) == 1 and "The same at 119 more places" in document
         assert f"{119 - len(folded)} of 119 left out" in document
-        assert (
-            len(re.sub("<details>.*?</details>", "", document, flags=re.DOTALL).splitlines()) < 30
+        in_sight = re.sub(
+            "<details>.*?</details>|```mermaid.*?\n```", "", document, flags=re.DOTALL
         )
+        assert len(in_sight.splitlines()) < 30
 
 
 def test_a_very_wide_model_is_one_block():
@@ -168,3 +171,30 @@ def test_a_worse_output_says_where():
 
     document = diff_markdown(diff(program(0.01), program(0.2), inputs=(f.data(16, 8),)))
     assert re.search(r"Rounding error grew most in %\d+ cos, from", document)
+
+
+def test_a_commands_name_is_shown_as_code():
+    old, new = (f.exported(Fn(lambda m, x, s=s: f.round_trip(x.sin(), s))) for s in (0.01, 0.2))
+    page = rendered(diff_markdown(diff(old, new, inputs=(f.data(16, 8),))))
+    assert "blame" in page.xpath("//p/code/text()") and "`" not in page.xpath("string(//p[2])")
+
+
+@pytest.mark.parametrize("stem", ["out/model", "out/a (new) <model> é"])
+def test_it_shows_the_picture_beside_it_or_else_draws_one(stem):
+    old, new = f.exported(f.three_layers()), f.exported(f.xnnpack(f.three_layers()))
+    writers = (
+        lambda formats: draw_graph(new, stem, formats=formats).files,
+        lambda formats: write_diff(diff(old, new), stem, formats=formats),
+    )
+    for write in writers:
+        for picture in ("svg", "png"):
+            files = write(["md", picture])
+            (source,) = rendered(files["md"].read_text("utf-8")).xpath("./p/img/@src")
+            assert files["md"].parent / unquote(source) == files[picture]
+        page = rendered(write(["md"])["md"].read_text("utf-8"))
+        assert not page.xpath("//img") and page.xpath("./pre/code[@class='language-mermaid']")
+
+
+def test_findings_without_a_place_have_no_empty_brackets():
+    finding = Finding("unreadable", "warning", "", "", "", "It cannot be read.")
+    assert others_text([finding] * 3) == "The same at 2 more places."

@@ -1,9 +1,13 @@
 """Pretrained models from the hub: the workbook has exactly the numbers that the program uses."""
 
+from functools import partial
+
 import models
 import numpy as np
 import pytest
+from entries import try_every_entry
 from evidence import reaching_dequantize, sheets, svg_size, svg_text, workbook_parameters
+from tiny import qnn_quantizer, xnnpack_quantizer
 
 import torchgraphviz as tgv
 
@@ -38,3 +42,20 @@ def test_smollm2_with_int4_groups_and_dynamic_activations():
     linears = [op for op in report.graph.ops if op.kind == "linear"]
     assert {op.operands[0].encoding.scheme for op in linears} == {"dynamic"}
     assert "LlamaDecoderLayer × 30" in svg_text(report.files["svg"])
+
+
+@pytest.mark.parametrize(
+    ("build", "make_quantizer", "action", "layers"),
+    [
+        # Each of six blocks has six linears.
+        (models.minilm, partial(xnnpack_quantizer, is_per_channel=True), "float", 6 * 6),
+        # Each of twelve also has attention's two products, after one convolution.
+        (models.dinov2, qnn_quantizer, "int16", 12 * 8 + 1),
+    ],
+    ids=["minilm", "dinov2"],
+)
+def test_every_plan_entry_changes_its_op_and_selects_no_other(
+    build, make_quantizer, action, layers
+):
+    book, count = try_every_entry(*build(), make_quantizer, action)
+    assert sum(bool(row["plan_entry"]) for row in book["Layers"]) == layers < count

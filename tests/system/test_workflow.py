@@ -1,11 +1,13 @@
 """The shell steps of examples/review-model.yml, in a repository made for the purpose."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import classifier
 import faults as f
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ import torchgraphviz as tgv
 
 ROOT = Path(__file__).parents[2]
 WORKFLOW = ROOT / "examples" / "review-model.yml"
+LINKS = ("PAGE", "WORKBOOK", "FILES")
 SHELL = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c"]
 # The models are made once, by the test, so the user's script only has to hand them over.
 EXPORT_SCRIPT = """import shutil, sys
@@ -47,6 +50,7 @@ def first_failing_step(programs, skip=(), **variables):
     path = os.pathsep.join([str(temporary), str(programs), os.environ["PATH"]])
     env = os.environ | workflow["env"] | variables | {"PATH": path, "NUMBER": "1"}
     env["GITHUB_REPOSITORY"] = "team/model"
+    env |= {name: f"https://example.invalid/{name.lower()}" for name in LINKS}
     env |= {"GITHUB_STEP_SUMMARY": "summary.md", "RUNNER_TEMP": str(temporary)}
     for step in workflow["jobs"]["review"]["steps"]:
         is_run = "run" in step and step["name"] not in skip
@@ -86,23 +90,75 @@ def test_it_installs_from_git_and_compares_with_a_snapshot(monkeypatch):
     assert first_failing_step(programs, URL="") == "Install"
     assert first_failing_step(programs, URL=f"git+{Path('clone').absolute().as_uri()}") is None
     assert (programs / "torchgraphviz").exists()
-    assert "3 weights: int8 → int4" in Path("comment.md").read_text(encoding="utf-8")
+    assert "3 layers went from W8A8 to W4A8" in Path("comment.md").read_text(encoding="utf-8")
     assert {"model.svg", "diff.xlsx", "baseline.json"} <= set(os.listdir("review"))
 
 
-def test_it_posts_the_verdict():
-    np.savez("inputs.npz", f.data(16, 8).numpy())
-    for quantized in (f.xnnpack(f.three_layers()), four_bits()):
-        save(quantized)
+def test_its_links_lead_to_single_files_that_a_step_has_uploaded():
+    steps = yaml.safe_load(WORKFLOW.read_text(encoding="utf-8"))["jobs"]["review"]["steps"]
+    post = next(n for n, step in enumerate(steps) if step.get("name") == "Post the verdict")
+    uploads = {
+        f"${{{{ steps.{step['id']}.outputs.artifact-url }}}}": step["with"]
+        for step in steps[:post]
+        if "id" in step
+    }
+    for name, path in (("PAGE", "review/model.html"), ("WORKBOOK", "review/model.xlsx")):
+        assert uploads[steps[post]["env"][name]] == {"path": path, "archive": False}
+
+
+# The user's package lies under src/, and is found as `pip install -e .` would have it found.
+PACKAGE_SCRIPT = """import shutil, sys
+from project import VERSION
+shutil.copy(f"../models/{VERSION}.pt2", sys.argv[1])
+shutil.copy(f"../models/{VERSION}.float.pt2", sys.argv[2])
+"""
+
+
+def test_five_pull_requests(monkeypatch):
+    """The one that adds it, a refactor, two retrainings, and a layer that is left in float."""
+    accuracies = classifier.save_versions(Path("models"))
+    Path("repository/src").mkdir(parents=True)
+    monkeypatch.chdir("repository")
+    monkeypatch.setenv("PYTHONPATH", str(Path("src").absolute()), prepend=os.pathsep)
+    Path(".gitignore").write_text("/runner\n/review\n/*.md\n/requests\n")
+    commit()
+    Path("export_model.py").write_text(PACKAGE_SCRIPT)
+    np.savez("inputs.npz", **classifier.inputs())
+
+    def comment_on(version, failing=None):
+        Path("src/project.py").write_text(f"VERSION = {version!r}\n")
         commit()
-    assert first_failing_step(Path(sys.executable).parent, skip=["Install"]) is None
-    for name in ("comment.md", "summary.md"):
-        assert Path(name).read_text(encoding="utf-8").splitlines()[2].startswith("**Worse: ")
-    others = ["Install", "Export", "Draw", "Compare", "Check"]
-    assert first_failing_step(Path(sys.executable).parent, skip=others) is None
+        for folder in ("runner", "review"):
+            shutil.rmtree(folder, ignore_errors=True)
+        programs = Path(sys.executable).parent
+        assert first_failing_step(programs, skip=["Install"], GATE="true") == failing
+        assert version in Path("src/project.py").read_text()
+        comment = Path("comment.md").read_text(encoding="utf-8")
+        shutil.copy("comment.md", f"../{version}.md")
+        in_sight = re.sub("<details>.*?</details>", "", comment, flags=re.DOTALL)
+        assert "Classifier" in comment.partition("**")[0] and ".pt2" not in comment
+        assert "```mermaid" in in_sight and "![" not in comment
+        assert all(f"(https://example.invalid/{name.lower()})" in in_sight for name in LINKS)
+        assert {"model.html", "model.xlsx"} <= set(os.listdir("review"))
+        return in_sight
+
+    def verdict(word, old, new):
+        return f"**{word}: accuracy {accuracies[old]:.1%} → {accuracies[new]:.1%} · "
+
+    assert comment_on("first").startswith("Nothing to compare with: the base branch")
+    refactored = comment_on("refactored")
+    assert verdict("About the same", "first", "refactored") in refactored
+    assert "\n- " not in refactored
+    assert verdict("Better", "refactored", "better") in comment_on("better")
+    left_in_float = comment_on("float_head")
+    assert verdict("About the same", "better", "float_head") in left_in_float
+    assert "1 layer went from W8A8 to float: `head`." in left_in_float
+    # Of 5,440 multiply-adds for an image, the head has 32 × 10.
+    assert "94% in W8A8 (was 100%) and 6% in float (was 0%)" in left_in_float
+    assert verdict("Worse", "float_head", "worse") in comment_on("worse", failing="Gate")
     assert Path("requests").read_text().splitlines() == [
         "POST repos/team/model/issues/1/comments",
-        "PATCH repos/team/model/issues/comments/7",
+        *["PATCH repos/team/model/issues/comments/7"] * 4,
     ]
 
 

@@ -118,9 +118,13 @@ class PlanEntries:
         is_layer = weight_of(op, self._graph) is not None
         # Beside another op, a constant one of its family may have been folded away.
         fields = self._by_method[op.scope].address(op, always_counts=not is_layer)
-        is_whole_linear = fields["op"] == "linear" and fields.keys() == {"module", "op"}
-        # A plan for `quantize_` can name nothing else.
-        return json.dumps(fields, ensure_ascii=False) if self._is_pt2e or is_whole_linear else ""
+        if not self._is_pt2e:
+            # A plan for `quantize_` names a whole nn.Linear, and nothing else.
+            is_linear = bool(op.modules) and op.modules[-1].type.endswith("Linear")
+            if not is_linear or fields["op"] != "linear" or "call" in fields:
+                return ""
+            fields = {"module": fields["module"], "op": "linear"}
+        return json.dumps(fields, ensure_ascii=False)
 
     def of_tensor(self, tensor: Tensor) -> str:
         """The entry of the op that makes it, or for a weight that of the one op which reads it."""
@@ -168,7 +172,8 @@ class PlanEntries:
         asked for it.
         """
         graph = self._graph
-        if op.precision != "quantized" or not op.results:
+        # Of an op with several results, a quantizer marks the nodes that pick each one out.
+        if op.precision != "quantized" or op.results != (op.id,):
             return False
         if weight_of(op, graph):
             return True
@@ -181,7 +186,7 @@ class PlanEntries:
                 return True
         # An op without a line, where its module's others have one, has no origin to hand on. The
         # quantizer made it in order to quantize it, as Qualcomm's makes the pieces of attention.
-        is_rounded = any(id in self._quantizes for id in op.results)
+        is_rounded = op.role == "compute" and any(id in self._quantizes for id in op.results)
         return is_rounded and op.source is None and op.modules in self._traced_modules
 
 

@@ -236,6 +236,8 @@ class _EncodingComparison:
             shown = own if old.encodings and new.encodings else list(filter(None, [side]))
             if side and all(each.encoding != side.encoding for each in shown):
                 shown.append(side)
+            # The one that both sides have comes first.
+            shown.sort(key=lambda each: each.encoding == held.encoding)
             if not shown:
                 plain = "; ".join(map(encoding_text, tensor.encodings))
                 return (plain or tensor.dtype or "not quantized",) * 2

@@ -47,12 +47,14 @@ def _kind(change: Change) -> Hashable:
 
 
 def _noun(change: Change, graph: Graph) -> str:
-    if not any(change.encodings):
-        return "stored tensor" if change.aspect == "values" else change.kind
+    if not any(change.encodings) and change.aspect != "values":
+        return change.kind
     tensor = graph.tensor[change.new_id]
     biases = (op.operand("bias") for op in graph.consumers(tensor.id))
     if any(bias and bias.tensor == tensor.id for bias in biases):
         return "bias"
+    if not tensor.encodings and not any(change.encodings) and tensor.role != "parameter":
+        return tensor.role
     return "weight" if tensor.is_weight and tensor.role != "state" else "activation"
 
 
@@ -88,12 +90,14 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
         shared = SharedScales(graph)
         keys = ((c.encodings[0], shared.first(c.new_id, c.encodings[1])) for c in changes)
         distinct = [same[0] for same in grouped(zip(keys, changes, strict=True)).values()]
-    usual, exceptions = _split(distinct, is_derived=noun == "bias")
+    # A bias's scale is derived from others, and only repeats their exceptions.
+    usual, exceptions = _split(distinct, finds_exceptions=noun != "bias" and len(distinct) > _FEW)
     where = _where(distinct, graph)
     if first.aspect == "scale":
-        stored = f", and are now stored otherwise ({first.gist})" if first.gist else ""
-        text = f"The scales of {counted(len(distinct), noun)} moved{where}{stored}."
-        text += f" They {_spread(usual, len(exceptions))}." if usual else ""
+        subject = f"The scale{'s' if _has_several_scales(distinct) else ''} of"
+        verb = _spread(usual, len(exceptions)) if usual else "changed"
+        text = f"{subject} {counted(len(distinct), noun)}{where} {verb}."
+        text += f" Their dtype changed too: {first.gist}." if first.gist else ""
         if steps := max((c.shift.zero_point_steps for c in usual if c.shift), default=0):
             text += f" Zero points moved by up to {steps:.5g}."
     else:
@@ -125,11 +129,8 @@ def _offset(change: Change) -> float:
     return abs(new - old)
 
 
-def _split(changes: Sequence[Change], is_derived: bool) -> tuple[list[Change], list[Change]]:
-    """The usual changes of known size, and the exceptions with the largest first.
-
-    A bias's scale is derived from others, and only repeats their exceptions.
-    """
+def _split(changes: Sequence[Change], finds_exceptions: bool) -> tuple[list[Change], list[Change]]:
+    """The usual changes of known size, and the exceptions with the largest first."""
     sizes = {change: size for change in changes if (size := _log_ratio(change)) is not None}
     if not (finite := [size for size in sizes.values() if math.isfinite(size)]):
         return [], list(sizes)
@@ -137,10 +138,15 @@ def _split(changes: Sequence[Change], is_derived: bool) -> tuple[list[Change], l
     middle = statistics.median_low(sorted(finite, key=abs)[: len(finite) // 2 + 1])
     gaps = {change: max(abs(size - middle), _offset(change)) for change, size in sizes.items()}
     limit = max(_LEAST_OUTLIER, 5 * statistics.median_low(gaps.values()))
-    limit = math.inf if is_derived else limit
+    limit = limit if finds_exceptions else math.inf
     usual = [change for change, gap in gaps.items() if gap <= limit and math.isfinite(gap)]
     exceptions = sorted(gaps.keys() - set(usual), key=lambda c: (-gaps[c], c.new_id))
     return usual, exceptions
+
+
+def _has_several_scales(changes: Sequence[Change]) -> bool:
+    encoding = changes[0].encodings[1]
+    return len(changes) > 1 or encoding is None or encoding.scheme != "per-tensor"
 
 
 def _spread(usual: Sequence[Change], exceptions: int) -> str:
@@ -148,13 +154,19 @@ def _spread(usual: Sequence[Change], exceptions: int) -> str:
     sizes = [_log_ratio(change) or 0 for change in usual]
     furthest = math.expm1(max(map(abs, sizes)))
     if furthest == 0 or (furthest < 1e-4 and usual[0].aspect != "scale"):
-        text = "are as large as before"
+        text = "stayed as they were" if _has_several_scales(usual) else "stayed as it was"
     elif furthest < 0.25:
         text = f"changed by at most {_percent(furthest)}"
     else:
-        ends = list(dict.fromkeys(f"{math.exp(size):.3g}" for size in (min(sizes), max(sizes))))
-        text = f"are now {' to '.join(ends)} times as large"
-    return f"{text}, except for {exceptions:,} that changed more" if exceptions else text
+        low, high = (f"{math.exp(size):.3g}" for size in (min(sizes), max(sizes)))
+        text = (
+            f"changed by {f'a factor of {low}' if low == high else f'factors of {low} to {high}'}"
+        )
+        if any(change.shift and change.shift.new.scheme != "per-tensor" for change in usual):
+            text += " in the channels that moved most"
+    if exceptions:
+        text += f", apart from {exceptions:,} that {'stands' if exceptions == 1 else 'stand'} out"
+    return text
 
 
 def _percent(share: float) -> str:

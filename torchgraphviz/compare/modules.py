@@ -27,7 +27,7 @@ def modules_text(modules: Iterable[str], graph: Graph) -> str:
         if depth == 1 or (len(names) <= _MOST_NAMED and len("".join(names)) <= _MOST_CHARACTERS):
             break
         depth -= 1
-    texts = [f"`{name}`" if name else "the model's own code" for name in names[:_MOST_NAMED]]
+    texts = [f"`{name}`" if name else "the top-level `forward`" for name in names[:_MOST_NAMED]]
     if rest := names[_MOST_NAMED:]:
         texts.append(counted(len(rest), "more module"))
     return joined(texts)

@@ -25,6 +25,7 @@ SLIGHT_ROUNDING_DB = 30.0
 _NOTABLE_LOSS_DB = 1.0
 _CLEAR_LOSS_DB = 3.0
 """Twice the noise, which is more than retraining alone brings about."""
+_RETRAINED = "The two float models differ, as after retraining"
 _ADD_LABELS = f"To rank them, add the array `{LABELS}` to the inputs."
 
 
@@ -54,13 +55,15 @@ def verdict_of(difference: Difference, results: RunResults, chosen: str | None) 
     obstacle = _obstacle(difference, results, metrics)
     remarks = [results.unused_labels]
     if not obstacle and _has_two_functions(difference, results) and chosen in (None, ACCURACY):
-        remarks.append(
-            "The two float models differ, as after retraining, so closeness to them says what "
-            "quantizing loses and not which model is better."
-        )
         metrics = [m if not has_accuracy and _is_clear_loss(m) else _unranked(m) for m in metrics]
-        if not any(metric.is_ranked for metric in metrics):
-            obstacle = f"{remarks.pop()} {_ADD_LABELS}"
+        if has_accuracy:
+            remarks.append(f"{_RETRAINED}, so only accuracy ranks them.")
+        elif any(metric.is_ranked for metric in metrics):
+            remarks.append(f"{_RETRAINED}, and quantizing loses far more of the new one.")
+        else:
+            obstacle = (
+                f"{_RETRAINED}, so these figures say only what quantizing loses. {_ADD_LABELS}"
+            )
     if obstacle:
         metrics = [_unranked(metric) for metric in metrics]
     chosen = chosen or (ACCURACY if has_accuracy else None)

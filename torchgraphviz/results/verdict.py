@@ -121,7 +121,8 @@ class Verdict:
     def figures(self) -> list[str]:
         """For each metric, the output that moved most: `SQNR 16.1 dB → 10.0 dB`."""
         moved_most: dict[str, MetricChange] = {}
-        for each in self.metrics:
+        # Beside a figure that ranks the two, those that do not would only mislead.
+        for each in [metric for metric in self.metrics if metric.is_ranked] or self.metrics:
             best = moved_most.setdefault(each.known.name, each)
             moved_most[each.known.name] = each if abs(each.gain) > abs(best.gain) else best
         return [f"{self.label(each)} {' → '.join(each.texts)}" for each in moved_most.values()]

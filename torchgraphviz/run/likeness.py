@@ -1,20 +1,19 @@
 """Whether a program is its reference, quantized, and so can be ranked by its closeness to it."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.compare.verdict import SLIGHT_ROUNDING_DB, computes_in_half, distance_text
-from torchgraphviz.ir import Graph
+from torchgraphviz.ir import Graph, Values
+from torchgraphviz.ir.weights import is_quantized_from
+from torchgraphviz.readers.fx_types import array_of
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE
-from torchgraphviz.results.measurement import TensorError
 from torchgraphviz.results.verdict import FLOAT_ROUNDING_DB
 from torchgraphviz.run.file_model import Runnable
 from torchgraphviz.run.measuring import Side
 
-_HALF_A_STEP = 0.5001
-_EXACT_DB = 60.0
-"""A bias of many steps is off by more than half of one, through float32's own rounding."""
-_FLOAT8_DB = 20.0
 _MARGIN_DB, _LEAST_DB = 15.0, 40.0
 """A difference this far below a program's own noise moves its SQNR by less than counts."""
 _ANY_ROUNDING_DB = 3.0
@@ -37,24 +36,13 @@ def doubt_about(
     if side.likeness_db is None:
         return _doubt_about_a_file(model.graph, reference.graph, is_own=references_db is not None)
     # With quantization off these were replaced by the reference's, so the run says nothing of them.
-    for error in side.measurement.tensors:
-        if error.id in side.borrowed_weights and not _is_rounding(error):
-            return f"its {error.name} holds other values"
+    for weight, floats in side.borrowed_weights:
+        original = replace(weight, values=Values(partial(array_of, floats)))
+        if is_quantized_from(weight, original) is False:
+            return f"its {weight.name} holds other values"
     if side.likeness_db < _needed_db(model.graph, side):
         return distance_text(side.likeness_db)
     return ""
-
-
-def _is_rounding(error: TensorError) -> bool:
-    """Whether a weight is no further from the reference's than rounding and clipping put it."""
-    sqnr = error.local_sqnr_db
-    if sqnr is None or sqnr >= _EXACT_DB:
-        return True
-    if error.rmse_over_scale is None:
-        return sqnr >= _FLOAT8_DB
-    clipping = math.inf if error.clipping_sqnr_db is None else error.clipping_sqnr_db
-    share_of_rounding = max(1 - 10 ** (min(sqnr - clipping, 0) / 10), 0)
-    return error.rmse_over_scale * math.sqrt(share_of_rounding) <= _HALF_A_STEP
 
 
 def _needed_db(graph: Graph, side: Side) -> float:

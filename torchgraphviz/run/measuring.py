@@ -40,8 +40,8 @@ class Side(NamedTuple):
     accuracy: Accuracy
     likeness_db: float | None
     """How close it is to its reference with quantization off, in the worst batch, if known."""
-    borrowed_weights: frozenset[str]
-    """The ids of the weights whose float values that run took from the reference."""
+    borrowed_weights: Sequence[tuple[Tensor, torch.Tensor]]
+    """The weights whose float values that run took from the reference, each with those."""
 
 
 class Measured(NamedTuple):
@@ -117,7 +117,7 @@ def measure_models(
             bar.update()
     is_random = isinstance(batches, RandomBatches)
     sides = [
-        Side(meter.result(is_random), accuracy, min(likeness, default=None), meter.borrowed())
+        Side(meter.result(is_random), accuracy, min(likeness, default=None), meter.borrowed)
         for meter, accuracy, likeness in zip(meters, accuracies, likenesses, strict=True)
     ]
     return Measured(sides, min(samenesses, default=None), inputs)
@@ -147,6 +147,7 @@ class _FileMeter:
         self._model, self._has_reference, self._batches = model, has_reference, 0
         self._state, self._outputs = model.fresh_state(), OutputComparison(model, metric)
         self.counterparts: dict[str, str] = {}
+        self.borrowed: list[tuple[Tensor, torch.Tensor]] = []
 
     def add(self, inputs: Inputs, truth: _ReferenceRun | None) -> _Outputs:
         outputs = self._model.run(inputs, state=self._state)
@@ -154,9 +155,6 @@ class _FileMeter:
             self._outputs.add(outputs, truth.outputs)
         self._batches += 1
         return outputs, outputs if is_unquantized(self._model.graph) else None
-
-    def borrowed(self) -> frozenset[str]:
-        return frozenset()
 
     def result(self, is_random: bool) -> Measurement:
         return Measurement(
@@ -186,6 +184,7 @@ class _Meter:
     ) -> None:
         self._model, self._has_reference, graph = model, reference is not None, model.graph
         partners, self._floats = match_reference(model, reference)
+        self.borrowed = self._floats.borrowed
         editable = EditableModel(model, self._floats)
         self._tensors = [
             t for t in graph.tensors if t.encodings and graph.method_of(t) == model.method
@@ -227,9 +226,6 @@ class _Meter:
         self._truths = {}
         self._batches += 1
         return outputs, unquantized
-
-    def borrowed(self) -> frozenset[str]:
-        return frozenset(self._floats.borrowed)
 
     def result(self, is_random: bool) -> Measurement:
         rows = [

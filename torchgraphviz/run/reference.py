@@ -13,6 +13,7 @@ from torchgraphviz.compare.equal_values import match_values
 from torchgraphviz.compare.pairing import Correspondence
 from torchgraphviz.errors import OptionError, TorchGraphvizWarning
 from torchgraphviz.ir import Graph, Op, Tensor, is_real
+from torchgraphviz.ir.dtypes import is_short_integer
 from torchgraphviz.ir.families import REARRANGING, SELECTIONS
 from torchgraphviz.ir.weights import FloatOriginals, folded_norm
 from torchgraphviz.loading import collector_paused
@@ -48,16 +49,16 @@ class FloatWeights:
         others = reference.graph.tensors if reference else ()
         self._named = {t.name: t for t in others if t.is_stored}
         self._found: dict[str, torch.Tensor | None] = {}
-        self.borrowed: set[str] = set()
-        """The ids of the weights for which `of` has given the reference's values."""
+        self.borrowed: list[tuple[Tensor, torch.Tensor]] = []
+        """The weights for which `of` has given the reference's values, each with those."""
 
     def of(self, weight: Tensor) -> torch.Tensor | None:
         """The program's own comes first, since that is what the quantizer saw."""
         if weight.id not in self._found:
             own = _floats(self._own.of(weight), self._model)
             self._found[weight.id] = self.in_reference(weight) if own is None else own
-            if own is None and self._found[weight.id] is not None:
-                self.borrowed.add(weight.id)
+            if own is None and (values := self._found[weight.id]) is not None:
+                self.borrowed.append((weight, values))
         return self._found[weight.id]
 
     def in_reference(self, weight: Tensor) -> torch.Tensor | None:
@@ -217,6 +218,11 @@ def _exported(module: torch.nn.Module, model: Runnable) -> ExportedProgram:
             stacklevel=2,
         )
     inputs = example_inputs(model)
+    for name, tensor in model.signature.inputs.items():
+        # A file may take stored integers where the model that it came from takes floats.
+        has_scale = any(encoding.is_static for encoding in tensor.encodings)
+        if model.program is None and has_scale and is_short_integer(tensor.dtype):
+            inputs[name] = inputs[name].float()
     axes = (dict(dynamic_axes(model, t, use_names=False)) for t in model.signature.inputs.values())
     args, kwargs = model.signature.as_arguments(inputs.values())
     try:
