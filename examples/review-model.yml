@@ -44,12 +44,13 @@ jobs:
         run: pip install "${URL:?Set the variable TORCHGRAPHVIZ_URL}" -r requirements.txt
 
       # The base is checked out in this same folder and installed again. From any other, a package
-      # that pip has installed would still be the pull request's.
+      # that pip has installed would still be the pull request's. Untracked files stay, so a script
+      # that caches its weights here must know when they are stale.
       - name: Export
         run: |
           export PYTHONDONTWRITEBYTECODE=1
           switch_to() {
-            git checkout --quiet --force "$1"
+            git checkout --quiet --force "$1" || return
             if [ -f requirements.txt ]; then pip install --quiet -r requirements.txt; fi
           }
           mkdir -p "$RUNNER_TEMP/base"
@@ -73,24 +74,31 @@ jobs:
 
       - name: Compare
         run: |
-          old="$RUNNER_TEMP/base/model.pt2" new="$RUNNER_TEMP/model.pt2" status=0 options=()
+          old="$RUNNER_TEMP/base/model.pt2" new="$RUNNER_TEMP/model.pt2" status=2 remark=
+          # The status is the verdict, which is posted first. Only an error leaves no report.
+          compare() {
+            torchgraphviz diff "$old" "$new" "$@" --fail-on worse -o review/diff -f md,xlsx \
+              && status=0 || status=$?
+            test -f review/diff.md
+          }
           if [ -f "$old" ]; then
-            options=(--inputs "$INPUTS" --reference "$RUNNER_TEMP/base/float.pt2")
-            options+=(--reference "$RUNNER_TEMP/float.pt2")
+            if ! compare --inputs "$INPUTS" \
+              --reference "$RUNNER_TEMP/base/float.pt2" --reference "$RUNNER_TEMP/float.pt2"; then
+              remark="There is no verdict: the two could not be run on $INPUTS. The job's log says why."
+              compare
+            fi
           else
             old=$BASELINE
+            if [ -f "$INPUTS" ]; then remark="The base branch has no model that it can export."; fi
+            if [ -f "$old" ]; then compare; fi
           fi
           if [ -f "$old" ]; then
-            # The status is the verdict, which is posted first. After an error there is no report.
-            torchgraphviz diff "$old" "$new" "${options[@]}" --fail-on worse \
-              -o review/diff -f md,xlsx || status=$?
-            test -f review/diff.md
             torchgraphviz diff "$old" "$new" -o review/diff.svg > /dev/null || [ $? -eq 1 ]
+            if [ -n "$remark" ]; then printf '\n%s\n' "$remark" >> review/diff.md; fi
             cat review/diff.md review/model.md >> "$GITHUB_STEP_SUMMARY"
           else
-            why="commit review/baseline.json as $BASELINE, or add $INPUTS."
-            if [ -f "$INPUTS" ]; then why="the base branch has no model that it can export."; fi
-            { echo "Nothing to compare with: $why"; echo; cat review/model.md; } > review/diff.md
+            remark=${remark:-"Commit review/baseline.json as $BASELINE, or add $INPUTS."}
+            { printf 'Nothing to compare with. %s\n\n' "$remark"; cat review/model.md; } > review/diff.md
             cat review/diff.md >> "$GITHUB_STEP_SUMMARY"
           fi
           echo "$status" > "$RUNNER_TEMP/status"

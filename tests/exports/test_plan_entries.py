@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections import OrderedDict
 
 import architectures
 import entries
@@ -13,6 +14,7 @@ from torch import nn
 from torch.export import export
 from torch.nn import functional as F
 from torchao import quantization as ao
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
 
 import torchgraphviz as tgv
 
@@ -128,6 +130,26 @@ def test_an_entry_of_quantize_changes_its_layer():
 
     plan = tgv.Plan([json.loads(layers(config)[1]["plan_entry"]) | {"action": "int8"}])
     assert [row["bits"] for row in layers(plan.apply(config), filter_fn=None)] == ["W4A8", "W8A8"]
+
+
+def test_an_entry_leaves_a_convolution_with_its_batch_norm_in_float_during_training():
+    x = (torch.randn(2, 3, 8, 8),)
+
+    def layers(changes):
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3))
+        quantizer = tgv.Plan(changes).apply(xnnpack_quantizer(is_per_channel=True, is_qat=True))
+        prepared = prepare_qat_pt2e(export(model, x).module(), quantizer)
+        prepared(*x)
+        return book_of(convert_pt2e(prepared))["Layers"]
+
+    entry = json.loads(layers([])[0]["plan_entry"])
+    assert [row["bits"] for row in layers([entry | {"action": "float"}])] == ["float", "W8A8"]
+
+
+def test_a_name_that_a_plan_would_read_as_a_pattern_has_no_entry():
+    model = nn.Sequential(OrderedDict({name: nn.Linear(16, 16) for name in ("a*", "ab")}))
+    rows = book_of(entries.converted(model, X, xnnpack_quantizer(model)))["Layers"]
+    assert [bool(row["plan_entry"]) for row in rows] == [False, True]
 
 
 def test_blame_gives_the_entries_and_the_name_that_the_quantizer_saw():

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from executorch.exir import to_edge
 from models import lower_to_xnnpack
-from tiny import Net, quantized
+from tiny import Net, qnn_quantizer, quantized
 from torch import nn
 from torch.export import export
 from torchao import quantization as ao
@@ -77,7 +78,7 @@ def test_one_reference_ranks_only_what_was_quantized_from_it(form, steps):
     for reference, stranger in ((steps, "old"), (60, "new")):
         difference = tgv.diff(form(60), form(steps), inputs=(X,), reference=trained(reference))
         assert difference.headline.startswith("Not judged: ")
-        assert f"The {stranger} program is not known to be its reference" in str(difference)
+        assert f"The {stranger} program does not seem to come from its reference" in str(difference)
         assert figures(difference, "sqnr")[stranger == "new"] is None
     coarser = tgv.diff(form(steps), form(steps, 7), inputs=(X,), reference=trained(steps))
     assert coarser.verdict.outcome == "worse"
@@ -117,6 +118,67 @@ def test_accuracy_decides_whatever_the_references(count):
         )
 
 
+def test_training_alone_may_lower_the_sqnr_of_a_better_model():
+    better = copy.deepcopy(trained(60))
+    better[0].weight[0] *= 30  # One unit has grown large, and the next layer makes up for it.
+    better[0].bias[0] *= 30
+    better[2].weight[:, 0] /= 30
+    old, new = static(0), quantized(better, (X,), is_per_channel=True)
+    assert sqnr(new, better) < sqnr(old, trained(0)) - 3 and accuracy(new) > accuracy(old) + 0.3
+    options = {"inputs": (X,), "reference": (trained(0), better)}
+    assert tgv.diff(old, new, **options).verdict.outcome == "unknown"
+    asked = tgv.diff(old, new, metric="sqnr", **options)
+    assert asked.verdict.outcome == "worse" and "The two float models differ" in str(asked)
+
+
+def test_a_file_is_read_for_whether_it_is_the_reference():
+    def lowered(activation, config, path):
+        model = nn.Sequential(trained(60)[0], activation, trained(60)[2])
+        ao.quantize_(model := copy.deepcopy(model), config, lambda _, name: name == "2")
+        lower_to_xnnpack(export(model, (X,))).to_executorch().save(path)
+        return path
+
+    # XNNPACK rounds the scales of groups to bfloat16.
+    config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))
+    for activation, outcome in ((nn.ReLU(), "worse"), (nn.LeakyReLU(), "unknown")):
+        new = lowered(activation, config, "new.pte")
+        difference = tgv.diff(as_file(60), new, inputs=(X,), reference=trained(60))
+        assert difference.verdict.outcome == outcome
+
+
+def test_a_scalar_is_not_taken_for_the_rounding_of_a_larger_one():
+    gain = nn.Parameter(torch.tensor(3.0))
+    model = Net(lambda m, x: m.fc(x * m.gain) * 0.25 + 1.0, fc=trained(60), gain=gain)
+    program = quantized(model, (X,), qnn_quantizer())
+    assert tgv.diff(program, program, inputs=(X,), reference=model).verdict.outcome == "same"
+    scalars = [t for t in tgv.read(program).tensors if t.encodings and t.shape == ()]
+    assert len(scalars) == 3 and [tensor.name for tensor in scalars].count("gain") == 1
+
+
+def test_one_model_named_twice_is_taken_on_trust_and_the_verdict_says_so():
+    difference = tgv.diff(static(60), static(50), inputs=(X,), reference=[trained(60)] * 2)
+    assert difference.verdict.outcome == "worse"
+    assert "The new program is more than its reference, quantized" in str(difference)
+
+
+def test_labels_that_tell_little_do_not_decide():
+    wrong = (static(60).module()(X).argmax(1) != static(5).module()(X).argmax(1)).nonzero()
+    one = torch.full_like(Y, -100).index_copy(0, wrong[0], Y[wrong[0]])
+    difference = tgv.diff(static(60), static(5), inputs={"input": X, "labels": one})
+    assert figures(difference, "accuracy") == [1, 0] and difference.verdict.outcome == "unknown"
+    assert "may be chance" in str(difference)
+
+
+def test_one_methods_labels_do_not_speak_for_another():
+    def methods(limit):
+        return to_edge({"a": copy.deepcopy(static(60)), "b": copy.deepcopy(static(60, limit))})
+
+    floats = to_edge({name: export(trained(60), (X,)) for name in "ab"})
+    inputs = {"a": [LABELLED], "b": [(X,)]}
+    difference = tgv.diff(methods(127), methods(7), inputs=inputs, reference=floats)
+    assert difference.verdict.outcome == "worse"
+
+
 def test_another_metric_can_be_asked_to_decide():
     options = {"inputs": LABELLED, "reference": trained(60)}
     old, new = weights_only(60), static(60)
@@ -135,8 +197,9 @@ def test_another_metric_can_be_asked_to_decide():
         (lambda x: x.argmax(-1), (4, 3)),
         (lambda x: x.movedim(-1, 1), (4, 3)),
         (lambda x: (x.sum(), x.flatten(0, 1)), (12, 1)),
+        (lambda x: (torch.cat([-x, -x], -1), x), (4, 3)),
     ],
-    ids=["tokens", "probabilities", "classes", "pixels", "second output"],
+    ids=["tokens", "probabilities", "classes", "pixels", "second output", "after features"],
 )
 def test_labels_fit_each_form_of_prediction(run, shape):
     x = f.data(4, 3, 5)
@@ -150,9 +213,10 @@ def test_labels_fit_each_form_of_prediction(run, shape):
 @pytest.mark.parametrize(
     ("labels", "reason"),
     [
-        (Y[:7], r"its shape \[7\] is not that of an output \(\[200, 10\]\)"),
+        (Y[:7], r"it has the shape \[7\], and the outputs have \[200, 10\]"),
         (Y + 1, "it holds 10, and the classes run from 0 to 9"),
         (Y / 4, "it holds fractions"),
+        (Y * 0 - 100, "a batch has none but -100"),
         (["cat"] * 200, "it holds no numbers"),
     ],
 )
@@ -169,7 +233,7 @@ def test_a_language_models_unshifted_labels_are_not_taken_at_their_word():
     ids = torch.arange(8).view(2, 4)
     program = export(nn.Embedding(8, 8), (ids,))
     difference = tgv.diff(program, program, inputs={"input": ids, "labels": ids})
-    assert "it repeats the input input" in str(difference)
+    assert "it repeats the input `input`" in str(difference)
 
 
 def diff(*arguments):

@@ -80,7 +80,7 @@ def try_every_entry(model, inputs, make_quantizer, action):
             plan = tgv.Plan([json.loads(entry) | {"action": action}])
             assert names.nodes(plan.changes[0], 0) == [nodes[tag]], entry
             plan.apply(Idle()).annotate(annotated)
-            assert specs(nodes[tag].meta[ANNOTATION]) != specs(before[nodes[tag]]), entry
+            assert specs(nodes[tag].meta.get(ANNOTATION)) != specs(before[nodes[tag]]), entry
             for node, annotation in before.items():
                 node.meta[ANNOTATION] = annotation
 
@@ -89,4 +89,4 @@ def try_every_entry(model, inputs, make_quantizer, action):
 
 
 def specs(annotation):
-    return [*annotation.input_qspec_map.values(), annotation.output_qspec]
+    return annotation and [*annotation.input_qspec_map.values(), annotation.output_qspec]

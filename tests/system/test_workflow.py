@@ -145,7 +145,7 @@ def test_five_pull_requests(monkeypatch):
     def verdict(word, old, new):
         return f"**{word}: accuracy {accuracies[old]:.1%} → {accuracies[new]:.1%} · "
 
-    assert comment_on("first").startswith("Nothing to compare with: the base branch")
+    assert comment_on("first", failing="Gate").startswith("Nothing to compare with. The base")
     refactored = comment_on("refactored")
     assert verdict("About the same", "first", "refactored") in refactored
     assert "\n- " not in refactored
@@ -160,6 +160,16 @@ def test_five_pull_requests(monkeypatch):
         "POST repos/team/model/issues/1/comments",
         *["PATCH repos/team/model/issues/comments/7"] * 4,
     ]
+
+
+def test_inputs_that_do_not_fit_the_base_still_give_a_comment():
+    np.savez("inputs.npz", f.data(3, 5).numpy())
+    for quantized in (f.xnnpack(f.three_layers()), four_bits()):
+        save(quantized)
+        commit()
+    assert first_failing_step(Path(sys.executable).parent, skip=["Install"]) is None
+    comment = Path("comment.md").read_text(encoding="utf-8")
+    assert "There is no verdict" in comment and "3 layers went from W8A8 to W4A8" in comment
 
 
 @pytest.mark.parametrize(("baseline", "failing"), [(None, "Check"), ("{", "Compare")])

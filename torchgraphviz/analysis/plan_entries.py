@@ -115,13 +115,15 @@ class PlanEntries:
         """JSON, or nothing where no plan could change just this op."""
         if op is None or op.id not in self._counted or not self._was_chosen(op):
             return ""
-        is_layer = weight_of(op, self._graph) is not None
+        if re.search("[*{}]", op.module):
+            return ""  # A plan would read its module's name as a pattern.
+        weight = weight_of(op, self._graph)
         # Beside another op, a constant one of its family may have been folded away.
-        fields = self._by_method[op.scope].address(op, always_counts=not is_layer)
+        fields = self._by_method[op.scope].address(op, always_counts=weight is None)
         if not self._is_pt2e:
             # A plan for `quantize_` names a whole nn.Linear, and nothing else.
             is_linear = bool(op.modules) and op.modules[-1].type.endswith("Linear")
-            if not is_linear or fields["op"] != "linear" or "call" in fields:
+            if not (is_linear and weight) or len(self._graph.consumers(weight.tensor)) > 1:
                 return ""
             fields = {"module": fields["module"], "op": "linear"}
         return json.dumps(fields, ensure_ascii=False)

@@ -12,7 +12,7 @@ from torchgraphviz.ir import Graph
 from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted, joined
 
-_LEGEND = "W and A give the bits of the weights and of the activations."
+_LEGEND = "W gives the bits of a weight and A those of an activation."
 _MOST_WIDTH_CHANGES = 3
 
 

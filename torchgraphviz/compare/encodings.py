@@ -21,7 +21,7 @@ from torchgraphviz.ir import Encoding, Operand, Tensor
 from torchgraphviz.ir.encoding import have_same_scales
 from torchgraphviz.ir.families import KEEPS_VALUES
 from torchgraphviz.ir.flow import fused_next
-from torchgraphviz.ir.text import encoding_text
+from torchgraphviz.ir.text import encoding_text, joined
 from torchgraphviz.ir.weights import as_rows
 from torchgraphviz.results.scale_shift import ScaleShift
 
@@ -242,8 +242,10 @@ class _EncodingComparison:
                 plain = "; ".join(map(encoding_text, tensor.encodings))
                 return (plain or tensor.dtype or "not quantized",) * 2
             full = "; ".join(encoding_text(each.encoding) for each in shown)
-            brief = " and ".join(each.text for each in shown)
-            return full, f"both {brief}" if len(shown) == 2 else brief
+            forms = list(dict.fromkeys(each.text for each in shown))
+            if len(forms) < len(shown):
+                return full, f"{joined(forms)} with {len(shown)} different scales"
+            return full, f"both {joined(forms)}" if len(forms) == 2 else joined(forms)
 
         (first, old_form), (second, new_form) = texts(old, before), texts(new, after)
         gist = f"{old_form} → {new_form}"

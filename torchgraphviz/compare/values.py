@@ -15,7 +15,7 @@ from torchgraphviz.compare.views import CannotFollow, Trail
 from torchgraphviz.compare.wiring import aligned_for
 from torchgraphviz.dialects import backend_named, backend_running
 from torchgraphviz.ir import Array, Encoding, Op, Operand, Tensor, is_real, widened
-from torchgraphviz.ir.dtypes import normal_range
+from torchgraphviz.ir.dtypes import normal_range, storage_bits
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import is_written_before_it_is_read
 from torchgraphviz.ir.text import counted, range_text
@@ -27,6 +27,7 @@ _NOT_FOUND = "The values of {} are in one of the two, and were not found in the 
 _NO_SCALES = "The file does not hold the scales of {}."
 _FLOAT32_ERROR = 2.0**-21
 """Relative, for a few operations that lowering did in float32."""
+_BFLOAT16_ERROR = 2.0**-8
 _HALF_A_STEP = 0.501
 
 
@@ -204,7 +205,9 @@ class _ValueComparison:
             steps = widened(arranged).reshape(arrays[0].shape) / arrays[1].astype(float) + arrays[2]
             if new.source.dtype != "int32":  # A bias that does not fit is a fault, not a rounding.
                 steps = steps.clip(limits.qmin, limits.qmax)
-            return _Expected(steps, arrays[0], _HALF_A_STEP + abs(steps) * _FLOAT32_ERROR)
+            # A backend may round the scales to 16 bits, after the integers were chosen.
+            error = _BFLOAT16_ERROR if storage_bits(limits.scale_dtype) == 16 else _FLOAT32_ERROR
+            return _Expected(steps, arrays[0], _HALF_A_STEP + abs(steps) * error)
         return (
             _Expected.computed(arranged, arrays[0])
             if is_computed

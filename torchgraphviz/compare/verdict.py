@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.finding import place_text
+from torchgraphviz.ir.text import counted
 from torchgraphviz.results.difference import Difference
 from torchgraphviz.results.measurement import (
     ACCURACY,
@@ -24,9 +25,7 @@ SLIGHT_ROUNDING_DB = 30.0
 """Half precision, or a bias that is rounded anew, leaves one function at least this close."""
 _NOTABLE_LOSS_DB = 1.0
 _CLEAR_LOSS_DB = 3.0
-"""Twice the noise, which is more than retraining alone brings about."""
 _RETRAINED = "The two float models differ, as after retraining"
-_ADD_LABELS = f"To rank them, add the array `{LABELS}` to the inputs."
 
 
 @dataclass(frozen=True)
@@ -38,49 +37,74 @@ class RunResults:
     doubts: tuple[str, str] = ("", "")
     """For each side, why it is not known to be its reference's function, as half a sentence."""
     sameness_db: float | None = None
-    """How close the two are without quantization, where no one reference stands for both."""
+    """How close the sides' float models are. Without references, each is its side unquantized."""
     reference_count: int = 0
     """How many the caller gave."""
-    unused_labels: str = ""
-    """A sentence on why they were not used."""
+    labels_can_decide: bool = False
+    """Whether every method has an accuracy on both sides, with no gap that may be chance."""
+    has_labels: bool = False
+    remarks: tuple[str, ...] = ()
+    """Sentences on labels that were not used, and on what was taken on trust."""
 
 
-def verdict_of(difference: Difference, results: RunResults, chosen: str | None) -> Verdict:
-    """`chosen` is the name of the metric that the caller wants to decide."""
-    old, new = results.old, results.new
-    known = new or old
-    assert known is not None
+def verdict_of(difference: Difference, results: RunResults, asked: str | None) -> Verdict:
+    """`asked` is the name of the metric that the caller wants to decide."""
     metrics = _paired_metrics(results)
-    has_accuracy = any(m.known.name == ACCURACY and m.old and m.new for m in metrics)
-    obstacle = _obstacle(difference, results, metrics)
-    remarks = [results.unused_labels]
-    if not obstacle and _has_two_functions(difference, results) and chosen in (None, ACCURACY):
-        metrics = [m if not has_accuracy and _is_clear_loss(m) else _unranked(m) for m in metrics]
-        if has_accuracy:
-            remarks.append(f"{_RETRAINED}, so only accuracy ranks them.")
-        elif any(metric.is_ranked for metric in metrics):
-            remarks.append(f"{_RETRAINED}, and quantizing loses far more of the new one.")
-        else:
-            obstacle = (
-                f"{_RETRAINED}, so these figures say only what quantizing loses. {_ADD_LABELS}"
-            )
-    if obstacle:
-        metrics = [_unranked(metric) for metric in metrics]
-    chosen = chosen or (ACCURACY if has_accuracy else None)
-    is_ranked = any(metric.is_ranked and metric.known.name != ACCURACY for metric in metrics)
+    accuracies = [metric for metric in metrics if metric.known.name == ACCURACY]
+    closenesses = [metric for metric in metrics if metric.known.name != ACCURACY]
+    by_labels = asked in (None, ACCURACY) and results.labels_can_decide
+    ranked: list[MetricChange] = []
+    remark, obstacle = "", _obstacle(difference, results, closenesses)
+    if not obstacle:
+        ranked, remark = _rankable(closenesses, difference, results, asked)
+    if by_labels:
+        obstacle = ""
+    elif asked == ACCURACY:
+        obstacle = "Accuracy cannot tell them apart."
+    elif not obstacle and not ranked:
+        obstacle, remark = f"{remark} {_cure(results)}".strip(), ""
+    old, new = results.old, results.new
     return Verdict(
-        metrics=tuple(metrics),
-        basis=_basis(known, results, metrics),
-        chosen=chosen,
-        obstacle="" if has_accuracy and chosen == ACCURACY else obstacle,
-        largest_loss=_largest_loss(difference, old, new) if old and new and is_ranked else "",
-        remarks=tuple(filter(None, remarks)),
+        metrics=(
+            *(replace(metric, is_ranked=results.labels_can_decide) for metric in accuracies),
+            *(replace(metric, is_ranked=metric in ranked) for metric in closenesses),
+        ),
+        basis=_basis(results, metrics),
+        chosen=ACCURACY if by_labels else asked,
+        obstacle=obstacle,
+        largest_loss=_largest_loss(difference, old, new) if old and new and ranked else "",
+        remarks=tuple(filter(None, (*results.remarks, remark))),
     )
 
 
-def computes_in_half(*graphs: Graph) -> bool:
+def one_function_db(*graphs: Graph) -> float:
+    """How close two runs of one function are, at the precision in which these compute."""
     tensors = (t for graph in graphs for t in graph.tensors if not (t.is_folded or t.is_stored))
-    return any(tensor.dtype in ("float16", "bfloat16") for tensor in tensors)
+    is_half = any(tensor.dtype in ("float16", "bfloat16") for tensor in tensors)
+    return SLIGHT_ROUNDING_DB if is_half else FLOAT_ROUNDING_DB
+
+
+def _rankable(
+    closenesses: list[MetricChange], difference: Difference, results: RunResults, asked: str | None
+) -> tuple[list[MetricChange], str]:
+    """Those that tell which side is better, and a sentence if the sides' float models differ."""
+    has_two = results.reference_count == 2 and results.sameness_db is not None
+    if not has_two or (results.sameness_db or 0) >= one_function_db(difference.old, difference.new):
+        return closenesses, ""
+    if asked not in (None, ACCURACY):
+        return closenesses, f"{_RETRAINED}, so this ranks only what quantizing loses of each."
+    if results.labels_can_decide:
+        return [], f"{_RETRAINED}, so only accuracy ranks them."
+    # Training alone moves the SQNR by many decibels, so a loss counts only with a new recipe.
+    is_recoded = any(c.aspect == "encoding" and all(c.encodings) for c in difference.changed)
+    if is_recoded and (losses := [metric for metric in closenesses if _is_clear_loss(metric)]):
+        return losses, f"{_RETRAINED}, and the new encodings lose far more of theirs."
+    return [], f"{_RETRAINED}, so these figures say only what quantizing loses of each."
+
+
+def _cure(results: RunResults) -> str:
+    """Where labels were given, a remark has said what is wrong with them."""
+    return "" if results.has_labels else f"To rank them, add the array `{LABELS}` to the inputs."
 
 
 def _paired_metrics(results: RunResults) -> list[MetricChange]:
@@ -108,34 +132,23 @@ def _worst_of_each(
     return worst
 
 
-def _unranked(metric: MetricChange) -> MetricChange:
-    """Accuracy needs no reference, and so always counts."""
-    return replace(metric, is_ranked=metric.known.name == ACCURACY)
-
-
 def _is_clear_loss(metric: MetricChange) -> bool:
     if metric.known.name != "sqnr" or metric.old is None or metric.new is None:
         return False
     return metric.new.goodness < min(metric.old.goodness, FLOAT_ROUNDING_DB) - _CLEAR_LOSS_DB
 
 
-def _has_two_functions(difference: Difference, results: RunResults) -> bool:
-    """Whether each side has a reference of its own, and the two differ."""
-    if results.reference_count < 2 or results.sameness_db is None:
-        return False
-    is_half = computes_in_half(difference.old, difference.new)
-    return results.sameness_db < (SLIGHT_ROUNDING_DB if is_half else FLOAT_ROUNDING_DB)
-
-
-def _basis(known: Measurement, results: RunResults, metrics: Sequence[MetricChange]) -> str:
+def _basis(results: RunResults, metrics: Sequence[MetricChange]) -> str:
+    known = results.new or results.old
+    assert known is not None
     baselines = []
     if labelled := [metric.known for metric in metrics if metric.known.name == ACCURACY]:
-        baselines.append(f"{sum(metric.count for metric in labelled):,} labels")
+        baselines.append(counted(sum(metric.count for metric in labelled), "label"))
     if len(labelled) < len(metrics):
         if results.reference_count == 2:
             baselines.append("each side's own float model")
         elif known.has_reference:
-            baselines.append("the reference")
+            baselines.append("the reference" if results.reference_count else "the float side")
         else:
             baselines.append("each program with quantization off")
     return known.data_text + (f", against {' and '.join(baselines)}" if baselines else "")
@@ -153,7 +166,7 @@ def _obstacle(difference: Difference, results: RunResults, metrics: Sequence[Met
         return _not_the_reference(results)
     if not new.has_reference and (obstacle := _without_reference(difference, results, old, new)):
         return obstacle
-    if not any(metric.old and metric.new for metric in metrics if metric.known.name != ACCURACY):
+    if not any(metric.old and metric.new for metric in metrics):
         return "No output could be compared. Give the float model as the reference."
     return ""
 
@@ -161,12 +174,15 @@ def _obstacle(difference: Difference, results: RunResults, metrics: Sequence[Met
 def _not_the_reference(results: RunResults) -> str:
     side, doubt = ("old", results.doubts[0]) if results.doubts[0] else ("new", results.doubts[1])
     if results.reference_count == 0:
-        return f"The two compute different functions: {doubt}. {_ADD_LABELS}"
-    cure = "Give each side's own float model as a reference, the old one first"
-    return (
-        f"The {side} program is not known to be its reference, quantized: {doubt}. {cure}, "
-        f"or add the array `{LABELS}` to the inputs."
-    )
+        return _two_functions(doubt, results)
+    cure = "Give each side's own float model as a reference, the old one first."
+    if results.reference_count == 2:
+        cure = "Check that each is the one that its side was quantized from, the old one first."
+    return f"The {side} program does not seem to come from its reference: {doubt}. {cure}"
+
+
+def _two_functions(reason: str, results: RunResults) -> str:
+    return f"The two compute different functions: {reason}. {_cure(results)}".strip()
 
 
 def _without_reference(
@@ -183,19 +199,16 @@ def _without_reference(
             "Weights changed, and without their float values these figures leave that out. "
             "Give the float model as the reference."
         )
-    is_rounded = weights or computes_in_half(difference.old, difference.new)
-    needed = SLIGHT_ROUNDING_DB if is_rounded else FLOAT_ROUNDING_DB
+    needed = SLIGHT_ROUNDING_DB if weights else one_function_db(difference.old, difference.new)
     if results.sameness_db is not None and results.sameness_db < needed:
-        apart = distance_text(results.sameness_db)
-        return f"The two compute different functions: {apart}. {_ADD_LABELS}"
+        return _two_functions(distance_text(results.sameness_db), results)
     return ""
 
 
 def distance_text(sameness_db: float) -> str:
-    apart = f"an SQNR of {decibels_text(sameness_db)} against each other"
     if not math.isfinite(sameness_db):
-        apart = "other shapes, or NaN in other places"
-    return f"with quantization off, their outputs have {apart}"
+        return "with quantization off, the outputs have other shapes, or NaN in other places"
+    return f"with quantization off, the outputs agree to only {decibels_text(sameness_db)}"
 
 
 def _lack_of_numbers(metrics: Sequence[MetricChange]) -> str:

@@ -90,7 +90,7 @@ def _signs(tensor: Tensor, zero_low: float = 0, zero_high: float = 0) -> Array:
 
 
 def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
-    """Whether samples of the original round to the weight's. None if there is no data."""
+    """Whether samples of the original round to the weight's. None if they cannot tell."""
     stored, real = (t.load() for t in (weight, original))
     encoding = weight.encodings[0]
     if stored is None or real is None or encoding.scales is None or encoding.zero_points is None:
@@ -105,11 +105,15 @@ def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
     with np.errstate(all="ignore"):
         steps = widened(real[position]).astype(float) / encoding.scales[index]
         expected = steps + encoding.zero_points[index]
+        is_all_clipped = False
         if encoding.qmin is not None and encoding.qmax is not None:
+            is_all_clipped = ((expected < encoding.qmin - 1) | (expected > encoding.qmax + 1)).all()
             expected = expected.clip(encoding.qmin, encoding.qmax)
         # float8 rounds by up to a sixteenth of the value, and float32 division a little too.
         slack = 1e-2 if stored.dtype.kind in "iu" else 0.13
-        return bool(np.allclose(widened(stored[position]), expected, rtol=slack, atol=0.51))
+        agrees = bool(np.allclose(widened(stored[position]), expected, rtol=slack, atol=0.51))
+    # Clipped, any large number would pass for any other.
+    return None if agrees and is_all_clipped else agrees
 
 
 def packed_bytes(weight: Tensor) -> int | None:

@@ -161,6 +161,11 @@ class Annotations:
                 inputs = annotation.input_qspec_map | {key[0]: spec}
                 inputs = {source: each for source, each in inputs.items() if each is not None}
                 node.meta[Q_ANNOTATION_KEY] = replace(annotation, input_qspec_map=inputs)
+        # Training's fusion of a convolution with its batch norm fails on an empty annotation.
+        for node in {key if isinstance(key, Node) else key[1] for key in specs}:
+            annotation = node.meta[Q_ANNOTATION_KEY]
+            if not annotation.input_qspec_map and annotation.output_qspec is None:
+                del node.meta[Q_ANNOTATION_KEY]
 
 
 def _is_weight(source: Node, reader: Node) -> bool:

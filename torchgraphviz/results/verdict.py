@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from torchgraphviz.ir.text import joined
 from torchgraphviz.results.measurement import ACCURACY, OutputMetric
 from torchgraphviz.results.timing import Latency
 
 Outcome = Literal["better", "worse", "same", "mixed", "unknown"]
 _WORDS = {"better": "Better", "worse": "Worse", "same": "About the same", "unknown": "Not judged"}
+LEAST_ACCURACY_CHANGE = 0.01
 FLOAT_ROUNDING_DB = 90.0
 """Above this, an SQNR tells only in which order floats were added."""
 
@@ -44,8 +46,7 @@ class MetricChange:
             return 0.0 if old == new else new - old
         size = max(abs(old), abs(new))
         least = {"sqnr": 0.2, "kl": max(0.05 * size, 1e-9), "top1": 0.02, "agreement": 0.02}
-        # One label more or less is chance, however few there are.
-        least[ACCURACY] = max(0.01, 1.5 / self.new.count)
+        least[ACCURACY] = LEAST_ACCURACY_CHANGE
         return (new - old) / least.get(name, 0.001 * size)
 
     @property
@@ -105,9 +106,8 @@ class Verdict:
         parts = []
         for outcome in order:
             labels = [self.label(each) for each in self.metrics if each.outcome == outcome]
-            parts.append(
-                f"{outcome} by {' and '.join(labels if len(labels) < 3 else [*labels[:2], 'more'])}"
-            )
+            named = labels if len(labels) <= 3 else [*labels[:2], "others"]
+            parts.append(f"{outcome} by {joined(named)}")
         text = ", ".join(parts)
         return text[0].upper() + text[1:]
 

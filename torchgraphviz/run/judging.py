@@ -20,11 +20,13 @@ from torchgraphviz.results.measurement import (
     metric_name,
 )
 from torchgraphviz.results.timing import Latency
+from torchgraphviz.results.verdict import FLOAT_ROUNDING_DB
 from torchgraphviz.run import BatchSource, batches_by_method, batches_of, is_pte
+from torchgraphviz.run.accuracy import accuracy_of
 from torchgraphviz.run.file_model import FileModel, Runnable, latency_of
 from torchgraphviz.run.isolation import plain_torch
-from torchgraphviz.run.likeness import doubt_about
-from torchgraphviz.run.measuring import is_unquantized, measure_models
+from torchgraphviz.run.likeness import doubt_about, is_near_its_reference
+from torchgraphviz.run.measuring import Measured, is_unquantized, measure_models
 from torchgraphviz.run.model import LiveProgram, Model, open_program
 from torchgraphviz.run.reference import open_reference, paired_inputs
 
@@ -61,13 +63,13 @@ def judged_difference(
     results = _across_methods([results for results, _ in runs])
     if metric == ACCURACY and not _has_accuracy(results):
         raise OptionError(
-            results.unused_labels
+            " ".join(results.remarks)
             or f"The metric {ACCURACY} needs labels. Add the array `{LABELS}` to the inputs."
         )
     difference = difference_between(before, after, tolerance, (results.old, results.new))
-    chosen = ACCURACY if metric == ACCURACY else None if metric is None else metric_name(metric)
+    asked = metric_name(metric) if callable(metric) else metric
     verdict = replace(
-        verdict_of(difference, results, chosen),
+        verdict_of(difference, results, asked),
         methods=tuple(map(str, by_method)) if len(by_method) > 1 else (),
         latencies=tuple(latency for _, latency in runs if latency),
     )
@@ -109,41 +111,69 @@ def _run_method(
         progress=None,
         is_for_diff=True,
     )
-    measurements: dict[int, Measurement] = {}
-    doubts, references_db = ["", ""], measured.sameness_db if len(given) == 2 else None
-    for (number, model), reference, side in zip(
-        by_side.items(), references, measured.sides, strict=True
-    ):
-        own = side.measurement
-        metrics = (*side.accuracy.metrics(), *own.metrics)
-        measurements[number] = replace(own, method=name or own.method, metrics=metrics)
-        if reference:
-            doubts[number] = doubt_about(model, reference, side, references_db)
-    results = RunResults(
-        old=measurements.get(0),
-        new=measurements.get(1),
-        doubts=(doubts[0], doubts[1]),
-        sameness_db=measured.sameness_db,
-        reference_count=len(given),
-        unused_labels=_first(side.accuracy.problem for side in measured.sides),
-    )
+    results = _results(name, list(by_side), models, references, measured, len(given))
     if len(files := [each for each in models if isinstance(each, FileModel)]) < 2:
         return results, None
     renamed = paired_inputs(files[0], files[1], "another model")(measured.last_batch)
     return results, latency_of(files[0], files[1], (measured.last_batch, renamed))
 
 
+def _results(
+    name: str | None,
+    numbers: Sequence[int],
+    models: Sequence[Runnable],
+    references: Sequence[Runnable | None],
+    measured: Measured,
+    reference_count: int,
+) -> RunResults:
+    """`numbers` has 0 for the old model and 1 for the new, in the order of the other lists."""
+    accuracies, may_be_chance = accuracy_of([side.accuracy for side in measured.sides])
+    remarks = [side.accuracy.problem for side in measured.sides]
+    has_labels = bool(accuracies) or any(remarks)
+    if may_be_chance:
+        remarks.append("With so few labels, that change in accuracy may be chance. Give more.")
+    # GPTQ and training for quantization move weights on purpose. Naming one float model for each
+    # side says that both are meant to match it, which is believed of a side that comes near it.
+    is_named_twice = reference_count == 2 and (measured.sameness_db or 0) >= FLOAT_ROUNDING_DB
+    measurements: dict[int, Measurement] = {}
+    doubts = ["", ""]
+    for index, (number, side) in enumerate(zip(numbers, measured.sides, strict=True)):
+        own, reference = side.measurement, references[index]
+        metrics = (*accuracies[index : index + 1], *own.metrics)
+        measurements[number] = replace(own, method=name or own.method, metrics=metrics)
+        doubt = reference and doubt_about(models[index], reference, side, reference_count == 2)
+        if doubt and is_named_twice and is_near_its_reference(side):
+            remarks.append(
+                f"The {('old', 'new')[number]} program is more than its reference, quantized: "
+                f"{doubt}. It is held against it because both sides name that one model."
+            )
+        elif doubt:
+            doubts[number] = doubt
+    return RunResults(
+        old=measurements.get(0),
+        new=measurements.get(1),
+        doubts=(doubts[0], doubts[1]),
+        sameness_db=measured.sameness_db,
+        reference_count=reference_count,
+        labels_can_decide=len(accuracies) == 2 and not may_be_chance,
+        has_labels=has_labels,
+        remarks=tuple(filter(None, remarks)),
+    )
+
+
 def _across_methods(runs: Sequence[RunResults]) -> RunResults:
     """One method that is another function makes the whole program one."""
     olds, news = [run.old for run in runs if run.old], [run.new for run in runs if run.new]
     known = (run.sameness_db for run in runs if run.sameness_db is not None)
-    return replace(
-        runs[0],
+    return RunResults(
         old=across_methods(olds) if olds else None,
         new=across_methods(news) if news else None,
         doubts=(_first(run.doubts[0] for run in runs), _first(run.doubts[1] for run in runs)),
         sameness_db=min(known, default=None),
-        unused_labels=_first(run.unused_labels for run in runs),
+        reference_count=runs[0].reference_count,
+        labels_can_decide=all(run.labels_can_decide for run in runs),
+        has_labels=all(run.has_labels for run in runs),
+        remarks=tuple(dict.fromkeys(remark for run in runs for remark in run.remarks)),
     )
 
 

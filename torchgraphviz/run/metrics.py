@@ -51,7 +51,7 @@ class OutputComparison:
         self.name = metric_name(metric)
         self.ratios = [Ratio() for _ in model.outputs]
         self._means: dict[tuple[str, str], _Mean] = {}
-        self.scores = score_outputs(model, is_asked=self.name in ("kl", "top1"))
+        self.scores = _score_outputs(model, is_asked=self.name in ("kl", "top1"))
         """The places of the outputs that count as class scores."""
         self._is_brief = is_brief
         self._takes_top1 = not is_brief or self.name == "top1"
@@ -162,7 +162,7 @@ def real_values(output: Tensor, described: Output) -> Tensor:
     return grid.real(grid.split(output.float())) if grid else output
 
 
-def score_outputs(model: Runnable, is_asked: bool) -> list[int]:
+def _score_outputs(model: Runnable, is_asked: bool) -> list[int]:
     """Outputs of a linear layer, softmax or argmax. Failing those, if asked, the first output."""
     found = [place for place, out in enumerate(model.outputs) if _is_score(out, model.graph)]
     if len(found) > 1:

@@ -129,7 +129,7 @@ class Signature:
             if len(arguments) > len(self._parameters):
                 raise OptionError(
                     f"Got {counted(len(arguments), 'argument')}, but the model takes {self}. Give "
-                    "several batches as a list, and leave out any labels."
+                    "several batches as a list, and labels only in a dict of the inputs."
                 )
             batch = dict(zip(self._parameters, arguments, strict=False))
         else:

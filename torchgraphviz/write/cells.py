@@ -20,7 +20,7 @@ HEADER_FILL = PatternFill("solid", fgColor="DFEBFB")
 LINK_FONT = Font("Calibri", 11, color="0969DA", underline="single")
 COUNT, DECIBELS, SHARE = "#,##0", "0.0", "0.0%"
 """The number formats that do not depend on the value."""
-LINE_HEIGHT, _TALLEST_ROW = 15, 409
+_LINE_HEIGHT, _TALLEST_ROW = 15, 409
 _LETTERS_A_DIGIT = 1.08
 """A column's width counts digits, and letters are narrower on average."""
 _CUT_MARK = " … (cut)"
@@ -91,7 +91,7 @@ def fits(text: str, width: int) -> bool:
 def height_for(text: str, width: int) -> int:
     """The points that a row needs to show the text wrapped. Not every viewer works that out."""
     lines = 1 if fits(text, width) else len(textwrap.wrap(text, int(width * _LETTERS_A_DIGIT)))
-    return min(LINE_HEIGHT * lines, _TALLEST_ROW)
+    return min(_LINE_HEIGHT * lines, _TALLEST_ROW)
 
 
 def text_xml(text: str) -> str:

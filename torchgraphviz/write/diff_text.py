@@ -97,7 +97,7 @@ def _changes(changes: Sequence[Change], total: int, most_bytes: int) -> str:
     rows = (
         [
             place(change.new_id or change.old_id, change.name, change.module),
-            f"{change.aspect} {change.size_text}".strip(),
+            f"{'differs' if change.extent else change.aspect} {change.size_text}".strip(),
             code(change.old, 160),
             code(change.new, 160),
         ]

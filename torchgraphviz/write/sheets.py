@@ -135,7 +135,10 @@ class _ColumnWriter:
     def width(self) -> int:
         """A text is indented, and has a gap after it."""
         text = min(self.longest_text + 2, self.column.widest)
-        return max(text, self.longest_number + 1, len(self.column.name) + _FILTER_BUTTON)
+        name = self.column.name
+        wide_letters = name.count("m") + name.count("w")
+        heading = len(name) + wide_letters // 2 + _FILTER_BUTTON
+        return max(text, self.longest_number + 1, heading)
 
     def _xml(self, given: object, is_link: bool = False, colour: str = "") -> str:
         value = storable(given)

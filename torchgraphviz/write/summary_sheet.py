@@ -10,10 +10,10 @@ from torchgraphviz.write.cells import (
     BOLD,
     COUNT,
     HEADER_FILL,
-    LINE_HEIGHT,
     LINK_FONT,
     CellLink,
     cell,
+    fits,
     height_for,
     number_format,
 )
@@ -44,18 +44,18 @@ class SummarySheet:
         """It takes the rest of the row, after any values `before` it, and wraps if it must."""
         letters = list(_WIDTHS)[len(before) :]
         last = self._cell(sentence, "left", **style)
-        height = height_for(last.value or "", sum(_WIDTHS[letter] for letter in letters))
-        if height > LINE_HEIGHT:
-            row = self.next_row
+        text, row = last.value or "", self.next_row
+        if not fits(text, _WIDTHS[letters[0]]):
             self.sheet.merged_cells.add(f"{letters[0]}{row}:{letters[-1]}{row}")
-            self.sheet.row_dimensions[row].height = height
+            width = sum(_WIDTHS[letter] for letter in letters)
+            self.sheet.row_dimensions[row].height = height_for(text, width)
             last.alignment = Alignment("left", "top", wrap_text=True)
         self._append([*(self._cell(value, "left") for value in before), last])
 
     def add_sentences(self, headings: Sequence[str], rows: Sequence[Row]) -> None:
         """A table whose last column holds sentences. Without rows there is none."""
         if rows:
-            self._add_headings(headings, "left")
+            self._add_headings([*headings, *[""] * (len(_WIDTHS) - len(headings))], "left")
         for *before, sentence in rows:
             self.add_sentence(sentence, before)
 
