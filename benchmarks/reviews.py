@@ -89,6 +89,7 @@ def smollm2():
 
 def row(name, difference):
     files = tgv.write_diff(difference, FOLDER / f"review_{name}", formats="md,svg,png,xlsx")
+    print(difference.headline, file=sys.stderr)
     shown = re.sub(r"(?s)<details>.*?</details>", "a fold", files["md"].read_text("utf-8"))
     sentences = Counter(re.findall(r"[A-Z][^.|\n]{30,}\.", shown))
     height = re.search(r'height="(\d+)pt"', files["svg"].read_text("utf-8"))[1]

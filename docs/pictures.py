@@ -16,18 +16,18 @@ import torchgraphviz as tgv  # noqa: E402
 
 
 def workbook_picture(program):
-    """The first columns of the sheet Activations, as LibreOffice prints them."""
+    """The first columns of the sheet Layers, as LibreOffice prints them."""
     with tempfile.TemporaryDirectory() as folder:
         path = tgv.draw_graph(program, Path(folder, "demo.xlsx")).files["xlsx"]
         book = openpyxl.load_workbook(path)
-        for name in set(book.sheetnames) - {"Activations"}:
+        for name in set(book.sheetnames) - {"Layers"}:
             del book[name]
-        sheet = book["Activations"]
-        sheet.print_area, sheet.print_options.gridLines = "A1:K8", True
+        sheet = book["Layers"]
+        sheet.print_area, sheet.print_options.gridLines = "A1:K5", True
         sheet.page_margins = PageMargins(0.1, 0.1, 0.1, 0.1, 0, 0)
         book.save(path)
         subprocess.run(["soffice", "--convert-to", "pdf", "--outdir", folder, path], check=True)
-        crop = "-png", "-singlefile", "-r", "150", "-H", "215"
+        crop = "-png", "-singlefile", "-r", "150", "-H", "130"
         subprocess.run(["pdftoppm", *crop, path.with_suffix(".pdf"), HERE / "workbook"], check=True)
 
 

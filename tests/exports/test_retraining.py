@@ -147,12 +147,12 @@ def test_a_file_is_read_for_whether_it_is_the_reference():
 
 
 def test_a_scalar_is_not_taken_for_the_rounding_of_a_larger_one():
-    gain = nn.Parameter(torch.tensor(3.0))
-    model = Net(lambda m, x: m.fc(x * m.gain) * 0.25 + 1.0, fc=trained(60), gain=gain)
+    scaled = Net(lambda m, x: x * m.gain, gain=nn.Parameter(torch.tensor(3.0)))
+    model = Net(lambda m, x: m.fc(m.scaled(x)) * 0.25 + 1.0, fc=trained(60), scaled=scaled)
     program = quantized(model, (X,), qnn_quantizer())
     assert tgv.diff(program, program, inputs=(X,), reference=model).verdict.outcome == "same"
     scalars = [t for t in tgv.read(program).tensors if t.encodings and t.shape == ()]
-    assert len(scalars) == 3 and [tensor.name for tensor in scalars].count("gain") == 1
+    assert len(scalars) == 3 and [tensor.name for tensor in scalars].count("scaled.gain") == 1
 
 
 def test_one_model_named_twice_is_taken_on_trust_and_the_verdict_says_so():

@@ -7,17 +7,22 @@ from dataclasses import dataclass
 from functools import cache
 from html import escape
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 from openpyxl.cell import WriteOnlyCell
-from openpyxl.styles import Font, PatternFill
+from openpyxl.styles import Alignment, Font, PatternFill
 
 from torchgraphviz.ir.text import printable
 
 MAX_CELL_CHARACTERS = 32_767
-BOLD = Font("Calibri", 11, bold=True)
-HEADER_FILL = PatternFill("solid", fgColor="DFEBFB")
-LINK_FONT = Font("Calibri", 11, color="0969DA", underline="single")
+HEADER_COLOUR = "DFEBFB"
+_FONTS = {
+    "plain": Font("Calibri", 11),
+    "bold": Font("Calibri", 11, bold=True),
+    "title": Font("Calibri", 16, bold=True),
+    "link": Font("Calibri", 11, color="0969DA", underline="single"),
+}
 COUNT, DECIBELS, SHARE = "#,##0", "0.0", "0.0%"
 """The number formats that do not depend on the value."""
 _LINE_HEIGHT, _TALLEST_ROW = 15, 409
@@ -51,10 +56,10 @@ class Shaded:
 
 def storable(value: object) -> Any:
     """A cell cannot hold inf, NaN, control characters or very long text."""
-    if isinstance(value, float | Real):
-        if type(value) is not float and isinstance(value, Integral):
-            return int(value)
+    if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else storable(float(value))
     text = "" if value is None else printable(str(value))
     if len(text) > MAX_CELL_CHARACTERS:
         return text[: MAX_CELL_CHARACTERS - len(_CUT_MARK)] + _CUT_MARK
@@ -102,11 +107,30 @@ def text_xml(text: str) -> str:
     return f"<is>{content}</is>"
 
 
-def cell(sheet: Any, value: object, **style: Any) -> Any:
-    """One of openpyxl's cells, for any value. `style` sets attributes such as `font`."""
-    made = WriteOnlyCell(sheet, storable(value))
+class Style(NamedTuple):
+    side: str = "left"
+    number_format: str = "General"
+    font: Literal["plain", "bold", "title", "link"] = "plain"
+    colour: str = ""
+    indent: int = 0
+    wraps: bool = False
+
+
+_STYLES: "WeakKeyDictionary[Any, dict[Style, Any]]" = WeakKeyDictionary()
+"""By workbook, openpyxl's form of each style. Making one takes as long as a hundred cells."""
+
+
+def cell(sheet: Any, value: object, style: Style) -> Any:
+    """One of openpyxl's cells, for any value."""
+    made: Any = WriteOnlyCell(sheet, storable(value))
     if made.data_type in ("f", "e"):
         made.data_type = "s"
-    for name, setting in style.items():
-        setattr(made, name, setting)
+    known = _STYLES.setdefault(sheet.parent, {})
+    if style not in known:
+        made.font, made.number_format = _FONTS[style.font], style.number_format
+        made.alignment = Alignment(style.side, "top", wrap_text=style.wraps, indent=style.indent)
+        if style.colour:
+            made.fill = PatternFill("solid", style.colour)
+        known[style] = made._style
+    made._style = known[style]
     return made

@@ -12,23 +12,22 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import chain
+from itertools import chain, islice, repeat
+from numbers import Real
 from pathlib import Path
 from typing import IO, Any
 
 from openpyxl import Workbook
 from openpyxl.formatting.rule import ColorScaleRule
-from openpyxl.styles import Alignment, PatternFill
 from openpyxl.utils import get_column_letter
 
 from torchgraphviz.view.marks import BAD_DB, GOOD_DB
 from torchgraphviz.write.cells import (
-    BOLD,
     DECIBELS,
-    HEADER_FILL,
-    LINK_FONT,
+    HEADER_COLOUR,
     CellLink,
     Shaded,
+    Style,
     cell,
     fits,
     height_for,
@@ -42,6 +41,7 @@ from torchgraphviz.write.files import replacing
 Row = Sequence[object]
 MAX_ROWS = 1_048_576
 _MAX_LINKS = 65_000
+_ROWS_AT_ONCE = 4096
 _TEXT = "General"
 """The format of a cell that holds text."""
 _FILTER_BUTTON = 4
@@ -124,8 +124,8 @@ class _ColumnWriter:
         self._sheet, self.column, self.letter = sheet, column, letter
         self.longest_text = self.longest_number = 0
         self._style = cache(self._new_style)
-        self.xml = lru_cache(maxsize=1024, typed=True)(self._xml)
-        """What follows the address in a cell's tag. It is empty for an empty cell."""
+        self._cached_xml = lru_cache(maxsize=_ROWS_AT_ONCE, typed=True)(self._xml)
+        self.links: list[str] = []
 
     @property
     def is_empty(self) -> bool:
@@ -140,35 +140,48 @@ class _ColumnWriter:
         heading = len(name) + wide_letters // 2 + _FILTER_BUTTON
         return max(text, self.longest_number + 1, heading)
 
-    def _xml(self, given: object, is_link: bool = False, colour: str = "") -> str:
+    def cells(self, values: Sequence[object], first_row: int) -> Iterator[str]:
+        """A link is noted, for the end of the sheet."""
+        if not {CellLink, Shaded}.isdisjoint(map(type, values)):
+            for row, given in enumerate(values, first_row):
+                value = given.value if isinstance(given, Shaded) else given
+                if isinstance(value, CellLink):
+                    address = f"{self.letter}{row}"
+                    self.links.append(f'<hyperlink ref="{address}" location="{value.location}"/>')
+        return map(self._cached_xml, values)
+
+    def _xml(self, given: object) -> str:
+        """A cell has no address, and so an empty one must be there too."""
+        is_link, colour = False, ""
+        if type(given) is Shaded:
+            colour, given = given.colour, given.value
+        if type(given) is CellLink:
+            given, is_link = given.value, True
         value = storable(given)
         if value is None:
-            return ""
-        if isinstance(value, str):
+            return "<c/>"
+        if type(value) is str:
             self.longest_text = max(self.longest_text, len(value))
             is_cut = self.column.is_path and not fits(value, self.column.widest)
             # Infinity and NaN stand among numbers.
-            side = "right" if is_cut or not isinstance(given, str) else "left"
+            side = "right" if is_cut or isinstance(given, Real) else "left"
             style = self._style(_TEXT, side, is_link, colour)
-            return f' s="{style}" t="inlineStr">{text_xml(value)}</c>'
+            return f'<c s="{style}" t="inlineStr">{text_xml(value)}</c>'
         if shown_as := self.column.fixed_format:
             length = length_in(shown_as, value)
         else:
             shown_as, length = number_format(value, self.column.digits)
         if length > self.longest_number:
             self.longest_number = length
-        return f' s="{self._style(shown_as, "right", is_link, colour)}"><v>{value!r}</v></c>'
+        return f'<c s="{self._style(shown_as, "right", is_link, colour)}"><v>{value!r}</v></c>'
 
     def _new_style(self, shown_as: str, side: str, is_link: bool, colour: str) -> int:
         # LibreOffice drops the indent of a number that follows another, so numbers have none.
         indent = 1 if shown_as == _TEXT else 0
-        alignment = Alignment(side, "top", wrap_text=self.column.wraps or None, indent=indent)
-        style: dict[str, Any] = {"number_format": shown_as, "alignment": alignment}
-        if is_link:
-            style["font"] = LINK_FONT
-        if colour:
-            style["fill"] = PatternFill("solid", colour)
-        return int(cell(self._sheet, 0, **style).style_id)
+        style = Style(
+            side, shown_as, "link" if is_link else "plain", colour, indent, self.column.wraps
+        )
+        return int(cell(self._sheet, 0, style).style_id)
 
 
 class _Body:
@@ -176,51 +189,41 @@ class _Body:
 
     def __init__(self, file: IO[bytes], writers: Sequence[_ColumnWriter]) -> None:
         self._file, self._writers = file, writers
-        self._links: list[str] = []
         self._wrapping = [(i, w.column.widest) for i, w in enumerate(writers) if w.column.wraps]
         """The position and the width of each column of sentences."""
         self.last_row = 1
 
-    def add(self, row: Row, is_hidden: bool) -> None:
-        self.last_row += 1
-        number = str(self.last_row)
-        settings = ' hidden="1"' if is_hidden else ""
-        if self._wrapping:
-            heights = (height_for(str(row[i] or ""), width) for i, width in self._wrapping)
-            settings += f' ht="{max(heights)}" customHeight="1"'
-        parts = [f'<row r="{number}"{settings}>']
-        for value, writer in zip(row, self._writers, strict=True):
-            if value is None:
-                continue
-            if type(value) is CellLink or type(value) is Shaded:
-                xml = self._decorated(value, writer, number)
-            else:
-                xml = writer.xml(value)
-            if xml:
-                parts.append(f'<c r="{writer.letter}{number}"{xml}')
-        parts.append("</row>")
-        self._file.write("".join(parts).encode())
+    def extend(self, rows: Iterable[Row], filter_out: tuple[int, str] | None) -> None:
+        """It goes by columns, in which values repeat. `filter_out` has a position and a value."""
+        rows = iter(rows)
+        while batch := list(islice(rows, _ROWS_AT_ONCE)):
+            first_row = self.last_row + 1
+            self.last_row += len(batch)
+            starts = [
+                f'<row r="{number}"{self._settings(row, filter_out)}>'
+                for number, row in enumerate(batch, first_row)
+            ]
+            columns = zip(self._writers, zip(*batch, strict=True), strict=True)
+            cells = [writer.cells(values, first_row) for writer, values in columns]
+            parts = chain.from_iterable(zip(starts, *cells, repeat("</row>")))
+            self._file.write("".join(parts).encode())
 
     def splice(self, sheet: bytes, into: IO[bytes]) -> None:
         head, end, tail = sheet.partition(b"</sheetData>")
-        if self._links:
-            links = f"<hyperlinks>{''.join(self._links)}</hyperlinks><pageMargins"
-            tail = tail.replace(b"<pageMargins", links.encode())
+        if links := [link for writer in self._writers for link in writer.links][:_MAX_LINKS]:
+            listed = f"<hyperlinks>{''.join(links)}</hyperlinks><pageMargins"
+            tail = tail.replace(b"<pageMargins", listed.encode())
         into.write(head)
         self._file.seek(0)
         shutil.copyfileobj(self._file, into)
         into.write(end + tail)
 
-    def _decorated(self, given: CellLink | Shaded, writer: _ColumnWriter, number: str) -> str:
-        """A link is noted, for the end of the sheet."""
-        value, colour = (given.value, given.colour) if isinstance(given, Shaded) else (given, "")
-        is_link = False
-        if isinstance(value, CellLink):
-            if is_link := len(self._links) < _MAX_LINKS:
-                address = writer.letter + number
-                self._links.append(f'<hyperlink ref="{address}" location="{value.location}"/>')
-            value = value.value
-        return writer.xml(value, is_link, colour)
+    def _settings(self, row: Row, filter_out: tuple[int, str] | None) -> str:
+        settings = ' hidden="1"' if filter_out and row[filter_out[0]] == filter_out[1] else ""
+        if self._wrapping:
+            heights = (height_for(str(row[i] or ""), width) for i, width in self._wrapping)
+            settings += f' ht="{max(heights)}" customHeight="1"'
+        return settings
 
 
 class Book(Workbook):
@@ -253,15 +256,12 @@ class Book(Workbook):
         ]
         file = self._scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         body = self._bodies[table.sheet] = _Body(file, writers)
-        if filter_out is None:
-            for row in chain([first], rest):
-                body.add(row, is_hidden=False)
-        else:
-            position, unwanted = table.position(filter_out[0]), filter_out[1]
-            for row in kept:
-                body.add(row, is_hidden=row[position] == unwanted)
+        hidden = None
+        if filter_out:
+            position, unwanted = hidden = table.position(filter_out[0]), filter_out[1]
             wanted = {str(row[position]) for row in kept} - {unwanted}
             table.sheet.auto_filter.add_filter_column(position, sorted(wanted))
+        body.extend(chain([first], rest), hidden)
         _lay_out(table.sheet, writers, body.last_row, frozen_columns)
         return table
 
@@ -288,10 +288,9 @@ def _lay_out(sheet: Any, writers: Sequence[_ColumnWriter], last_row: int, frozen
         sheet.column_dimensions[letter].width = writer.width
         sheet.column_dimensions[letter].hidden = writer.is_empty
         # An indent keeps a heading clear of its filter's button.
-        side = (
-            Alignment("right", indent=2) if writer.longest_number else Alignment("left", indent=1)
-        )
-        headings.append(cell(sheet, column.name, alignment=side, font=BOLD, fill=HEADER_FILL))
+        side, indent = ("right", 2) if writer.longest_number else ("left", 1)
+        style = Style(side, font="bold", colour=HEADER_COLOUR, indent=indent)
+        headings.append(cell(sheet, column.name, style))
         if (column.colour_scale or column.is_sqnr) and not writer.is_empty:
             stops = _SQNR_STOPS if column.is_sqnr else _SIZE_STOPS
             rule = ColorScaleRule(**stops)  # type: ignore[no-untyped-call]

@@ -1,17 +1,16 @@
 """The layout of a workbook's first sheet: a title, then sentences and small tables."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from openpyxl.styles import Alignment, Font
 from openpyxl.worksheet.hyperlink import Hyperlink
 
 from torchgraphviz.write.cells import (
-    BOLD,
     COUNT,
-    HEADER_FILL,
-    LINK_FONT,
+    HEADER_COLOUR,
     CellLink,
+    Style,
     cell,
     fits,
     height_for,
@@ -23,6 +22,7 @@ CHART_COLUMN = "F"
 _WIDTHS = {"A": 52, "B": 20, "C": 18, "D": 14, "E": 3, CHART_COLUMN: 62}
 """Together they fill a laptop's window."""
 _TITLE_HEIGHT = 24
+_LEFT, _RIGHT = Style("left"), Style("right")
 
 
 class SummarySheet:
@@ -37,20 +37,19 @@ class SummarySheet:
 
     def add_title(self, title: str, headline: str) -> None:
         self.sheet.row_dimensions[self.next_row].height = _TITLE_HEIGHT
-        self._append([cell(self.sheet, title, font=Font("Calibri", 16, bold=True))])
-        self.add_sentence(headline, font=BOLD)
+        self._append([cell(self.sheet, title, Style(font="title"))])
+        self.add_sentence(headline, style=Style(font="bold"))
 
-    def add_sentence(self, sentence: object, before: Row = (), **style: Any) -> None:
+    def add_sentence(self, sentence: object, before: Row = (), style: Style = _LEFT) -> None:
         """It takes the rest of the row, after any values `before` it, and wraps if it must."""
-        letters = list(_WIDTHS)[len(before) :]
-        last = self._cell(sentence, "left", **style)
-        text, row = last.value or "", self.next_row
+        letters, row = list(_WIDTHS)[len(before) :], self.next_row
+        text = str(sentence.value if isinstance(sentence, CellLink) else sentence)
         if not fits(text, _WIDTHS[letters[0]]):
             self.sheet.merged_cells.add(f"{letters[0]}{row}:{letters[-1]}{row}")
             width = sum(_WIDTHS[letter] for letter in letters)
             self.sheet.row_dimensions[row].height = height_for(text, width)
-            last.alignment = Alignment("left", "top", wrap_text=True)
-        self._append([*(self._cell(value, "left") for value in before), last])
+            style = style._replace(wraps=True)
+        self._append([*(self._cell(value, _LEFT) for value in before), self._cell(sentence, style)])
 
     def add_sentences(self, headings: Sequence[str], rows: Sequence[Row]) -> None:
         """A table whose last column holds sentences. Without rows there is none."""
@@ -64,28 +63,24 @@ class SummarySheet:
         if rows:
             self._add_headings(headings, "right")
         for label, *figures in rows:
-            self._append([self._cell(label, "left"), *(self._cell(f, "right") for f in figures)])
+            self._append([self._cell(label, _LEFT), *(self._cell(f, _RIGHT) for f in figures)])
 
     def _add_headings(self, headings: Sequence[str], side: str) -> None:
-        sides = ["left", *[side] * (len(headings) - 1)]
+        style = Style(font="bold", colour=HEADER_COLOUR)
+        others = (cell(self.sheet, text, style._replace(side=side)) for text in headings[1:])
         self._append([])
-        self._append(
-            [
-                cell(self.sheet, text, alignment=Alignment(side), font=BOLD, fill=HEADER_FILL)
-                for text, side in zip(headings, sides, strict=True)
-            ]
-        )
+        self._append([cell(self.sheet, headings[0], style), *others])
 
-    def _cell(self, value: object, side: str, **style: Any) -> Any:
-        link, value = (value, value.value) if isinstance(value, CellLink) else (None, value)
-        made = cell(self.sheet, value, alignment=Alignment(side, "top"), **style)
-        if isinstance(made.value, int):
-            made.number_format = COUNT
-        elif isinstance(made.value, float):
-            made.number_format = number_format(made.value)[0]
-        if link:
-            made.font, made.hyperlink = LINK_FONT, Hyperlink(ref="", location=link.location)
-        return made
+    def _cell(self, value: object, style: Style) -> Any:
+        if isinstance(value, CellLink):
+            made = self._cell(value.value, style._replace(font="link"))
+            made.hyperlink = Hyperlink(ref="", location=value.location)
+            return made
+        if isinstance(value, int):
+            style = style._replace(number_format=COUNT)
+        elif isinstance(value, float) and math.isfinite(value):
+            style = style._replace(number_format=number_format(value)[0])
+        return cell(self.sheet, value, style)
 
     def _append(self, cells: Sequence[Any]) -> None:
         self.sheet.append(cells)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 
 from torchgraphviz.analysis.cost import op_costs
 from torchgraphviz.analysis.coverage import used_weights
@@ -223,10 +224,12 @@ class Tables:
         for entry in self._channel_entries:
             tensor, encoding = entry.tensor, entry.encoding
             if encoding and encoding.scales is not None and encoding.zero_points is not None:
-                zero_points = encoding.zero_points.tolist()
-                for index, scale in enumerate(encoding.scales.tolist()):
-                    zero = _whole(zero_points[index]) if index < len(zero_points) else None
-                    yield tensor.id, tensor.name, index, scale, zero, zero and -zero
+                scales, count = encoding.scales.tolist(), len(encoding.scales)
+                zeros: list[float | None] = list(map(_whole, encoding.zero_points[:count].tolist()))
+                zeros += [None] * (count - len(zeros))
+                offsets = [zero and -zero for zero in zeros]
+                names = repeat(tensor.id), repeat(tensor.name)
+                yield from zip(*names, range(count), scales, zeros, offsets, strict=False)
 
     def op_rows(self) -> Iterator[Row]:
         costs = op_costs(self.graph)
@@ -366,4 +369,4 @@ def encoding_cells(encoding: Encoding) -> dict[str, object]:
 
 
 def _whole(number: float) -> float:
-    return int(number) if float(number).is_integer() else number
+    return number if number % 1 else int(number)
