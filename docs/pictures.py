@@ -27,7 +27,7 @@ def workbook_picture(program):
         sheet.page_margins = PageMargins(0.1, 0.1, 0.1, 0.1, 0, 0)
         book.save(path)
         subprocess.run(["soffice", "--convert-to", "pdf", "--outdir", folder, path], check=True)
-        crop = "-png", "-singlefile", "-r", "150", "-H", "130"
+        crop = "-png", "-singlefile", "-r", "150", "-H", "152"
         subprocess.run(["pdftoppm", *crop, path.with_suffix(".pdf"), HERE / "workbook"], check=True)
 
 

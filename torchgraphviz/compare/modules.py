@@ -17,10 +17,11 @@ def modules_text(modules: Iterable[str], graph: Graph) -> str:
 
     Where there are too many, the modules around them are named.
     """
-    paths = list(dict.fromkeys(modules))
-    if not any(op.module for op in graph.ops):
+    known = {path: place for place, path in enumerate(dict.fromkeys(op.module for op in graph.ops))}
+    if not any(known):
         return ""
-    every = _numbers_by_stem({op.module for op in graph.ops})
+    paths = sorted(dict.fromkeys(modules), key=lambda path: known.get(path, len(known)))
+    every = _numbers_by_stem(known)
     depth = max(path.count(".") for path in paths) + 1
     while True:
         names = _patterns([".".join(path.split(".")[:depth]) for path in paths], every)

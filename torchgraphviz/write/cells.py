@@ -30,7 +30,7 @@ _LETTERS_A_DIGIT = 1.08
 """A column's width counts digits, and letters are narrower on average."""
 _CUT_MARK = " … (cut)"
 _INSIDE_ESCAPE = re.compile("(?<=_)(?=x[0-9A-Fa-f]{4}_)")
-_PLAIN_EXPONENTS = range(-5, 10)
+_PLAIN_EXPONENTS = range(-4, 10)
 
 
 @dataclass(frozen=True)

@@ -36,12 +36,12 @@ _MOST_CHANNELS = 32
 def diff_markdown(difference: Difference, headline: str = "", picture: Path | None = None) -> str:
     """`headline` replaces its own, where it was cut down to a focus."""
     fixed, verdict, groups = difference.fixed_findings, difference.verdict, difference.groups
+    costs = difference.costs
     blocks = [
         f"## {text(difference.title, 200)}",
         f"**{text(headline or difference.headline, 700)}**",
         prose(" ".join(verdict.notes), 900) if verdict else "",
-        prose(" ".join(difference.costs), 1_200),
-        _bullets([group.text for group in groups], _MOST_GROUPS),
+        _bullets([*costs, *(group.text for group in groups)], len(costs) + _MOST_GROUPS),
         *findings_blocks("New findings", difference.new_findings),
     ]
     if groups or verdict or picture:
@@ -84,10 +84,10 @@ def _quality(verdict: Verdict, difference: Difference) -> str:
 
 
 def _bullets(lines: Sequence[str], most: int) -> str:
-    """Under 3,000 bytes, whatever the lines hold."""
+    """Under 4,000 bytes, whatever the lines hold."""
     bullets = [f"- {prose(line, 500)}" for line in lines[:most]]
     ends = accumulate(len(bullet.encode()) + 1 for bullet in bullets)
-    bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < 2_900]
+    bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < 3_900]
     if left_out := len(lines) - len(bullets):
         bullets.append(f"- … and {left_out:,} more, in the workbook")
     return "\n".join(bullets)

@@ -39,7 +39,7 @@ def standout_rows(contents: Contents, tables: Tables) -> list[Row]:
     rows: list[Row] = []
     for id, sentences in islice(reasons.items(), _MOST):
         tensor, link = contents.graph.tensor[id], tables.links[id]
-        module = CellLink(shortened(tensor.module, 56) or "(no module)", link.sheet, link.row)
+        module = CellLink(tensor.module or "(no module)", link.sheet, link.row)
         name = shortened(f"{id} {tensor.name.removeprefix(f'{tensor.module}.')}", 21)
         rows.append([module, name, " ".join(sentences)])
     return rows

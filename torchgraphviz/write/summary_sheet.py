@@ -43,13 +43,18 @@ class SummarySheet:
     def add_sentence(self, sentence: object, before: Row = (), style: Style = _LEFT) -> None:
         """It takes the rest of the row, after any values `before` it, and wraps if it must."""
         letters, row = list(_WIDTHS)[len(before) :], self.next_row
-        text = str(sentence.value if isinstance(sentence, CellLink) else sentence)
+        text = _text_of(sentence)
         if not fits(text, _WIDTHS[letters[0]]):
             self.sheet.merged_cells.add(f"{letters[0]}{row}:{letters[-1]}{row}")
             width = sum(_WIDTHS[letter] for letter in letters)
             self.sheet.row_dimensions[row].height = height_for(text, width)
             style = style._replace(wraps=True)
-        self._append([*(self._cell(value, _LEFT) for value in before), self._cell(sentence, style)])
+        # A path that is too long keeps its end, which is where paths differ.
+        labels = [
+            self._cell(value, _LEFT if fits(_text_of(value), width) else _RIGHT)
+            for value, width in zip(before, _WIDTHS.values(), strict=False)
+        ]
+        self._append([*labels, self._cell(sentence, style)])
 
     def add_sentences(self, headings: Sequence[str], rows: Sequence[Row]) -> None:
         """A table whose last column holds sentences. Without rows there is none."""
@@ -85,3 +90,7 @@ class SummarySheet:
     def _append(self, cells: Sequence[Any]) -> None:
         self.sheet.append(cells)
         self.next_row += 1
+
+
+def _text_of(value: object) -> str:
+    return str(value.value if isinstance(value, CellLink) else value)
