@@ -267,6 +267,7 @@ def test_a_change_says_in_which_modules_it_is():
     assert work.startswith("The multiply-adds now run 57% in W8A8 (was 100%) and 43% in W8A16")
     markdown = tgv.write_diff(difference, "diff.md")["md"].read_text(encoding="utf-8")
     bullets = re.findall("(?m)^- (.*)", markdown)
-    assert layers in markdown and all(" in " in line and line.endswith(".") for line in bullets)
+    assert bullets[:2] == [layers, work]
+    assert all(" in `" in line or "the top-level" in line for line in bullets[2:])
     # The layers before them now give their results in two widths.
     assert any("`layers.{0,3-5}.fc`" in line and "both" in line for line in bullets)

@@ -34,7 +34,7 @@ def test_the_tab_ranks_explains_and_draws_each_histogram(visit, report):
     truth = run(None, X) - requantized(X * 2, 0.02) + X * 2
     truth += X.sin() - requantized(X.sin(), 0.25)
     expected = sqnr(truth, truth - X * 2 + requantized(X * 2, 0.02))
-    assert page_kit.facts(first)["output, alone"] == f"{expected:.1f} dB"
+    assert page_kit.facts(first)["output with only this quantized"] == f"{expected:.1f} dB"
     expect(first).to_contain_text("reaches 60 where its range ends at 2.54")
     expect(first.locator("figcaption")).to_contain_text("1 of 1,000 values clipped")
     band, clipped = (first.locator(each).bounding_box() for each in (".range", ".invalid"))
@@ -52,4 +52,4 @@ def test_cards_take_their_rank_and_an_estimate_says_that_it_is_one(visit, report
     expect(page_kit.card(page, "sin")).to_contain_text("#2")
     page_kit.go_to(page, "#node=cos_7")
     shown = page_kit.tensor_facts(page, report.graph.find_id("cos_7"))
-    assert shown["output, alone"].startswith("estimated") and "blame" not in shown
+    assert shown["output with only this quantized"].startswith("estimated") and "blame" not in shown

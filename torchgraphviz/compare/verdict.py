@@ -49,7 +49,7 @@ class RunResults:
 
 def verdict_of(difference: Difference, results: RunResults, asked: str | None) -> Verdict:
     """`asked` is the name of the metric that the caller wants to decide."""
-    metrics = _paired_metrics(results)
+    old, new, metrics = results.old, results.new, _paired_metrics(results)
     accuracies = [metric for metric in metrics if metric.known.name == ACCURACY]
     closenesses = [metric for metric in metrics if metric.known.name != ACCURACY]
     by_labels = asked in (None, ACCURACY) and results.labels_can_decide
@@ -59,11 +59,10 @@ def verdict_of(difference: Difference, results: RunResults, asked: str | None) -
         ranked, remark = _rankable(closenesses, difference, results, asked)
     if by_labels:
         obstacle = ""
-    elif asked == ACCURACY:
+    elif asked == ACCURACY and old and new:
         obstacle = "Accuracy cannot tell them apart."
     elif not obstacle and not ranked:
         obstacle, remark = f"{remark} {_cure(results)}".strip(), ""
-    old, new = results.old, results.new
     return Verdict(
         metrics=(
             *(replace(metric, is_ranked=results.labels_can_decide) for metric in accuracies),

@@ -11,7 +11,7 @@ from torchgraphviz.ir.weights import is_quantized_from
 from torchgraphviz.readers.fx_types import array_of
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE
 from torchgraphviz.run.file_model import Runnable
-from torchgraphviz.run.measuring import Side
+from torchgraphviz.run.measuring import MeasuredSide
 
 _MARGIN_DB, _LEAST_DB = 15.0, 40.0
 """A difference this far below a program's own noise moves its SQNR by less than counts."""
@@ -19,7 +19,7 @@ _ANY_ROUNDING_DB = 3.0
 _OTHER_FUNCTION = ("added", "removed", "arguments")
 
 
-def doubt_about(model: Runnable, reference: Runnable, side: Side, is_own: bool) -> str:
+def doubt_about(model: Runnable, reference: Runnable, side: MeasuredSide, is_own: bool) -> str:
     """Half a sentence, or nothing if it is that function.
 
     `is_own` says that the caller gave this reference for this side alone.
@@ -38,12 +38,12 @@ def doubt_about(model: Runnable, reference: Runnable, side: Side, is_own: bool) 
     return ""
 
 
-def is_near_its_reference(side: Side) -> bool:
+def is_near_its_reference(side: MeasuredSide) -> bool:
     """As opposed to a model that has nothing to do with it."""
     return _output_db(side, default=-math.inf) >= _ANY_ROUNDING_DB
 
 
-def _needed_db(graph: Graph, side: Side) -> float:
+def _needed_db(graph: Graph, side: MeasuredSide) -> float:
     measurement = side.measurement
     if measurement.weights_not_measured:
         # These stay quantized in the run. Where the reference has the others, those vouch for it.
@@ -54,7 +54,7 @@ def _needed_db(graph: Graph, side: Side) -> float:
     return min(beyond_its_noise, one_function_db(graph))
 
 
-def _output_db(side: Side, default: float) -> float:
+def _output_db(side: MeasuredSide, default: float) -> float:
     """The SQNR of its worst output, as it is quantized."""
     sqnrs = (metric.goodness for metric in side.measurement.metrics if metric.name == "sqnr")
     return min(sqnrs, default=default)

@@ -33,7 +33,7 @@ _Outputs = tuple[list[Any], list[Any] | None]
 """A run's outputs, and those with quantization off if it has them."""
 
 
-class Side(NamedTuple):
+class MeasuredSide(NamedTuple):
     """What the runs showed of one model. All but its measurement is there only for `diff`."""
 
     measurement: Measurement
@@ -45,7 +45,7 @@ class Side(NamedTuple):
 
 
 class Measured(NamedTuple):
-    sides: list[Side]
+    sides: list[MeasuredSide]
     sameness_db: float | None
     """How close two references are or, without any, two models with quantization off."""
     last_batch: Inputs
@@ -117,7 +117,7 @@ def measure_models(
             bar.update()
     is_random = isinstance(batches, RandomBatches)
     sides = [
-        Side(meter.result(is_random), accuracy, min(likeness, default=None), meter.borrowed)
+        MeasuredSide(meter.result(is_random), accuracy, min(likeness, default=None), meter.borrowed)
         for meter, accuracy, likeness in zip(meters, accuracies, likenesses, strict=True)
     ]
     return Measured(sides, min(samenesses, default=None), inputs)

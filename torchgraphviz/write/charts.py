@@ -19,7 +19,7 @@ from openpyxl.chart.shapes import GraphicalProperties
 from openpyxl.drawing.text import CharacterProperties
 
 from torchgraphviz.write.cells import CellLink, storable
-from torchgraphviz.write.sheets import Table
+from torchgraphviz.write.sheets import SheetTable
 
 BLUE, RED, GREY = "0969DA", "CF222E", "6E7781"
 
@@ -38,7 +38,7 @@ def cell_range(sheet: Any, column: int, first_row: int, values: Sequence[object]
     return CellRange(str(reference), [storable(value) for value in plain])
 
 
-def column_range(table: Table, name: str, rows: range) -> CellRange:
+def column_range(table: SheetTable, name: str, rows: range) -> CellRange:
     """`rows` count from 0, as in the table's data."""
     position = table.position(name)
     values = [table.rows[row][position] for row in rows]

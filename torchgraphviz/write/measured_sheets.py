@@ -19,7 +19,7 @@ from torchgraphviz.write.sheets import (
     Book,
     Column,
     Row,
-    Table,
+    SheetTable,
     decibel_column,
     in_order,
     path_column,
@@ -145,7 +145,7 @@ def plotted(sqnr: float | None) -> float | None:
     return None if sqnr is None or sqnr == math.inf else 0 if sqnr == -math.inf else sqnr
 
 
-def _error_chart(table: Table, rows: range, has_total: bool) -> Any:
+def _error_chart(table: SheetTable, rows: range, has_total: bool) -> Any:
     chart: Any = LineChart()
     for name, symbol, colour in _SERIES if has_total else _SERIES[:1]:
         values = column_range(table, f"chart_{name}", rows)
@@ -194,7 +194,7 @@ def _damage(entry: BlamedTensor) -> float | None:
     return None if entry.alone_sqnr_db is None else 10 ** (-max(entry.alone_sqnr_db, 0) / 10)
 
 
-def _damage_chart(table: Table, blame: Blame) -> Any:
+def _damage_chart(table: SheetTable, blame: Blame) -> Any:
     rows = range(len(blame.tensors))
     values, labels = (column_range(table, name, rows) for name in ("chart_damage", "chart_label"))
     chart: Any = BarChart(barDir="bar", gapWidth=50, ser=[series("damage", values, labels, RED)])
@@ -229,7 +229,7 @@ def _bins(rank: int, id: str, histogram: Histogram) -> Iterator[list[object]]:
         yield [rank, id, histogram.unit, start, count - clipped or None, clipped or None]
 
 
-def _histogram_chart(table: Table, rows: range) -> Any:
+def _histogram_chart(table: SheetTable, rows: range) -> Any:
     starts = column_range(table, "bin_start", rows)
     within = series("within the range", column_range(table, "within_range", rows), starts, BLUE)
     clipped = series("clipped", column_range(table, "clipped", rows), starts, RED)

@@ -102,7 +102,7 @@ def in_order(columns: Sequence[Column], cells: Mapping[str, object]) -> list[obj
 
 
 @dataclass(frozen=True)
-class Table:
+class SheetTable:
     """A sheet that was added, with its rows for a chart to quote."""
 
     sheet: Any
@@ -240,7 +240,7 @@ class Book(Workbook):
         rows: Iterable[Row],
         frozen_columns: int = 2,
         filter_out: tuple[str, str] | None = None,
-    ) -> Table:
+    ) -> SheetTable:
         """A sheet with a frozen header in row 1, and its empty columns hidden.
 
         Without rows there is no sheet. `filter_out` is a column's name and one of its values: the
@@ -248,8 +248,8 @@ class Book(Workbook):
         """
         kept, rest = rows if isinstance(rows, Sequence) else (), iter(rows)
         if (first := next(rest, None)) is None:
-            return Table(None, columns, ())
-        table = Table(self.create_sheet(name), columns, kept)
+            return SheetTable(None, columns, ())
+        table = SheetTable(self.create_sheet(name), columns, kept)
         writers = [
             _ColumnWriter(table.sheet, column, get_column_letter(number))
             for number, column in enumerate(columns, 1)

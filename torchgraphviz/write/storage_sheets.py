@@ -20,7 +20,7 @@ from torchgraphviz.ir.graph import MemoryPlan, Part
 from torchgraphviz.ir.text import counted, type_text
 from torchgraphviz.write.cells import COUNT, SHARE
 from torchgraphviz.write.charts import BLUE, GREY, add_chart, column_range, series
-from torchgraphviz.write.sheets import Book, Column, Table, path_column
+from torchgraphviz.write.sheets import Book, Column, SheetTable, path_column
 
 _PARTS_CHARTED = 15
 _NO_REASON = "none was recorded"
@@ -144,13 +144,13 @@ def _add_memory(book: Book, graph: Graph, plan: MemoryPlan) -> None:
         add_chart(table.sheet, chart, title, table.beside(2 + 22 * number))
 
 
-def _bars(table: Table, labels: str, values: str, rows: range) -> Any:
+def _bars(table: SheetTable, labels: str, values: str, rows: range) -> Any:
     chart: Any = BarChart(ser=[_series(table, labels, values, rows, BLUE)], gapWidth=40)
     chart.width, chart.height = 24, 10
     chart.y_axis.scaling.min, chart.y_axis.number_format = 0, COUNT
     return chart
 
 
-def _series(table: Table, labels: str, values: str, rows: range, colour: str) -> Any:
+def _series(table: SheetTable, labels: str, values: str, rows: range, colour: str) -> Any:
     numbers, names = column_range(table, values, rows), column_range(table, labels, rows)
     return series(values, numbers, names, colour)
