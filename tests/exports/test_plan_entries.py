@@ -6,6 +6,7 @@ from collections import OrderedDict
 
 import architectures
 import entries
+import executorch.kernels.quantized  # noqa: F401
 import pytest
 import torch
 from evidence import sheets

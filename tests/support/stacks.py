@@ -18,7 +18,7 @@ OBSTACLES = {
     (1, 0): {
         "torchao 0.14 cannot rewrite patterns under torch 2.9.1": (
             "pt2e_qat_|pt2e_reference_|dropout_that_was_left_on|batch_norm_that_survives|"
-            "stale_shapes_are_repaired|eps_was_reset"
+            "stale_shapes_are_repaired|eps_was_reset|in_float_during_training"
         ),
         "Arm's serializer is not on PyPI": (
             r"test_arm|\[arm\]|_tosa|\[tosa\]|test_cortex_m|tables_name_arguments|own_reasons\[arm"
@@ -31,7 +31,8 @@ OBSTACLES = {
             r"_seen_by_pass|>-has no data|test_vulkan$|four_bit_weights\[True|an_etrecord_gives|"
             r"decomposition\[gru|torchs_own_spellings|shared_with_a_float_one|"
             r"from_the_reference\[int8 dynamic|the_pass_sees_real|a_failure_in_the_pass|"
-            r"own_reasons\[refusing|nan_scale_is_the_cause|portable_addmms"
+            r"own_reasons\[refusing|nan_scale_is_the_cause|portable_addmms|"
+            r"qualcomms_quantizer\[llama"
         ),
         "the class, option or file that the test needs came later": (
             "a_reduced_range|static_activation_of_torchao|an_mx_weight|static_cache_of_executorchs|"
@@ -39,7 +40,7 @@ OBSTACLES = {
             "layer_that_matters|takes_no_more_than|written_plan_for_quantize|every_hook_is_there|"
             "runtime_is_compared_from_the_command_line|passes_with_no_alarm|"
             "etrecord_opens_and_passes|another_rope_fails|with_cortex_m_ops|weight_that_is_a_slice|"
-            "only_what_xnnpack_runs|one_layer_at_a_time"
+            "only_what_xnnpack_runs|one_layer_at_a_time|an_entry_of_quantize"
         ),
         "lowering breaks a slice between two scales": r"last_one_counts\[sliced-.*xnnpack",
         "its runtime has no tracer": (
@@ -66,6 +67,7 @@ OBSTACLES = {
         "torch 2.9 saves no name for an op with several results": (
             r"test_invariants\[\(0,|several_models_are_methods|layout_of_torch_2_8"
         ),
+        "torchao 0.14 does not say which op a quantize came from": "no_source_lines_to_go_by",
         "Python 3.10 keeps our wrapper in the traceback": "script_that_raises_midway",
         **_WEIGHT_ONLY,
     },
