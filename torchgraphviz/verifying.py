@@ -216,8 +216,8 @@ class _Verifier:
         for port, encoding in borrowed_scales(audit.pairs):
             if port.method == theirs:
                 self._notes.append(
-                    f"{self._subject(theirs)} does not state the scale of {port.role} "
-                    f"{port.index}, so the run took the program's: {encoding_text(encoding)}."
+                    f"The file does not state the scale of {port.role} {port.index} of {theirs}, "
+                    f"so the run took the program's: {encoding_text(encoding)}."
                 )
         where = f" of {theirs}" if len(self._shipped.methods) > 1 else ""
         for number, sighting in enumerate(run.departures.values(), 1):

@@ -6,10 +6,10 @@ from collections import OrderedDict
 
 import architectures
 import entries
-import executorch.kernels.quantized  # noqa: F401
 import pytest
 import torch
 from evidence import sheets
+from models import lower_to_xnnpack
 from tiny import Net, edge, qnn_quantizer, xnnpack_quantizer
 from torch import nn
 from torch.export import export
@@ -117,8 +117,10 @@ def test_no_plan_can_name_the_ops_of_a_lowered_program():
     assert [row["plan_entry"] for row in filled(book_of(again))] == expected != []
     lowered = edge(copy.deepcopy(program))
     assert not filled(book_of(program.run_decompositions())) and not filled(book_of(lowered))
-    lowered.to_executorch().save("model.pte")
-    assert not filled(book_of("model.pte", names=program))
+    layer = nn.Linear(16, 16)
+    program = entries.converted(layer, X, xnnpack_quantizer(layer, is_per_channel=True))
+    lower_to_xnnpack(copy.deepcopy(program)).to_executorch().save("model.pte")
+    assert filled(book_of(program)) and not filled(book_of("model.pte", names=program))
 
 
 def test_an_entry_of_quantize_changes_its_layer():

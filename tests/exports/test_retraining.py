@@ -80,6 +80,8 @@ def test_one_reference_ranks_only_what_was_quantized_from_it(form, steps):
         assert difference.headline.startswith("Not judged: ")
         assert f"The {stranger} program does not seem to come from its reference" in str(difference)
         assert figures(difference, "sqnr")[stranger == "new"] is None
+        assert "ruined-output" not in {each.rule for each in difference.new_findings}
+        assert "ruined-output" not in {each.rule for each in difference.fixed_findings}
     coarser = tgv.diff(form(steps), form(steps, 7), inputs=(X,), reference=trained(steps))
     assert coarser.verdict.outcome == "worse"
 

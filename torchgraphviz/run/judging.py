@@ -66,7 +66,9 @@ def judged_difference(
             " ".join(results.remarks)
             or f"The metric {ACCURACY} needs labels. Add the array `{LABELS}` to the inputs."
         )
-    difference = difference_between(before, after, tolerance, (results.old, results.new))
+    # Held against another model than its own, a side would seem to have errors that it has not.
+    trusted = None if results.doubts[0] else results.old, None if results.doubts[1] else results.new
+    difference = difference_between(before, after, tolerance, trusted)
     asked = metric_name(metric) if callable(metric) else metric
     verdict = replace(
         verdict_of(difference, results, asked),
