@@ -97,15 +97,17 @@ def layer_scales(op: Op, graph: Graph) -> LayerScales | None:
     """None for any other op, and for a recurrent layer, which has several weights."""
     if not op.is_shown or not op.results or op.family == "recurrent":
         return None
+    weight = weight_of(op, graph)
+    is_product = op.family in PRODUCTS and len(op.factors) == 2
+    if not weight and (not is_product or graph.tensor[op.results[0]].is_static):
+        return None
     last = last_fused(op, graph)
     output, written = last.results[0], own_encoding(last, graph)
-    if weight := weight_of(op, graph):
+    if weight:
         input = _input_of(op, weight, graph)
         read = read_as(input, graph) if input else None
         widths = widths_text(op, weight, graph)
         return LayerScales(op, widths, weight, output, read, weight.encoding, written)
-    if op.family not in PRODUCTS or len(op.factors) != 2 or graph.tensor[op.results[0]].is_static:
-        return None
     first, second = op.factors
     encodings = read_as(first, graph), read_as(second, graph)
     return LayerScales(op, _product_widths(op, graph), second, output, *encodings, written)

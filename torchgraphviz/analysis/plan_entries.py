@@ -182,14 +182,14 @@ class PlanEntries:
         # The activation that ends a layer belongs to it, but a view or a dropout after it does not.
         if (later := fused_next(op, graph)) and later.role == "compute":
             return self._was_chosen(later)
-        for quantize in filter(None, map(self._quantizes.get, op.results)):
-            has_its_line = op.source is not None and quantize.source == op.source
-            if has_its_line or (op.lineage and quantize.lineage[-1:] == op.lineage[-1:]):
-                return True
+        if (quantize := self._quantizes.get(op.id)) is None:
+            return False
+        has_its_line = op.source is not None and quantize.source == op.source
+        if has_its_line or (op.lineage and quantize.lineage[-1:] == op.lineage[-1:]):
+            return True
         # An op without a line, where its module's others have one, has no origin to hand on. The
         # quantizer made it in order to quantize it, as Qualcomm's makes the pieces of attention.
-        is_rounded = op.role == "compute" and any(id in self._quantizes for id in op.results)
-        return is_rounded and op.source is None and op.modules in self._traced_modules
+        return op.role == "compute" and op.source is None and op.modules in self._traced_modules
 
 
 def _exports_since_conversion(conversions: Sequence[Op]) -> int | None:
