@@ -267,6 +267,18 @@ def test_the_gate():
     assert diff("sound.pt2", "faulty.pt2", *gate).exit_code == 1
 
 
+def test_the_labels_of_stacked_batches_may_run_on_and_never_keep_them_from_running():
+    torch.export.save(static(5), "model.pt2")
+    np.savez("flat.npz", np.stack([X, X]), labels=np.concatenate([Y, Y]))
+    np.savez("other.npz", np.stack([X, X]), labels=Y[:7])
+    figure = f"accuracy {accuracy(static(5)):.1%}"
+    assert figure in diff("model.pt2", "model.pt2", "--inputs", "flat.npz").stdout
+    assert "gave no accuracy" in diff("model.pt2", "model.pt2", "--inputs", "other.npz").stdout
+    assert (
+        CliRunner().invoke(main, ["measure", "model.pt2", "--inputs", "other.npz"]).exit_code == 0
+    )
+
+
 def test_a_layer_that_leaves_its_delegate_is_counted():
     def lowered(between):
         model = Net(lambda m, x: m.b(between(m.a(x))), a=f.dense(), b=f.dense())

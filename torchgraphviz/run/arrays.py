@@ -163,14 +163,19 @@ def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
     if not (shapes and is_stacked):
         yield arrays
         return
-    arrays = {
-        name: a for name, a in arrays.items() if name in shapes or (name == LABELS and a.ndim)
-    }
+    labels = None if LABELS in shapes else arrays.get(LABELS)
+    arrays = {name: arrays[name] for name in shapes}
     if len({len(array) for array in arrays.values()}) > 1:
         counts = ", ".join(f"{name} has {len(array)}" for name, array in arrays.items())
         raise ReadError(f"The arrays in {path} must stack equally many batches, but {counts}.")
-    for batch in zip(*arrays.values(), strict=True):
-        yield dict(zip(arrays, batch, strict=True))
+    batches = [
+        dict(zip(arrays, batch, strict=True)) for batch in zip(*arrays.values(), strict=True)
+    ]
+    if batches and labels is not None and labels.ndim:
+        # Labels may be stacked too, or run on. Those of any other length fit no batch.
+        for batch, own in zip(batches, np.array_split(labels, len(batches)), strict=True):
+            batch[LABELS] = own
+    yield from batches
 
 
 def _raw(path: Path, name: str, signature: Signature) -> Array:
