@@ -10,7 +10,7 @@ from pathlib import Path
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.checks import run_checks
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir import Finding
+from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Difference
 from torchgraphviz.results.measurement import Metric
@@ -90,11 +90,14 @@ def diff(
     _require_inputs(inputs, reference=reference, metric=metric, method=method)
     require_tolerance(tolerance)
     if inputs is None:
-        from torchgraphviz.compare.diff import difference_between
+        from torchgraphviz.compare.diff import difference_between, shared_weights
 
         difference = difference_between(
             read(old, sizes=sizes), read(new, sizes=sizes), float(tolerance)
         )
+        if isinstance(old, Graph) and old is not new:
+            unseen = shared_weights(old, difference.new)
+            difference = replace(difference, not_compared=(*difference.not_compared, *unseen))
     else:
         require_torch()
         from torchgraphviz.run.judging import judged_difference
@@ -165,6 +168,7 @@ def verify(
     program: object,
     batches: object = None,
     *,
+    run: bool = True,
     weights: DataFiles = (),
     method: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -172,14 +176,16 @@ def verify(
 ) -> Verification:
     """Say whether a `.pte` is the program that it was lowered from: passed, failed or inconclusive.
 
-    Every op, scale and stored value is compared, and ExecuTorch's runtime loads the file in another
-    process. With `batches` it also runs there, and is held against the program piece by piece.
+    It reads both, and then runs the file on ExecuTorch's runtime, in another process, against the
+    program. Only a run passes a file. Running loads a `.pt2` with torch, which trusts it.
 
     Args:
         path: The `.pte` file.
-        program: Anything that `read` takes. To run it, anything that `measure` takes.
+        program: Anything that `measure` takes. Whatever else `read` takes can only fail the file.
         batches: A tuple of arguments, a dict of them, or an iterable of either. For several
-            methods, a dict from each method's name to its batches.
+            methods, a dict from each method's name to its batches. By default, the program's
+            example inputs, and seeded random ones where those cannot tell.
+        run: If False, it only reads, and the outcome is failed or inconclusive.
         weights: `.ptd` files that do not lie beside the `.pte`.
         method: Which of the file's methods to run, and which a program with only one stands for.
         timeout: Seconds that the runtime may take in all.
@@ -187,4 +193,4 @@ def verify(
     """
     from torchgraphviz.verifying import verify_file
 
-    return verify_file(path, program, batches, weights, method, timeout, ignore)
+    return verify_file(path, program, batches, run, weights, method, timeout, ignore)

@@ -56,8 +56,8 @@ TRUST_WITH_INPUTS = (
 )
 _FINDINGS_PRINTED = 20
 _TRUST = (
-    "ExecuTorch's runtime loads MODEL.pte, if it is installed. With --inputs or --random, torch "
-    "also loads PROGRAM and both are run. That trusts them: they can run any code on this computer."
+    "Unless --no-run is given, torch loads PROGRAM, ExecuTorch's runtime loads MODEL.pte, and both "
+    "are run. That trusts them: they can run any code on this computer."
 )
 
 
@@ -250,6 +250,7 @@ def _status_if_worse(difference: Difference) -> int:
 @click.command("verify", short_help="Compare a .pte with the program it came from.", epilog=_TRUST)
 @click.argument("path", metavar="MODEL.pte")
 @click.argument("program")
+@click.option("--run/--no-run", default=True, help="Without a run it only reads, and cannot pass.")
 @input_options
 @weights_option
 @ignore_option
@@ -266,6 +267,7 @@ def _status_if_worse(difference: Difference) -> int:
 def verify_command(
     path: str,
     program: str,
+    run: bool,
     files: list[Path],
     is_random: bool,
     seed: int,
@@ -280,8 +282,9 @@ def verify_command(
 ) -> None:
     """Say whether MODEL.pte is PROGRAM, which it was lowered from: every op, scale and weight.
 
-    With inputs, also run it on ExecuTorch's runtime and compare it piece by piece. The exit status
-    is 0 if it passed, 1 if it failed, and 2 if that cannot be told.
+    It reads both, then runs the file on ExecuTorch's runtime and compares it piece by piece.
+    Without inputs it takes the program's examples. The exit status is 0 if it passed, 1 if it
+    failed, and 2 if that cannot be told.
 
     \b
     Examples:
@@ -298,9 +301,16 @@ def verify_command(
         batches = batch_sources(by_method, is_random, seed, ranges, sizes)
     with progress(f"Verifying {path}"):
         result = verify(
-            path, program, batches, weights=weights, method=method, timeout=timeout, ignore=ignore
+            path,
+            program,
+            batches,
+            run=run,
+            weights=weights,
+            method=method,
+            timeout=timeout,
+            ignore=ignore,
         )
-    as_data = json_text({"passed": result.passed, "outcome": result.outcome, **json_fields(result)})
+    as_data = json_text({"passed": result.passed, **json_fields(result)})
     click.echo(as_data if as_json else result.text(_FINDINGS_PRINTED))
     if output:
         is_json = as_json or output.suffix == ".json"

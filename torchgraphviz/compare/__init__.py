@@ -4,7 +4,9 @@ In: two graphs. Out: a `Ledger`, in which every op, stored value, encoding, inpu
 is equal, explained, hidden or different. Nothing is dropped, so nothing passes by failing to match.
 
     pairing.py, lowered.py         say which op is which, by structure
-    ops.py, encodings.py, values.py    compare the pairs, and settle what is left over
+    wiring.py, trust.py            hold each pair together, and say which pairs can be relied on
+    ops.py, ends.py, encodings.py, values.py    settle in the ledger what they have compared
+    leftovers.py                   lists the rest, which stays different
     diff.py, verify.py, names.py       are policies over the result, as is recording/following.py
 
 Measuring uses the same pairs, through `equal_values.py`.
@@ -16,8 +18,13 @@ import numpy as np
 
 from torchgraphviz.compare.encodings import compare_encodings
 from torchgraphviz.compare.ledger import Ledger
+from torchgraphviz.compare.leftovers import (
+    excuse_unpaired_ops,
+    excuse_unpaired_values,
+    list_the_rest,
+)
 from torchgraphviz.compare.lowered import LoweredPairing
-from torchgraphviz.compare.ops import compare_ops
+from torchgraphviz.compare.ops import compare_ops, note_forms
 from torchgraphviz.compare.pairing import Correspondence, Pairing, paired_methods
 from torchgraphviz.compare.values import compare_values
 from torchgraphviz.ir import Graph
@@ -37,10 +44,19 @@ def correspond(old: Graph, new: Graph, methods: Mapping[str, str] | None = None)
 
 def ledger_of(pairs: Correspondence, tolerance: float = 0, with_values: bool = True) -> Ledger:
     """`tolerance` is the relative change of a scale that counts as none."""
-    ledger = Ledger(pairs)
+    # The checks of ops and values follow a lowering in its own direction.
+    is_turned = pairs.crosses_backend and pairs.old.graph.is_backend_form
+    ledger = Ledger(pairs.reversed() if is_turned else pairs)
     with np.errstate(all="ignore"):
         compare_ops(ledger)
-        compare_encodings(ledger, tolerance)
         if with_values:
-            compare_values(ledger)
+            compare_values(ledger, tolerance)
+        if is_turned:
+            ledger = ledger.turned(pairs)
+        note_forms(ledger)
+        excuse_unpaired_ops(ledger)
+        if with_values:
+            excuse_unpaired_values(ledger)
+        compare_encodings(ledger, tolerance)
+    list_the_rest(ledger, with_values)
     return ledger

@@ -4,18 +4,21 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.checks import record_checks
 from torchgraphviz.checks.context import opaque_results
 from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.compare.costs import cost_sentences
 from torchgraphviz.compare.groups import change_groups
-from torchgraphviz.compare.ledger import Ledger
+from torchgraphviz.compare.ledger import Entry, Ledger
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Link
 from torchgraphviz.compare.values import NO_VALUES
 from torchgraphviz.ir import Finding, Graph, id_order
 from torchgraphviz.ir.text import counted, listed
+from torchgraphviz.ir.weights import is_used_weight
 from torchgraphviz.results.difference import (
     Change,
     Difference,
@@ -38,8 +41,7 @@ def difference_between(
     changed = sorted((c for c in changes if c.aspect not in ("added", "removed")), key=_rank)
     findings = FindingChanges(ledger, changed, measurements)
     has_other_widths = any(change.aspect in ("encoding", "precision") for change in changed)
-    # A snapshot is meant to have no weights, so their absence is no news.
-    hidden = (e for e in ledger.entries if e.state == "hidden" and e.reason != NO_VALUES)
+    hidden = _news_among_the_hidden(ledger)
     return Difference(
         added=added,
         removed=removed,
@@ -54,6 +56,37 @@ def difference_between(
         packed_bytes=(packed_size(old), packed_size(new)),
         costs=cost_sentences(ledger.pairs, has_other_widths) if changes else (),
     )
+
+
+def _news_among_the_hidden(ledger: Ledger) -> Iterator[Entry]:
+    """A snapshot is meant to have no weights, so that is news only where its samples disagree."""
+    old, new = ledger.pairs.old.graph, ledger.pairs.new.graph
+    for entry in (entry for entry in ledger.entries if entry.state == "hidden"):
+        if entry.reason != NO_VALUES or (old.has_weights and new.has_weights):
+            yield entry
+            continue
+        before, after = old.tensor[entry.old_id], new.tensor[entry.new_id]
+        is_alike = (before.shape, before.encodings) == (after.shape, after.encodings)
+        if is_alike and before.stats and after.stats and not ledger.pairs.has_backend_form:
+            samples = before.stats.samples, after.stats.samples
+            if before.dtype == after.dtype and not np.allclose(*samples, equal_nan=True):
+                yield entry._replace(reason="A snapshot has only samples of {}, and those differ.")
+
+
+def shared_weights(old: Graph, new: Graph) -> list[str]:
+    """A graph reads its weights when asked, so it cannot show a change that was made in place."""
+    earlier = {tensor.name: tensor for tensor in old.tensors if is_used_weight(tensor)}
+    names = []
+    for tensor in filter(is_used_weight, new.tensors):
+        before = earlier[tensor.name].load() if tensor.name in earlier else None
+        after = None if before is None else tensor.load()
+        if before is not None and after is not None and np.may_share_memory(before, after):
+            names.append(tensor.name)
+    sentence = (
+        f"Both sides have {counted(len(names), 'weight')} ({listed(names, 3)}) in the same memory, "
+        "so a change since the graph was read cannot show. To keep a version, save its program."
+    )
+    return [sentence] if names else []
 
 
 def _closed_delegates(ledger: Ledger) -> Iterator[str]:

@@ -2,26 +2,29 @@
 
 from collections import Counter
 from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from torchgraphviz.compare.forms import (
-    Held,
-    described,
+    EncodedTensor,
+    form_text,
     judge_forms,
     judge_rounding,
+    lone_encoding_change,
     sharing_changes,
     width_changes,
 )
 from torchgraphviz.compare.ledger import Ledger, State, change_of
-from torchgraphviz.compare.leftovers import NOT_DESCRIBED, is_fully_described
+from torchgraphviz.compare.leftovers import one_sided
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Link, grouped
+from torchgraphviz.compare.trust import link_key
 from torchgraphviz.ir import Encoding, Operand, Tensor
 from torchgraphviz.ir.encoding import have_same_scales
 from torchgraphviz.ir.families import KEEPS_VALUES
 from torchgraphviz.ir.flow import fused_next
-from torchgraphviz.ir.text import encoding_text, joined
+from torchgraphviz.ir.text import encoding_text
 from torchgraphviz.ir.weights import as_rows
 from torchgraphviz.results.scale_shift import ScaleShift
 
@@ -30,30 +33,41 @@ _ONLY_A_SUMMARY = (
     "A snapshot has only a summary of the scales of {}, so channels are not listed for them and "
     "the tolerance does not apply."
 )
+_NO_ORDER = "A snapshot of version 1 or 2 does not say in which order {} are rounded."
 NOT_FOUND = "The scales of {} are in one of the two, and were not found in the other."
 SHARED_OTHERWISE = "other values share a scale"
+
+
+class _Reading(NamedTuple):
+    old: Operand
+    new: Operand
+    link: Link
 
 
 def compare_encodings(ledger: Ledger, tolerance: float) -> None:
     pairs = ledger.pairs
     comparison = _EncodingComparison(ledger, tolerance)
-    readings = [(old, new, link) for link in pairs.links for old, new in link.operands]
-    by_pair = grouped(
-        ((pairs.old.views.source(old.tensor), pairs.new.views.source(new.tensor)), (old, new, link))
-        for old, new, link in readings
+    readings = grouped(
+        (pairs.sources(old, new), _Reading(old, new, link))
+        for link in pairs.links
+        for old, new in link.operands
     )
-    uses = Counter((side, pair[side]) for pair in pairs.tensors for side in (0, 1))
-    for ids in pairs.tensors:
-        old, new = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
-        before, after = held_at(old, pairs.old), held_at(new, pairs.new)
-        if uses[0, old.id] + uses[1, new.id] > 2 and ids in by_pair:
+    old_uses = Counter(old_id for old_id, _ in pairs.tensors)
+    new_uses = Counter(new_id for _, new_id in pairs.tensors)
+    for old_id, new_id in filter(ledger.trusted.__contains__, pairs.tensors):
+        old, new = pairs.old.graph.tensor[old_id], pairs.new.graph.tensor[new_id]
+        before, after = encodings_at(old, pairs.old), encodings_at(new, pairs.new)
+        own_readings = readings.get((old_id, new_id), [])
+        if own_readings and max(old_uses[old_id], new_uses[new_id]) > 1:
             # A delegate's copy of a shared weight keeps only the encoding that its own op reads.
-            read = {o.encoding for *operands, _ in by_pair[ids] for o in operands}
-            before, after = ([h for h in held if h.encoding in read] for held in (before, after))
+            read = {o.encoding for reading in own_readings for o in (reading.old, reading.new)}
+            before = [encoded for encoded in before if encoded.encoding in read]
+            after = [encoded for encoded in after if encoded.encoding in read]
         if before or after:
             comparison.compare_tensors(old, new, before, after)
-        for old_operand, new_operand, link in by_pair.get(ids, ()):
-            comparison.compare_reading(old_operand, new_operand, link)
+        for reading in own_readings:
+            if link_key(reading.link) in ledger.trusted:
+                comparison.compare_reading(*reading)
     for _, first, second in pairs.outputs():
         if first and second and first.operand and second.operand:
             comparison.compare_reading(first.operand, second.operand, None)
@@ -61,7 +75,7 @@ def compare_encodings(ledger: Ledger, tolerance: float) -> None:
         comparison.settle_the_rest(side)
 
 
-def held_at(tensor: Tensor, side: Side) -> list[Held]:
+def encodings_at(tensor: Tensor, side: Side) -> list[EncodedTensor]:
     """Its encodings, and those behind unpaired ops that only pass it on or are fused with it."""
     graph, tensors = side.graph, [tensor]
     for earlier in tensors:
@@ -76,7 +90,7 @@ def held_at(tensor: Tensor, side: Side) -> list[Held]:
             else:
                 later = list(op.results) if op.role == "layout" or op is fused else []
             tensors += [graph.tensor[id] for id in later if id not in side.partner]
-    return [Held(each, encoding, graph) for each in tensors for encoding in each.encodings]
+    return [EncodedTensor(each, encoding, graph) for each in tensors for encoding in each.encodings]
 
 
 class _EncodingComparison:
@@ -84,27 +98,29 @@ class _EncodingComparison:
         self._ledger, self._pairs, self._tolerance = ledger, ledger.pairs, tolerance
         self._counterparts: set[tuple[Encoding | None, Encoding | None]] = set()
         """The pairs that were compared. Any difference between them is in the ledger."""
+        self._scales: dict[bool, set[object]] = {}
+        self._is_described = (
+            self._pairs.old.is_fully_described and self._pairs.new.is_fully_described
+        )
 
     def compare_tensors(
-        self, old: Tensor, new: Tensor, before: list[Held], after: list[Held]
+        self, old: Tensor, new: Tensor, before: list[EncodedTensor], after: list[EncodedTensor]
     ) -> None:
-        olds = {held.encoding: held for held in reversed(before)}
-        news = {held.encoding: held for held in reversed(after)}
-        for encoding in (held.encoding for held in before if held is olds[held.encoding]):
-            if encoding in news:
-                state: State = "hidden" if encoding.scheme == "unreadable" else "equal"
-                ids = olds[encoding].tensor.id, news[encoding].tensor.id
-                self._ledger.add("encoding", state, *ids, _UNREADABLE if state == "hidden" else "")
-        lost = [h for h in before if h is olds[h.encoding] and h.encoding not in news]
-        gained = [h for h in after if h is news[h.encoding] and h.encoding not in olds]
+        olds, news = _first_of_each(before), _first_of_each(after)
+        for encoding in filter(news.__contains__, olds):
+            ids = olds[encoding].tensor.id, news[encoding].tensor.id
+            if encoding.scheme == "unreadable":
+                self._ledger.settle("encoding", "hidden", *ids, _UNREADABLE)
+            else:
+                self._ledger.settle("encoding", "equal", *ids)
+        lost = [encoded for encoding, encoded in olds.items() if encoding not in news]
+        gained = [encoded for encoding, encoded in news.items() if encoding not in olds]
         if not self._pairs.has_backend_form:
             # Between programs, an encoding behind an added or removed op comes and goes with it.
-            own_lost, own_gained = (
-                [h for h in lost if h.tensor is old],
-                [h for h in gained if h.tensor is new],
-            )
-            lost = own_lost or (lost[:1] if own_gained and not old.encodings else [])
-            gained = own_gained or (gained[:1] if own_lost and not new.encodings else [])
+            own_lost = [encoded for encoded in lost if encoded.tensor is old]
+            own_gained = [encoded for encoded in gained if encoded.tensor is new]
+            lost = lost[:1] if own_gained and not old.encodings else own_lost
+            gained = gained[:1] if own_lost and not new.encodings else own_gained
         # The same numbers in another form are each other's counterparts, wherever they stand.
         for first in list(lost):
             second = next((h for h in gained if have_same_scales(first.encoding, h.encoding)), None)
@@ -120,44 +136,50 @@ class _EncodingComparison:
 
     def compare_reading(self, old: Operand, new: Operand, link: Link | None) -> None:
         """A tensor may have the right encodings, and an op still read the wrong one of them."""
-        pairs = self._pairs
-        ids = pairs.old.views.source(old.tensor), pairs.new.views.source(new.tensor)
-        is_alike = (old.encoding, old.earlier) == (new.encoding, new.earlier)
-        if ids not in pairs.tensors or (is_alike and not pairs.has_backend_form):
+        ledger, pairs = self._ledger, self._pairs
+        ids = pairs.sources(old, new)
+        if ids not in pairs.tensors or ids not in ledger.trusted:
             return
-        tensors = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
-        if tensors[0].is_stored and pairs.has_backend_form:
-            is_weight = link and not link.is_decomposed and old == link.old.op.operand("weight")
-            is_listed = self._ledger.state("encoding", pairs.new, ids[1]) == "different"
-            if link and is_weight and not is_listed:
+        first, second = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
+        if any(
+            ledger.is_settled("encoding", side, tensor.id)
+            and ledger.state("encoding", side, tensor.id) in ("different", "hidden")
+            for side, tensor in ((pairs.old, first), (pairs.new, second))
+        ):
+            return  # That entry says it already.
+        if first.is_stored and pairs.has_backend_form:
+            if link and old == link.old.op.operand("weight"):
                 self._compare_sharing(old, new, link)
             return
-        is_reported = any(
-            self._ledger.state("encoding", side, t.id) in ("different", "hidden")
-            for side, t in zip((pairs.old, pairs.new), tensors, strict=True)
-        )
-        if is_reported or (
-            not pairs.has_backend_form and set(tensors[0].encodings) != set(tensors[1].encodings)
+        has_no_order = "earlier roundings" in pairs.old.graph.unstated | pairs.new.graph.unstated
+        if has_no_order and old.encoding and len(first.encodings) > 1:
+            ledger.settle("encoding", "hidden", *ids, _NO_ORDER)
+        is_alike = (old.encoding, old.earlier) == (new.encoding, new.earlier)
+        if not pairs.has_backend_form and (
+            is_alike or set(first.encodings) != set(second.encodings)
         ):
             return
         read = pairs.old.views.read_as(old), pairs.new.views.read_as(new)
-        texts = [f"reads {encoding_text(each) if each else 'float'}" for each in read]
+        texts = [f"reads {encoding_text(encoding) if encoding else 'float'}" for encoding in read]
         if self._is_settled(*read):
-            extra = self._extra_roundings(old, new)
+            extra = ([], []) if has_no_order else self._extra_roundings(old, new)
             if not any(extra):
                 return
-            for side, encodings in enumerate(extra):
+            for index, encodings in enumerate(extra):
                 if encodings:
-                    texts[side] += f" after rounding to {encoding_text(encodings[0])}"
-        ends = (link.old.op, link.new.op) if link else tensors
-        change = change_of(
-            "encoding", ends[0], ends[1], *texts, gist=link.new.op.title if link else ""
+                    texts[index] += f" after rounding to {encoding_text(encodings[0])}"
+        # The pieces of an op may move rounded values where the whole op seems to compute.
+        has_pieces = any(
+            tensor.role == "activation" and tensor.op_id not in side.link
+            for side, tensor in ((pairs.old, first), (pairs.new, second))
         )
-        lowered = pairs.new if pairs.new.graph.is_backend_form else pairs.old
-        if pairs.crosses_backend and not is_fully_described(lowered):
-            self._ledger.add("encoding", "hidden", *ids, NOT_DESCRIBED)
+        if pairs.crosses_backend and (has_pieces or not self._is_described):
+            ledger.settle("encoding", "hidden", *ids, NOT_FOUND)
+        elif link:
+            change = change_of("encoding", link.old.op, link.new.op, *texts, gist=link.new.op.title)
+            ledger.settle("encoding", "different", *ids, change=change)
         else:
-            self._ledger.add("encoding", "different", *ids, change=change)
+            ledger.add_change("encoding", change_of("encoding", first, second, *texts))
 
     def _is_settled(self, old: Encoding | None, new: Encoding | None) -> bool:
         """Whether the two are the same, or the ledger has all that can be said of them."""
@@ -170,8 +192,6 @@ class _EncodingComparison:
     def _extra_roundings(self, old: Operand, new: Operand) -> tuple[list[Encoding], list[Encoding]]:
         """For each side, those that only its operand goes through, or that come out of turn."""
         pairs = self._pairs
-        if "earlier roundings" in pairs.old.graph.unstated | pairs.new.graph.unstated:
-            return [], []
         sides = (pairs.old.views, old), (pairs.new.views, new)
         olds, news = (views.roundings(operand) for views, operand in sides)
         # Rounding changes nothing where the source's values lie on that grid already.
@@ -183,158 +203,152 @@ class _EncodingComparison:
         return (only_old, only_new) if only_old or only_new else _out_of_order(olds, news)
 
     def settle_the_rest(self, side: Side) -> None:
-        """The encodings of tensors that have no partner go the way of their ops."""
-        ledger, graph = self._ledger, side.graph
+        """The encodings of tensors without a trusted partner. What is left goes with its op."""
+        ledger = self._ledger
         for tensor in side.tensors:
-            if not tensor.encodings or ledger.state("encoding", side, tensor.id):
+            if not tensor.encodings or ledger.is_settled("encoding", side, tensor.id):
                 continue
-            source = side.views.source(tensor.id)
-            link = side.link.get(tensor.op_id)
-            ops = [op for op in (graph.producer(source),) if op] or graph.consumers(source)
-            states = {ledger.state("op", side, op.id) for op in ops if op.id not in side.link}
+            link, source = side.link.get(tensor.op_id), side.views.source(tensor.id)
             if any(encoding.scheme == "unreadable" for encoding in tensor.encodings):
-                ledger.add_on(side, "encoding", "hidden", tensor.id, _UNREADABLE)
-            elif (
-                link and tensor.id not in side.partner and graph.op[tensor.op_id].role == "compute"
-            ):
+                ledger.settle_on(side, "encoding", "hidden", tensor.id, _UNREADABLE)
+            elif link and link.is_split and tensor.id not in side.partner:
                 self._settle_between_pieces(tensor, link, side)
-            elif source not in side.partner and (worst := states & {"different", "hidden"}):
-                state: State = "different" if "different" in worst else "hidden"
-                ledger.add_on(side, "encoding", state, tensor.id, NOT_FOUND)
-            else:
-                ledger.add_on(side, "encoding", "explained", tensor.id)
+            elif self._pairs.crosses_backend:
+                for encoding in tensor.encodings:
+                    self._settle_lone(EncodedTensor(tensor, encoding, side.graph), side)
+            elif source in side.partner and self._pairs.has_backend_form:
+                ledger.settle_on(side, "encoding", "explained", tensor.id, "No op reads {} so.")
+
+    def _settle_lone(self, encoded: EncodedTensor, side: Side) -> None:
+        tensor, text = encoded.tensor, encoding_text(encoded.encoding)
+        state, reason = self._judge_one_sided(encoded, side, is_placed=False)
+        is_new = side is self._pairs.new
+        change = one_sided(tensor, tensor.name, text, "rounding", is_new, {})
+        change_or_none = change if state == "different" else None
+        self._ledger.settle_on(side, "encoding", state, tensor.id, reason, change_or_none)
 
     def _settle_between_pieces(self, tensor: Tensor, link: Link, side: Side) -> None:
         """The pieces of an op may round more often than the whole op does."""
         is_old = side is self._pairs.old
         step, other = (link.old, link.new) if is_old else (link.new, link.old)
         ends = [side.graph.tensor[id] for id in (*step.results, *(o.tensor for o in step.operands))]
-        known = {held.encoding for end in ends for held in held_at(end, side)}
-        self._ledger.add_on(side, "encoding", "explained", tensor.id)
-        for encoding in tensor.encodings if link.is_split and other.results else ():
-            held = Held(tensor, encoding, side.graph)
-            if encoding not in known and is_old:
-                self._one_sided(tensor, self._pairs.new.graph.tensor[other.results[0]], held, None)
-            elif encoding not in known:
-                self._one_sided(self._pairs.old.graph.tensor[other.results[0]], tensor, None, held)
+        known = {encoded.encoding for end in ends for encoded in encodings_at(end, side)}
+        for encoding in tensor.encodings:
+            encoded = EncodedTensor(tensor, encoding, side.graph)
+            if encoding in known or not other.results:
+                reason = "The pieces of an op round {} as its ends are rounded."
+                self._ledger.settle_on(side, "encoding", "explained", tensor.id, reason)
+            elif is_old:
+                self._one_sided(
+                    tensor, self._pairs.new.graph.tensor[other.results[0]], encoded, None
+                )
+            else:
+                self._one_sided(
+                    self._pairs.old.graph.tensor[other.results[0]], tensor, None, encoded
+                )
 
-    def _one_sided(self, old: Tensor, new: Tensor, before: Held | None, after: Held | None) -> None:
+    def _one_sided(
+        self, old: Tensor, new: Tensor, before: EncodedTensor | None, after: EncodedTensor | None
+    ) -> None:
         """A tensor that gained or lost an encoding."""
-        held = before or after
-        assert held is not None
+        pairs, encoded = self._pairs, before or after
+        assert encoded is not None
         pair = before.encoding if before else None, after.encoding if after else None
         self._counterparts.add(pair)
         ids = (before.tensor if before else old).id, (after.tensor if after else new).id
-        state, reason = self._judge_one_sided(held, new if before else old)
-        if state != "different":
-            self._ledger.add("encoding", state, *ids, reason)
-            return
+        state: State = "different"
+        reason = ""
+        is_unreadable = encoded.encoding.scheme == "unreadable"
+        if is_unreadable and (pairs.has_backend_form or old.dtype == new.dtype):
+            state, reason = "hidden", _UNREADABLE
+        elif pairs.crosses_backend:
+            readers = (
+                (s, op)
+                for s, t in ((pairs.old, old), (pairs.new, new))
+                for op in s.views.readers(t.id)
+            )
+            is_placed = all(op.id in s.link or op.id not in s.views.needed for s, op in readers)
+            state, reason = self._judge_one_sided(
+                encoded, pairs.old if before else pairs.new, is_placed
+            )
+        change = lone_encoding_change(old, new, before, after) if state == "different" else None
+        self._ledger.settle("encoding", state, *ids, reason, change)
 
-        def texts(tensor: Tensor, side: Held | None) -> tuple[str, str]:
-            """In full and in brief. A tensor may be rounded in two ways, for different readers."""
-            own = [Held(tensor, each, held.graph) for each in tensor.encodings]
-            shown = own if old.encodings and new.encodings else list(filter(None, [side]))
-            if side and all(each.encoding != side.encoding for each in shown):
-                shown.append(side)
-            # The one that both sides have comes first.
-            shown.sort(key=lambda each: each.encoding == held.encoding)
-            if not shown:
-                plain = "; ".join(map(encoding_text, tensor.encodings))
-                return (plain or tensor.dtype or "not quantized",) * 2
-            full = "; ".join(encoding_text(each.encoding) for each in shown)
-            forms = list(dict.fromkeys(each.text for each in shown))
-            if len(forms) < len(shown):
-                return full, f"{joined(forms)} with {len(shown)} different scales"
-            return full, f"both {joined(forms)}" if len(forms) == 2 else joined(forms)
-
-        (first, old_form), (second, new_form) = texts(old, before), texts(new, after)
-        gist = f"{old_form} → {new_form}"
-        change = change_of("encoding", old, new, first, second, encodings=pair, gist=gist)
-        self._ledger.add("encoding", "different", *ids, change=change)
-
-    def _judge_one_sided(self, held: Held, other: Tensor) -> tuple[State, str]:
-        pairs, encoding = self._pairs, held.encoding
-        if encoding.scheme == "unreadable" and (
-            pairs.has_backend_form or other.dtype == held.tensor.dtype
-        ):
-            return "hidden", _UNREADABLE
-        if not pairs.crosses_backend:
-            return "different", ""
-        side, other_side = (
-            (pairs.old, pairs.new) if held.graph is pairs.old.graph else (pairs.new, pairs.old)
-        )
-        source = side.graph.tensor[side.views.source(held.tensor.id)]
+    def _judge_one_sided(
+        self, encoded: EncodedTensor, side: Side, is_placed: bool
+    ) -> tuple[State, str]:
+        """Between a program and its file. Unless `is_placed`, it may lie elsewhere in the other."""
+        encoding, source = encoded.encoding, side.views.source_of(Operand("", encoded.tensor.id))
         is_bias = (encoding.bits or 0) >= 32
-        if encoding.is_off or (source.is_stored and (is_bias or not side.graph.is_backend_form)):
-            # A backend may round a bias, or store a weight dequantized. Their values are compared.
-            return "explained", ""
+        if source.is_stored and (is_bias or not side.graph.is_backend_form):
+            return (
+                "explained",
+                "A backend may round {} or store them dequantized; values are compared.",
+            )
         maker = side.graph.producer(source.id)
-        if (
-            maker
-            and maker.family in KEEPS_VALUES
-            and maker.operands
-            and side.views.read_as(maker.operands[0]) == encoding
-        ):
-            return "explained", ""  # The values lie on that grid already.
-        if not _is_needed(held, side) or 0 in (held.tensor.shape or ()):
-            return "explained", ""
-        lowered = side if side.graph.is_backend_form else other_side
-        if source.id in side.views.overwritten:
+        is_moved = maker is not None and maker.family in KEEPS_VALUES and bool(maker.operands)
+        if is_moved and maker and side.views.read_as(maker.operands[0]) == encoding:
+            return "explained", "The values of {} lie on that grid already."
+        if encoding.is_off or not _is_needed(encoded, side) or 0 in (encoded.tensor.shape or ()):
+            return "explained", "No output needs the rounding of {}."
+        is_placed = is_placed and source.id not in side.views.overwritten
+        # Lowering may work out what is constant, and with it its roundings.
+        if not self._is_described or (source.is_static and not is_placed):
             return "hidden", NOT_FOUND
-        is_beside_hidden = any(
-            self._ledger.state("op", each_side, op.id) == "hidden"
-            for each_side, tensor in ((side, held.tensor), (other_side, other))
-            for op in each_side.views.readers(tensor.id)
-            if op.id not in each_side.link
-        )
-        if is_beside_hidden or not is_fully_described(lowered):
+        if not is_placed and _scales_of(encoding) in self._scales_in(self._pairs.other(side)):
             return "hidden", NOT_FOUND
         return "different", ""
 
-    def _compare(self, before: Held, after: Held) -> None:
+    def _scales_in(self, side: Side) -> set[object]:
+        is_new = side is self._pairs.new
+        if is_new not in self._scales:
+            self._scales[is_new] = {_scales_of(each) for t in side.tensors for each in t.encodings}
+        return self._scales[is_new]
+
+    def _compare(self, before: EncodedTensor, after: EncodedTensor) -> None:
         ledger, crosses_backend = self._ledger, self._pairs.crosses_backend
         old, new = pair = before.encoding, after.encoding
         tensors, ids = (before.tensor, after.tensor), (before.tensor.id, after.tensor.id)
+        program, lowered = (after, before) if before.graph.is_backend_form else (before, after)
         self._counterparts.add(pair)
         if "unreadable" in (old.scheme, new.scheme):
-            ledger.add("encoding", "hidden", *ids, _UNREADABLE)
+            ledger.settle("encoding", "hidden", *ids, _UNREADABLE)
         forms = [
             *width_changes(old, new, crosses_backend),
             *sharing_changes(before, after, crosses_backend),
         ]
         for trait in (form.trait for form in forms if form.old is None):
             reason = f"Only one program states the {trait} of the encoding of {{}}."
-            ledger.add("encoding", "explained" if crosses_backend else "hidden", *ids, reason)
+            ledger.settle("encoding", "explained" if crosses_backend else "hidden", *ids, reason)
         forms = [form for form in forms if form.old != form.new]
         shift = ScaleShift(old, new, self._tolerance)
-        has_moved = (
-            old.summary
-            and new.summary
-            and old.summary.digest != new.summary.digest
-            and shift.count != 0
-        )
+        digests = {encoding.summary.digest for encoding in pair if encoding.summary}
+        has_moved = len(digests) == 2 and shift.count != 0
+        state: State = "different"
+        reason = ""
         if forms:
-            first = described(before, {form.trait: form.old or "" for form in forms})
-            second = described(after, {form.trait: form.new or "" for form in forms})
+            first = form_text(before, {form.trait: form.old or "" for form in forms})
+            second = form_text(after, {form.trait: form.new or "" for form in forms})
             gist = ", ".join(map(str, forms))
             change = change_of("encoding", *tensors, first, second, encodings=pair, gist=gist)
-            state, reason = (
-                judge_forms(before, after, forms)
-                if crosses_backend and not has_moved
-                else ("different", "")
-            )
+            if crosses_backend and not has_moved:
+                state, reason = judge_forms(program, lowered, forms)
             ledger.add_change("encoding", change, state, reason)
         elif has_moved:
-            dtypes = dict.fromkeys((old.scale_dtype, new.scale_dtype))
-            gist = " → ".join(dtypes) if len(dtypes) > 1 else ""
+            gist = (
+                ""
+                if old.scale_dtype == new.scale_dtype
+                else f"{old.scale_dtype} → {new.scale_dtype}"
+            )
             texts = encoding_text(old), encoding_text(new)
             change = change_of("scale", *tensors, *texts, encodings=pair, shift=shift, gist=gist)
-            state, reason = judge_rounding(old, new) if crosses_backend else ("different", "")
+            if crosses_backend:
+                state, reason = judge_rounding(program, lowered)
             ledger.add_change("encoding", change, state, reason)
             if shift.count is None and state == "different":
-                ledger.add("encoding", "hidden", *ids, _ONLY_A_SUMMARY)
+                ledger.settle("encoding", "hidden", *ids, _ONLY_A_SUMMARY)
         else:
-            ledger.add("encoding", "equal", *ids)
+            ledger.settle("encoding", "equal", *ids)
 
     def _compare_sharing(self, old: Operand, new: Operand, link: Link) -> None:
         """Equal scales along another axis of a layer's weight give other values."""
@@ -363,6 +377,16 @@ class _EncodingComparison:
             self._ledger.add_change("encoding", change)
 
 
+def _scales_of(encoding: Encoding) -> object:
+    """Equal for the same numbers in any form, and for all dynamic encodings."""
+    return encoding.summary.digest if encoding.summary else None
+
+
+def _first_of_each(encoded: list[EncodedTensor]) -> dict[Encoding, EncodedTensor]:
+    alike = grouped((each.encoding, each) for each in encoded)
+    return {encoding: tensors[0] for encoding, tensors in alike.items()}
+
+
 def _out_of_order(
     olds: list[Encoding], news: list[Encoding]
 ) -> tuple[list[Encoding], list[Encoding]]:
@@ -375,11 +399,11 @@ def _out_of_order(
     return [], []
 
 
-def _is_needed(held: Held, side: Side) -> bool:
+def _is_needed(encoded: EncodedTensor, side: Side) -> bool:
     """Lowering drops a quantize along with the unneeded ops that alone read it."""
-    readers = (op for op in side.graph.consumers(held.tensor.id) if op.id in side.views.needed)
+    readers = (op for op in side.graph.consumers(encoded.tensor.id) if op.id in side.views.needed)
     read = [operand for op in readers for operand in op.operands]
     read += [out.operand for out in side.graph.outputs if out.operand]
     return any(
-        o.tensor == held.tensor.id and held.encoding in (o.encoding, *o.earlier) for o in read
+        o.tensor == encoded.tensor.id and encoded.encoding in (o.encoding, *o.earlier) for o in read
     )

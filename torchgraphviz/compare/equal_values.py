@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from torchgraphviz.compare.arguments import is_same_setting, settings
 from torchgraphviz.compare.pairing import (
     Correspondence,
     Pairing,
@@ -11,7 +12,7 @@ from torchgraphviz.compare.pairing import (
     paired_methods,
     paired_results,
 )
-from torchgraphviz.compare.steps import Link, Number, Step, is_same_setting, settings
+from torchgraphviz.compare.steps import Link, Number, Step
 from torchgraphviz.compare.views import Views
 from torchgraphviz.ir import Graph, Op, element_count, is_float
 from torchgraphviz.ir.families import KEEPS_ORDER, PRODUCTS
@@ -132,7 +133,7 @@ def _has_other_settings(link: Link, reference: Graph, graph: Graph) -> bool:
     """Such ops give other values on purpose. Another eps does not: it is a fault to be shown."""
     old, new = settings(link.old.op, reference), settings(link.new.op, graph)
     numbers = [
-        (a.value, b.value) for a, b, _ in link.readings if type(a) is Number and type(b) is Number
+        (a.value, b.value) for a, b in link.readings if type(a) is Number and type(b) is Number
     ]
     shared = [(old[name], new[name]) for name in old.keys() & new.keys() if name != "eps"]
     # `padding="same"` cannot be compared with a number.

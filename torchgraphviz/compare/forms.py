@@ -5,15 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchgraphviz.compare.ledger import Noteworthy, State
+from torchgraphviz.compare.ledger import Noteworthy, State, change_of
+from torchgraphviz.dialects import backend_running
+from torchgraphviz.dialects.rows import Backend
 from torchgraphviz.ir import Encoding, Graph, Tensor
 from torchgraphviz.ir.dtypes import rounded_to, storage_bits
-from torchgraphviz.ir.text import dtype_text, encoding_text, range_text
+from torchgraphviz.ir.text import dtype_text, encoding_text, joined, range_text
+from torchgraphviz.results.difference import Change
 
 WIDENED = "The backend saturates {} only at the ends of their dtype."
 
 
-class Held(NamedTuple):
+class EncodedTensor(NamedTuple):
     """An encoding, and the tensor that has it."""
 
     tensor: Tensor
@@ -32,6 +35,14 @@ class Held(NamedTuple):
         if isinstance(last, str) or (last,) == shape[-1:]:
             return "per-channel" if self.tensor.is_weight else "per-token"
         return f"groups of {last}"
+
+    @property
+    def backend(self) -> Backend:
+        """That of the first op that reads the tensor under this encoding."""
+        for op in self.graph.consumers(self.tensor.id):
+            if any(operand.encoding == self.encoding for operand in op.operands):
+                return backend_running(op, self.graph)
+        return Backend()
 
     @property
     def scale_count(self) -> int | None:
@@ -66,41 +77,49 @@ def width_changes(old: Encoding, new: Encoding, crosses_backend: bool) -> Iterat
             yield FormChange("dtype", old.dtype, new.dtype)
     elif dtype_text(old) != dtype_text(new):
         yield FormChange("dtype", dtype_text(old), dtype_text(new))
-    elif not crosses_backend:
-        # A backend picks its own storage, and keeps no range but that of the dtype.
-        yield FormChange("storage", f"stored as {old.dtype}", f"stored as {new.dtype}")
-        yield FormChange("range", f"q {old.qmin}…{old.qmax}", f"q {new.qmin}…{new.qmax}")
+    else:
+        # A backend picks its own storage, and does not keep a symmetric range's missing end.
+        if not crosses_backend:
+            yield FormChange("storage", f"stored as {old.dtype}", f"stored as {new.dtype}")
+        gaps = (old.qmin or 0) - (new.qmin or 0), (old.qmax or 0) - (new.qmax or 0)
+        if not crosses_backend or max(map(abs, gaps)) > 1:
+            yield FormChange("range", f"q {old.qmin}…{old.qmax}", f"q {new.qmin}…{new.qmax}")
 
 
-def judge_forms(before: Held, after: Held, forms: list[FormChange]) -> tuple[State, str]:
+def judge_forms(
+    program: EncodedTensor, lowered: EncodedTensor, forms: list[FormChange]
+) -> tuple[State, str]:
     """What a backend may do to the form of an encoding whose numbers it has kept."""
-    program, lowered = (after, before) if before.graph.is_backend_form else (before, after)
     old, new, traits = program.encoding, lowered.encoding, {form.trait for form in forms}
-    if old.scheme == new.scheme == "dynamic" and traits == {"granularity"} and old.block is None:
-        return "explained", Noteworthy(
-            "The dynamic scales of {} are one for each token, not for the tensor."
-        )
-    if traits == {"dtype"} and old.qmin is not None and new.qmin is not None:
+    is_for_the_tensor = old.scheme == new.scheme == "dynamic" and old.block is None
+    if is_for_the_tensor and traits == {"granularity"} and lowered.backend.scales_each_token:
+        reason = "The dynamic scales of {} are one for each token, not for the tensor."
+        return "explained", Noteworthy(reason)
+    if traits <= {"dtype", "range"} and old.qmin is not None and new.qmin is not None:
         is_wider = new.qmin <= old.qmin and (old.qmax or 0) <= (new.qmax or 0)
+        if is_wider and program.tensor.is_static:
+            return "explained", "The values of {} are stored in a wider integer."
         if is_wider:
-            return ("explained", "") if program.tensor.is_static else ("different", WIDENED)
+            return "different", WIDENED
     return "different", ""
 
 
-def judge_rounding(old: Encoding, new: Encoding) -> tuple[State, str]:
+def judge_rounding(program: EncodedTensor, lowered: EncodedTensor) -> tuple[State, str]:
     """A backend may keep scales in a narrower dtype than the program does."""
-    wide, narrow = sorted((old, new), key=lambda each: -(storage_bits(each.scale_dtype) or 32))
-    if storage_bits(narrow.scale_dtype) != 16:
+    old, new = program.encoding, lowered.encoding
+    if storage_bits(new.scale_dtype) != 16 or not lowered.backend.narrows_scales:
         return "different", ""
-    if wide.scales is None or narrow.scales is None:
+    if old.scales is None or new.scales is None:
         return "hidden", "The snapshot holds only a summary of the scales of {}, which are rounded."
-    is_rounded = np.array_equal(rounded_to(wide.scales, narrow.scale_dtype), narrow.scales)
-    if is_rounded and np.array_equal(np.asarray(wide.zero_points), np.asarray(narrow.zero_points)):
-        return "explained", Noteworthy(f"The scales of {{}} are rounded to {narrow.scale_dtype}.")
+    is_rounded = np.array_equal(rounded_to(old.scales, new.scale_dtype), new.scales)
+    if is_rounded and np.array_equal(np.asarray(old.zero_points), np.asarray(new.zero_points)):
+        return "explained", Noteworthy(f"The scales of {{}} are rounded to {new.scale_dtype}.")
     return "different", ""
 
 
-def sharing_changes(old: Held, new: Held, crosses_backend: bool) -> Iterator[FormChange]:
+def sharing_changes(
+    old: EncodedTensor, new: EncodedTensor, crosses_backend: bool
+) -> Iterator[FormChange]:
     """How two encodings differ in which values share a scale, and in when it is chosen."""
     sides, schemes = (old, new), [old.encoding.scheme, new.encoding.scheme]
     if "unreadable" in schemes:
@@ -124,7 +143,7 @@ def sharing_changes(old: Held, new: Held, crosses_backend: bool) -> Iterator[For
         yield FormChange("count", f"scales {old.scale_count:,}", f"scales {new.scale_count:,}")
 
 
-def described(side: Held, changed: dict[str, str]) -> str:
+def form_text(side: EncodedTensor, changed: dict[str, str]) -> str:
     """The usual text, and those of the changed traits that it leaves out."""
     summary, hidden = side.encoding.summary, ["storage", "range", "count"]
     if side.encoding.scheme == "dynamic":
@@ -135,3 +154,28 @@ def described(side: Held, changed: dict[str, str]) -> str:
     if "dtype" in changed and low is not None and high is not None:
         parts.append(f"range {range_text(low, high)}")
     return "  ".join([encoding_text(side.encoding), *parts])
+
+
+def lone_encoding_change(
+    old: Tensor, new: Tensor, before: EncodedTensor | None, after: EncodedTensor | None
+) -> Change:
+    """For a tensor that gained or lost an encoding, perhaps beside one that it keeps."""
+    lone = before or after
+    assert lone is not None
+    texts, forms = [], []
+    for tensor, encoded in ((old, before), (new, after)):
+        kept = [each for each in tensor.encodings if each != lone.encoding]
+        shown = [EncodedTensor(tensor, each, lone.graph) for each in kept]
+        if encoded:
+            shown = [*shown, encoded] if old.encodings and new.encodings else [encoded]
+        plain = tensor.dtype or "not quantized"
+        texts.append("; ".join(encoding_text(each.encoding) for each in shown) or plain)
+        distinct = list(dict.fromkeys(each.text for each in shown))
+        if len(distinct) < len(shown):
+            forms.append(f"{joined(distinct)} with {len(shown)} different scales")
+        else:
+            forms.append(
+                f"both {joined(distinct)}" if len(shown) == 2 else joined(distinct) or plain
+            )
+    pair = before.encoding if before else None, after.encoding if after else None
+    return change_of("encoding", old, new, *texts, encodings=pair, gist=" → ".join(forms))

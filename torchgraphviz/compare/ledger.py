@@ -1,7 +1,8 @@
-"""The account of a comparison: how each thing on either side came out."""
+"""The account of a comparison. Each thing on either side is different until a check settles it."""
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from torchgraphviz.compare.pairing import Correspondence, Side
@@ -10,10 +11,9 @@ from torchgraphviz.ir.text import counted, listed
 from torchgraphviz.results.difference import Aspect, Change
 
 State = Literal["equal", "explained", "hidden", "different"]
-"""Compared and the same; changed as a rule of lowering allows; out of reach; or anything else."""
+"""Compared and the same; changed as a named rule allows; out of reach; or anything else."""
 Subject = Literal["op", "value", "encoding", "input", "output", "method"]
 _STATES: tuple[State, ...] = ("equal", "explained", "hidden", "different")
-_NOUNS = {"op": "op", "input": "input", "output": "output", "method": "method"}
 
 
 class Entry(NamedTuple):
@@ -32,22 +32,17 @@ class Noteworthy(str):
     """A reason for something that a backend may do, and that its user should still hear of."""
 
 
-class Island(NamedTuple):
-    old: list[Op]
-    new: list[Op]
-
-
 class Ledger:
     def __init__(self, pairs: Correspondence) -> None:
         self.pairs = pairs
         self.entries: list[Entry] = []
+        self.trusted = set(pairs.tensors)
+        """The pairs of tensors that must be equal if the sides are. Others may be mispaired."""
         self.channels_moved: dict[str, int] = {}
         """By the id of a backend's tensor, the argument of `with_channels_moved` that gives it."""
-        self.islands: list[Island] = []
-        """The ops that are different for want of a partner, grouped by where they lie."""
         self._states: dict[tuple[Subject, str, str], State] = {}
 
-    def add(
+    def settle(
         self,
         subject: Subject,
         state: State,
@@ -58,29 +53,51 @@ class Ledger:
     ) -> None:
         self.entries.append(Entry(subject, state, old_id, new_id, reason, change))
         for key in ((subject, "old", old_id), (subject, "new", new_id)):
-            known = self._states.get(key, "equal")
-            self._states[key] = state if known == "equal" else max(state, known, key=_STATES.index)
+            self._states[key] = max(state, self._states.get(key, state), key=_STATES.index)
+
+    def settle_on(
+        self,
+        side: Side,
+        subject: Subject,
+        state: State,
+        id: str,
+        reason: str = "",
+        change: Change | None = None,
+    ) -> None:
+        """For a thing that only one side has."""
+        ids = (id, "") if side is self.pairs.old else ("", id)
+        self.settle(subject, state, *ids, reason, change)
 
     def add_change(
         self, subject: Subject, change: Change, state: State = "different", reason: str = ""
     ) -> None:
-        self.add(subject, state, change.old_id, change.new_id, reason, change)
+        self.settle(subject, state, change.old_id, change.new_id, reason, change)
 
-    def state(self, subject: Subject, side: Side, id: str) -> State | None:
-        """The worst of its entries: the one state that the thing ends in."""
-        return self._states.get((subject, "old" if side is self.pairs.old else "new", id))
+    def is_settled(self, subject: Subject, side: Side, id: str) -> bool:
+        return (subject, self._side_name(side), id) in self._states
 
-    def stand_ins(self) -> dict[str, str]:
-        """By the id of an op that only the new side has, the one old op whose place it takes."""
-        return {new[0].id: old[0].id for old, new in self.islands if len(old) == len(new) == 1}
+    def state(self, subject: Subject, side: Side, id: str) -> State:
+        """The worst of its entries."""
+        return self._states.get((subject, self._side_name(side), id), "different")
+
+    def turned(self, pairs: Correspondence) -> "Ledger":
+        """The same account for `pairs`, which has our old side as its new one."""
+        ledger = Ledger(pairs)
+        ledger.trusted = {(new, old) for old, new in self.trusted}
+        for entry in self.entries:
+            change = entry.change and _turned(entry.change, pairs.new)
+            ledger.settle(
+                entry.subject, entry.state, entry.new_id, entry.old_id, entry.reason, change
+            )
+        return ledger
 
     def partners(self) -> dict[str, str]:
         """By a new tensor's id, that of the old one. An encoding is followed where it moved."""
-        entries = (e for e in self.entries if e.subject == "encoding" and e.old_id and e.new_id)
         followed = {
-            e.new_id: e.old_id
-            for e in entries
-            if e.state == "equal" or (e.change and all(e.change.encodings))
+            entry.new_id: entry.old_id
+            for entry in self.entries
+            if entry.subject == "encoding" and entry.old_id and entry.new_id
+            if entry.state == "equal" or (entry.change and all(entry.change.encodings))
         }
         taken = set(followed.values())
         paired = {
@@ -90,23 +107,19 @@ class Ledger:
         }
         return paired | followed
 
-    def add_on(
-        self, side: Side, subject: Subject, state: State, id: str, reason: str = "",
-        change: Change | None = None,
-    ) -> None:  # fmt: skip
-        """For a thing that only one side has."""
-        ids = (id, "") if side is self.pairs.old else ("", id)
-        self.add(subject, state, *ids, reason, change)
-
     def sentences(self, entries: Iterable[Entry]) -> list[str]:
         """Each reason once, with how many things it holds for and the first of them."""
         names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         for entry in entries:
-            names[entry.reason, _NOUNS.get(entry.subject, "tensor")][self._name(entry)] = None
+            noun = "tensor" if entry.subject in ("value", "encoding") else entry.subject
+            names[entry.reason, noun][self._name(entry)] = None
         return [
             reason.replace("{}", f"{counted(len(named), noun)} ({listed(named, 3)})")
             for (reason, noun), named in names.items()
         ]
+
+    def _side_name(self, side: Side) -> str:
+        return "old" if side is self.pairs.old else "new"
 
     def _name(self, entry: Entry) -> str:
         graph = (self.pairs.new if entry.new_id else self.pairs.old).graph
@@ -121,3 +134,11 @@ def change_of(
     kind: Literal["op", "tensor"] = "op" if isinstance(new, Op) else "tensor"
     named = new if new.module or not old.module else old
     return Change(kind, aspect, new.name, named.module, old.id, new.id, before, after, **details)
+
+
+def _turned(change: Change, new: Side) -> Change:
+    item = (new.graph.op if change.kind == "op" else new.graph.tensor).get(change.old_id)
+    change = replace(change, name=item.name if item else change.name)
+    return replace(
+        change, old_id=change.new_id, new_id=change.old_id, old=change.new, new=change.old
+    )

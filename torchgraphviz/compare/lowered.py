@@ -3,53 +3,51 @@
 Such a form has no modules or source lines, so only the wiring says which op is which, with all
 views seen through. Pairs go forward from the inputs while two steps do the same to the same
 tensors, and then backward from each pair and each output. A weight's numbers only choose among
-layers that fit equally well, or find the way again after a difference. No pair is trusted: the
-ledger checks the wiring of each.
+layers that fit equally well, or find the way again after a difference. What lowering has split up
+stays unpaired, as an island. No pair is trusted here: `trust.py` decides that.
 """
 
-import ast
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
+from torchgraphviz.compare.arguments import is_same_setting, settings
 from torchgraphviz.compare.pairing import Correspondence, correspondence, paired_inputs_of
 from torchgraphviz.compare.steps import (
+    Island,
     Link,
-    Number,
     Reading,
     Step,
     grouped,
-    is_same_setting,
+    layer_weight,
     link_between,
-    settings,
     step_of,
 )
-from torchgraphviz.compare.views import REARRANGEMENTS, Views, literals, state_updates
-from torchgraphviz.dialects import backend_named
-from torchgraphviz.dialects.lowering import pieces_of
+from torchgraphviz.compare.views import Views, literals, updates_of
+from torchgraphviz.dialects import backend_defining
 from torchgraphviz.ir import Graph, Op, Operand, Tensor, element_count, id_order
 from torchgraphviz.ir.dtypes import rounded_to
 from torchgraphviz.ir.families import CONVOLUTIONS, LAYERS
 from torchgraphviz.ir.weights import norm_after
-
-_MOST_PIECES = 24
 
 
 class _Steps:
     """The steps of one graph other than its views, and which of them are still unpaired."""
 
     def __init__(self, views: Views, methods: Collection[str]) -> None:
-        self.views, self.graph = views, views.graph
+        self.views, self.graph, self._methods = views, views.graph, list(methods)
         ops = (op for op in self.graph.ops if op.id in views.needed and not views.is_view(op))
         steps = [step_of(op, self.graph) for op in ops if self.graph.method_of(op) in methods]
         self.unpaired = {step.op.id: step for step in steps}
         self._makers = {id: step for step in steps for id in step.results}
         self._readers = grouped((id, step) for step in steps for id in set(self.sources(step)))
         self._fingerprints: dict[Step, Hashable] = {}
+
+    def method_number(self, item: Op | Tensor) -> int:
+        return self._methods.index(self.graph.method_of(item))
 
     def sources(self, step: Step) -> list[str]:
         return [self.views.source(operand.tensor) for operand in step.operands]
@@ -67,10 +65,32 @@ class _Steps:
         return readers[0] if is_alone and readers[0].op.id in self.unpaired else None
 
     def weight(self, step: Step) -> Tensor | None:
-        """That of a layer, if it is stored."""
-        operand = step.op.operand("weight") if step.op.family in LAYERS else None
-        tensor = self.graph.tensor[self.views.source(operand.tensor)] if operand else None
-        return tensor if tensor and tensor.is_stored else None
+        return layer_weight(step.op, self.views)
+
+    def take_unpaired_before(self, operand: Operand) -> tuple[Op, ...]:
+        """The unpaired ops that lead to the operand, in order. Each is given out once."""
+        steps, operands = [], [operand]
+        while operands:
+            step = self.maker(operands.pop())
+            if step and self.unpaired.pop(step.op.id, None):
+                steps.append(step)
+                operands += step.operands
+        return tuple(sorted((step.op for step in steps), key=lambda op: id_order(op.id)))
+
+    def loose_weights(self, paired: Collection[str]) -> Iterator[tuple[Hashable, str]]:
+        """Those that only unpaired steps read, each after what its values are known by."""
+        for id in dict.fromkeys(id for step in self.unpaired.values() for id in self.sources(step)):
+            tensor = self.graph.tensor[id]
+            if tensor.is_static and id not in paired and (stats := tensor.stats):
+                yield (
+                    (
+                        self.method_number(tensor),
+                        element_count(tensor.shape),
+                        stats.low,
+                        stats.high,
+                    ),
+                    id,
+                )
 
     def fingerprint(self, step: Step) -> Hashable:
         """A few numbers of a layer's weight that no backend's layout changes."""
@@ -94,6 +114,7 @@ class LoweredPairing:
         self._links: list[Link] = []
         self._tensors: dict[tuple[str, str], None] = {}
         self._partner: dict[str, str] = {}
+        self._ends: list[tuple[Operand, Operand]] = []
         self._pending: deque[tuple[Operand, Operand]] = deque()
         sizes = {symbol.name: symbol.high for symbol in old.symbols if symbol.high is not None}
         for first, second in methods.items():
@@ -117,10 +138,54 @@ class LoweredPairing:
         for label in self._labels_to_start_again():
             self._start_again(label)
         self._pair_twins()
+        self._pair_loose_weights()
 
     def result(self) -> Correspondence:
+        islands = list(self._islands())
         views = self._old.views, self._new.views
-        return correspondence(*views, self._methods, self._links, self._tensors)
+        return correspondence(*views, self._methods, self._links, self._tensors, islands)
+
+    def _islands(self) -> Iterator[Island]:
+        """Each ends where a link or an output reads it, and those two tensors become a pair."""
+        links = sorted(self._links, key=lambda link: id_order(link.old.op.id))
+        is_file = self._new.graph.stage == "file" and not self._old.graph.is_backend_form
+        linked = {id for link in links for id in link.old.results} & self._partner.keys()
+        results = {self._partner[id] for id in linked}
+        for old, new in [*(pair for link in links for pair in link.operands), *self._ends]:
+            first, second = self._old.views.source_of(old), self._new.views.source_of(new)
+            is_open = (first.role == "activation" and first.id not in linked) or (
+                second.role == "activation" and second.id not in results
+            )
+            # A file has a new tensor where the program has written into its old one.
+            is_kept = first.id not in self._old.views.overwritten
+            has_one_size = self._old.views.count(first.id) == self._new.views.count(second.id)
+            if (
+                is_file
+                and is_open
+                and is_kept
+                and has_one_size
+                and not (first.is_stored or second.is_stored)
+            ):
+                self._pair(first.id, second.id)
+            island = Island(
+                self._old.take_unpaired_before(old), self._new.take_unpaired_before(new)
+            )
+            if island.old or island.new:
+                yield island
+        rest = (
+            tuple(step.op for step in side.unpaired.values()) for side in (self._old, self._new)
+        )
+        if any(island := Island(*rest)):
+            yield island
+
+    def _pair_loose_weights(self) -> None:
+        """The pieces of an op read the same stored values as the whole."""
+        paired_new = {new for _, new in self._tensors}
+        news = grouped(self._new.loose_weights(paired_new))
+        for key, ids in grouped(self._old.loose_weights(self._partner)).items():
+            if len(ids) == len(news.get(key, ())) or len(ids) == 1:
+                for index, new_id in enumerate(news.get(key, ())):
+                    self._pair(ids[index % len(ids)], new_id)
 
     def _pair(self, old: str, new: str) -> None:
         self._tensors[old, new] = None
@@ -130,17 +195,18 @@ class LoweredPairing:
         """The outputs, and the states, which a file has in the program's order."""
         outputs = self._old.graph.outputs_of(first), self._new.graph.outputs_of(second)
         ends = [(a.operand, b.operand) for a, b in zip(*outputs, strict=False)]
-        states = state_updates(self._old.views, first), state_updates(self._new.views, second)
-        if len(states[0]) == len(states[1]):
-            for (old, old_update), (new, new_update) in zip(*states, strict=True):
-                self._pair(old.id, new.id)
-                ends.append((old_update, new_update))
-        inputs = (
-            state_updates(self._old.views, first, "input"),
-            state_updates(self._new.views, second, "input"),
-        )
-        ends += [(old, new) for (_, old), (_, new) in zip(*inputs, strict=False)]
-        self._pending += [(old, new) for old, new in ends if old and new]
+        for role in ("state", "input"):
+            before = updates_of(self._old.views, first, role)
+            after = updates_of(self._new.views, second, role)
+            if len(before) != len(after):
+                continue
+            for old, new in zip(before, after, strict=True):
+                if role == "state":
+                    self._pair(old.tensor.id, new.tensor.id)
+                ends.append((old.value, new.value))
+        both = [(old, new) for old, new in ends if old and new]
+        self._ends += both
+        self._pending += both
 
     def _spread(self) -> None:
         linked = None
@@ -167,10 +233,6 @@ class LoweredPairing:
             return
         readers = self._new.readers(self._partner[varying[0]])
         links = [link for new in readers if (link := self._as_one_op(old, new))]
-        if not links and pieces_of(old.op, self._old.graph):
-            links = [
-                link for new in self._downstream(readers) if (link := self._in_pieces(old, new))
-            ]
         links = [link for link in links if self._reads_partners(link)]
         for is_better in (
             self._has_equal_weights,
@@ -183,13 +245,13 @@ class LoweredPairing:
             self._add(links[0])
 
     def _go_backward(self, old_operand: Operand, new_operand: Operand) -> None:
-        old_source = self._old.graph.tensor[self._old.views.source(old_operand.tensor)]
-        new_source = self._new.graph.tensor[self._new.views.source(new_operand.tensor)]
+        old_source = self._old.views.source_of(old_operand)
+        new_source = self._new.views.source_of(new_operand)
         if all(t.is_stored and t.role != "state" for t in (old_source, new_source)):
             self._pair(old_source.id, new_source.id)
         old, new = self._old.maker(old_operand), self._new.maker(new_operand)
         while old and new and old.op.id in self._old.unpaired and new.op.id in self._new.unpaired:
-            link = self._as_one_op(old, new) or self._in_pieces(old, new)
+            link = self._as_one_op(old, new)
             if link and old_source.id in link.old.results:
                 self._add(link)
             # What the backend has fused ends in one of these, and starts further up.
@@ -210,17 +272,13 @@ class LoweredPairing:
 
     def _start_again(self, label: Callable[[_Steps, Step], Hashable]) -> None:
         """Pairs the steps that are left, in order, where each side has equally many of a label."""
-        methods = self._old.graph.method_of, self._new.graph.method_of
-        left = grouped(
-            ((methods[1](s.op), label(self._new, s)), s) for s in self._new.unpaired.values()
+        olds, news = (
+            grouped(((side.method_number(s.op), label(side, s)), s) for s in side.unpaired.values())
+            for side in (self._old, self._new)
         )
-        olds = [
-            ((self._methods[methods[0](s.op)], label(self._old, s)), s)
-            for s in self._old.unpaired.values()
-        ]
-        for key, steps in grouped(each for each in olds if each[0][1]).items():
-            if len(steps) == len(left.get(key, ())):
-                for old, new in zip(steps, left[key], strict=True):
+        for key, steps in olds.items():
+            if key[1] and len(steps) == len(news.get(key, ())):
+                for old, new in zip(steps, news[key], strict=True):
                     if link := self._as_one_op(old, new, is_known=True):
                         self._add(link)
         self._spread()
@@ -232,8 +290,10 @@ class LoweredPairing:
             for op in step.ops:
                 side.unpaired.pop(op.id, None)
         self._links.append(link)
-        for pair in zip(link.old.results, link.new.results, strict=False):
-            self._pair(*pair)
+        # An op that takes fewer tensors is only the first piece, as a product without its bias is.
+        if len(link.new.inputs) >= len(link.old.inputs) or link.new.op.spec.is_kernel:
+            for pair in zip(link.old.results, link.new.results, strict=False):
+                self._pair(*pair)
         self._pending += link.operands
 
     def _as_one_op(self, old: Step, new: Step, is_known: bool = False) -> Link | None:
@@ -250,11 +310,7 @@ class LoweredPairing:
             return None
         if self._has_other_twin(old, new):
             return None
-        if old.family == "concat":
-            new = self._with_inner_concats(new, len(old.inputs))
         link = link_between(old, new)
-        if old.op.family == "linear" and len(old.inputs) > len(new.inputs):
-            link = self._with_separate_bias(link) or link
         norm, later = self._old.next_after(old), self._new.next_after(new)
         if norm and new.op.spec.is_kernel and norm.op is norm_after(old.op, self._old.graph):
             is_kept = later and (
@@ -268,7 +324,7 @@ class LoweredPairing:
         old, new = self._old.next_after(link.old), self._new.next_after(link.new)
         if not old or old.family != "clamp" or link.new.family == "clamp":
             return link
-        is_stated = backend_named(link.new.op.target.partition(".")[0]).as_aten is not None
+        is_stated = backend_defining(link.new.op).as_aten is not None
         if is_stated:
             is_fused = "bounds" in settings(link.new.op, self._new.graph)
             is_fused &= "bounds" not in settings(link.old.op, self._old.graph)
@@ -281,20 +337,6 @@ class LoweredPairing:
         if later and later.family == "clamp" and not (new and new.family == "clamp"):
             joined = _joined(joined, later)
         return link._replace(old=joined)
-
-    def _with_separate_bias(self, link: Link) -> Link | None:
-        """A linear whose input is not contiguous becomes a product and an addition."""
-        adding = self._new.next_after(link.new)
-        return self._in_pieces(link.old, adding) if adding else None
-
-    def _with_inner_concats(self, step: Step, count: int) -> Step:
-        """XNNPACK joins five tensors at most, and nests its joins for more."""
-        while len(step.inputs) < count and step.operands:
-            inner = self._new.maker(step.operands[0])
-            if not inner or inner.family != "concat" or inner.op.id not in self._new.unpaired:
-                break
-            step = replace(step, ops=(*inner.ops, *step.ops), inputs=inner.inputs + step.inputs[1:])
-        return step
 
     def _is_one_for_each_channel(self, step: Step) -> bool:
         weight = self._new.weight(step)
@@ -340,71 +382,6 @@ class LoweredPairing:
         results = zip(link.old.results[:1], link.new.results[:1], strict=False)
         counts = ((self._old.views.count(a), self._new.views.count(b)) for a, b in results)
         return all(a == b or None in (a, b) for a, b in counts)
-
-    def _downstream(self, steps: list[Step]) -> list[Step]:
-        """The steps that could be the last piece of an op whose first piece is one of these."""
-        reached = list(steps)
-        for step in reached:
-            if len(reached) < _MOST_PIECES and step.results:
-                later = self._new.readers(step.results[0])
-                reached += [s for s in later if s not in reached and not self._new.weight(s)]
-        return reached
-
-    def _in_pieces(self, whole: Step, last: Step) -> Link | None:
-        """None unless `last` ends one of the ways in which lowering splits up `whole`."""
-        for form in pieces_of(whole.op, self._old.graph):
-            pieces: dict[str, Op] = {}
-            readings: list[Reading] = []
-            if self._fits(_parsed(form), last, whole.op, pieces, readings):
-                read = {each.old.name for each in readings if isinstance(each.old, Operand)}
-                if read == {operand.name for operand in whole.operands}:
-                    inputs = tuple(each.new for each in readings if each.new)
-                    ops = tuple(sorted(pieces.values(), key=lambda op: id_order(op.id)))
-                    step = Step(ops, last.op, whole.family, inputs, last.results)
-                    link = Link(whole, step, tuple(dict.fromkeys(readings)), is_decomposed=True)
-                    return self._with_activation(link)
-        return None
-
-    def _fits(
-        self, form: ast.Call, step: Step, whole: Op, pieces: dict[str, Op], readings: list[Reading]
-    ) -> bool:
-        """Whether the step is the call's outermost piece. What fits is added to the last two."""
-        if step.family != ast.unparse(form.func) or len(step.inputs) != len(form.args):
-            return False
-        pieces[step.op.id] = step.op
-        for part, given in zip(form.args, step.inputs, strict=True):
-            rearranged: tuple[str, ...] = ()
-            while isinstance(part, ast.Call) and ast.unparse(part.func) in REARRANGEMENTS:
-                rearranged, part = (ast.unparse(part.func), *rearranged), part.args[0]
-            if isinstance(part, ast.Call):
-                maker = self._new.maker(given) if isinstance(given, Operand) else None
-                if not maker or not self._fits(part, maker, whole, pieces, readings):
-                    return False
-            elif (wanted := _argument(part, whole)) is None:
-                return False
-            else:
-                readings.append(Reading(wanted, given, rearranged))
-        return True
-
-
-@cache
-def _parsed(form: str) -> ast.Call:
-    call = ast.parse(form, mode="eval").body
-    assert isinstance(call, ast.Call)
-    return call
-
-
-def _argument(part: ast.expr, whole: Op) -> Operand | Number | None:
-    """What a leaf of a form stands for: an operand, an argument or its default, or a number."""
-    name, _, default = ast.unparse(part).partition(" or ")
-    if not name.isidentifier():
-        return Number("other", float(name))
-    operand = whole.operands[0] if name == "x" else None
-    operand = operand or next((each for each in whole.operands if each.name == name), None)
-    value = whole.arguments.get(name)
-    if isinstance(value, int | float) or (default and not operand):
-        return Number(name, value if isinstance(value, int | float) else float(default))
-    return operand
 
 
 def _joined(first: Step, second: Step) -> Step:

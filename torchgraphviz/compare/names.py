@@ -32,6 +32,14 @@ def named_after(pairs: Correspondence) -> Graph:
     graph, links = pairs.new.graph, _links(pairs)
     originals = {id: link.old.op for id, link in links.items()} | _same_views(pairs)
     ops = {op.id: _named_op(op, originals[op.id]) if op.id in originals else op for op in graph.ops}
+    for island in pairs.islands:
+        # The pieces of one op are that op's. Those of several lie in the module around them all.
+        wholes = [op for op in island.old if op.role == "compute"]
+        modules = _common([op.modules for op in wholes]) or ()
+        source = wholes[0].source if len({op.source for op in wholes}) == 1 else None
+        for piece in island.new:
+            if piece.family != "delegate" and not piece.modules:
+                ops[piece.id] = replace(piece, modules=modules, source=source)
     ops |= _placed_between(ops, originals.keys(), graph)
     tensors = tuple(_named_tensor(tensor, pairs, ops, originals.keys()) for tensor in graph.tensors)
     named = replace(graph, ops=tuple(ops.values()), tensors=tensors, record=None)

@@ -11,11 +11,13 @@ from itertools import zip_longest
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
-from torchgraphviz.compare.steps import Link, Step, grouped, link_between, steps_of
+from torchgraphviz.compare.steps import Island, Link, Step, grouped, link_between, steps_of
 from torchgraphviz.compare.views import Views, literals
+from torchgraphviz.dialects import backend_defining, backend_named
 from torchgraphviz.ir import Graph, Op, Operand, Output, Tensor
 from torchgraphviz.ir.families import LAYOUT
 from torchgraphviz.ir.flow import upstream
+from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.op import unnumbered
 from torchgraphviz.ir.weights import is_used_weight
 
@@ -77,6 +79,14 @@ class Side:
         used = (t for t in self.graph.tensors if not t.is_folded and not t.is_unused)
         return [tensor for tensor in used if self.graph.method_of(tensor) in self.methods]
 
+    @cached_property
+    def is_fully_described(self) -> bool:
+        """Whether the row of each backend that its ops are on says so."""
+        names = {backend_of(op, self.graph) for op in self.ops}
+        backends = [backend_named(name) for name in names if name]
+        backends += [backend_defining(op) for op in self.ops if op.spec.is_kernel]
+        return all(backend.is_fully_described for backend in backends)
+
 
 @dataclass(frozen=True)
 class Correspondence:
@@ -85,6 +95,8 @@ class Correspondence:
     links: tuple[Link, ...]
     tensors: Mapping[tuple[str, str], None]
     """Pairs of ids, in order. A weight that was copied into several delegates is in several."""
+    islands: tuple[Island, ...] = ()
+    """Where one side is a backend's form, its unpaired ops and the other's, by where they lie."""
 
     @property
     def methods(self) -> list[tuple[str, str]]:
@@ -99,6 +111,13 @@ class Correspondence:
         """Whether one graph is a program, and the other a backend's own form of one."""
         return self.old.graph.is_backend_form != self.new.graph.is_backend_form
 
+    def other(self, side: Side) -> Side:
+        return self.new if side is self.old else self.old
+
+    def sources(self, old: Operand, new: Operand) -> tuple[str, str]:
+        """The ids of the tensors that two operands are views of."""
+        return self.old.views.source(old.tensor), self.new.views.source(new.tensor)
+
     def outputs(self) -> Iterator[tuple[str, Output | None, Output | None]]:
         """By method and position, under names such as `output 0`."""
         for old, new in self.methods:
@@ -109,7 +128,8 @@ class Correspondence:
     def reversed(self) -> "Correspondence":
         methods = {new: old for old, new in self.methods}
         links, tensors = map(Link.reversed, self.links), ((b, a) for a, b in self.tensors)
-        return correspondence(self.new.views, self.old.views, methods, links, tensors)
+        islands = (Island(island.new, island.old) for island in self.islands)
+        return correspondence(self.new.views, self.old.views, methods, links, tensors, islands)
 
 
 def correspondence(
@@ -118,6 +138,7 @@ def correspondence(
     methods: Mapping[str, str],
     links: Iterable[Link],
     tensors: Iterable[tuple[str, str]],
+    islands: Iterable[Island] = (),
 ) -> Correspondence:
     links, pairs = tuple(links), dict.fromkeys(tensors)
     # Going backwards lets a tensor's first pair win.
@@ -129,6 +150,7 @@ def correspondence(
         Side(new.graph, new, list(methods.values()), old_ids, new_links),
         links,
         pairs,
+        tuple(islands),
     )
 
 

@@ -7,27 +7,19 @@ Pieces are known here by their lineage, their debug handle, or the leaf module t
 These are only compared within one graph, so it does no harm if the other is from another export.
 """
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from torchgraphviz.compare.views import literals
-from torchgraphviz.dialects import backend_named, kind_of
-from torchgraphviz.dialects.lowering import (
-    NUMBER_ARGUMENTS,
-    SHOWN_BY_THE_RESULT,
-    core_form,
-    work_of,
-)
-from torchgraphviz.dialects.rows import ANY_VALUE, restated
-from torchgraphviz.ir import Argument, Graph, Op, Operand
-from torchgraphviz.ir.families import ACTIVATIONS, CONVERSIONS, KEEPS_ORDER
-from torchgraphviz.ir.flow import permutation, result_bounds
+from torchgraphviz.compare.arguments import in_aten_terms, numbers_in
+from torchgraphviz.compare.views import Views
+from torchgraphviz.dialects import kind_of, work_of
+from torchgraphviz.ir import Graph, Op, Operand, Tensor
+from torchgraphviz.ir.families import CONVERSIONS, LAYERS
 from torchgraphviz.ir.op import unnumbered
 
 _Item = TypeVar("_Item")
@@ -65,8 +57,6 @@ class Reading(NamedTuple):
 
     old: Operand | Number | None
     new: Operand | Number | None
-    rearranged: tuple[str, ...] = ()
-    """Where one step is in pieces, the keys of `REARRANGEMENTS` that they apply first."""
 
 
 class Link(NamedTuple):
@@ -77,8 +67,6 @@ class Link(NamedTuple):
     readings: tuple[Reading, ...] = ()
     norm: Op | None = None
     """A batch norm that just one step has, because the other's layer has taken it in."""
-    is_decomposed: bool = False
-    """One step is the pieces that `dialects/lowering.py` lists for the other."""
 
     @property
     def is_split(self) -> bool:
@@ -86,12 +74,22 @@ class Link(NamedTuple):
 
     @property
     def operands(self) -> list[tuple[Operand, Operand]]:
-        pairs = ((reading.old, reading.new) for reading in self.readings)
-        return [(a, b) for a, b in pairs if isinstance(a, Operand) and isinstance(b, Operand)]
+        return [
+            (old, new)
+            for old, new in self.readings
+            if isinstance(old, Operand) and isinstance(new, Operand)
+        ]
 
     def reversed(self) -> "Link":
-        readings = tuple(each._replace(old=each.new, new=each.old) for each in self.readings)
+        readings = tuple(Reading(reading.new, reading.old) for reading in self.readings)
         return self._replace(old=self.new, new=self.old, readings=readings)
+
+
+class Island(NamedTuple):
+    """Neighbouring ops without partners, and what the other side has in their place."""
+
+    old: tuple[Op, ...]
+    new: tuple[Op, ...]
 
 
 def link_between(old: Step, new: Step) -> Link:
@@ -107,22 +105,18 @@ def step_of(op: Op, graph: Graph) -> Step:
         inputs = [*roles, *(each for each in op.operands if each not in roles)]
     elif op.family == "concat":
         inputs = [o for o in op.operands if 0 not in (graph.tensor[o.tensor].shape or ())]
-    elif plain.family != op.family or not plain.arguments.keys().isdisjoint(NUMBER_ARGUMENTS[2:]):
+    elif numbers := numbers_in(plain):
         names = list(plain.arguments)
-        given = ((name, plain.arguments.get(name)) for name in NUMBER_ARGUMENTS)
-        inputs += [Number(name, value) for name, value in given if isinstance(value, int | float)]
-        inputs.sort(key=lambda each: names.index(each.name))
+        inputs += [Number(name, value) for name, value in numbers.items()]
+        inputs.sort(key=lambda given: names.index(given.name))
     return Step((op,), op, work_of(plain), tuple(inputs), op.results)
 
 
-def in_aten_terms(op: Op) -> Op:
-    """The op with the family and arguments that lowering gives it, whichever backend's it is."""
-    if not op.spec.is_kernel:
-        return core_form(op)
-    scales = (name for place in op.spec.scales for name in (place.scale, place.zero_point or ""))
-    op = restated(op, "", *scales, *op.spec.helpers)
-    as_aten = backend_named(op.target.partition(".")[0]).as_aten
-    return as_aten(op) if as_aten else op
+def layer_weight(op: Op, views: Views) -> Tensor | None:
+    """None unless the op is a layer whose weight is stored."""
+    operand = op.operand("weight") if op.family in LAYERS else None
+    tensor = views.source_of(operand) if operand else None
+    return tensor if tensor and tensor.is_stored and tensor.role != "state" else None
 
 
 def _has_provenance(graph: Graph) -> bool:
@@ -227,73 +221,3 @@ def _gathered(pieces: Sequence[Op], whole: Op | None, graph: Graph) -> Step:
         own = step_of(main, graph).inputs
         inputs = tuple(from_outside(each) if isinstance(each, Operand) else each for each in own)
     return Step(tuple(pieces), main, family, inputs, results or pieces[-1].results, is_ordered)
-
-
-def settings(op: Op, graph: Graph, channels_moved: int = 0) -> dict[str, Argument]:
-    """An op's literal arguments, spelled so that its forms can be compared.
-
-    They are equal for `transpose(1, 2)` and `permute([0, 2, 1])`, and for `stride=2` and `[2, 2]`.
-    Axes are numbered as before `with_channels_moved` was applied with `channels_moved`.
-    """
-    op = in_aten_terms(op)
-    ids = [*(operand.tensor for operand in op.operands[:1]), *op.results[:1]]
-    rank = max((len(graph.tensor[id].shape or ()) for id in ids), default=0)
-    if op.family == "transpose" and (order := permutation(op, rank)):
-        return {"axes": order}
-    if op.family in ACTIVATIONS:
-        return {"bounds": result_bounds(op)}
-    if op.family in KEEPS_ORDER or op.family == "expand":
-        return {}  # The result's shape and dtype say it all.
-    scales = {name for place in op.spec.scales for name in (place.quant_min, place.quant_max)}
-    left_out = SHOWN_BY_THE_RESULT | {*NUMBER_ARGUMENTS, *scales}
-    given: dict[str, Any] = {
-        name: value
-        for name, value in literals(op).items()
-        if value not in (None, ())
-        and (name not in left_out or (name, op.family) == ("end", "slice"))
-    }
-    if op.spec.is_kernel and {"min", "max"} & given.keys():
-        given["bounds"] = given.pop("min", -math.inf), given.pop("max", math.inf)
-    earlier_axes = list(range(rank))
-    if channels_moved and rank > 2:
-        earlier_axes.insert(
-            rank if channels_moved > 0 else 1, earlier_axes.pop(1 if channels_moved > 0 else -1)
-        )
-    if rank and all(isinstance(axis, int) for axis in _as_tuple(given.get("dim"))):
-        given["dim"] = tuple(sorted(earlier_axes[axis % rank] for axis in _as_tuple(given["dim"])))
-    if not any(_as_tuple(given.get("padding"))):
-        given.pop("count_include_pad", None)
-    for name, value in given.items():
-        if name == "pad" and isinstance(value, tuple):
-            # The list starts with the last axis, and may leave out the first ones.
-            sides = dict(
-                zip(earlier_axes[::-1], zip(value[::2], value[1::2], strict=False), strict=False)
-            )
-            given[name] = sum((sides.get(axis, (0, 0)) for axis in reversed(range(rank))), ())
-        elif isinstance(value, tuple) and len(set(value)) == 1:
-            given[name] = value[0]
-    return given
-
-
-def is_same_setting(
-    old: Argument, new: Argument, name: str = "", adds_an_axis: bool = False
-) -> bool:
-    """With `adds_an_axis`, a window such as 3 equals (3, 1): a backend has only 2-D ops."""
-    if isinstance(old, tuple) and isinstance(new, tuple):
-        return len(old) == len(new) and all(map(is_same_setting, old, new))
-    if adds_an_axis and isinstance(old, tuple) != isinstance(new, tuple):
-        idle = 0 if name == "padding" else 1
-        pair, single = (old, new) if isinstance(old, tuple) else (new, old)
-        return pair in ((single, idle), (idle, single))
-    if (
-        isinstance(old, float | int)
-        and isinstance(new, float | int)
-        and float in (type(old), type(new))
-    ):
-        # A backend keeps its numbers as float32.
-        return math.isclose(old, new, rel_tol=2**-23) or (math.isnan(old) and math.isnan(new))
-    return old == new or ANY_VALUE in (old, new)
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)

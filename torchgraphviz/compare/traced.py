@@ -4,17 +4,18 @@ The runtime traces the result of each instruction: a portable op, or a whole del
 is one of the program's tensors, or a view of one, it is a place. What lies between is a piece.
 """
 
-from collections.abc import Container, Hashable
+import contextlib
+from collections.abc import Callable, Collection, Container, Hashable
 from typing import NamedTuple
 
 import numpy as np
 
-from torchgraphviz.compare.encodings import held_at
+from torchgraphviz.compare.encodings import encodings_at
 from torchgraphviz.compare.ledger import Ledger
+from torchgraphviz.compare.steps import grouped
 from torchgraphviz.compare.views import CannotFollow, Trail, with_channels_moved
 from torchgraphviz.dialects import backend_named
 from torchgraphviz.ir import Array, Encoding, Graph, Op, Operand, Tensor, is_real
-from torchgraphviz.ir.dtypes import storage_bits
 from torchgraphviz.ir.encoding import have_same_scales
 from torchgraphviz.ir.graph import backend_of
 
@@ -30,48 +31,38 @@ class TracedPlace(NamedTuple):
     """For each traced value, its position in the program's tensor. None if they are in order."""
     encoding: Encoding | None
     """What both have rounded the tensor to by the time that it is traced."""
-    is_coarse: bool = False
-    """The piece before it computes with integers or in half precision."""
 
 
 def places_in(ledger: Ledger, method: str) -> list[TracedPlace]:
     """`method` is the file's. They come in the order in which the runtime reaches them."""
     program, shipped = ledger.pairs.old, ledger.pairs.new
-    stand_ins = ledger.stand_ins()
+    trusted = filter(ledger.trusted.__contains__, ledger.pairs.tensors)
+    partners = grouped((new_id, program.graph.tensor[old_id]) for old_id, new_id in trusted)
     places: dict[str, TracedPlace] = {}
     orders: dict[Hashable, Array | None] = {}
-    instructions = (each for each in shipped.graph.instructions if each.method == method)
-    for instruction in instructions:
+    for instruction in (each for each in shipped.graph.instructions if each.method == method):
         for position, id in enumerate(instruction.results, -len(instruction.results)):
-            if id not in shipped.graph.tensor:
+            if (traced := shipped.graph.tensor.get(id)) is None:
                 continue
             trail = shipped.views.trail(Operand("", id))
-            partner = shipped.partner.get(trail.source.id) or stand_ins.get(trail.source.id)
-            tensor = program.graph.tensor.get(partner or "")
-            if tensor is None or tensor.id in places or not _is_computed(tensor, program.graph):
-                continue
-            rounding = shipped.views.read_as(
-                Operand("", id, _stored_as(shipped.graph.tensor[id]))
-            ) or next(filter(None, map(_stored_as, (trail.source, *trail.views))), None)
-            held = (each.encoding for each in held_at(tensor, program))
-            encoding = next((e for e in held if rounding and have_same_scales(e, rounding)), None)
-            if encoding is None and is_real(tensor.dtype) != is_real(
-                shipped.graph.tensor[id].dtype
-            ):
-                continue
-            try:
-                order = _order(tensor, trail, ledger, orders)
-            except CannotFollow:
-                continue
-            traced = shipped.graph.tensor[id]
-            places[tensor.id] = TracedPlace(
-                instruction.index, position, traced, tensor, order, encoding
-            )
-    starts = {place.shipped.id for place in places.values()}
-    return [
-        place._replace(is_coarse=is_coarse(place.shipped.id, shipped.graph, starts))
-        for place in places.values()
-    ]
+            for tensor in partners.get(trail.source.id, ()):
+                if tensor.id in places or not _is_computed(tensor, program.graph):
+                    continue
+                encoding = _shared_rounding(tensor, trail, ledger)
+                if encoding or is_real(tensor.dtype) == is_real(traced.dtype):
+                    with contextlib.suppress(CannotFollow):
+                        order = _order(tensor, trail, ledger, orders)
+                        place = instruction.index, position, traced, tensor, order, encoding
+                        places[tensor.id] = TracedPlace(*place)
+    return list(places.values())
+
+
+def _shared_rounding(tensor: Tensor, trail: Trail, ledger: Ledger) -> Encoding | None:
+    """The encoding of the program's tensor that the file's has been rounded to, if any."""
+    read = ledger.pairs.new.views.read_as(Operand("", trail.end.id, _stored_as(trail.end)))
+    rounding = read or next(filter(None, map(_stored_as, (trail.source, *trail.views))), None)
+    encodings = (encoded.encoding for encoded in encodings_at(tensor, ledger.pairs.old))
+    return next((each for each in encodings if rounding and have_same_scales(each, rounding)), None)
 
 
 def _is_computed(tensor: Tensor, graph: Graph) -> bool:
@@ -92,11 +83,9 @@ def _order(
     tensor: Tensor, trail: Trail, ledger: Ledger, known: dict[Hashable, Array | None]
 ) -> Array | None:
     program, shipped = ledger.pairs.old.views, ledger.pairs.new.views
-    source = trail.source.id
-    is_stand_in = source not in ledger.pairs.new.partner
-    if is_stand_in and (operands := shipped.graph.op[source].operands):
-        source = shipped.source(operands[0].tensor)
-    moves, moved = shipped.moves(trail), ledger.channels_moved.get(source, 0)
+    moves, moved = shipped.moves(trail), ledger.channels_moved.get(trail.source.id)
+    if moved is None:
+        raise CannotFollow
     if not moves and not moved:
         return None
     shape = program.shape(tensor)
@@ -122,17 +111,33 @@ def piece_before(id: str, graph: Graph, starts: Container[str] = ()) -> list[Op]
     return list(ops.values())
 
 
-def is_coarse(id: str, shipped: Graph, starts: Container[str]) -> bool:
-    """Whether the piece before a file's tensor may rightly be less exact than float32."""
-    for op in piece_before(id, shipped, starts):
-        dtypes = (
-            shipped.tensor[each].dtype for each in (*op.results, *(o.tensor for o in op.operands))
-        )
-        if any(is_real(dtype) and (storage_bits(dtype) or 32) < 32 for dtype in dtypes):
-            return True
+def inexact_tensors(ledger: Ledger, places: Collection[TracedPlace]) -> tuple[set[str], set[str]]:
+    """The program's and the file's tensors whose piece may rightly be less exact than float32.
+
+    The program says where half precision is meant, and the file where integers are.
+    """
+    program, shipped = ledger.pairs.old.graph, ledger.pairs.new.graph
+
+    def is_half(op: Op) -> bool:
+        ids = (*op.results, *(operand.tensor for operand in op.operands))
+        return any(program.tensor[id].dtype in ("float16", "bfloat16") for id in ids)
+
+    def is_inexact(op: Op) -> bool:
         backend = backend_of(op, shipped)
         if backend and not backend_named(backend).is_fully_described:
             return True
-        if (backend or op.spec.is_kernel) and any(operand.encoding for operand in op.operands):
-            return True
-    return False
+        return bool(backend or op.spec.is_kernel) and any(each.encoding for each in op.operands)
+
+    olds = _downstream(is_half, program, {place.tensor.id for place in places})
+    news = _downstream(is_inexact, shipped, {place.shipped.id for place in places})
+    return olds, news
+
+
+def _downstream(is_source: Callable[[Op], bool], graph: Graph, starts: Container[str]) -> set[str]:
+    """The results of such ops, and all that follow from those before the next of `starts`."""
+    reached: set[str] = set()
+    for op in graph.ops:
+        read = (operand.tensor for operand in op.operands)
+        if is_source(op) or any(id in reached and id not in starts for id in read):
+            reached.update(op.results)
+    return reached

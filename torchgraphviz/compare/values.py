@@ -1,292 +1,334 @@
 """Compares every stored value.
 
 A backend may permute and pad a weight, quantize a bias, or fold a batch norm into a layer. The same
-is done here to the program's values, and then every element must agree.
+is done here to the program's values, and then every element must agree. A quantized value stands
+for all that would round to it, so two encodings of one weight agree, and two weights do not.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, change_of
-from torchgraphviz.compare.pairing import Side
-from torchgraphviz.compare.steps import Link, Reading
-from torchgraphviz.compare.views import CannotFollow, Trail
-from torchgraphviz.compare.wiring import aligned_for
+from torchgraphviz.compare.order import aligned
+from torchgraphviz.compare.steps import Link
+from torchgraphviz.compare.trust import link_key
+from torchgraphviz.compare.views import CannotFollow
+from torchgraphviz.compare.wiring import REWRITTEN
 from torchgraphviz.dialects import backend_named, backend_running
-from torchgraphviz.ir import Array, Encoding, Op, Operand, Tensor, is_real, widened
-from torchgraphviz.ir.dtypes import normal_range, storage_bits
-from torchgraphviz.ir.families import LAYERS
+from torchgraphviz.ir import Array, Encoding, Graph, Op, Operand, Tensor, is_real, widened
+from torchgraphviz.ir.dtypes import is_float, normal_range, rounded_to, storage_bits
 from torchgraphviz.ir.flow import is_written_before_it_is_read
 from torchgraphviz.ir.text import counted, range_text
-from torchgraphviz.ir.weights import folded_norm, norm_after
+from torchgraphviz.ir.weights import FoldedNorm, folded_norm, norm_after
+from torchgraphviz.results.scale_shift import ScaleShift
 
 NO_VALUES = "One side does not hold the values of {}."
 LEFT_UNSET = "The file leaves out the first value of {}."
-_NOT_FOUND = "The values of {} are in one of the two, and were not found in the other."
-_NO_SCALES = "The file does not hold the scales of {}."
+_NO_SCALES = "One side does not hold the scales of {}."
 _FLOAT32_ERROR = 2.0**-21
 """Relative, for a few operations that lowering did in float32."""
-_BFLOAT16_ERROR = 2.0**-8
+_HALF_PRECISION_ERROR = 2.0**-7
 _HALF_A_STEP = 0.501
+_FLOAT8_ERROR = 2.0**-3
 
 
 class _CannotCompare(Exception):
     """Its argument is the reason, for the ledger."""
 
 
-class _Expected(NamedTuple):
-    """Two arrays in one layout, whose elements may differ by `slack`."""
+class _Numbers(NamedTuple):
+    """Real values, and for inexact ones the lowest and highest that each may stand for."""
 
-    wanted: Array
-    stored: Array
-    slack: Array | float = 0
+    values: Array
+    ends: tuple[Array, Array] | None = None
 
-    @classmethod
-    def computed(cls, wanted: Array, stored: Array) -> "_Expected":
-        """A sum can cancel, so the error goes by the largest value."""
-        return cls(wanted, stored, 8 * _FLOAT32_ERROR * float(abs(wanted).max(initial=0)))
+    def map(self, function: Callable[[Array], Array]) -> "_Numbers":
+        """The function may move the values, or multiply them."""
+        if self.ends is None:
+            return _Numbers(function(self.values))
+        first, second = map(function, self.ends)
+        return _Numbers(function(self.values), (np.fmin(first, second), np.fmax(first, second)))
+
+    def computed(self) -> "_Numbers":
+        """With room for float32's error. A sum can cancel, so that goes by the largest value."""
+        error = 8 * _FLOAT32_ERROR * float(abs(self.values).max(initial=0))
+        low, high = self.ends or (self.values, self.values)
+        return _Numbers(self.values, (low - error, high + error))
+
+    def differs_from(self, other: "_Numbers") -> Array:
+        differs: Array = self.values != other.values
+        if differs.any():
+            low, high = self.ends or (self.values, self.values)
+            other_low, other_high = other.ends or (other.values, other.values)
+            differs &= ~((low <= other_high) & (other_low <= high))
+            differs &= ~(np.isnan(self.values) & np.isnan(other.values))
+        return differs
 
 
-def compare_values(ledger: Ledger) -> None:
+def compare_values(ledger: Ledger, tolerance: float) -> None:
+    """Of a program and a backend's form, the program is the old side."""
     pairs = ledger.pairs
-    comparison = _ValueComparison(ledger)
-    for link in pairs.links if pairs.has_backend_form else ():
-        comparison.compare_operands(link)
-    for ids in pairs.tensors:
-        old, new = pairs.old.graph.tensor[ids[0]], pairs.new.graph.tensor[ids[1]]
-        is_open = not ledger.state("value", pairs.new, new.id) or not pairs.has_backend_form
-        if old.is_stored and new.is_stored and is_open:
+    comparison = _ValueComparison(ledger, tolerance)
+    if pairs.has_backend_form:
+        for link in pairs.links:
+            comparison.compare_operands(link)
+    for old_id, new_id in pairs.tensors:
+        old, new = pairs.old.graph.tensor[old_id], pairs.new.graph.tensor[new_id]
+        if old.is_stored and new.is_stored and not comparison.is_done(old, new):
             comparison.compare_as_stored(old, new)
-    for side in (pairs.old, pairs.new):
-        for tensor in side.tensors:
-            if tensor.is_stored and not ledger.state("value", side, tensor.id):
-                _settle_with_its_readers(tensor, side, ledger)
-
-
-def _settle_with_its_readers(tensor: Tensor, side: Side, ledger: Ledger) -> None:
-    """For a value without a partner. It may be a number, or be folded in, or go with its op."""
-    states = {ledger.state("op", side, op.id) for op in side.views.readers(tensor.id)}
-    if "different" in states or (tensor.role == "state" and "hidden" not in states):
-        ledger.add_on(side, "value", "different", tensor.id)
-    elif "hidden" in states:
-        ledger.add_on(side, "value", "hidden", tensor.id, _NOT_FOUND)
-    else:
-        ledger.add_on(side, "value", "explained", tensor.id)
 
 
 class _ValueComparison:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, pairs = ledger, ledger.pairs
-        self._is_reversed = pairs.crosses_backend and pairs.old.graph.is_backend_form
-        self._program, self._lowered = (
-            (pairs.new, pairs.old) if self._is_reversed else (pairs.old, pairs.new)
-        )
+    def __init__(self, ledger: Ledger, tolerance: float) -> None:
+        self._ledger, self._pairs, self._tolerance = ledger, ledger.pairs, tolerance
+
+    def is_done(self, old: Tensor, new: Tensor) -> bool:
+        """Whether both were compared as an op reads them, which may be as a number."""
+        pairs = self._pairs
+        is_read = pairs.has_backend_form or pairs.old.views.number(Operand("", old.id)) is not None
+        sides = (pairs.old, old), (pairs.new, new)
+        is_settled = all(self._ledger.is_settled("value", side, t.id) for side, t in sides)
+        return is_read and is_settled and old.role != "state"
 
     def compare_as_stored(self, old: Tensor, new: Tensor) -> None:
-        """For two programs' weights, and for state, which no backend rearranges."""
-        ledger, pairs = self._ledger, self._ledger.pairs
-        program, lowered = (new, old) if self._is_reversed else (old, new)
-        if (
-            lowered.starts_unset
-            and lowered.stats is None
-            and (stats := program.stats)
-            and not program.starts_unset
-        ):
-            is_zero = stats.low == stats.high == 0
-            if is_zero or is_written_before_it_is_read(program, self._program.graph):
-                ledger.add("value", "explained", old.id, new.id)
+        """For two programs' weights, for state, and for what the pieces of an op read."""
+        ledger, pairs = self._ledger, self._pairs
+        if new.starts_unset and new.stats is None and old.stats and not old.starts_unset:
+            is_zero = old.stats.low == old.stats.high == 0
+            if is_zero or is_written_before_it_is_read(old, pairs.old.graph):
+                ledger.settle("value", "explained", old.id, new.id, "{} need no first value.")
             else:
-                change = change_of("values", old, new, range_text(stats.low, stats.high), "unset")
+                before = range_text(old.stats.low, old.stats.high)
+                change = change_of("values", old, new, before, "unset")
                 ledger.add_change("value", change, reason=LEFT_UNSET)
             return
-        is_recoded = not is_real(old.dtype) or not is_real(new.dtype)
-        is_recoded &= ledger.state("encoding", pairs.new, new.id) == "different"
-        layers = (
-            (op, side.graph)
-            for side, t in ((pairs.old, old), (pairs.new, new))
-            for op in side.graph.consumers(t.id)[:1]
-        )
-        has_norm = {norm_after(op, graph) is not None for op, graph in layers}
-        if is_recoded or len(has_norm) > 1 or old.shape != new.shape:
-            # Its encoding, its shape or the norm that was folded in is listed, and says it all.
-            ledger.add("value", "different", old.id, new.id)
-        elif pairs.old.views.number(Operand("", old.id)) is not None and pairs.old.graph.consumers(
-            old.id
-        ):
-            ledger.add("value", "explained", old.id, new.id)  # It is compared as an argument.
-        else:
-            ours, theirs = (
-                Operand("", t.id, next(iter(t.encodings), None)) for t in (program, lowered)
-            )
-            self._compare(Reading(ours, theirs), None)
+        if old.shape != new.shape and not pairs.has_backend_form:
+            ledger.settle("value", "different", old.id, new.id)  # Its shape is listed.
+            return
+        first, second = (Operand("", t.id, next(iter(t.encodings), None)) for t in (old, new))
+        try:
+            wanted, given = self._numbers(first, second)
+            if not pairs.has_backend_form and wanted.differs_from(given).any():
+                wanted, given = self._with_lone_norm(first, second) or (wanted, given)
+        except _CannotCompare as error:
+            ledger.settle("value", "hidden", old.id, new.id, str(error))
+            return
+        self._judge(old, new, wanted, given, (old.id, new.id) in ledger.trusted)
 
     def compare_operands(self, link: Link) -> None:
-        link = link.reversed() if self._is_reversed else link
-        ours, theirs = self._program, self._lowered
-        for reading in link.readings:
-            if isinstance(reading.old, Operand) and isinstance(reading.new, Operand):
-                sources = (
-                    ours.views.trail(reading.old).source,
-                    theirs.views.trail(reading.new).source,
-                )
-                is_number = None not in (
-                    ours.views.number(reading.old),
-                    theirs.views.number(reading.new),
-                )
-                is_folded_bias = link.norm is not None and reading.new == link.new.op.operand(
-                    "bias"
-                )
-                if is_number:
-                    self._add("equal", *sources)  # Their wiring compares the two numbers.
-                elif all(t.is_stored and t.role != "state" for t in sources) and not is_folded_bias:
-                    self._compare(reading, link)
+        pairs = self._pairs
+        is_sure = link_key(link) in self._ledger.trusted
+        for old, new in link.operands:
+            first, second = pairs.old.views.source_of(old), pairs.new.views.source_of(new)
+            numbers = pairs.old.views.number(old), pairs.new.views.number(new)
+            is_folded_bias = link.norm is not None and new == link.new.op.operand("bias")
+            if None not in numbers or is_folded_bias or "state" in (first.role, second.role):
+                continue
+            try:
+                if first.is_stored and second.is_stored:
+                    is_trusted = (first.id, second.id) in self._ledger.trusted
+                    self._judge(first, second, *self._as_read(old, new, link), is_trusted)
+                elif pairs.crosses_backend and first.is_stored and numbers[1] is not None:
+                    wanted = _loaded(first, pairs.old.views.read_as(old), is_exact=True)
+                    filled = wanted.map(partial(np.full_like, fill_value=numbers[1]))
+                    self._judge(first, second, wanted, filled, is_sure)
+                elif pairs.crosses_backend and second.is_stored and numbers[0] is not None:
+                    given = _loaded(second, pairs.new.views.read_as(new), is_exact=False)
+                    filled = _Numbers(np.full_like(given.values, numbers[0]))
+                    self._judge(first, second, filled, given, is_sure)
+            except _CannotCompare as error:
+                self._ledger.settle("value", "hidden", first.id, second.id, str(error))
         if link.norm:
             self._compare_folded(link, link.norm)
 
-    def _compare(self, reading: Reading, link: Link | None) -> None:
-        assert isinstance(reading.old, Operand) and isinstance(reading.new, Operand)
-        old, new = self._program.views.trail(reading.old), self._lowered.views.trail(reading.new)
-        pairs = self._ledger.pairs
-        is_recoded = self._ledger.state("encoding", pairs.new, new.source.id) == "different"
-        if is_recoded and not pairs.crosses_backend and not is_real(new.source.dtype):
-            # Other scales give other integers, so the encoding that is listed says it all.
-            return self._add("different", old.source, new.source)
-        try:
-            self._judge(old.source, new.source, self._expected(reading, old, new, link))
-        except _CannotCompare as error:
-            self._add("hidden", old.source, new.source, str(error))
-        except CannotFollow:
-            self._add("hidden", old.source, new.source, "The views of {} could not be followed.")
+    def _numbers(
+        self, old: Operand, new: Operand, is_real: bool = False
+    ) -> tuple[_Numbers, _Numbers]:
+        """In the layouts that they are stored in. Unless `is_real`, integers may stay integers."""
+        pairs = self._pairs
+        first, second = pairs.old.views.source_of(old), pairs.new.views.source_of(new)
+        before, after = pairs.old.views.read_as(old), pairs.new.views.read_as(new)
+        are_quantized = _is_quantized(first, before), _is_quantized(second, after)
+        if all(are_quantized) and not is_real and self._is_one_grid(before, after):
+            return _loaded(first, None, True), _loaded(second, None, True)
+        if not any(are_quantized):
+            # Where the program rounds a float weight as it runs, the file may have done so.
+            is_rounded = pairs.crosses_backend and before and before.is_static and not after
+            return _loaded(first, before if is_rounded else None, True), _loaded(second, None, True)
+        if pairs.crosses_backend and not are_quantized[1]:
+            return _loaded(first, before, True).computed(), _loaded(second, after, True)
+        wanted = _loaded(first, before if are_quantized[0] else None, False)
+        return wanted, _loaded(second, after if are_quantized[1] else None, False)
 
-    def _expected(self, reading: Reading, old: Trail, new: Trail, link: Link | None) -> _Expected:
-        ours, theirs = self._program.views, self._lowered.views
-        wanted, stored = old.source.load(), new.source.load()
-        if wanted is None or stored is None:
-            raise _CannotCompare(NO_VALUES)
-        assert isinstance(reading.old, Operand) and isinstance(reading.new, Operand)
-        before, after = ours.read_as(reading.old), theirs.read_as(reading.new)
-        is_dequantized = before and not is_real(old.source.dtype) and is_real(new.source.dtype)
-        is_quantized = after and is_real(old.source.dtype) and not is_real(new.source.dtype)
-        is_computed = bool(is_dequantized)
-        if is_dequantized:
-            scales, zero_points = _spread(before, wanted.shape)
-            wanted = (wanted.astype(np.float32) - zero_points) * scales
-        if is_dequantized and after:
-            # The other program rounds its float weight as it runs.
-            scales, zero_points = _spread(after, stored.shape)
-            steps = (np.round(stored * (1 / scales)) + zero_points).clip(after.qmin, after.qmax)
-            stored = (steps - zero_points) * scales
-        wanted = ours.followed(wanted, old)
-        if link and link.norm and reading.old == link.old.op.operand("weight"):
-            norm = folded_norm(link.norm, self._program.graph)
-            folded = norm.weight(widened(wanted), link.old.op) if norm else None
-            if folded is None:
-                raise _CannotCompare(NO_VALUES)
-            wanted, is_computed = folded, True
-        moved = (
-            self._ledger.channels_moved.get(link.new.results[0], 0)
-            if link and link.new.results
-            else 0
+    def _is_one_grid(self, old: Encoding | None, new: Encoding | None) -> bool:
+        """Whether equal values must be equal integers. A file has the program's integers."""
+        if self._pairs.crosses_backend or old == new:
+            return True
+        assert old and new
+        is_alike = (old.qmin, old.qmax, old.axis, old.block) == (
+            new.qmin,
+            new.qmax,
+            new.axis,
+            new.block,
         )
-        if link and link.old.op.family in LAYERS and reading.old == link.old.op.operand("bias"):
-            moved = 0
-        # The scales follow the stored values into their common layout.
-        arrays = []
-        for array in (stored, *(_spread(after, stored.shape) if is_quantized else ())):
-            arranged, array = aligned_for(
-                wanted, theirs.followed(array, new), reading, link, ours, moved
-            )
-            is_padded = link and backend_running(link.new.op, theirs.graph).pads_weights
-            if is_padded and array.ndim == arranged.ndim:
-                array = array[tuple(map(slice, arranged.shape))]
-            arrays.append(array)
-        if is_quantized and (limits := before or after) and arranged.size == arrays[0].size:
-            steps = widened(arranged).reshape(arrays[0].shape) / arrays[1].astype(float) + arrays[2]
-            if new.source.dtype != "int32":  # A bias that does not fit is a fault, not a rounding.
-                steps = steps.clip(limits.qmin, limits.qmax)
-            # A backend may round the scales to 16 bits, after the integers were chosen.
-            error = _BFLOAT16_ERROR if storage_bits(limits.scale_dtype) == 16 else _FLOAT32_ERROR
-            return _Expected(steps, arrays[0], _HALF_A_STEP + abs(steps) * error)
-        return (
-            _Expected.computed(arranged, arrays[0])
-            if is_computed
-            else _Expected(arranged, arrays[0])
-        )
+        return is_alike and ScaleShift(old, new, self._tolerance).count == 0
+
+    def _as_read(self, old: Operand, new: Operand, link: Link) -> tuple[_Numbers, _Numbers]:
+        """Both in one layout, as the two ops take them."""
+        ours, theirs = self._pairs.old.views, self._pairs.new.views
+        is_folded = link.norm is not None and old == link.old.op.operand("weight")
+        wanted, given = self._numbers(old, new, is_real=is_folded)
+        layout = self._ledger.channels_moved.get(next(iter(link.new.results), ""), 0)
+        trails = ours.trail(old), theirs.trail(new)
+        for dtype in trails[0].narrowings:
+            wanted = wanted.map(partial(rounded_to, dtype=dtype))
+        for dtype in trails[1].narrowings:
+            given = given.map(partial(rounded_to, dtype=dtype))
+        try:
+            wanted = wanted.map(partial(ours.followed, trail=trails[0]))
+            given = given.map(partial(theirs.followed, trail=trails[1]))
+            if is_folded:
+                wanted = _folded_weight(wanted, link.old.op, _norm(link.norm, ours.graph))
+            like_wanted, like_given = wanted.values, given.values
+            wanted = wanted.map(lambda x: aligned(x, like_given, old, link, ours, layout)[0])
+            given = given.map(lambda x: aligned(like_wanted, x, old, link, ours, layout)[1])
+        except CannotFollow:
+            raise _CannotCompare("The views of {} could not be followed.") from None
+        is_padded = backend_running(link.new.op, theirs.graph).pads_weights
+        if is_padded and given.values.ndim == wanted.values.ndim:
+            unpadded = tuple(map(slice, wanted.values.shape))
+            given = given.map(lambda array: array[unpadded])
+        return wanted, given
 
     def _compare_folded(self, link: Link, norm: Op) -> None:
         """The bias that a norm has gone into, and the weight of a norm that became a layer."""
-        ours, theirs = self._program.graph, self._lowered.graph
-        folded, own_bias = folded_norm(norm, ours), link.old.op.operand("bias")
-        bias = ours.tensor[own_bias.tensor].load() if own_bias and link.old.op is not norm else None
-        wanted = {"bias": folded.bias(bias) if folded else None}
-        if link.old.op is norm:
-            wanted["weight"] = folded.factors if folded else None
-        original = ours.tensor[(own_bias or norm.operands[-1]).tensor]
-        for operand in link.new.op.operands:
-            if operand.name in wanted:
-                stored = theirs.tensor[operand.tensor]
-                values, expected = stored.load(), wanted[operand.name]
-                if values is None or expected is None or not is_real(stored.dtype):
-                    self._add("hidden", original, stored, NO_VALUES)
-                else:
-                    self._judge(original, stored, _Expected.computed(expected, values))
+        program, lowered, layer = self._pairs.old, self._pairs.new, link.old.op
+        own_bias = None if layer is norm else layer.operand("bias")
+        original = program.views.source_of(own_bias or norm.operands[-1])
+        for statistic in norm.operands[1:]:
+            reason = "{} are folded into a layer."
+            self._ledger.settle_on(program, "value", "explained", statistic.tensor, reason)
+        for role in ("bias", "weight") if layer is norm else ("bias",):
+            operand = link.new.op.operand(role)
+            stored = lowered.graph.tensor[operand.tensor if operand else link.new.results[0]]
+            try:
+                folded = _norm(norm, program.graph)
+                wanted = _Numbers(folded.factors if role == "weight" else folded.shifts)
+                if own_bias:
+                    wanted = _loaded(original, own_bias.encoding, True).map(folded.bias)
+                given = wanted.map(np.zeros_like)
+                if operand:
+                    given = _loaded(stored, operand.encoding, False)
+                self._judge(original, stored, wanted.computed(), given, True)
+            except _CannotCompare as error:
+                self._ledger.settle("value", "hidden", original.id, stored.id, str(error))
 
-    def _judge(self, original: Tensor, stored: Tensor, expected: _Expected) -> None:
-        wanted, values, slack = expected
-        if wanted.size != values.size:
-            texts = counted(wanted.size, "value"), counted(values.size, "value")
-            return self._add("different", original, stored, texts=texts)
-        wanted, reason = wanted.reshape(values.shape), ""
-        unrounded = np.atleast_1d(wanted)
-        if is_real(values.dtype.name) and wanted.dtype.itemsize > values.dtype.itemsize:
-            if values.dtype.itemsize < 4:
-                reason = Noteworthy(f"The values of {{}} are rounded to {values.dtype.name}.")
-            if (
-                values.dtype == np.float16
-                and backend_named(self._lowered.graph.scope[stored.scope].backend).may_use_half
-            ):
-                wanted = wanted.clip(-normal_range("float16")[1], normal_range("float16")[1])
-            wanted = wanted.astype(values.dtype)
-        wanted, values = np.atleast_1d(widened(wanted), widened(values))
-        differs = wanted != values
-        if differs.any():
-            differs &= ~(
-                abs(wanted - values.astype(np.promote_types(values.dtype, float))) <= slack
-            )
-            differs &= ~(np.isnan(wanted) & np.isnan(values))
-        if not (count := int(np.count_nonzero(differs))):
-            return self._add("explained" if reason else "equal", original, stored, reason)
-        first = np.unravel_index(differs.argmax(), differs.shape)
-        texts = f"{unrounded[first].item():.9g}", f"{values[first].item():.9g}"
-        extent = f"in {count:,} of {counted(values.size, 'value')}"
-        return self._add("different", original, stored, texts=texts, extent=extent)
+    def _with_lone_norm(self, old: Operand, new: Operand) -> tuple[_Numbers, _Numbers] | None:
+        """Between two programs, with the batch norm folded in that only one has after the layer."""
+        for index, (side, operand) in enumerate([(self._pairs.old, old), (self._pairs.new, new)]):
+            for layer in side.graph.consumers(operand.tensor)[:1]:
+                norm, weight = norm_after(layer, side.graph), layer.operand("weight")
+                if norm is None or norm.id in side.link:
+                    continue
+                both, folded = list(self._numbers(old, new, is_real=True)), _norm(norm, side.graph)
+                if weight and weight.tensor == operand.tensor:
+                    both[index] = _folded_weight(both[index], layer, folded)
+                elif both[index].values.shape == folded.shifts.shape:
+                    both[index] = both[index].map(folded.bias).computed()
+                return both[0], both[1]
+        return None
 
-    def _add(
-        self,
-        state: State,
-        original: Tensor,
-        stored: Tensor,
-        reason: str = "",
-        texts: tuple[str, str] | None = None,
-        extent: str = "",
+    def _judge(
+        self, old: Tensor, new: Tensor, wanted: _Numbers, given: _Numbers, is_trusted: bool
     ) -> None:
-        old, new = (stored, original) if self._is_reversed else (original, stored)
-        change = None
-        if texts:
-            before, after = texts[::-1] if self._is_reversed else texts
-            change = change_of("values", old, new, before, after, extent=extent)
-        self._ledger.add("value", state, old.id, new.id, reason, change)
+        state: State = "equal"
+        reason, extent = "", ""
+        texts = counted(wanted.values.size, "value"), counted(given.values.size, "value")
+        if wanted.values.size == given.values.size:
+            wanted, given = wanted.map(np.ravel), given.map(np.ravel)
+            differs = wanted.differs_from(given)
+            if differs.any() and (dtype := self._allowed_rounding(old, new)):
+                limit = normal_range(dtype)[1]
+                rounded = (
+                    side.map(lambda x: rounded_to(x.clip(-limit, limit), dtype))
+                    for side in (wanted, given)
+                )
+                differs = _Numbers.differs_from(*rounded)
+                state, reason = "explained", f"The values of {{}} are rounded to {dtype}."
+                reason = Noteworthy(reason) if storage_bits(dtype) == 16 else reason
+            if not differs.any():
+                self._ledger.settle("value", state, old.id, new.id, reason)
+                return
+            first = differs.argmax()
+            texts = f"{wanted.values[first].item():.9g}", f"{given.values[first].item():.9g}"
+            extent = f"in {np.count_nonzero(differs):,} of {counted(differs.size, 'value')}"
+        if is_trusted:
+            self._ledger.add_change("value", change_of("values", old, new, *texts, extent=extent))
+        else:
+            self._ledger.settle("value", "hidden", old.id, new.id, REWRITTEN)
+
+    def _allowed_rounding(self, old: Tensor, new: Tensor) -> str | None:
+        """The narrower of two float dtypes. Between two programs, that change is listed itself."""
+        if old.dtype == new.dtype or not (is_real(old.dtype) and is_real(new.dtype)):
+            return None
+        dtype = min(str(old.dtype), str(new.dtype), key=lambda each: storage_bits(each) or 0)
+        backend = backend_named(self._pairs.new.graph.scope[new.scope].backend)
+        is_allowed = storage_bits(dtype) != 16 or (dtype == "float16" and backend.may_use_half)
+        return dtype if is_allowed or not self._pairs.has_backend_form else None
 
 
-def _spread(encoding: Encoding | None, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def _is_quantized(tensor: Tensor, encoding: Encoding | None) -> bool:
+    return encoding is not None and not is_real(tensor.dtype)
+
+
+def _loaded(tensor: Tensor, encoding: Encoding | None, is_exact: bool) -> _Numbers:
+    """The values under the encoding. Floats are rounded to it first."""
+    stored = tensor.load()
+    if stored is None:
+        raise _CannotCompare(NO_VALUES)
+    if encoding is None or encoding.is_off:
+        return _Numbers(widened(stored))
+    scales, zero_points = _spread(encoding, stored.shape)
+    steps: Any = widened(stored).astype(np.float64 if tensor.dtype == "int32" else np.float32)
+    if is_real(tensor.dtype):
+        steps = (np.round(steps * (1 / scales)) + zero_points).clip(encoding.qmin, encoding.qmax)
+    values = np.asarray((steps - zero_points) * scales)
+    if is_exact:
+        return _Numbers(values)
+    # The integers may have been chosen in half precision, or before the scales were rounded to it.
+    error = _HALF_PRECISION_ERROR if storage_bits(encoding.scale_dtype) == 16 else _FLOAT32_ERROR
+    slack = _HALF_A_STEP + abs(steps) * (_FLOAT8_ERROR if is_float(tensor.dtype) else error)
+    low, high = steps - slack, steps + slack
+    if tensor.dtype != "int32":  # A bias that does not fit is a fault, not a rounding.
+        low = np.where(steps == encoding.qmin, -np.inf, low)
+        high = np.where(steps == encoding.qmax, np.inf, high)
+    return _Numbers(steps, (low, high)).map(lambda x: np.asarray((x - zero_points) * scales))
+
+
+def _spread(encoding: Encoding, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The scale and zero point of each value."""
-    if encoding is None or encoding.scales is None or encoding.zero_points is None:
+    if encoding.scales is None or encoding.zero_points is None:
         raise _CannotCompare(_NO_SCALES)
     index: Array | None = np.zeros((), int)
     if len(encoding.scales) > 1:
         index = encoding.scale_index(shape, np.indices(shape, sparse=True))
     if index is None:
         raise _CannotCompare(_NO_SCALES)
-    scales, zero_points = encoding.scales.astype(np.float32)[index], encoding.zero_points[index]
-    return np.broadcast_to(scales, shape), np.broadcast_to(zero_points, shape)
+    return encoding.scales.astype(np.float32)[index], encoding.zero_points.astype(np.float32)[index]
+
+
+def _norm(norm: Op | None, graph: Graph) -> FoldedNorm:
+    folded = folded_norm(norm, graph) if norm else None
+    if folded is None:
+        raise _CannotCompare(NO_VALUES)
+    return folded
+
+
+def _folded_weight(weight: _Numbers, layer: Op, norm: FoldedNorm) -> _Numbers:
+    factors = norm.weight(np.ones(weight.values.shape), layer)
+    if factors is None:
+        raise _CannotCompare("The batch norm after {} has other channels.")
+    return weight.map(lambda array: array * factors).computed()

@@ -73,6 +73,7 @@ def verdict_of(difference: Difference, results: RunResults, asked: str | None) -
         obstacle=obstacle,
         largest_loss=_largest_loss(difference, old, new) if old and new and ranked else "",
         remarks=tuple(filter(None, (*results.remarks, remark))),
+        are_two_functions=_are_two_functions(difference, results),
     )
 
 
@@ -81,6 +82,14 @@ def one_function_db(*graphs: Graph) -> float:
     tensors = (t for graph in graphs for t in graph.tensors if not (t.is_folded or t.is_stored))
     is_half = any(tensor.dtype in ("float16", "bfloat16") for tensor in tensors)
     return SLIGHT_ROUNDING_DB if is_half else FLOAT_ROUNDING_DB
+
+
+def _are_two_functions(difference: Difference, results: RunResults) -> bool:
+    needed = one_function_db(difference.old, difference.new)
+    if results.sameness_db is not None and results.sameness_db < needed:
+        return True
+    # One side is its reference, and the other is not.
+    return bool(results.old and results.new) and bool(results.doubts[0]) != bool(results.doubts[1])
 
 
 def _rankable(

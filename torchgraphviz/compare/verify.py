@@ -1,23 +1,23 @@
 """`verify` as a policy over the ledger: all that it can tell without running anything."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 from torchgraphviz.checks import finding_for, record_checks
 from torchgraphviz.checks.context import Fault
 from torchgraphviz.checks.storage import INITIALIZE_IT
 from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.compare.encodings import SHARED_OTHERWISE
+from torchgraphviz.compare.ends import paired_ends
 from torchgraphviz.compare.forms import WIDENED
-from torchgraphviz.compare.ledger import Entry, Island, Noteworthy, Subject
-from torchgraphviz.compare.leftovers import has_weight, neighbours
+from torchgraphviz.compare.ledger import Entry, Noteworthy, State, Subject
 from torchgraphviz.compare.names import named_after
-from torchgraphviz.compare.pairing import Correspondence
-from torchgraphviz.compare.steps import grouped
+from torchgraphviz.compare.pairing import Correspondence, Side
+from torchgraphviz.compare.steps import Island, grouped
 from torchgraphviz.compare.values import LEFT_UNSET
 from torchgraphviz.ir import Finding, Graph, Op, id_order
 from torchgraphviz.ir.families import LAYERS
-from torchgraphviz.ir.text import listed
 
 _ABOUT_THE_RUNTIME = ("backend-refuses", "backend-misreads", "multiplier", "bias-scale")
 """The rules whose errors mean that the file does not load, or does not compute its graph."""
@@ -39,122 +39,117 @@ class Audit:
         self.named = named_after(self.pairs)
         """The file's graph, with the program's names."""
 
-    def findings(self) -> list[Finding]:
-        """The errors come in the program's order, so that the first is where the two part."""
-        refusals = record_checks(self.named, only=_ABOUT_THE_RUNTIME).findings
+    def entries(self, state: State) -> list[Entry]:
+        return [entry for entry in self.ledger.entries if entry.state == state]
+
+    def gaps(self) -> tuple[int, int]:
+        """How many entries are different, and how many hidden, apart from those of methods."""
+        states = [entry.state for entry in self.ledger.entries if entry.subject != "method"]
+        return states.count("different"), states.count("hidden")
+
+    def refusals(self) -> list[Finding]:
+        """What `check` knows that the runtime refuses or misreads."""
+        findings = record_checks(self.named, only=_ABOUT_THE_RUNTIME).findings
         # A portable kernel applies a bias's own scale. A delegate takes it for that of the sum.
-        refusals = tuple(f for f in refusals if f.rule != "bias-scale" or self._is_delegated(f.id))
-        different = [
-            e for e in self.ledger.entries if e.state == "different" and e.subject != "method"
-        ]
-        # An entry with no change of its own, as a missing layer's weight, goes with one that has.
-        entries = [entry for entry in different if entry.change] or different
-        placed = [self._of_island(island) for island in self.ledger.islands]
-        said = set()
-        for entry in entries:
-            if entry.subject != "op" or (entry.old_id and entry.new_id):
-                finding = self._of_entry(entry)
-                if (key := (finding.rule, entry.old_id, entry.new_id)) not in said:
-                    said.add(key)
-                    placed.append((self._place_of(entry), finding))
         return [
-            *(finding for finding in refusals if finding.severity == "error"),
-            *(_located(finding, op) for op, finding in sorted(placed, key=_position)),
-            *self._roundings(),
+            finding
+            for finding in findings
+            if finding.severity == "error"
+            if finding.rule != "bias-scale"
+            or any(op.spec.is_kernel for op in self.named.consumers(finding.id))
         ]
 
-    def hidden(self) -> list[Entry]:
-        return [entry for entry in self.ledger.entries if entry.state == "hidden"]
-
-    def _is_delegated(self, id: str) -> bool:
-        return any(op.spec.is_kernel for op in self.named.consumers(id))
-
-    def error_count(self) -> int:
-        return sum(e.state == "different" and e.subject != "method" for e in self.ledger.entries)
-
-    def missing_methods(self) -> list[Finding]:
-        entries = (e for e in self.ledger.entries if e.subject == "method" and e.state != "equal")
-        texts = (
-            f"Only the {'file' if e.new_id else 'program'} has the method {e.new_id or e.old_id}"
-            for e in entries
-        )
-        faults = (Fault("error", text, _OTHER_PROGRAM) for text in texts)
-        return [finding_for("other-program", "", fault, self.named) for fault in faults]
-
-    def ops_of(self, entry: Entry) -> set[str]:
-        """The ids of the program's ops that an entry is about, or that read its tensor."""
-        program = self.pairs.old
-        if entry.subject == "op":
-            return {entry.old_id} & program.graph.op.keys()
-        if entry.old_id not in program.graph.tensor:
-            return set()
-        ops = [program.graph.producer(entry.old_id), *program.views.readers(entry.old_id)]
-        return {op.id for op in ops if op}
-
-    def methods_of(self, entry: Entry) -> set[str]:
-        """The file's methods that an entry may be in."""
-        shipped = self.pairs.new
-        item = shipped.graph.op.get(entry.new_id) or shipped.graph.tensor.get(entry.new_id)
-        return {shipped.graph.method_of(item)} if item else set(shipped.methods)
+    def differences(self) -> list[tuple[Entry, Finding]]:
+        """Each entry that is different, in words, and in the program's order."""
+        placed = [(self._place_of(entry), entry) for entry in self.entries("different")]
+        placed.sort(key=lambda pair: (0, *id_order(pair[0].id)) if pair[0] else (1,))
+        return [(entry, self._finding_of(entry, op)) for op, entry in placed]
 
     def count(self, subject: Subject) -> int:
-        """How many of the file's tensors had their encodings or values compared."""
-        entries = (e for e in self.ledger.entries if e.subject == subject and e.old_id and e.new_id)
-        return len({entry.new_id for entry in entries if entry.state != "hidden"})
+        """How many of the program's ops, or of the file's tensors, were compared by reading."""
+        side = self.pairs.old if subject == "op" else self.pairs.new
+        ids = {
+            entry.old_id if subject == "op" else entry.new_id
+            for entry in self.ledger.entries
+            if entry.subject == subject and entry.old_id and entry.new_id
+        }
+        if subject == "op":
+            ids &= {op.id for op in side.ops if op.role == "compute"}
+        return sum(self.ledger.state(subject, side, id) != "hidden" for id in ids)
+
+    def unread_ops(self) -> list[Op]:
+        """Those of the program that compute, and that only a run can vouch for."""
+        computing = (op for op in self.pairs.old.ops if op.role == "compute")
+        return [
+            op for op in computing if self.ledger.state("op", self.pairs.old, op.id) == "hidden"
+        ]
+
+    def unread_among(self, program_ops: Container[str], file_ops: Container[str]) -> list[Island]:
+        """What reading could not compare in one piece of a run, the likeliest first."""
+        islands = list(self.pairs.islands)
+        for link in self.pairs.links:
+            if self.ledger.state("op", self.pairs.old, link.old.op.id) == "hidden":
+                islands.append(Island(link.old.ops, link.new.ops))
+        inside = [
+            island
+            for island in islands
+            if any(op.id in program_ops for op in island.old)
+            or any(op.id in file_ops for op in island.new)
+        ]
+        # Lowering makes several ops of one, and keeps an op's family where it only renames it.
+        return sorted(inside, key=lambda island: (_looks_lowered(island), *_first_id(island)))
+
+    def reader_of(self, island: Island) -> Op | None:
+        """The program's op that reads, in the file, what only the file has."""
+        shipped = self.pairs.new
+        results = (id for op in island.new for id in op.results)
+        readers = (op for id in results for op in shipped.views.readers(id))
+        return next((shipped.link[op.id].old.op for op in readers if op.id in shipped.link), None)
+
+    def ops_of(self, entry: Entry) -> tuple[Side, set[str]]:
+        """The ops that an entry is about, or that make or read its tensor: the program's if any."""
+        side, id = (
+            (self.pairs.old, entry.old_id) if entry.old_id else (self.pairs.new, entry.new_id)
+        )
+        if entry.subject == "op":
+            return side, {id}
+        id = self._ends.get(id, id)
+        if id not in side.graph.tensor:
+            return side, set()
+        ops = [side.graph.producer(id), *side.views.readers(id)]
+        return side, {op.id for op in ops if op}
+
+    @cached_property
+    def _ends(self) -> dict[str, str]:
+        return {name: old.tensor for name, old, _ in paired_ends(self.pairs)}
 
     def _place_of(self, entry: Entry) -> Op | None:
         """The program's op that the entry is about, or that makes or first reads its tensor."""
-        program = self.pairs.old
+        program, shipped = self.pairs.old, self.pairs.new
         if entry.subject == "op":
             return program.graph.op.get(entry.old_id)
-        if entry.old_id not in program.graph.tensor:
+        id = entry.old_id or shipped.partner.get(entry.new_id, "")
+        if id not in program.graph.tensor:
             return None
-        readers = program.views.readers(entry.old_id)
-        return program.graph.producer(entry.old_id) or next(iter(readers), None)
+        return program.graph.producer(id) or next(iter(program.views.readers(id)), None)
 
-    def _of_island(self, island: Island) -> tuple[Op | None, Finding]:
-        program, shipped = self.pairs.old, self.pairs.new
-        ours, theirs = (listed([op.title for op in ops], 4) for ops in island)
-        seen = f"The file has {theirs} where the program has {ours}"
-        if not (ours and theirs):
-            seen = f"Only the file has {theirs}" if theirs else f"Only the program has {ours}"
-        sides = (program, island.old), (shipped, island.new)
-        has_layer = any(op.family in LAYERS and has_weight(op, s) for s, ops in sides for op in ops)
-        rule = "other-program" if has_layer else "op-differs"
-        results = [id for op in island.new for id in op.results]
-        place = next(iter(island.old), None)
-        if place is None:
-            # What only the file has goes by the program's op that would read it.
-            readers = (op for id in results for op in shipped.views.readers(id))
-            links = (shipped.link[op.id] for op in readers if op.id in shipped.link)
-            place = next((link.old.op for link in links), None)
-            seen += f", before its {place.title}" if place else ""
-        id = (
-            results[0]
-            if results
-            else neighbours(program).get(island.old[0].id, "")
-            if island.old
-            else ""
-        )
-        finding = self._finding(rule, id, Fault("error", seen, _advice(rule)))
-        return place, replace(
-            finding, name=island.old[0].name if island.old else finding.name, module=""
-        )
-
-    def _of_entry(self, entry: Entry) -> Finding:
+    def _finding_of(self, entry: Entry, place: Op | None) -> Finding:
         change = entry.change
         rule, seen = _wording(entry, self.pairs)
-        fault = Fault("error", seen, _advice(rule))
+        advice = _OTHER_PROGRAM if rule == "other-program" else _LOWER_AGAIN
         if entry.reason == LEFT_UNSET and change:
             seen = f"It starts from {change.old} in the program, and the file leaves that out"
-            rule, fault = "unset-state", Fault("error", seen, INITIALIZE_IT)
+            rule, advice = "unset-state", INITIALIZE_IT
         elif entry.reason == WIDENED:
-            advice = "Values that the program clips pass through; run it on real inputs to see."
-            fault = Fault("warning", seen, advice)
-        id = (change.new_id or change.near_id) if change else entry.new_id
-        finding = self._finding(rule, id, fault)
+            advice = "Values that the program clips pass through. Use the dtype's whole range."
+        id = change.new_id if change else entry.new_id
+        finding = self._finding(rule, id, Fault("error", seen, advice))
+        if change and change.aspect == "removed":
+            finding = replace(finding, name=change.name)
         # Of the ops that a backend has fused, only the program can say which one it is.
-        return replace(finding, module="") if entry.subject == "op" else finding
+        if place and (entry.subject == "op" or not finding.module):
+            return replace(finding, module=place.module, source=str(place.source or ""))
+        return finding
 
     def _finding(self, rule: str, id: str, fault: Fault) -> Finding:
         """`id` is that of an op or a tensor of the file."""
@@ -162,7 +157,8 @@ class Audit:
             id = next(iter(self.named.op[id].results), "")
         return finding_for(rule, id if id in self.named.tensor else "", fault, self.named)
 
-    def _roundings(self) -> Iterator[Finding]:
+    def roundings(self) -> Iterator[Finding]:
+        """What the row of a backend allows it, and its user should still hear of."""
         entries = (entry for entry in self.ledger.entries if isinstance(entry.reason, Noteworthy))
         for alike in grouped((entry.reason, entry) for entry in entries).values():
             seen = self.ledger.sentences(alike)[0].removesuffix(".")
@@ -173,30 +169,36 @@ class Audit:
             )
 
 
-def _position(placed: tuple[Op | None, Finding]) -> tuple[bool, tuple[int, ...]]:
-    op = placed[0]
-    return op is None, id_order(op.id) if op else ()
+def _looks_lowered(island: Island) -> bool:
+    wholes, pieces = ([op for op in ops if op.role == "compute"] for ops in island)
+    is_renamed = [op.family for op in wholes] == [op.family for op in pieces]
+    return is_renamed or len(pieces) > len(wholes) > 0
 
 
-def _located(finding: Finding, op: Op | None) -> Finding:
-    """The program's op says where to look, if the file's tensor does not."""
-    if op is None or finding.module:
-        return finding
-    return replace(finding, module=op.module, source=str(op.source or ""))
-
-
-def _advice(rule: str) -> str:
-    return _OTHER_PROGRAM if rule == "other-program" else _LOWER_AGAIN
+def _first_id(island: Island) -> tuple[int, ...]:
+    return id_order((island.old or island.new)[0].id)
 
 
 def _wording(entry: Entry, pairs: Correspondence) -> tuple[str, str]:
     """The rule, and what was seen."""
     change, rule = entry.change, _RULE_OF_A_SUBJECT.get(entry.subject, "other-program")
+    owner = "file" if entry.new_id else "program"
     if change is None:
-        return rule, f"Only the {'file' if entry.new_id else 'program'} has this {entry.subject}"
+        return rule, f"Only the {owner} has this {entry.subject}"
     if change.aspect in ("added", "removed"):
-        what = change.name if entry.subject == "output" else change.new or change.old
-        return rule, f"Only the {'file' if change.new else 'program'} has {what}"
+        what = change.new or change.old
+        if entry.subject in ("output", "method"):
+            what = change.name if entry.subject == "output" else f"the method {change.name}"
+        elif entry.subject == "encoding":
+            what = f"a rounding to {what}"
+        return "other-program" if entry.subject == "value" else rule, f"Only the {owner} has {what}"
+    if entry.subject == "method":
+        return (
+            rule,
+            f"{change.name} gives {change.new} in the file, and {change.old} in the program",
+        )
+    if change.gist == "output":
+        return rule, f"As {change.name}, the file has {change.new}, and the program {change.old}"
     if change.aspect == "values" and change.extent:
         return rule, f"It differs from the program's {change.extent}: {change.new} for {change.old}"
     if change.aspect == "inputs" and entry.subject == "output":

@@ -7,13 +7,15 @@ values of its source, and the results must be equal:
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchgraphviz.dialects.lowering import core_form
+from torchgraphviz.dialects import unwrapped
 from torchgraphviz.ir import (
     Argument,
     Array,
@@ -33,7 +35,7 @@ from torchgraphviz.ir.op import refs_in
 from torchgraphviz.ir.sizes import substitute
 
 _PASSES_ON = KEEPS_ORDER | CONVERSIONS | {"requantize", "concat"}
-_MAY_COPY = _PASSES_ON - {"reshape"}
+_MAY_COPY = _PASSES_ON - {"reshape"} | {"write"}
 
 
 class CannotFollow(Exception):
@@ -45,6 +47,21 @@ class Trail(NamedTuple):
 
     source: Tensor
     views: tuple[Tensor, ...]
+
+    @property
+    def end(self) -> Tensor:
+        """The tensor as the op sees it."""
+        return self.views[-1] if self.views else self.source
+
+    @property
+    def narrowings(self) -> list[str]:
+        """The float dtypes that a weight is rounded to on its way."""
+        dtypes = pairwise(tensor.dtype for tensor in (self.source, *self.views))
+        return [
+            after
+            for before, after in dtypes
+            if after and is_real(before) and is_real(after) and not holds_every_value(after, before)
+        ]
 
 
 class Views:
@@ -64,6 +81,12 @@ class Views:
     def is_view(self, op: Op) -> bool:
         return bool(op.results) and op.results[0] in self.viewed
 
+    def read_by(self, op: Op) -> tuple[Operand, ...]:
+        """The operands whose values matter. `zeros_like` takes only a shape from its own."""
+        if self.is_view(op):
+            return (self.viewed[op.results[0]],)
+        return () if op.family in FILLS else unwrapped(op).operands
+
     @cached_property
     def needed(self) -> set[str]:
         """The ids of the ops that an output or a state depends on. Lowering drops the others."""
@@ -80,9 +103,7 @@ class Views:
                     is_needed = is_needed or self.source(op.operands[0].tensor) in watched
                 if op.role in ("compute", "layout") and is_needed:
                     ops.add(op.id)
-                    read = (
-                        [self.viewed[op.results[0]]] if self.is_view(op) else core_form(op).operands
-                    )
+                    read = self.read_by(op)
                     tensors.update(operand.tensor for operand in read)
                     tensors.update(_numbers_behind(op, graph))
                     watched.update(self.source(operand.tensor) for operand in read)
@@ -109,6 +130,9 @@ class Views:
             id = self.viewed[id].tensor
         return id
 
+    def source_of(self, operand: Operand) -> Tensor:
+        return self.graph.tensor[self.source(operand.tensor)]
+
     def trail(self, operand: Operand) -> Trail:
         ids = list(operand.through)
         while operand.tensor in self.viewed:
@@ -128,14 +152,13 @@ class Views:
 
     def writes_before(self, op: Op, operand: Operand) -> int:
         """How many of a cache's updates the op sees in its operand."""
-        trail = self.trail(operand)
-        earlier = (
-            each
-            for each in self.graph.consumers(trail.source.id)
-            if len(each.results) == 1 and id_order(each.id) < id_order(op.id)
-        )
-        in_place = sum(trail.source.id in (o.tensor for o in written_operands(e)) for e in earlier)
-        return in_place + sum(bool(self.graph.op[view.op_id].spec.writes) for view in trail.views)
+        source, views = self.trail(operand)
+        count = sum(bool(self.graph.op[view.op_id].spec.writes) for view in views)
+        for reader in self.graph.consumers(source.id):
+            is_earlier = len(reader.results) == 1 and id_order(reader.id) < id_order(op.id)
+            if is_earlier and any(each.tensor == source.id for each in written_operands(reader)):
+                count += 1
+        return count
 
     def picked(self, operand: Operand) -> float | None:
         """A number that differs between two slices of a tensor, and not between two orders."""
@@ -184,9 +207,10 @@ class Views:
 
     def number(self, operand: Operand) -> float | None:
         """The one number that fills the operand. Lowering makes such a tensor of `x * 0.5`."""
-        source = self.graph.tensor[self.source(operand.tensor)]
+        source = self.source_of(operand)
         if (maker := self.graph.producer(source.id)) and maker.family in FILLS:
-            fill = core_form(maker).arguments["fill_value"]
+            given = maker.arguments.get("fill_value", maker.arguments.get("s"))
+            fill = {"zeros": 0, "ones": 1}.get(maker.family, given)
             return fill if isinstance(fill, int | float) else None
         is_constant = source.role in ("constant", "buffer") and source.shape in ((), (1,))
         return source.stats.low if is_constant and source.stats and not source.encodings else None
@@ -242,6 +266,37 @@ class Views:
         return array[(*before, slice(start, None, step))][(*before, slice(shape[axis]))]
 
 
+class Writes:
+    """The ops of a program that write in place, which no edge shows to the readers of a view."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._by_target: dict[str, list[Op]] = defaultdict(list)
+        for op in graph.ops:
+            if _writes_first_operand(op):
+                self._by_target[self._aliases(op.operands[0].tensor)[-1]].append(op)
+
+    def reach(self, id: str) -> bool:
+        return id in self._by_target
+
+    def before(self, reader: Op | None, operand: Operand) -> int:
+        """How many an op sees in its operand, other than by an edge. None is for an output."""
+        if not self._by_target:
+            return 0
+        aliases = self._aliases(operand.tensor)
+        unseen = (op for op in self._by_target.get(aliases[-1], ()) if op.id not in aliases)
+        return sum(reader is None or id_order(op.id) < id_order(reader.id) for op in unseen)
+
+    def _aliases(self, id: str) -> list[str]:
+        """The tensor, and those before it that may share its memory."""
+        ids = [id]
+        while (op := self._graph.producer(ids[-1])) and op.operands:
+            if not _writes_first_operand(op) and (op.role != "layout" or "clone" in op.kind):
+                break
+            ids.append(op.operands[0].tensor)
+        return ids
+
+
 def _viewed_operand(op: Op, graph: Graph) -> Operand | None:
     """None unless the op is a view that we can follow."""
     first, given = op.operands[0], op.arguments
@@ -250,10 +305,12 @@ def _viewed_operand(op: Op, graph: Graph) -> Operand | None:
         return filled[0] if len(filled) == 1 else None
     if op.kind == "copy" and op.family == "write":
         return op.operands[-1]
+    if op.family == "reshape" and "dtype" in given:
+        return None  # It reads the same bits as other numbers.
     if op.family == "cast" and op.results:
         source, result = graph.tensor[first.tensor], graph.tensor[op.results[0]]
         is_lowerings_own = op.target == "memory.to" or (source.is_stored and not source.shape)
-        return first if _holds_every_value(result.dtype, source.dtype) or is_lowerings_own else None
+        return first if holds_every_value(result.dtype, source.dtype) or is_lowerings_own else None
     if op.family in ("slice", "select", "split"):
         is_fixed = not any(isinstance(given.get(name), Ref) for name in ("start", "index"))
         return first if is_fixed else None
@@ -263,9 +320,12 @@ def _viewed_operand(op: Op, graph: Graph) -> Operand | None:
     return first if is_view and given.get("train") is not True else None
 
 
-def _holds_every_value(wide: str | None, narrow: str | None) -> bool:
-    if wide == narrow or narrow == "bool" or is_real(wide) != is_real(narrow):
-        return wide == narrow or narrow == "bool" or is_real(wide)
+def holds_every_value(wide: str | None, narrow: str | None) -> bool:
+    if wide == narrow or narrow == "bool":
+        return True
+    if is_real(wide) != is_real(narrow):
+        # An op that mixes integers with floats converts them to float32 by itself.
+        return is_real(wide) and (storage_bits(narrow) == 8 or (storage_bits(wide) or 0) >= 32)
     if is_real(wide):
         return (storage_bits(wide) or 0) > (storage_bits(narrow) or 0)
     outer, inner = full_range(wide), full_range(narrow)
@@ -288,20 +348,6 @@ def with_channels_moved(array: Array, rank: int) -> Array:
     return np.moveaxis(array, 1, -1) if rank > 0 else np.moveaxis(array, -1, 1)
 
 
-def _each_head(array: Array, result: tuple[int, ...]) -> Array:
-    """In grouped attention, several heads of the query share a key and a value."""
-    return array.repeat(result[-3] // array.shape[-3], -3) if array.ndim > 2 else array
-
-
-REARRANGEMENTS: Mapping[str, Callable[[Array, tuple[int, ...], int], Array]] = {
-    "transposed": lambda array, result, dim: array.swapaxes(-1, -2),
-    "each_head": lambda array, result, dim: _each_head(array, result),
-    "first_half": lambda array, result, dim: np.split(array, 2, dim)[0],
-    "second_half": lambda array, result, dim: np.split(array, 2, dim)[1],
-}
-"""What an op's pieces may do to one of its operands, given its result's shape and its `dim`."""
-
-
 def _numbers_behind(op: Op, graph: Graph) -> Iterator[str]:
     """A size may have been taken out of a tensor, as a position in a cache is."""
     for _, id in op.references():
@@ -317,24 +363,36 @@ def _writes_first_operand(op: Op) -> bool:
 
 def written_operands(op: Op) -> list[Operand]:
     """Those of an op such as a cache's update, whose name does not show that it writes."""
-    return [operand for operand in core_form(op).operands if operand.name in op.spec.writes]
+    return [operand for operand in unwrapped(op).operands if operand.name in op.spec.writes]
 
 
-def state_updates(
-    views: Views, method: str, role: str = "state"
-) -> list[tuple[Tensor, Operand | None]]:
-    """Each state or each input of a method, with its next value if another tensor holds that."""
+class Update(NamedTuple):
+    tensor: Tensor
+    """A state or an input."""
+    value: Operand | None
+    """Its next value, if another tensor holds that."""
+
+
+def updates_of(views: Views, method: str, role: str) -> list[Update]:
+    """One for each state or each input of a method, as `role` says."""
     graph = views.graph
-    in_method = (t for t in graph.tensors if t.role == role and graph.method_of(t) == method)
-    states = [t for t in in_method if role == "state" or t.scope == method]
-    owners, updates = {state.id: state.id for state in states}, {}
-    for op in graph.ops if states else ():
+    tensors = [t for t in graph.tensors if t.role == role and graph.method_of(t) == method]
+    if role == "input":
+        tensors = graph.inputs_of(method)
+    by_name = {tensor.name: tensor.id for tensor in tensors}
+    owners = {tensor.id: tensor.id for tensor in tensors}
+    values = {
+        by_name[output.name]: output.operand
+        for output in graph.outputs
+        if output.role == "state" and output.scope == method and output.name in by_name
+    }
+    for op in graph.ops:
         if _writes_first_operand(op) and op.results and op.operands[0].tensor in owners:
-            owners[op.results[0]] = owners[op.operands[0].tensor]
-            updates[owners[op.results[0]]] = Operand("", op.results[0])
-    returned = {o.name: o.operand for o in graph.outputs if o.role == "state" and o.scope == method}
-    nexts = (updates.get(state.id) or returned.get(state.name) for state in states)
-    return [
-        (state, update if update and views.source(update.tensor) != state.id else None)
-        for state, update in zip(states, nexts, strict=True)
-    ]
+            owner = owners[op.results[0]] = owners[op.operands[0].tensor]
+            values[owner] = Operand("", op.results[0])
+    updates = []
+    for tensor in tensors:
+        value = values.get(tensor.id)
+        is_changed = value is not None and views.source(value.tensor) != tensor.id
+        updates.append(Update(tensor, value if is_changed else None))
+    return updates

@@ -2,7 +2,7 @@
 
 In: an op's target, such as `aten.conv2d.default`. Out: its `OpSpec`. Each module here has `TABLES`,
 which maps namespaces to rows; a row gives one spec to some names. A new backend is one more module,
-whose `BACKENDS` say what it may change and what it refuses. `lowering.py` has what torch changes.
+whose `BACKENDS` say what it may change and what it refuses.
 """
 
 import importlib
@@ -14,7 +14,7 @@ from typing import Any
 
 from torchgraphviz.dialects.rows import TORCH_NAMESPACES, Backend, plain_name
 from torchgraphviz.ir import Argument, Graph, Op
-from torchgraphviz.ir.families import UNKNOWN, OpSpec
+from torchgraphviz.ir.families import SAME_WORK, UNKNOWN, OpSpec
 from torchgraphviz.ir.op import wrapped_target
 
 _BARE_NAMESPACES = frozenset([*TORCH_NAMESPACES.split(), "qnn", "tosa", "xnnpack"])
@@ -75,6 +75,38 @@ def backend_running(op: Op, graph: Graph) -> Backend:
     return backend_named(graph.scope[op.scope].backend)
 
 
+def backend_defining(op: Op) -> Backend:
+    """That of a backend's own op, also where it lies in no delegate."""
+    return backend_named(op.target.partition(".")[0])
+
+
+def work_of(op: Op) -> str:
+    """The family, merged with those that do the same. An unknown op is like its own kind only."""
+    return op.kind if op.family == "unknown" else SAME_WORK.get(op.family, op.family)
+
+
+def defaults_of(op: Op) -> Mapping[str, Argument]:
+    """The values of the arguments that a program may leave out, as far as we know them."""
+    return _defaults().get(op.kind, {})
+
+
+def unwrapped(op: Op) -> Op:
+    """Export wraps an op that writes, so that it returns the new values. A file has it bare."""
+    wrapped = wrapped_target(op.target, op.arguments)
+    if not (wrapped and op.spec.writes):
+        return op
+    given = dict(op.arguments)
+    bases = [operand for operand in op.operands if operand.name == "_all_bases"]
+    operands = {operand.name: operand for operand in op.operands}
+    for name in op.spec.writes:
+        index = given.pop(f"_{name}_base_index", None)
+        if isinstance(index, int) and index < len(bases):
+            operands[name] = replace(bases[index], name=name)
+    del given["0"]
+    ordered = (operands[name] for name in spec_of(wrapped).arguments if name in operands)
+    return replace(op, arguments=given, operands=tuple(ordered))
+
+
 def metadata_fields() -> dict[str, dict[str, str]]:
     """The keys of a node's `meta` that hold its encoding, with the names of the fields there."""
     return dict(_gathered("METADATA"))
@@ -88,6 +120,11 @@ def _gathered(name: str) -> list[tuple[str, Any]]:
         for each in modules
         for item in getattr(importlib.import_module(each), name, {}).items()
     ]
+
+
+@cache
+def _defaults() -> dict[str, Mapping[str, Argument]]:
+    return {kind: values for kinds, values in _gathered("DEFAULTS") for kind in kinds.split()}
 
 
 @cache

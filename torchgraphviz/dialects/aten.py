@@ -106,3 +106,39 @@ _STRUCTURE: Rows = {
     "access_subclass_inner_tensor": OpSpec("unpack"),
 }
 TABLES = {TORCH_NAMESPACES: _PRODUCTS | _LAYOUT | _ARITHMETIC | _STRUCTURE}
+
+_WINDOW = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+DEFAULTS = {
+    "conv1d conv2d conv3d": _WINDOW,
+    "conv_transpose1d conv_transpose2d conv_transpose3d": _WINDOW | {"output_padding": 0},
+    "max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices": {
+        "padding": 0,
+        "dilation": 1,
+        "ceil_mode": False,
+    },
+    "avg_pool1d avg_pool2d avg_pool3d": {
+        "padding": 0,
+        "ceil_mode": False,
+        "count_include_pad": True,
+    },
+    "add sub rsub": {"alpha": 1},
+    "addmm baddbmm addmv": {"alpha": 1, "beta": 1},
+    "leaky_relu": {"negative_slope": 0.01},
+    "elu": {"alpha": 1, "scale": 1, "input_scale": 1},
+    "gelu": {"approximate": "none"},
+    "layer_norm": {"eps": 1e-5, "cudnn_enable": True},
+    "group_norm": {"eps": 1e-5, "cudnn_enabled": True},
+    "mean sum prod amax amin max min argmax argmin any all": {"keepdim": False},
+    "cat concat concatenate stack split split_with_sizes chunk unbind": {"dim": 0},
+    "slice": {"dim": 0, "step": 1},
+    "topk": {"dim": -1, "largest": True, "sorted": True},
+    "sort": {"dim": -1, "descending": False},
+    "pad": {"mode": "constant"},
+    "constant_pad_nd": {"value": 0},
+    "embedding": {"padding_idx": -1, "scale_grad_by_freq": False, "sparse": False},
+    "gather": {"sparse_grad": False},
+    "index_put": {"accumulate": False},
+    "to to_dim_order clone_dim_order copy": {"non_blocking": False},
+    "scaled_dot_product_attention": {"dropout_p": 0, "is_causal": False, "enable_gqa": False},
+}
+"""By kind, as in torch's schemas. Export leaves out an argument that has its default."""

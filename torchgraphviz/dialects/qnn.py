@@ -6,6 +6,7 @@ from torchgraphviz.dialects.rows import (
     SIGMOID,
     SOFTMAX,
     TANH,
+    Backend,
     Rows,
     kernels,
     layer,
@@ -74,6 +75,8 @@ _OPS: Rows = {
     ),
 }
 TABLES = {"qnn": kernels(_OPS, rescales_bias=True)}
+_QNN = Backend("QnnBackend", state_cure="Lower with skip_mutable_buffer=True.")
+BACKENDS = {_QNN.name: _QNN}
 METADATA = {
     "quant_attrs": {
         "scale": "scale scales",

@@ -154,6 +154,10 @@ _LOW_BIT: Rows = {
         "linear_8bit_act_{}bit_weight": layer("linear", None, 0, 1),
     }.items()
 }
+DEFAULTS = {
+    "llama.custom_sdpa llama.sdpa_with_kv_cache": {"drpout_p": 0, "is_causal": False},
+    "llama.custom_quantized_sdpa": {"drpout_p": 0, "is_causal": False, "is_seq_at_dim_2": False},
+}
 TABLES = {
     "quantized_decomposed torchao pt2e_quant": _DECOMPOSED,
     TORCH_NAMESPACES: _ATEN,

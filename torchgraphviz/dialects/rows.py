@@ -104,12 +104,18 @@ class Backend:
     as_aten: Callable[[Op], Op] | None = None
     """Restates one of its ops with ATen's arguments, and a fused activation as `min` and `max`."""
     is_fully_described: bool = False
-    """All that it may change is in these rows, so anything else is a difference."""
+    """It keeps the roundings and the wiring of the ops that it takes whole."""
     channels_last: frozenset[str] = frozenset()
     """The families that it always runs with the channels last."""
     pads_weights: bool = False
     may_use_half: bool = False
     """It may store floats as float16, and clamps what lies beyond that."""
+    narrows_scales: bool = False
+    """It may store the scales of a weight in 16 bits."""
+    scales_each_token: bool = False
+    """It gives each token its own dynamic scale, where the program has one for the tensor."""
+    state_cure: str = ""
+    """For a backend that keeps state inside a delegate and does not set its first value."""
     quantized_families: frozenset[str] | None = None
     """The families that it runs on integers. It dequantizes before any other op."""
     float_kinds: frozenset[str] = frozenset()

@@ -101,5 +101,7 @@ def _as_aten(op: Op) -> Op:
     return restated(op, "", *dropped, min=low, max=high)
 
 
-_VULKAN = Backend("VulkanBackend", "et_vk", _as_aten, pads_weights=True, may_use_half=True)
+_VULKAN = Backend(
+    "VulkanBackend", "et_vk", _as_aten, pads_weights=True, may_use_half=True, narrows_scales=True
+)
 BACKENDS = {_VULKAN.name: _VULKAN}

@@ -86,20 +86,23 @@ def _as_aten(op: Op) -> Op:
     if op.family in CONVOLUTIONS:
         own |= {"stride": pair("subsampling"), "dilation": pair("dilation")}
         own["groups"] = given["groups"]
+        if op.family == "transposed_convolution":
+            own["output_padding"] = pair("adjustment")
     elif op.kind == "globalavgpooling2d":
-        own["dim"] = 1, 2
+        own |= {"dim": (1, 2), "keepdim": True, "output_size": (1, 1)}
     elif op.kind in ("maxpooling2d", "avgpooling2d"):
         own |= {"kernel_size": pair("pooling"), "stride": pair("stride")}
-        own |= (
-            {"count_include_pad": False}
-            if op.family == "average"
-            else {"dilation": pair("dilation")}
-        )
+        if op.family == "average":
+            own["count_include_pad"] = False
+        else:
+            own["dilation"] = pair("dilation")
     elif op.family == "pad":
         sides = zip(given["pre_paddings"], given["post_paddings"], strict=False)
         own |= {"pad": sum(reversed(list(sides)), ()), "value": given["padding_value"]}
+        own["mode"] = "constant"
     elif op.family == "upsample":
         own |= {"mode": "bilinear", "align_corners": bool(given.get("flags", 0) & _ALIGN_CORNERS)}
+        own["output_size"] = pair("new")
     elif op.family == "concat":
         own["dim"] = given["axis"]
     elif op.family == "softmax":
@@ -107,7 +110,8 @@ def _as_aten(op: Op) -> Op:
     elif op.family == "pow":
         own["exponent"] = 2
     elif op.family == "gelu":
-        own["approximate"] = ANY_VALUE  # It runs both forms on one kernel.
+        # Before it had ApproxGelu, it ran both forms on the exact kernel.
+        own["approximate"] = "tanh" if op.kind == "approxgelu" else ANY_VALUE
     is_kept = re.compile("min|max|alpha|negative_slope|dims").fullmatch
     dropped = [
         name for name, value in given.items() if type(value) is not Ref and not is_kept(name)
@@ -122,6 +126,8 @@ XNNPACK = Backend(
     namespace="xnnpack",
     as_aten=_as_aten,
     is_fully_described=True,
+    narrows_scales=True,
+    scales_each_token=True,
     channels_last=CONVOLUTIONS | {"max_pool", "average", "upsample"},
     quantized_families=PRODUCTS
     | ACTIVATIONS

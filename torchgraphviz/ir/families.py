@@ -115,6 +115,19 @@ ALONG_AXES = (
 """What these give depends on the shape of their input, and not only on its values."""
 MAY_MULTIPLY = PRODUCTS | {"attention", "recurrent", "delegate", "unknown"}
 """These count towards MACs."""
+ONE_FUNCTION = (
+    CONVOLUTIONS | NORMS | ACTIVATIONS | {"linear", "matmul", "softmax", "max_pool", "pad", "cast"}
+)
+"""In each of these, all kinds of op are one function of their arguments, under several names."""
+SAME_WORK = {
+    "linear": "matmul",
+    "relu": "clamp",
+    "dropout": "copy",
+    "item": "local_scalar_dense",
+    "invert": "bitwise_not",
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+}
+"""The families whose ops are matched with those of another."""
 
 
 def axes_of(letter: str, layout: str, rank: int) -> tuple[int, ...]:

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import CheckRecord
-from torchgraphviz.ir.op import Argument, Op, Operand, Ref, id_order
+from torchgraphviz.ir.op import Argument, Op, Operand, id_order
 from torchgraphviz.ir.sizes import Symbol
-from torchgraphviz.ir.tensor import Tensor
+from torchgraphviz.ir.tensor import Tensor, Values
 from torchgraphviz.ir.text import encoding_text, printable, shape_text, shortened
 
 PartKind = Literal["weights", "scales", "state", "delegate", "graph", "other data", "padding"]
@@ -21,6 +21,7 @@ GraphStage = Literal["program", "final", "file", "wrappers"]
 Unstated = Literal[
     "dynamic blocks", "switches", "unreadable tensors", "size bounds", "earlier roundings"
 ]
+Constants: TypeAlias = "tuple[Argument | Values, ...]"
 COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
 _WIDEST_ALIGNED = 44
 
@@ -120,6 +121,8 @@ class Output:
     tensor: str | None
     literal: str = ""
     operand: Operand | None = None
+    keys: tuple[str, ...] | None = field(default=None, compare=False)
+    """Those of the dicts that it is returned in, from the outermost. None if they are not known."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -142,10 +145,8 @@ class Graph:
     instructions: tuple[Instruction, ...] = field(default=(), compare=False)
     files: tuple[str, ...] = field(default=(), compare=False)
     """The paths of the .pte that it was read from, and of the .ptd files that this needs."""
-    constant_methods: tuple[tuple[str, tuple[Argument, ...]], ...] = field(
-        default=(), compare=False
-    )
-    """The name and the results of each method of a .pte that only returns a constant."""
+    constant_methods: tuple[tuple[str, Constants], ...] | None = field(default=None, compare=False)
+    """Each method that only returns constants. Only a .pte and a program manager can say."""
 
     @cached_property
     def op(self) -> Mapping[str, Op]:
@@ -261,10 +262,14 @@ def listing(graph: Graph, ids: Container[str] | None = None) -> list[list[str]]:
 
 def listing_notes(graph: Graph) -> list[str]:
     lines = [str(symbol) for symbol in graph.symbols]
-    for name, results in graph.constant_methods:
-        texts = ("a tensor" if isinstance(result, Ref) else repr(result) for result in results)
-        lines.append(f"{name}() returns {shortened(', '.join(texts), 200)}")
+    for name, results in graph.constant_methods or ():
+        lines.append(f"{name}() returns {constant_text(results)}")
     return [printable(line) for line in lines]
+
+
+def constant_text(results: Constants) -> str:
+    texts = ("a tensor" if isinstance(result, Values) else repr(result) for result in results)
+    return shortened(", ".join(texts), 200) or "nothing"
 
 
 def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]]:

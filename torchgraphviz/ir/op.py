@@ -229,7 +229,7 @@ def enclosing_paths(module: str) -> list[str]:
 
 def id_order(id: str) -> tuple[int, ...]:
     """A sort key that puts ids in graph order."""
-    return tuple(map(int, id[1:].split(".")))
+    return tuple(map(int, id[1:].split("."))) if id else ()
 
 
 _LAYER_NUMBER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")

@@ -9,17 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchgraphviz.ir import Argument, Encoding, Graph, Operand, Tensor, id_order
+from torchgraphviz.ir import Encoding, Graph, Operand, Tensor, id_order
 from torchgraphviz.ir.dtypes import full_range, is_short_integer
 from torchgraphviz.ir.encoding import frozen_numbers
+from torchgraphviz.ir.graph import Constants
 
-_Constants = Mapping[str, Sequence[Argument]]
+_Constants = Mapping[str, Constants]
 _Found = Iterator[tuple[Tensor, Encoding | None]]
 _CACHE_METHOD = re.compile(r"get_kv_output_\d+_quant_attr")
 
 
 def with_stated_port_scales(graph: Graph) -> Graph:
-    constants = dict(graph.constant_methods)
+    constants = dict(graph.constant_methods or ())
     found = {}
     for method in graph.methods if constants else ():
         for stated in (_quantized_io, _logits, _caches):
@@ -117,7 +118,7 @@ def _returned(graph: Graph, method: str) -> list[Tensor | None]:
     return [graph.tensor[out.tensor] if out.tensor else None for out in graph.outputs_of(method)]
 
 
-def _encoding(tensor: Tensor, numbers: Sequence[Argument], note: str) -> Encoding | None:
+def _encoding(tensor: Tensor, numbers: Sequence[object], note: str) -> Encoding | None:
     """From a scale, a zero point and perhaps the ends of the range. None if they are no numbers."""
     scale, zero_point, low, high, *_ = (*numbers, None, None, None, None)
     if not isinstance(scale, float) or not isinstance(zero_point, int):

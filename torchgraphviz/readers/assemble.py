@@ -87,13 +87,11 @@ class _Assembler:
         scope = Scope(name, "method", name, backend=raw.backend, method=name)
         self._spare += [self._tensor("", n, n.results[0], scope) for n in raw.spare_weights]
         results = self._add_scope(scope, raw, [], 0, 0)
-        names = [output.name for output in raw.outputs if output.role == "output"]
-        for index, (label, result) in enumerate(zip(names, results, strict=True)):
-            label = label or (f"output {index}" if len(names) > 1 else "output")
-            if isinstance(result, Ref):
-                self._outputs.append(Output(label, "output", name, result.id))
-            else:
-                self._outputs.append(Output(label, "output", name, None, str(result)))
+        outputs = [output for output in raw.outputs if output.role == "output"]
+        for index, (output, result) in enumerate(zip(outputs, results, strict=True)):
+            label = output.name or (f"output {index}" if len(outputs) > 1 else "output")
+            tensor, literal = (result.id, "") if isinstance(result, Ref) else (None, str(result))
+            self._outputs.append(Output(label, "output", name, tensor, literal, keys=output.keys))
 
     def _add_scope(
         self, scope: Scope, raw: RawGraph, operands: list[Argument], changing: int, depth: int

@@ -26,6 +26,7 @@ from torchgraphviz.readers.fx_types import (
     values_of,
 )
 from torchgraphviz.readers.raw import (
+    Nesting,
     RawGraph,
     RawNode,
     RawOutput,
@@ -72,7 +73,7 @@ def read_exported(program: Any) -> RawGraph:
         node.starts_unset = is_updated and "spec" in meta and not meta.get("et_init_buffer")
     calls = program.module_call_graph
     tree = calls[0].signature.out_spec if calls and calls[0].signature else None
-    outputs = named_outputs(outputs, getattr(tree, "context", None))
+    outputs = named_outputs(outputs, None if tree is None else _nesting(tree))
     ranges, names = symbol_facts(program.graph, program.range_constraints)
     return replace(raw, outputs=outputs, ranges=ranges, symbol_names=names)
 
@@ -392,3 +393,12 @@ def _parameters(fields: Mapping[str, Any]) -> Parameters:
                 found["unreadable"] = f"its {name} has no data"
         found[name] = torch_name(value) if isinstance(value, torch.dtype) else value
     return Parameters(**found)
+
+
+def _nesting(tree: Any) -> Nesting:
+    return Nesting(tree.context, None if tree.is_leaf() else list(map(_nesting, children_of(tree))))
+
+
+def children_of(tree: Any) -> list[Any]:
+    """Of a TreeSpec. torch 2.9 has only `children_specs`, which later versions warn about."""
+    return list(tree.children() if hasattr(tree, "children") else tree.children_specs)

@@ -3,9 +3,12 @@
 import copy
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torchgraphviz.errors import UnsupportedProgramError
+from torchgraphviz.ir import Values
+from torchgraphviz.ir.graph import Constants
 from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.qnn import read_wrappers
 
@@ -41,7 +44,9 @@ def read_live(program: Any) -> Assembly:
             }
             if backend := getattr(program, "backend_id", None):
                 raw = {name: replace(graph, backend=backend) for name, graph in raw.items()}
-            return assemble(raw)
+            assembly = assemble(raw)
+            assembly.graph = replace(assembly.graph, constant_methods=_constant_methods(program))
+            return assembly
         if isinstance(program, torch.nn.Module):
             raise UnsupportedProgramError(
                 f"{type(program).__name__} is an nn.Module, which has no graph yet. "
@@ -53,6 +58,33 @@ def read_live(program: Any) -> Assembly:
             )
     what = "an empty list" if isinstance(program, list) and not program else type(program).__name__
     raise UnsupportedProgramError(f"Cannot read {what} as a program. {_ACCEPTED}")
+
+
+def _constant_methods(program: Any) -> tuple[tuple[str, Constants], ...] | None:
+    """Those of a program manager, as its file will have them."""
+    manager = getattr(program, "export_program", None) or getattr(program, "edge_manager", program)
+    if not hasattr(manager, "_config_methods"):
+        return None
+    import torch
+    from executorch.exir.tensor import layout_enum, scalar_type_enum
+    from torch.utils._pytree import tree_leaves
+
+    from torchgraphviz.readers.fx_types import array_of
+
+    def constant(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return Values(partial(array_of, value))
+        if isinstance(value, torch.dtype):
+            return int(scalar_type_enum(value))
+        if isinstance(value, torch.layout):
+            return layout_enum(value)
+        # A subclass, such as an enum or numpy's float, is stored as the plain type.
+        return next((kind(value) for kind in (bool, int, float) if isinstance(value, kind)), value)
+
+    return tuple(
+        (name, tuple(map(constant, tree_leaves(results))))
+        for name, results in (manager._config_methods or {}).items()
+    )
 
 
 def methods_of(program: Any) -> dict[str, Any]:

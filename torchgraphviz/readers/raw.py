@@ -1,8 +1,9 @@
 """What a reader reports: nodes that refer to each other by local keys, before any has an id."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
@@ -64,6 +65,7 @@ class RawOutput(NamedTuple):
     value: Any
     role: Literal["output", "state"] = "output"
     name: str = ""
+    keys: tuple[str, ...] | None = None
 
 
 @dataclass
@@ -112,13 +114,56 @@ def with_roles(raw: RawGraph, specified: Sequence[tuple[str, str]]) -> list[RawO
     return [*outputs, *returned]
 
 
-def named_outputs(outputs: list[RawOutput], keys: object) -> list[RawOutput]:
-    """Name the user's outputs after the keys of a returned dict, if they pair up."""
-    count = sum(output.role == "output" for output in outputs)
-    if not isinstance(keys, list) or len(keys) != count:
+class Nesting(NamedTuple):
+    """A node of torch's description of how outputs are nested. A leaf has no children."""
+
+    context: object
+    """For a dict, its keys."""
+    children: "Sequence[Nesting] | None"
+
+    @classmethod
+    def from_json(cls, text: str) -> "Nesting | None":
+        def parsed(tree: Any) -> Nesting:
+            if tree["type"] is None:
+                return cls(None, None)
+            is_list = isinstance(tree["context"], str) and tree["context"].startswith("[")
+            context = json.loads(tree["context"]) if is_list else tree["context"]
+            return cls(context, [parsed(child) for child in tree["children_spec"]])
+
+        try:
+            return parsed(json.loads(text)[1])
+        except (LookupError, RecursionError, TypeError, ValueError):
+            return None
+
+    @property
+    def keys(self) -> list[str] | None:
+        """None unless it is a dict."""
+        if not isinstance(self.context, list) or len(self.context) != len(self.children or ()):
+            return None
+        return [str(key) for key in self.context]
+
+    def paths(self) -> Iterator[tuple[str, ...]]:
+        """For each leaf, the keys of the dicts around it."""
+        if self.children is None:
+            yield ()
+        keys = self.keys
+        for index, child in enumerate(self.children or ()):
+            yield from ((keys[index], *path) if keys else path for path in child.paths())
+
+
+def named_outputs(outputs: list[RawOutput], nesting: Nesting | None) -> list[RawOutput]:
+    """Give the user's outputs their keys. Those of one flat dict are their names too."""
+    paths = list(nesting.paths()) if nesting else []
+    if nesting is None or len(paths) != sum(output.role == "output" for output in outputs):
         return outputs
-    names = map(str, keys)
-    return [out._replace(name=next(names)) if out.role == "output" else out for out in outputs]
+    is_flat = len(nesting.keys or ()) == len(paths)
+    remaining, named = iter(paths), []
+    for output in outputs:
+        if output.role == "output":
+            keys = next(remaining)
+            output = output._replace(name=keys[0] if is_flat else output.name, keys=keys)
+        named.append(output)
+    return named
 
 
 def module_calls(stack: Iterable[tuple[str, str, str]]) -> tuple[ModuleCall, ...]:

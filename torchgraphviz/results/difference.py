@@ -137,7 +137,9 @@ class Difference(Printed):
 
     def __bool__(self) -> bool:
         lists = self.added, self.removed, self.changed, self.new_findings, self.fixed_findings
-        return any(lists) or bool(self.verdict and self.verdict.outcome not in ("same", "unknown"))
+        if any(lists) or self.verdict is None:
+            return any(lists)
+        return self.verdict.are_two_functions or self.verdict.outcome not in ("same", "unknown")
 
     def sections(self) -> dict[str, list[Change]]:
         """The changes under headings, the most telling first. Empty ones are left out."""

@@ -78,6 +78,8 @@ class Verdict:
     """A sentence on the changed tensor whose own error grew most, if any did."""
     remarks: tuple[str, ...] = ()
     """Further sentences on how to read it."""
+    are_two_functions: bool = False
+    """With quantization off, the run has told the two apart."""
 
     @property
     def outcome(self) -> Outcome:

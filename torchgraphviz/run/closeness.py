@@ -9,10 +9,20 @@ from torch import Tensor
 from torchgraphviz.run.grids import Grid
 from torchgraphviz.run.tallies import MASKED, Ratio, decibels, widen
 
-_FEW_INTEGERS = 32
-"""Fewer class indices or flags than this may agree by chance."""
 _OUTLIER = 100
 """Times the mean size. A language model's hidden state has a few values thousands of times that."""
+_STANDS_OUT = 100
+"""Times the mean squared error of the other channels. Noise alone stays far below that."""
+
+
+class WrongChannel(NamedTuple):
+    axis: int
+    number: int
+    sqnr_db: float
+    """Against its own values, or against the tensor's usual ones if those are larger."""
+
+    def __str__(self) -> str:
+        return f"channel {self.number} of axis {self.axis}"
 
 
 class Closeness(NamedTuple):
@@ -22,8 +32,11 @@ class Closeness(NamedTuple):
     """For integers and booleans, the share that is equal or tied."""
     score: float
     """In decibels, and infinite without error. It leaves out what rounding or a tie allows."""
-    evidence: float
-    """From 1 on, another computation would hardly have given these values. Batches add up."""
+    value_count: int
+    extremes: tuple[float, float]
+    """Of the finite values that were compared. They show whether anything varied."""
+    channel: WrongChannel | None = None
+    """One whose error stands out, and is worse than the whole tensor's."""
 
 
 class Ranking(NamedTuple):
@@ -50,24 +63,58 @@ def closeness_of(
     plain = Ratio()
     plain.compare(grid.nearest(wanted) if grid else wanted, given)
     score = sqnr = decibels(plain.signal, plain.noise)
+    channel = None
     if grid and plain.noise:
         # A value near the middle of two steps may rightly be rounded to either.
         error = (grid.split(given) - grid.split(wanted).clamp(*grid.ends())).abs_()
         beyond = Ratio()
-        beyond.add(given, error.sub_(grid.scale / 2).clamp_(min=0))
+        beyond.add(given, (error - grid.scale / 2).clamp_(min=0))
         score = max(sqnr, decibels(plain.signal, beyond.noise))
-    if not grid and plain.noise and (is_kept := _ordinary(wanted)) is not None:
-        rest = Ratio()
-        rest.compare(wanted[is_kept], given[is_kept])
-        if rest.signal:
-            score = sqnr = min(sqnr, decibels(rest.signal, rest.noise))
+        channel = _wrong_channel(wanted, error.reshape(wanted.shape), float(grid.scale.max()))
+    elif plain.noise:
+        truth, error = wanted, (given - wanted).abs_().masked_fill_(given == wanted, 0)
+        if (is_kept := _ordinary(wanted)) is not None:
+            rest = Ratio()
+            rest.compare(wanted[is_kept], given[is_kept])
+            truth, error = truth.where(is_kept, 0), error.where(is_kept, 0)
+            if rest.signal:
+                score = sqnr = min(sqnr, decibels(rest.signal, rest.noise))
+        channel = _wrong_channel(truth, error, 0)
+    if channel and channel.sqnr_db >= score:
+        channel = None
     largest = plain.peak
     if not is_finite or sqnr == -math.inf:
         errors = (wanted - given)[wanted != given].abs().nan_to_num(math.inf, math.inf)
         largest = float(errors.max()) if len(errors) else 0.0
-    return Closeness(
-        sqnr, largest, None, score, varies(given if is_finite else given[given.isfinite()])
-    )
+    extremes = _extremes(given if is_finite else given[given.isfinite()])
+    score = channel.sqnr_db if channel else score
+    return Closeness(sqnr, largest, None, score, given.numel(), extremes, channel)
+
+
+def _wrong_channel(truth: Tensor, error: Tensor, step: float) -> WrongChannel | None:
+    """The worst of those that stand out. Channels lie along the last axis or, in images, axis 1."""
+    found = []
+    for axis in {truth.ndim - 1, 1}:
+        if not 0 <= axis < truth.ndim or truth.shape[axis] < 2:
+            continue
+        signals, noises = (_channel_means(x.square(), axis) for x in (truth, error))
+        beyond = _channel_means((error - step).clamp_(min=0).square_(), axis) if step else noises
+        others = (noises.sum() - noises) / (len(noises) - 1)
+        signals = signals.nan_to_num_(0, 0, 0).clamp(min=float(signals.mean()))
+        shares = (beyond / signals).where(beyond > _STANDS_OUT * others, 0)
+        worst = int(shares.argmax())
+        found.append(WrongChannel(axis, worst, decibels(1, float(shares[worst]))))
+    return min(found, key=lambda channel: channel.sqnr_db, default=None)
+
+
+def _channel_means(values: Tensor, axis: int) -> Tensor:
+    others = [each for each in range(values.ndim) if each != axis]
+    return (values.mean(others) if others else values).double()
+
+
+def _extremes(values: Tensor) -> tuple[float, float]:
+    low, high = values.aminmax() if values.numel() else (math.inf, -math.inf)
+    return float(low), float(high)
 
 
 def _ordinary(values: Tensor) -> Tensor | None:
@@ -82,10 +129,10 @@ def _ordinary(values: Tensor) -> Tensor | None:
 
 
 def varies(values: Tensor) -> bool:
+    """A single value does if it is not zero."""
     if values.numel() < 2:
         return bool(values.any())
-    low, high = values.aminmax()
-    return bool(low < high)
+    return bool((values != values.flatten()[0]).any())
 
 
 def _of_integers(wanted: Tensor, given: Tensor, ranking: Ranking | None) -> Closeness:
@@ -95,9 +142,8 @@ def _of_integers(wanted: Tensor, given: Tensor, ranking: Ranking | None) -> Clos
     if ranking and differs.any():
         differs &= ~_are_tied(wanted, given, ranking)
     share = int(differs.sum()) / differs.numel()
-    evidence = wanted.numel() / _FEW_INTEGERS if varies(wanted.double()) else 0
-    sqnr = decibels(plain.signal, plain.noise)
-    return Closeness(sqnr, plain.peak, 1 - share, decibels(1, share), evidence)
+    sqnr, extremes = decibels(plain.signal, plain.noise), _extremes(wanted.double())
+    return Closeness(sqnr, plain.peak, 1 - share, decibels(1, share), wanted.numel(), extremes)
 
 
 def _are_tied(wanted: Tensor, given: Tensor, ranking: Ranking) -> Tensor:

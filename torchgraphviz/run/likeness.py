@@ -1,12 +1,14 @@
 """Whether a program is its reference, quantized, and so can be ranked by its closeness to it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.compare.verdict import SLIGHT_ROUNDING_DB, distance_text, one_function_db
-from torchgraphviz.ir import Graph, Values
+from torchgraphviz.ir import Graph, Op, Values
+from torchgraphviz.ir.text import listed
 from torchgraphviz.ir.weights import is_quantized_from
 from torchgraphviz.readers.fx_types import array_of
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE
@@ -67,12 +69,25 @@ def _doubt_about_a_file(file: Graph, reference: Graph, is_own: bool) -> str:
     for entry in values:
         if entry.change and entry.change.aspect == "values":
             return f"its {reference.tensor[entry.change.old_id].name} holds other values"
-    for change in (entry.change for entry in ledger.entries if entry.change):
-        # Lowering makes and folds constants of its own.
-        made = file.tensor.get(change.new_id) or reference.tensor.get(change.old_id)
-        is_constant = made is not None and made.is_static
-        if change.kind == "op" and change.aspect in _OTHER_FUNCTION and not is_constant:
-            return f"its ops differ ({change})"
+    for entry in ledger.entries:
+        if (
+            entry.change
+            and entry.subject in ("op", "value")
+            and entry.change.aspect in _OTHER_FUNCTION
+        ):
+            return f"its ops differ ({entry.change})"
+    for island in ledger.pairs.islands:
+        # Lowering makes and folds constants of its own, and makes several ops of one.
+        wanted, given = _computing(island.old, reference), _computing(island.new, file)
+        is_split = len(given) > len(wanted) > 0 or any(op.family == "delegate" for op in given)
+        if not is_split and [op.family for op in wanted] != [op.family for op in given]:
+            titles = [listed([op.title for op in ops], 3) or "nothing" for ops in (wanted, given)]
+            return f"it has {titles[1]} where the reference has {titles[0]}"
     if not is_own and not any(entry.state == "equal" for entry in values):
         return "none of its weights can be compared with the reference's"
     return ""
+
+
+def _computing(ops: Sequence[Op], graph: Graph) -> list[Op]:
+    varying = (op for op in ops if not all(graph.tensor[id].is_static for id in op.results))
+    return [op for op in varying if op.role == "compute"]

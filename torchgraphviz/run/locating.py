@@ -85,7 +85,7 @@ class Locator:
                 self._shrink(pieces, _DIFFERS)
         elif whole.departures:
             self._shrink(pieces, _DIFFERS)
-        elif self._pieces_told or (whole.told() and not whole.blurred):
+        elif self._pieces_told or (whole.coverage.program_ops() and not whole.too_noisy):
             self._update(outcome="agrees")
         else:
             self._note("The run could not tell. Give inputs like those of calibration.")
@@ -107,10 +107,10 @@ class Locator:
         if isinstance(run, BackendFailure):
             self._note(f"No op was run alone, as only the whole program works. {run.text}")
             return []
-        if run.calls < len(self._batches):
-            left = counted(len(self._batches) - run.calls, "batch")
+        if len(run.calls) < len(self._batches):
+            left = counted(len(self._batches) - len(run.calls), "batch")
             self._note(f"The ops were not run alone on {left} of other sizes than the first.")
-        self._pieces_told = bool(run.told())
+        self._pieces_told = bool(run.coverage.program_ops())
         judged = {
             piece: _judged(piece, seen)
             for piece, seen in zip(part.outputs, run.worst, strict=False)

@@ -23,8 +23,7 @@ import torch
 from torch import Tensor
 
 from torchgraphviz.compare.ledger import Ledger
-from torchgraphviz.compare.leftovers import is_fully_described
-from torchgraphviz.compare.traced import TracedPlace, is_coarse, piece_before, places_in
+from torchgraphviz.compare.traced import TracedPlace, inexact_tensors, piece_before, places_in
 from torchgraphviz.ir import Encoding, Graph, Op, Ref, is_real
 from torchgraphviz.ir.families import PRODUCTS, RANKS
 from torchgraphviz.ir.flow import writes_in_place
@@ -64,11 +63,15 @@ class Observation:
     misfit: str = ""
     """How the two differ, where they have no values to compare."""
     output: str = ""
-    outcome: Literal["agrees", "blurred", "departs"] = "agrees"
-    """Blurred is too far to agree, but no farther than the roundings inside its piece explain."""
+    outcome: Literal["agrees", "too noisy", "departs"] = "agrees"
+    """Too noisy is too far to agree, but no farther than the roundings inside its piece explain."""
     wanted: Tensor | None = None
     """The program's value, kept only until the outcome is known."""
     grid: Grid | None = None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.closeness is not None and self.closeness.agreement is not None
 
     @property
     def score(self) -> float:
@@ -82,10 +85,15 @@ class Piecewise:
         self._model, self._views = model, ledger.pairs.old.views
         self._shipped = ledger.pairs.new.graph
         self._shipped_outputs = self._shipped.outputs_of(shipped_method)
-        self._is_described = is_fully_described(ledger.pairs.new)
+        self._is_described = ledger.pairs.new.is_fully_described
         nodes = model.flat.nodes
         self._places = [p for p in places_in(ledger, shipped_method) if p.tensor.id in nodes]
         self.starts = {place.tensor.id for place in self._places}
+        self.shipped_starts = {place.shipped.id for place in self._places}
+        self._inexact = {
+            is_traced: inexact_tensors(ledger, self._places if is_traced else ())
+            for is_traced in (True, False)
+        }
         self.ran: set[str] = set()
         """The ids of what the program has computed so far, which leaves out untaken branches."""
         self.reset()
@@ -104,18 +112,21 @@ class Piecewise:
         def observe(
             place: TracedPlace, wanted: Tensor, given: Tensor, ranking: Ranking | None
         ) -> None:
-            needed = COARSE_DB if place.is_coarse else FLOAT_DB
+            needed = self._needed_db(place.tensor.id, place.shipped.id, is_traced=True)
             grid = _grid(place.encoding, wanted)
             seen[place.tensor.id] = _observed(
                 place.tensor.id, place.shipped.id, needed, wanted, given, grid, ranking
             )
 
         expected = self._run(inputs, self._state, trace, observe, {})
-        taken = {observation.shipped_id for observation in seen.values()}
-        observations = [*seen.values(), *self._compare_outputs(expected, outputs, taken)]
+        observations = [*seen.values(), *self._compare_outputs(expected, outputs, bool(seen))]
         if any(each.wanted is not None for each in observations):
             self._allow_for_rounding(observations, inputs, before, trace)
         return observations
+
+    def _needed_db(self, id: str, shipped_id: str, is_traced: bool) -> float:
+        in_program, in_file = self._inexact[is_traced]
+        return COARSE_DB if id in in_program or shipped_id in in_file else FLOAT_DB
 
     def _run(
         self,
@@ -126,8 +137,9 @@ class Piecewise:
         changes: Mapping[str, Replacement],
     ) -> list[Any]:
         replacements = dict(changes)
-        for place in self._places if trace else ():
-            assert trace is not None
+        for place in self._places:
+            if trace is None:
+                break
             op = self._model.graph.op[place.tensor.op_id]
             scores = next(iter(op.arguments.values()), None) if op.kind in RANKS else None
             reads = (place.tensor.id, scores.id) if isinstance(scores, Ref) else (place.tensor.id,)
@@ -167,19 +179,23 @@ class Piecewise:
         if given.numel() != wanted.numel():
             observe(place, wanted, given, None)
             return own
-        given = given.reshape(wanted.shape)
+        taken = given = given.reshape(wanted.shape)
+        if order is not None:
+            taken = own.flatten().index_put((order,), given.to(own.dtype)).reshape(own.shape)
+            # A part of the tensor has no channels to tell apart.
+            is_whole = len(order) == own.numel()
+            wanted, given = (own, taken) if is_whole else (wanted[:, None], given[:, None])
         # Random numbers and unset memory are right whatever they are.
         is_arbitrary = self._model.flat.nodes[place.tensor.id] in self._model.schedule.drawing
         if not is_arbitrary and "empty" not in op.kind:
-            ranking = _ranking(op, scores[0], place.is_coarse) if scores and order is None else None
+            needed = self._needed_db(place.tensor.id, place.shipped.id, is_traced=True)
+            ranking = _ranking(op, scores[0], needed) if scores and order is None else None
             observe(place, wanted, given, ranking)
-        if order is not None:
-            given = own.flatten().index_put((order,), given.to(own.dtype)).reshape(own.shape)
         # Writing in place keeps state and views in step. Any other result may be the caller's.
-        return (own if writes_in_place(op) else torch.empty_like(own)).copy_(given)
+        return (own if writes_in_place(op) else torch.empty_like(own)).copy_(taken)
 
     def _compare_outputs(
-        self, expected: Sequence[Any], outputs: Sequence[Any], starts: set[str]
+        self, expected: Sequence[Any], outputs: Sequence[Any], is_traced: bool
     ) -> list[Observation]:
         # Older files return their state too, before the outputs.
         outputs = outputs[max(len(outputs) - len(expected), 0) :]
@@ -189,7 +205,7 @@ class Piecewise:
         ):
             if wanted is None or isinstance(wanted, str):
                 continue
-            theirs = next(iter(self._shipped_outputs[index:]), None)
+            theirs = self._shipped_outputs[index] if index < len(self._shipped_outputs) else None
             shipped_id = theirs.operand.tensor if theirs and theirs.operand else ""
             wanted, given = (torch.as_tensor(math.nan if x is None else x) for x in (wanted, given))
             encoding = self._views.read_as(output.operand) if output.operand else None
@@ -201,8 +217,8 @@ class Piecewise:
                 else x
                 for x in (wanted, given)
             )
-            needed = COARSE_DB if is_coarse(shipped_id, self._shipped, starts) else FLOAT_DB
             id = output.operand.tensor if output.operand else ""
+            needed = self._needed_db(id, shipped_id, is_traced)
             if wanted.numel() or wanted.shape != given.shape:
                 observations.append(_observed(id, shipped_id, needed, wanted, given, grid, None))
                 observations[-1].output = output.name
@@ -231,7 +247,7 @@ class Piecewise:
                     observation.needed_db == FLOAT_DB and error <= 4 * noise.largest_error < _TINY
                 )
                 if is_as_far or is_tiny:
-                    observation.outcome = "blurred"
+                    observation.outcome = "too noisy"
 
         at_places = {each.id: each for each in observations if not each.output}
 
@@ -257,6 +273,7 @@ class Piecewise:
             for id in op.results
             if id in model.flat.nodes and is_real(graph.tensor[id].dtype)
         }
+        rounded = {tensor.id for tensor in graph.tensors if tensor.encodings}
         editable = EditableModel(model, FloatWeights(model, None, None))
         for rounding in (each for decision in editable.decisions for each in decision.roundings):
             source = graph.tensor[self._views.source(rounding.tensor)]
@@ -264,7 +281,7 @@ class Piecewise:
             if source.is_static or (is_exact and rounding.written.is_static):
                 continue  # Both sides round equal values alike.
             if rounding.written.is_static and self._is_described:
-                steps = _leeway(source.id, rounding.written, graph)
+                steps = _leeway(source.id, rounding.written, graph, rounded)
                 changes |= editable.replacements(rounding, partial(_nudged, generator, steps))
             else:
                 # The backend may choose other scales, or approximate, and so round quite otherwise.
@@ -272,10 +289,10 @@ class Piecewise:
         return changes
 
 
-def _leeway(id: str, encoding: Encoding, graph: Graph) -> float:
+def _leeway(id: str, encoding: Encoding, graph: Graph, rounded: set[str]) -> float:
     """In steps. A backend rounds a layer's bias to input scale × weight scale."""
     steps = _LEAST_LEEWAY
-    for op in piece_before(id, graph, {t.id for t in graph.tensors if t.encodings}):
+    for op in piece_before(id, graph, rounded):
         summaries = [each.encoding.summary for each in op.factors if each.encoding]
         scales = [summary.scale_max for summary in summaries if summary]
         if (
@@ -322,16 +339,14 @@ def _grid(encoding: Encoding | None, values: Tensor) -> Grid | None:
     return grid_of(encoding, values) if encoding and has_one_scale else None
 
 
-def _ranking(op: Op, scores: Any, is_coarse: bool) -> Ranking | None:
+def _ranking(op: Op, scores: Any, needed_db: float) -> Ranking | None:
     if not isinstance(scores, Tensor) or not scores.ndim:
         return None
     axis = op.arguments.get("dim", None if op.kind in ("argmax", "argmin") else -1)
     if not isinstance(axis, int):
         scores, axis = scores.flatten(), 0
     size = float(widen(scores).nan_to_num(0, 0, 0).abs().median())
-    return Ranking(
-        scores, axis, size * 10 ** ((_TIE_DB - (COARSE_DB if is_coarse else FLOAT_DB)) / 20)
-    )
+    return Ranking(scores, axis, size * 10 ** ((_TIE_DB - needed_db) / 20))
 
 
 def _jittered(generator: torch.Generator, values: Any) -> Any:

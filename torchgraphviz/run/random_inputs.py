@@ -1,14 +1,17 @@
 """Seeded inputs that a model accepts."""
 
 import contextlib
+import copy
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from torchgraphviz.errors import OptionError, UnsupportedProgramError
+from torchgraphviz.errors import OptionError, TorchGraphvizError, UnsupportedProgramError
 from torchgraphviz.ir import Graph, Op, Ref, Size, Tensor
 from torchgraphviz.ir.dtypes import full_range, is_narrow
 from torchgraphviz.ir.families import KEEPS_INDICES
@@ -17,9 +20,13 @@ from torchgraphviz.ir.sizes import substitute, symbols_in
 from torchgraphviz.quant.evidence import first_argument
 from torchgraphviz.run.file_model import Runnable
 from torchgraphviz.run.isolation import snapshot
+from torchgraphviz.run.model import Model
 from torchgraphviz.run.signature import Inputs, laid_out
 
 Range = tuple[float, float]
+_LARGEST_DRAWN = 1e15
+"""An example beyond this is a mask, or memory that was never set."""
+_MOST_REFUSALS = 3
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,42 @@ def example_inputs(model: Runnable) -> Inputs:
             inputs = model.signature.checked(named | given[1])
             return {name: snapshot(value) for name, value in inputs.items()}
     return model.signature.checked(next(iter(RandomBatches(model))))
+
+
+def like_the_examples(model: Model, examples: Inputs) -> Iterator[Inputs]:
+    """Seeded inputs within the range of each example, as long as the program takes them in turn.
+
+    Where an example is one value throughout, it says nothing of the range.
+    """
+    tensors = {name: x for name, x in examples.items() if isinstance(x, torch.Tensor) and x.numel()}
+    ranges: dict[str, Range] = {}
+    for name, example in tensors.items():
+        finite = (example.real if example.is_complex() else example).double().nan_to_num(0, 0, 0)
+        if finite.min() < finite.max() and finite.abs().max() < _LARGEST_DRAWN:
+            ranges[name] = float(finite.min()), float(finite.max())
+    floats = [name for name, example in tensors.items() if example.is_floating_point()]
+    # Most functions are defined between 0 and 1.
+    careful = dict.fromkeys(floats, (0.1, 0.9)) | ranges
+    state, refusals = model.fresh_state(), 0
+    for seed in itertools.count():
+        batch = next(iter(RandomBatches(model, 1, seed, careful if refusals else ranges)))
+        for name, example in tensors.items():
+            if (
+                "mask" in name.lower()
+                and name not in ranges
+                and name not in floats
+                and example.ndim
+            ):
+                batch[name][..., example.shape[-1] // 2 + 1 :] = 0  # This is padding.
+        try:
+            outputs = tree_leaves(model.run(copy.deepcopy(batch), state=state))
+            is_taken = not any(x.isnan().any() for x in outputs if isinstance(x, torch.Tensor))
+        except TorchGraphvizError:
+            is_taken = False
+        if is_taken:
+            yield batch
+        elif (refusals := refusals + 1) > _MOST_REFUSALS:
+            return
 
 
 def _symbol_values(model: Runnable) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -10,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from torchgraphviz.compare.ledger import Ledger
-from torchgraphviz.compare.traced import piece_before
 from torchgraphviz.errors import TorchGraphvizError
-from torchgraphviz.ir.flow import writes_in_place
+from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import layout_text
 from torchgraphviz.readers.pte.etdump import Trace
+from torchgraphviz.results.measurement import decibels_text
 from torchgraphviz.results.verification import OutputDistance
-from torchgraphviz.run.closeness import varies
+from torchgraphviz.run.coverage import Coverage
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.piecewise import Observation, Piecewise
@@ -36,11 +35,13 @@ class Call(NamedTuple):
     inputs: Inputs
 
 
-class Sighting(NamedTuple):
+class Occurrence(NamedTuple):
+    """An observation, and the call that it was made in."""
+
     call: str
     observation: Observation
-    remark: str
-    """A sentence on an input that does not lie in memory as the file expects, or nothing."""
+    remark: str = ""
+    """A sentence on an input that does not lie in memory as the file expects."""
 
 
 class MethodRun:
@@ -53,60 +54,44 @@ class MethodRun:
         self, runtime: Runtime, model: Model, ledger: Ledger, method: str, traces: bool = True
     ) -> None:
         self._runtime, self._model, self._method = runtime, model, method
-        self._shipped, self._views = ledger.pairs.new.graph, ledger.pairs.old.views
+        self._shipped = ledger.pairs.new.graph
         self._planned = self._shipped.inputs_of(method)
         self._states = [t for t in self._shipped.tensors if t.role == "state" and t.scope == method]
-        self._piecewise = Piecewise(model, ledger, method)
-        self._ops_before = {
-            out.name: {
-                op.id for op in piece_before(out.operand.tensor if out.operand else "", model.graph)
-            }
-            for out in model.outputs
-        }
-        self._evidence: dict[str, float] = defaultdict(float)
+        in_method = (t for t in model.graph.tensors if model.graph.method_of(t) == model.method)
+        self.has_state = bool(self._states) or any(t.role == "state" for t in in_method)
+        """A compiled delegate may keep it inside, where the file does not show it."""
+        self.piecewise = Piecewise(model, ledger, method)
+        self.coverage = Coverage(ledger.pairs, (model.method, method), self.piecewise)
         self._traces, self._is_untraced = traces, not traces
-        self.calls, self.shows_state = 0, False
-        self.departures: dict[str, Sighting] = {}
+        self.calls: list[str] = []
+        self.departures: dict[str, Occurrence] = {}
         """By the program's id, the first call in which each place departs, the earliest first."""
-        self.blurred: dict[str, Sighting] = {}
+        self.too_noisy: dict[str, Occurrence] = {}
         """Likewise, the worst call of each place that could not be judged."""
         self.outputs: dict[str, OutputDistance] = {}
         """For each output, the worst piece on the way to it, in any call."""
         self.worst: list[Observation | None] = [None] * len(model.outputs)
         """For each output itself, its worst call."""
+        self._worst_pieces: dict[str, Observation] = {}
         self.notes: list[str] = []
+        self.doubts: list[str] = []
 
     def run(self, batches: object) -> None:
         checked = self._model.signature.batches(batches)
         # A loader may fill the same tensors again for its next batch.
         copies = ({name: snapshot(x) for name, x in inputs.items()} for inputs in checked)
-        calls = (Call(f"batch {index}", inputs) for index, inputs in enumerate(copies))
-        first = next(calls)
-        self._require_runnable(first.inputs)
-        self._run_calls(chain([first], calls))
-        self.shows_state = bool(self._states) and self.calls > 1
-        if largest := self._at_largest_size(first.inputs):
-            self._piecewise.reset()
-            self._run_calls(iter([Call("batch 0 repeated to the largest size", largest)]))
+        self.run_calls(Call(f"batch {index}", inputs) for index, inputs in enumerate(copies))
 
-    def told(self) -> set[str]:
-        """The ids of the program's ops at which a difference would have shown."""
-        graph, ran = self._model.graph, self._piecewise.ran
-        told: set[str] = set()
-        telling = {id for id, evidence in self._evidence.items() if evidence >= 1}
-        for id in telling:
-            told.update(op.id for op in piece_before(id, graph, telling))
-        read = {self._views.source(o.tensor) for id in told for o in graph.op[id].operands}
-        for op in graph.ops:
-            # No edge leads from an op that writes through a view to those that read the tensor.
-            target = op.operands[0].tensor if op.operands and writes_in_place(op) else ""
-            if op.results and self._views.source(target) in read | telling:
-                told.update(each.id for each in piece_before(op.results[0], graph, telling))
-        if self.shows_state and told:
-            told = set(ran)  # What one call leaves in the state shows in the next.
-        for id in self.blurred:
-            told.difference_update(op.id for op in piece_before(id, graph, self._piecewise.starts))
-        return told & ran
+    def run_calls(self, calls: Iterable[Call]) -> None:
+        """From the first state. The very first call is run at the largest size too."""
+        remaining, earlier = iter(calls), len(self.calls)
+        if (first := next(remaining, None)) is None:
+            return
+        self._require_runnable(first.inputs)
+        self._run_calls(chain([first], remaining))
+        self.coverage.shows_state |= self.has_state and len(self.calls) > earlier + 1
+        if not earlier and (largest := self._at_largest_size(first.inputs)):
+            self._run_calls(iter([Call(f"{first.name} repeated to the largest size", largest)]))
 
     def _require_runnable(self, inputs: Inputs) -> None:
         if texts := [name for name, value in inputs.items() if isinstance(value, str)]:
@@ -119,11 +104,12 @@ class MethodRun:
 
     def _run_calls(self, calls: Iterator[Call]) -> None:
         """A trace ends the loaded method and its state, so calls with state are traced as one."""
+        self.piecewise.reset()
         while group := self._next_group(calls):
             with self._traced(group) as results:
                 for call, (outputs, trace) in zip(group, results, strict=True):
                     self._add(call, outputs, trace)
-            if self._states and (later := next(calls, None)):
+            if self.has_state and (later := next(calls, None)):
                 self._runtime.load(self._method)
                 for call in group:
                     self._execute(call)
@@ -132,7 +118,7 @@ class MethodRun:
 
     def _next_group(self, calls: Iterator[Call]) -> list[Call]:
         group = list(islice(calls, 1))
-        room = _LARGEST_TRACE // 4 if self._states else _SMALL_TRACE
+        room = _LARGEST_TRACE // 4 if self.has_state else _SMALL_TRACE
         used = sum(self._trace_bytes(call.inputs) for call in group)
         while group and used < room and (call := next(calls, None)):
             group.append(call)
@@ -201,51 +187,51 @@ class MethodRun:
         return ""
 
     def _add(self, call: Call, outputs: Sequence[Any], trace: Trace | None) -> None:
-        self.calls += 1
-        if trace is None and self._piecewise.starts and not self._is_untraced:
+        self.calls.append(call.name)
+        if trace is None and self.piecewise.starts and not self._is_untraced:
             self._is_untraced = True
             self.notes.append(
                 f"From {call.name} on, only the outputs were compared. There is no trace of "
                 "half precision, of a method that returns None, of gigabytes of values, or with "
                 "ExecuTorch 1.0."
             )
-        tensors = (x for x in call.inputs.values() if isinstance(x, torch.Tensor))
-        is_blank = not any(varies(x.abs() if x.is_complex() else x.double()) for x in tensors)
-        observations = self._piecewise.compare(call.inputs, outputs, trace)
+        observations = self.piecewise.compare(call.inputs, outputs, trace)
+        tensors = {name: x for name, x in call.inputs.items() if isinstance(x, torch.Tensor)}
+        if any(seen.outcome == "departs" for seen in observations):
+            for name in (name for name, value in tensors.items() if value.isnan().any()):
+                self.doubts.append(
+                    f"The runtime departs from the program on {call.name}, but input {name} holds "
+                    "NaN there, which kernels treat in their own ways. Give inputs without NaN."
+                )
+                return
+        self.coverage.add(list(tensors.values()), observations)
         for seen in observations:
-            if seen.outcome == "departs":
-                self.departures.setdefault(seen.id, Sighting(call.name, seen, self._remark(call)))
-            elif seen.outcome == "blurred":
-                sightings = [
-                    Sighting(call.name, seen, ""),
-                    *filter(None, [self.blurred.get(seen.id)]),
-                ]
-                self.blurred[seen.id] = min(sightings, key=lambda each: each.observation.score)
-            elif seen.closeness and not is_blank:
-                self._evidence[seen.id] += seen.closeness.evidence
-        for output in (each for each in observations if each.output):
-            before = self._ops_before[output.output]
-            places = (p for p in observations if not p.output and p.id.partition(".")[0] in before)
-            self._add_output(output, [output, *places])
-            index = list(self._ops_before).index(output.output)
-            known = self.worst[index] or output
-            self.worst[index] = min(known, output, key=lambda o: (o.outcome != "departs", o.score))
+            if seen.outcome == "departs" and seen.id not in self.departures:
+                self.departures[seen.id] = Occurrence(call.name, seen, self._remark(call))
+            elif seen.outcome == "too noisy":
+                known = self.too_noisy.get(seen.id)
+                if known is None or seen.score < known.observation.score:
+                    self.too_noisy[seen.id] = Occurrence(call.name, seen)
+        self._add_outputs(observations)
 
-    def _add_output(self, output: Observation, pieces: list[Observation]) -> None:
-        """The program has taken over each traced value, so the output itself shows little."""
-        name = (
-            f"{self._method} {output.output}" if len(self._shipped.methods) > 1 else output.output
-        )
-        is_integer = output.closeness and output.closeness.agreement is not None
-        distances = [self.outputs[name]] if name in self.outputs else []
-        for seen in pieces:
-            if seen.closeness and is_integer == (seen.closeness.agreement is not None):
-                sqnr, largest, agreement, *_ = seen.closeness
-                distances.append(OutputDistance(name, sqnr, largest, seen.needed_db, agreement))
-        if distances:
-            self.outputs[name] = min(
-                distances, key=lambda d: (d.agreement or 0, d.sqnr_db - d.needed_db)
+    def _add_outputs(self, observations: list[Observation]) -> None:
+        """The program has taken over each traced value, so an output itself shows little."""
+        places = [seen for seen in observations if not seen.output and seen.closeness]
+        worst_before = {
+            are_integers: _worst_before(
+                self._model.graph, [seen for seen in places if seen.is_integer == are_integers]
             )
+            for are_integers in (True, False)
+        }
+        positions = {output.name: index for index, output in enumerate(self._model.outputs)}
+        prefix = f"{self._method} " if len(self._shipped.methods) > 1 else ""
+        for seen in (seen for seen in observations if seen.output):
+            index, name = positions[seen.output], prefix + seen.output
+            self.worst[index] = min(self.worst[index] or seen, seen, key=_rank)
+            pieces = worst_before[seen.is_integer].get(seen.id), seen, self._worst_pieces.get(name)
+            if measured := [piece for piece in pieces if piece and piece.closeness]:
+                self._worst_pieces[name] = min(measured, key=_rank)
+                self.outputs[name] = _distance(name, self._worst_pieces[name])
 
     def _at_largest_size(self, inputs: Inputs) -> Inputs | None:
         """The batch, repeated along each axis that varies. None if it is the largest already."""
@@ -270,3 +256,35 @@ class MethodRun:
             )
             return None
         return largest
+
+
+def _rank(seen: Observation) -> tuple[bool, float, float]:
+    """The worst is the lowest."""
+    if seen.closeness is None:
+        return False, -math.inf, -math.inf
+    margin = seen.closeness.sqnr_db - seen.needed_db
+    return seen.outcome != "departs", seen.closeness.agreement or 0, margin
+
+
+def _worst_before(graph: Graph, places: list[Observation]) -> dict[str, Observation]:
+    """By the id of a tensor, the worst of the places that it is or follows from."""
+    worst = {seen.id: seen for seen in places}
+    for op in graph.ops:
+        earlier = [worst[operand.tensor] for operand in op.operands if operand.tensor in worst]
+        for id in op.results:
+            if candidates := ([worst[id], *earlier] if id in worst else earlier):
+                worst[id] = min(candidates, key=_rank)
+    return worst
+
+
+def _distance(name: str, seen: Observation) -> OutputDistance:
+    closeness, reason = seen.closeness, ""
+    assert closeness is not None
+    if seen.outcome == "too noisy":
+        reason = "not judged: the program's own rounding moves it as far"
+    elif seen.outcome == "departs" and (channel := closeness.channel):
+        reason = f"{channel} is at {decibels_text(channel.sqnr_db)}"
+    elif seen.outcome == "agrees" and not seen.is_integer and closeness.sqnr_db < seen.needed_db:
+        reason = f"{decibels_text(seen.score)} beyond half a step of its last rounding"
+    figures = closeness.sqnr_db, closeness.largest_error, seen.needed_db, closeness.agreement
+    return OutputDistance(name, *figures, reason)

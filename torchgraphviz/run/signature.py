@@ -13,6 +13,7 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph, Tensor, is_float, is_real, widened
 from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.text import counted, type_text
+from torchgraphviz.readers.fx import children_of
 from torchgraphviz.readers.fx_types import torch_name
 from torchgraphviz.results.measurement import LABELS
 from torchgraphviz.run.grids import grid_of
@@ -41,9 +42,9 @@ class Signature:
             name: (None, [name]) for name in examples
         }
         if self.tree is not None:
-            positional, keywords = _children(self.tree)
+            positional, keywords = children_of(self.tree)
             leaves = iter(examples)
-            trees = [*_children(positional), *_children(keywords)]
+            trees = [*children_of(positional), *children_of(keywords)]
             self._parameters = {
                 name: (tree, [next(leaves) for _ in range(tree.num_leaves)])
                 for name, tree in zip(self.parameter_names, trees, strict=True)
@@ -216,16 +217,11 @@ def _calling_convention(program: Any) -> tuple[TreeSpec | None, list[str]]:
     else:
         call = program.module_call_graph[0].signature if program.module_call_graph else None
         tree, names = (call.in_spec, call.forward_arg_names) if call else (None, None)
-    if tree is None or [child.type for child in _children(tree)] != [tuple, dict]:
+    if tree is None or [child.type for child in children_of(tree)] != [tuple, dict]:
         return None, []
-    positional, keywords = _children(tree)
+    positional, keywords = children_of(tree)
     names = names or [f"arg_{index}" for index in range(positional.num_children)]
     return tree, [*names[: positional.num_children], *keywords.context]
-
-
-def _children(tree: TreeSpec) -> list[TreeSpec]:
-    """torch 2.9 has only `children_specs`, which later versions warn about."""
-    return tree.children() if hasattr(tree, "children") else tree.children_specs
 
 
 def laid_out(value: torch.Tensor, tensor: Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Turns the JSON of an exported program into the nodes that the live reader would report."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -16,6 +15,7 @@ from torchgraphviz.readers.limits import MAX_ARGUMENT_DEPTH, DamageError
 from torchgraphviz.readers.pt2 import schema
 from torchgraphviz.readers.pt2.schema import DTYPES, LAYOUTS, MEMORY_FORMATS, chosen, named
 from torchgraphviz.readers.raw import (
+    Nesting,
     RawGraph,
     RawNode,
     RawOutput,
@@ -99,7 +99,7 @@ def read_program(
         symbol: (_bound(extent.min_val), _bound(extent.max_val))
         for symbol, extent in program.range_constraints.items()
     }
-    return replace(raw, outputs=named_outputs(outputs, _output_keys(module)), ranges=ranges)
+    return replace(raw, outputs=named_outputs(outputs, _output_nesting(module)), ranges=ranges)
 
 
 class _GraphReader:
@@ -287,13 +287,6 @@ def _module_calls(stack: str) -> tuple[ModuleCall, ...]:
     return module_calls((e[0], ",".join(e[1:-1]), e[-1]) for e in entries if len(e) >= 3)
 
 
-def _output_keys(module: schema.GraphModule) -> object:
-    """The keys of the dict that the model returns, if it returns one."""
+def _output_nesting(module: schema.GraphModule) -> Nesting | None:
     calls = module.module_call_graph
-    if not calls or calls[0].signature is None:
-        return None
-    try:
-        tree = json.loads(calls[0].signature.out_spec)[1]
-        return json.loads(tree["context"])
-    except (LookupError, RecursionError, TypeError, ValueError):
-        return None
+    return Nesting.from_json(calls[0].signature.out_spec) if calls and calls[0].signature else None

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Ref
-from torchgraphviz.ir.graph import Arena, MemoryPlan, Slot
+from torchgraphviz.ir.graph import Arena, Constants, MemoryPlan, Slot
 from torchgraphviz.ir.op import Miswiring
 from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.limits import DamageError, blaming
@@ -33,7 +33,7 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
         graphs = {method.name: method.read() for method in methods}
         if not graphs or len(graphs) < len(methods) or any("/" in n or not n for n in graphs):
             raise DamageError("its methods are missing, or lack names of their own")
-    # Methods such as `get_max_seq_len` only return a constant. A live program has none of them.
+    # Methods such as `get_max_seq_len` only return a constant.
     working = {n: raw for n, raw in graphs.items() if any(_is_computed(x) for x in raw.nodes)}
     assembly, ids = _assembled(path, working or graphs)
     for method in methods:
@@ -63,7 +63,7 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
         instructions=tuple(instructions),
         files=tuple(file.path for file in container.files),
         constant_methods=tuple(
-            (name, tuple(output.value for output in raw.outputs))
+            (name, _constants(raw))
             for name, raw in graphs.items()
             if working and name not in working
         ),
@@ -90,6 +90,11 @@ def read_ptd(path: str) -> Assembly:
     assembly, ids = _assembled(path, {"data": RawGraph(nodes, outputs)})
     assembly.graph = replace(assembly.graph, parts=tuple(parts_of(file.span, claims, ids)))
     return assembly
+
+
+def _constants(method: RawGraph) -> Constants:
+    stored = {Ref(node.results[0].key): node.values for node in method.nodes if node.results}
+    return tuple(stored.get(output.value, output.value) for output in method.outputs)
 
 
 def _is_computed(node: RawNode) -> bool:

@@ -6,7 +6,6 @@ They are flat, so `cond` and loops are recovered from their jumps:
     L: body;  jump-if-false done → L
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -31,7 +30,7 @@ from torchgraphviz.readers.pte.values import (
 from torchgraphviz.readers.pte.vulkan import read_vulkan
 from torchgraphviz.readers.pte.wiring import Body, Wiring
 from torchgraphviz.readers.pte.xnnpack import read_xnnpack
-from torchgraphviz.readers.raw import RawGraph, RawNode, RawOutput, RawValue, named_outputs
+from torchgraphviz.readers.raw import Nesting, RawGraph, RawNode, RawOutput, RawValue, named_outputs
 
 _WRITES_FIRST_ARGUMENT = "executorch_prim.et_copy_index.tensor"
 READERS: Mapping[str, Callable[[Blob], BlobGraph | None]] = {
@@ -70,7 +69,7 @@ class Method:
     def read(self) -> RawGraph:
         wiring, inputs = self._wiring, self._plan["inputs"]
         meta, last = self._plan["container_meta_type"], max(len(self._steps) - 1, 0)
-        keywords = _keys(meta["encoded_inp_str"], 1) if meta else []
+        keywords = _keywords(meta["encoded_inp_str"]) if meta else []
         names = (["input"] * len(inputs) + keywords)[len(keywords) :]
         wiring.add_sources(inputs, names, last)
         self._walk(0, len(self._steps), 0)
@@ -86,7 +85,7 @@ class Method:
         surplus = max(len(outputs) - (spec.count(_LEAF) or len(outputs)), 0)
         # A training program's gradients are not in that description either, but they are no inputs.
         written = surplus if set(results[:surplus]) <= set(inputs) else 0
-        outputs = named_outputs(outputs[written:], _keys(spec) if meta else None)
+        outputs = named_outputs(outputs[written:], Nesting.from_json(spec))
         return RawGraph(wiring.top.nodes, wiring.state_outputs() + outputs)
 
     def _walk(self, position: int, stop: int, depth: int) -> None:
@@ -212,16 +211,13 @@ def _target(operator: Table) -> str:
     return f"{namespace or 'aten'}.{name}.{operator['overload'] or 'default'}"
 
 
-def _keys(tree_spec: str, *path: int) -> list[str]:
-    """The keys of a dict in the inputs or outputs, which torch describes as JSON."""
-    try:
-        tree: Any = json.loads(tree_spec)[1]
-        for index in path:
-            tree = tree["children_spec"][index]
-        is_flat = not any(child["children_spec"] for child in tree["children_spec"])
-        return [str(key) for key in json.loads(tree["context"])] if is_flat else []
-    except (LookupError, TypeError, ValueError, RecursionError):  # names are only a courtesy
+def _keywords(tree_spec: str) -> list[str]:
+    """The names of the inputs that are passed by keyword, unless some of those are nested."""
+    nesting = Nesting.from_json(tree_spec)
+    if nesting is None or len(parts := nesting.children or ()) != 2:
         return []
+    is_flat = all(child.children is None for child in parts[1].children or ())
+    return (parts[1].keys or []) if is_flat else []
 
 
 class Delegates:
