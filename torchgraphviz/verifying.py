@@ -24,7 +24,7 @@ from torchgraphviz.ir.finding import SEVERITIES
 from torchgraphviz.ir.text import joined, listed
 from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.results.verification import OutputDistance, Verification
-from torchgraphviz.run import BatchSource, batches_by_method, is_pte, require_torch
+from torchgraphviz.run import BatchSource, batches_by_method, require_torch
 from torchgraphviz.run.runtime import CannotRun, FileFailure, Runtime
 
 if TYPE_CHECKING:
@@ -56,10 +56,10 @@ def verify_file(
     if batches is not None and not run:
         raise OptionError("Inputs are for a run. Leave out either them or run=False (--no-run).")
     shipped = read(path, weights=weights) if isinstance(path, str | os.PathLike) else None
-    if shipped is None or not shipped.files or is_pte(program):
+    if shipped is None or not shipped.files:
         raise OptionError(
             "verify takes the path of a .pte first, and then the program that it came from. "
-            "To compare two programs or two .pte files, use diff."
+            "To compare two programs, use diff."
         )
     ignoring(ignore, shipped, RULES_OF_VERIFY)  # A mistyped rule fails before the slow part.
     if not run:
@@ -128,9 +128,9 @@ class _Verifier:
 
     def leave_unrun(self, sentence: str) -> None:
         if "different" not in self._open:
-            self._doubt(sentence)
             for audit in self._audits:
-                self._doubt(*audit.ledger.sentences(_for_a_run(audit)))
+                self._doubt(*_sentences(audit, _for_a_run(audit)))
+            self._doubt(sentence)
 
     def load_each(self, runtime: Runtime) -> None:
         """Loading needs no program, and may still fail the file."""
@@ -210,7 +210,7 @@ class _Verifier:
             self._open.append(entry.state)
             if entry.change is None:
                 unlisted.append(finding)
-            elif entry.subject == "value" and entry.change.aspect == "removed":
+            elif entry.subject == "value" and entry.change.aspect in ("added", "removed"):
                 said.setdefault((finding.rule, finding.module), finding)
             else:
                 said.setdefault((finding.rule, entry.old_id, entry.new_id), finding)
@@ -266,13 +266,17 @@ class _Verifier:
         left = {entry.old_id for entry in unsettled if entry.subject == "op"}
         self._only_ran.update(op.title for op in audit.unread_ops() if op.id not in left)
         if unsettled and "different" not in self._open:
-            # The program's ops say more than the pieces that the file has for them.
-            sentences = audit.ledger.sentences([e for e in unsettled if e.old_id] or unsettled)
+            sentences = _sentences(audit, unsettled)
             if compiled_delegates(audit.pairs) and any(trial.is_too_noisy for trial in trials):
                 sentences[-1] += f" {_TOO_DEEP}"
             elif trials:
                 sentences[-1] += f" {_GIVE_OTHERS}"
             self._doubt(*sentences)
+
+
+def _sentences(audit: Audit, entries: Sequence[Entry]) -> list[str]:
+    """The program's ops say more than the pieces that the file has for them."""
+    return audit.ledger.sentences([entry for entry in entries if entry.old_id] or entries)
 
 
 def _for_a_run(audit: Audit) -> list[Entry]:

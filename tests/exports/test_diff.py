@@ -153,7 +153,7 @@ def test_an_inserted_layer_brings_its_weights():
         (
             lambda x: x.add(x),
             lambda x: x.add(x, alpha=2),
-            [("arguments", "alpha=(not given)", "alpha=2")],
+            [("arguments", "alpha=1", "alpha=2")],
         ),
         (
             lambda x: (y := x.exp()).sin() - y,
@@ -203,7 +203,7 @@ def test_a_finding_that_cannot_be_looked_for_is_not_fixed():
     faulty = f.xnnpack(f.one(f.dense(weight=1e-3, rows=[1, 4])))
     difference = diff(faulty, copy.deepcopy(faulty).to("meta"))
     assert not difference.fixed_findings
-    assert "cannot be read" in difference.not_compared[0]
+    assert "cannot be read" in " ".join(difference.not_compared)
 
 
 @pytest.mark.xdist_group("recipes")

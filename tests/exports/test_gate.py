@@ -97,7 +97,7 @@ IMAGE = (torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0)),)
     ],
     ids=str,
 )
-def test_a_cnn_with_one_change_fails_unrun_and_is_not_ranked(change, module):
+def test_a_cnn_with_one_change_fails_and_is_not_ranked(change, module):
     program, other = (export(Cnn(**each).eval(), IMAGE) for each in ({}, change))
     result = tgv.verify(lowered(program), other)
     assert result.outcome == "failed"
@@ -137,8 +137,8 @@ def test_a_deep_noisy_model_passes_and_a_change_is_placed():
     result = tgv.verify(
         subject.path, swapped(program, aten.gelu.default, aten.relu.default, 3), inputs
     )
-    assert errors(result) == [("op-differs", "3"), ("runtime-differs", "3")]
-    assert "first of" not in result.findings[1].message
+    assert errors(result) == [("runtime-differs", "3")]
+    assert "first of" not in result.findings[0].message
 
 
 def test_rounding_that_piles_up_inside_one_delegate_is_not_blamed_on_the_file():
@@ -164,7 +164,7 @@ def test_a_file_of_zeros_fails():
     result = tgv.verify(
         lowered(swapped(program, aten.gelu.default, aten.round.default)), program, inputs
     )
-    assert [rule for rule, _ in errors(result)] == ["op-differs", "runtime-differs"]
+    assert [rule for rule, _ in errors(result)] == ["runtime-differs"]
     assert "has round where the program has gelu" in result.findings[0].message
 
 
@@ -254,11 +254,12 @@ def test_what_lowering_splits_up_needs_a_run_that_could_have_told():
     inputs = (torch.randn(2, 3, 8),)
     path = lowered(program(1e-5), [])
     for eps in (1e-5, 0.05):
-        unrun = tgv.verify(path, program(eps))
+        unrun = tgv.verify(path, program(eps), run=False)
         assert (unrun.outcome, unrun.passed, unrun.failed) == ("inconclusive", False, False)
-        assert "A run on real inputs would settle it" in unrun.doubts[-1]
+        assert "only a run can pass it" in unrun.doubts[-1]
         assert tgv.verify(path, program(eps), (torch.zeros(2, 3, 8),)).outcome == "inconclusive"
-    assert tgv.verify(path, program(1e-5), inputs).outcome == "passed"
+    result = tgv.verify(path, program(1e-5), inputs)
+    assert (result.outcome, result.only_ran) == ("passed", ("1 instance_norm",))
     assert tgv.verify(path, program(0.05), inputs).outcome == "failed"
 
 
@@ -311,7 +312,7 @@ def test_quantized_inputs_and_outputs(change):
     assert (result.outcome, result.outputs[0].sqnr_db > 40) == ("passed", True)
 
 
-def test_the_file_is_loaded_without_inputs():
+def test_the_file_is_run_without_inputs():
     program = export(Net(lambda m, x: x.sort(-1).values), (torch.randn(2, 8),))
     (finding,) = tgv.verify(lowered(program), program).findings
     assert (finding.rule, "aten::sort" in finding.message) == ("runtime-failed", True)
@@ -378,7 +379,7 @@ def test_findings_can_be_ignored_by_rule_and_place():
     model = Net(lambda m, x: m.cache.add_(x) * x, cache=torch.ones(4))
     torch.export.save(program := export(model, (torch.randn(4),)), "model.pt2")
     lowered(program, [])
-    line = "verify model.pte model.pt2 --json --ignore "
+    line = "verify model.pte model.pt2 --json --ignore runtime-differs --ignore "
     outcomes = [command(line + rule) for rule in ("unset-state:*cache*", "unset-state:other")]
     assert [(each.exit_code, json.loads(each.stdout)["outcome"]) for each in outcomes] == [
         (0, "passed"),

@@ -155,7 +155,7 @@ def test_one_changed_value_of_any_weight_fails(name):
     path = shipped.save()
     found = tgv.verify(path, shipped.program)
     assert found.passed
-    assert found.not_checked == ("It loads, but was not run, since no inputs were given.",)
+    assert (found.not_checked, found.ran_on) == ((), "the example inputs")
     read = {node.name for node in shipped.program.graph.nodes if node.users}
     specs = shipped.program.graph_signature.input_specs
     names = [spec.target for spec in specs if spec.target and spec.arg.name in read]
@@ -165,7 +165,7 @@ def test_one_changed_value_of_any_weight_fails(name):
         place, before = len(values) // 2, values.clone()
         values[place] += 1 if not values.is_floating_point() else 0.01
         try:
-            changed = tgv.verify(path, shipped.program)
+            changed = tgv.verify(path, shipped.program, run=False)
         finally:
             values.copy_(before)
         assert errors(changed.findings) & {"weight-differs", "scale-differs"}, name
@@ -210,7 +210,7 @@ def test_equal_scales_that_are_used_otherwise_do_not_pass_in_silence():
     path = r.scales_across_outputs(False).save()
     assert "Other values share a scale" in tgv.verify(path, r.square(axis=1)[0]).text()
     narrow = tgv.verify(path, r.square(ends=(-8, 7))[0])
-    assert [(f.rule, f.severity) for f in narrow.findings] == [("scale-differs", "warning")] * 2
+    assert [(f.rule, f.severity) for f in narrow.findings] == [("scale-differs", "error")] * 2
 
 
 def test_a_quantize_that_only_one_side_has_fails():
@@ -229,7 +229,7 @@ def test_a_quantize_that_only_one_side_has_fails():
 def test_scales_for_each_token_are_reported_and_pass():
     shipped = r.xnnpack_dynamic()
     found = tgv.verify(shipped.save(), shipped.program)
-    assert (found.passed, len(found.not_checked)) == (True, 1)
+    assert (found.passed, found.not_checked) == (True, ())
     assert "one for each token" in found.findings[0].message
 
 
@@ -313,14 +313,13 @@ def test_a_portable_conversion_that_aborts_is_foretold(name):
     )
 
 
-def test_a_backend_that_cannot_run_here_passes_only_if_no_run_is_asked_for():
+def test_a_backend_that_cannot_run_here_never_passes():
     torch.manual_seed(0)
     model, inputs = r.mlp(bias=False)
     path, program = Path(__file__).parents[1] / "files/pte/vulkan_blocks.pte", r.int4(model, inputs)
-    assert tgv.verify(path, program).passed
-    found = tgv.verify(path, program, inputs)
-    assert (found.outcome, found.weights_compared, found.outputs) == ("inconclusive", 2, ())
-    assert found.not_checked == ("It was not run: VulkanBackend cannot run on this computer.",)
+    for found in (tgv.verify(path, program), tgv.verify(path, program, inputs)):
+        assert (found.outcome, found.weights_compared, found.outputs) == ("inconclusive", 2, ())
+        assert found.doubts[0] == "It was not run: VulkanBackend cannot run on this computer."
 
 
 def test_vulkan_may_clamp_a_mask_to_float16():
@@ -330,7 +329,7 @@ def test_vulkan_may_clamp_a_mask_to_float16():
     program = torch.export.export(model, (torch.randn(4, 4),))
     path = r.shipped(program, (), [VulkanPartitioner({"force_fp16": True})]).save()
     found = tgv.verify(path, program)
-    assert (found.outcome, [f.rule for f in found.findings]) == ("passed", ["known-rounding"])
+    assert (found.outcome, [f.rule for f in found.findings]) == ("inconclusive", ["known-rounding"])
 
 
 def half_precision_scales():

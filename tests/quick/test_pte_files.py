@@ -58,7 +58,7 @@ def test_every_backend_has_the_programs_scales(name):
     # A snapshot has no weights, so it can fail a file but never pass one.
     result = tgv.verify(FILES / f"{name}.pte", program)
     assert (result.outcome, result.findings) == ("inconclusive", ())
-    assert "Give the program itself" in result.doubts[-1]
+    assert "Pass the ExportedProgram" in result.doubts[-1]
 
 
 @pytest.mark.parametrize("name", ["tosa_cnn", "cortex_m_cnn"])
@@ -245,7 +245,7 @@ def fuzz(seed, seconds):
         assert sum(part.bytes for part in own) == path.stat().st_size
         tgv.check(graph), str(graph), [tensor.stats for tensor in graph.tensors]
         if path.suffix == ".pte":
-            tgv.verify("damaged", originals[path])
+            tgv.verify("damaged", originals[path], run=False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")

@@ -42,7 +42,8 @@ class Call(nn.Module):
 
     @property
     def tensors(self):
-        return tuple(leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor))
+        """A few samples are views, and their op reads the memory around them. No file could."""
+        return tuple(leaf.clone() for leaf in self.leaves if isinstance(leaf, torch.Tensor))
 
     def forward(self, *tensors):
         remaining = list(tensors)

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torchgraphviz.compare.views import literals
+from torchgraphviz.compare.views import fill_value, literals
 from torchgraphviz.dialects import backend_defining, defaults_of, unwrapped
 from torchgraphviz.dialects.rows import ANY_VALUE, restated
-from torchgraphviz.ir import Argument, Graph, Op
-from torchgraphviz.ir.families import ACTIVATIONS, CONVOLUTIONS
+from torchgraphviz.ir import Argument, Graph, Op, Ref
+from torchgraphviz.ir.families import ACTIVATIONS, CONVOLUTIONS, FILLS
 from torchgraphviz.ir.flow import permutation, result_bounds
 from torchgraphviz.ir.op import UNREAD
 from torchgraphviz.ir.text import argument_text
@@ -29,9 +29,8 @@ class ArgumentComparison(NamedTuple):
     dropped: list[str]
     """The backend's op is the same, whatever their value."""
 
-    @property
-    def texts(self) -> tuple[str, str]:
-        return _text(self.old, self.changed), _text(self.new, self.changed)
+    def texts(self, names: list[str]) -> tuple[str, str]:
+        return _text(self.old, names), _text(self.new, names)
 
 
 def compare_arguments(
@@ -63,6 +62,8 @@ def _needs_no_counterpart(name: str, value: Argument, op: Op) -> bool:
     if op.spec.is_kernel:
         # A row states the arguments of every op that its kernel can stand for.
         return backend_defining(op).is_fully_described
+    if name.startswith("cudnn_"):
+        return True  # It picks a library on a GPU.
     return name in defaults_of(op) and is_same_setting(value, defaults_of(op)[name])
 
 
@@ -109,6 +110,8 @@ def settings(op: Op, graph: Graph, channels_moved: int = 0) -> Settings:
         return {"bounds": result_bounds(op)}
     if op.family in ("reshape", "expand"):
         return {}  # The result's shape and dtype say it all.
+    if op.family in FILLS:
+        return {} if isinstance(fill_value(op), Ref) else {"fill_value": fill_value(op)}
     numbers, passed = numbers_in(op), dict(op.references())
     given: dict[str, Any] = {n: value for n, value in defaults_of(op).items() if n not in passed}
     for name, value in literals(op).items():

@@ -129,11 +129,12 @@ def _compare_output(name: str, old: Output, new: Output, ledger: Ledger) -> None
     elif "file" in (pairs.old.graph.stage, pairs.new.graph.stage):
         first, second = pairs.old.graph.tensor[old.tensor], pairs.new.graph.tensor[new.tensor]
         is_stored = any(output.operand and output.operand.encoding for output in (old, new))
-        if first.shape is not None and second.shape is not None:
-            if not (is_stored and is_real(first.dtype) != is_real(second.dtype)):
-                facts.append(("dtype", str(first.dtype), str(second.dtype)))
-            if element_count(first.shape) is not None and not second.is_bounded:
-                facts.append(("shape", shape_text(first.shape), shape_text(second.shape)))
+        is_converted = is_stored and is_real(first.dtype) != is_real(second.dtype)
+        if first.shape is not None and first.dtype and second.dtype and not is_converted:
+            facts.append(("dtype", first.dtype, second.dtype))
+        # Inside a delegate, a single value has an axis that its caller does not see.
+        if element_count(first.shape) not in (None, 1) and second.shape and not second.is_bounded:
+            facts.append(("shape", shape_text(first.shape), shape_text(second.shape)))
     for aspect, before, after in facts:
         if before != after:
             ids = (

@@ -47,8 +47,8 @@ def _kind(change: Change) -> Hashable:
 
 
 def _noun(change: Change, graph: Graph) -> str:
-    if not any(change.encodings) and change.aspect != "values":
-        return change.kind
+    if not any(change.encodings) and (change.aspect != "values" or change.kind == "op"):
+        return "method" if change.aspect == "values" else change.kind
     tensor = graph.tensor[change.new_id]
     biases = (op.operand("bias") for op in graph.consumers(tensor.id))
     if any(bias and bias.tensor == tensor.id for bias in biases):

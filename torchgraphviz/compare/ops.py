@@ -48,13 +48,14 @@ def _settle_link(link: Link, evidence: Evidence, ledger: Ledger) -> None:
     is_sure = evidence.is_same_op and link_key(link) in ledger.trusted
     known, reasons = _sorted_out(evidence, is_sure, ledger)
     for aspect, before, after in known:
-        ledger.add_change("op", change_of(aspect, old, new, before, after, gist=new.title))
+        change = change_of(aspect, evidence.changed_op or old, new, before, after, gist=new.title)
+        ledger.add_change("op", change)
     for name in evidence.dropped:
         note = Noteworthy(f"The argument `{name}` of {{}} is dropped.")
         ledger.settle("op", "explained", old.id, new.id, note)
     state: State
     if reasons:
-        state, reason = "hidden", reasons[0]
+        state, reason = "hidden", reasons[-1]
     elif old.target == new.target and not link.is_split:
         state, reason = "equal", ""
     else:

@@ -19,7 +19,7 @@ from torchgraphviz.compare.arguments import in_aten_terms, numbers_in
 from torchgraphviz.compare.views import Views
 from torchgraphviz.dialects import kind_of, work_of
 from torchgraphviz.ir import Graph, Op, Operand, Tensor
-from torchgraphviz.ir.families import CONVERSIONS, LAYERS
+from torchgraphviz.ir.families import CONVERSIONS, FILLS, LAYERS
 from torchgraphviz.ir.op import unnumbered
 
 _Item = TypeVar("_Item")
@@ -103,6 +103,8 @@ def step_of(op: Op, graph: Graph) -> Step:
     if op.spec.operands:
         roles = [each for role in ("input", "weight", "bias") if (each := op.operand(role))]
         inputs = [*roles, *(each for each in op.operands if each not in roles)]
+    elif op.family in FILLS:
+        inputs = []  # `zeros_like` takes only a shape from its operand.
     elif op.family == "concat":
         inputs = [o for o in op.operands if 0 not in (graph.tensor[o.tensor].shape or ())]
     elif numbers := numbers_in(plain):

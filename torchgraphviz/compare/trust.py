@@ -9,6 +9,7 @@ in every respect, forward and backward:
           ✓        ✓       ✓               ✓         ✓         the tensors, but not the pieces
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from torchgraphviz.compare.pairing import Correspondence
@@ -25,12 +26,15 @@ def trusted_pairs(
     tensors = pairs.old.graph.tensor
     trusted = {ids for ids in pairs.tensors if tensors[ids[0]].role in ("input", "state")}
     trusted.update(ids for end in ends for ids in end.sources)
+    # Where a later tensor of the file takes the place of an op's result, its link is only a piece.
+    partners = Counter(old_id for old_id, _ in pairs.tensors)
+    only_pairs = {ids for ids in pairs.tensors if partners[ids[0]] == 1}
     waiting = list(checked)
     while True:
         doubtful = []
         for link, evidence in waiting:
             if _is_sure(link, evidence, pairs, trusted):
-                trusted |= _vouched_for(link, evidence, pairs)
+                trusted |= _vouched_for(link, evidence, pairs, only_pairs)
             else:
                 doubtful.append((link, evidence))
         if len(doubtful) == len(waiting):
@@ -55,13 +59,15 @@ def _is_sure(link: Link, evidence: Evidence, pairs: Correspondence, trusted: _Pa
     return bool(varying) and all(ids in trusted and ids in evidence.sources for ids in varying)
 
 
-def _vouched_for(link: Link, evidence: Evidence, pairs: Correspondence) -> _Pairs:
-    is_whole = not evidence.unknown and not any(m.may_be_lowering for m in evidence.mismatches)
-    if not (is_whole or _has_weights(link, pairs)):
+def _vouched_for(
+    link: Link, evidence: Evidence, pairs: Correspondence, only_pairs: _Pairs
+) -> _Pairs:
+    is_read = not evidence.unknown or _has_weights(link, pairs)
+    if not is_read or any(mismatch.may_be_lowering for mismatch in evidence.mismatches):
         weights = {ids for ids in evidence.sources if pairs.old.graph.tensor[ids[0]].is_stored}
         return {link_key(link), *weights}
     results = zip(link.old.results, link.new.results, strict=False)
-    return {link_key(link), *evidence.sources, *(ids for ids in results if ids in pairs.tensors)}
+    return {link_key(link), *evidence.sources, *only_pairs.intersection(results)}
 
 
 def _has_weights(link: Link, pairs: Correspondence) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 from torchgraphviz.checks import finding_for, record_checks
 from torchgraphviz.checks.context import Fault
@@ -61,7 +62,7 @@ class Audit:
 
     def differences(self) -> list[tuple[Entry, Finding]]:
         """Each entry that is different, in words, and in the program's order."""
-        placed = [(self._place_of(entry), entry) for entry in self.entries("different")]
+        placed = [(self._op_of(entry), entry) for entry in self.entries("different")]
         placed.sort(key=lambda pair: (0, *id_order(pair[0].id)) if pair[0] else (1,))
         return [(entry, self._finding_of(entry, op)) for op, entry in placed]
 
@@ -99,12 +100,13 @@ class Audit:
         # Lowering makes several ops of one, and keeps an op's family where it only renames it.
         return sorted(inside, key=lambda island: (_looks_lowered(island), *_first_id(island)))
 
-    def reader_of(self, island: Island) -> Op | None:
-        """The program's op that reads, in the file, what only the file has."""
+    def place_of(self, island: Island) -> Op | None:
+        """Its first op in the program, or else the op that reads what only the file has."""
         shipped = self.pairs.new
         results = (id for op in island.new for id in op.results)
         readers = (op for id in results for op in shipped.views.readers(id))
-        return next((shipped.link[op.id].old.op for op in readers if op.id in shipped.link), None)
+        linked = (shipped.link[op.id].old.op for op in readers if op.id in shipped.link)
+        return next(chain(island.old, linked), None)
 
     def ops_of(self, entry: Entry) -> tuple[Side, set[str]]:
         """The ops that an entry is about, or that make or read its tensor: the program's if any."""
@@ -123,15 +125,14 @@ class Audit:
     def _ends(self) -> dict[str, str]:
         return {name: old.tensor for name, old, _ in paired_ends(self.pairs)}
 
-    def _place_of(self, entry: Entry) -> Op | None:
+    def _op_of(self, entry: Entry) -> Op | None:
         """The program's op that the entry is about, or that makes or first reads its tensor."""
-        program, shipped = self.pairs.old, self.pairs.new
-        if entry.subject == "op":
-            return program.graph.op.get(entry.old_id)
-        id = entry.old_id or shipped.partner.get(entry.new_id, "")
-        if id not in program.graph.tensor:
-            return None
-        return program.graph.producer(id) or next(iter(program.views.readers(id)), None)
+        side, ops = self.ops_of(entry)
+        id = min(ops, key=id_order, default="")
+        if side is self.pairs.old or id in side.link:
+            return side.graph.op.get(id) if side is self.pairs.old else side.link[id].old.op
+        islands = (each for each in self.pairs.islands if any(op.id == id for op in each.new))
+        return next(map(self.place_of, islands), None)
 
     def _finding_of(self, entry: Entry, place: Op | None) -> Finding:
         change = entry.change
@@ -147,7 +148,8 @@ class Audit:
         if change and change.aspect == "removed":
             finding = replace(finding, name=change.name)
         # Of the ops that a backend has fused, only the program can say which one it is.
-        if place and (entry.subject == "op" or not finding.module):
+        is_lone = not (entry.old_id and entry.new_id)
+        if place and (entry.subject == "op" or is_lone or not finding.module):
             return replace(finding, module=place.module, source=str(place.source or ""))
         return finding
 
@@ -211,7 +213,7 @@ def _wording(entry: Entry, pairs: Correspondence) -> tuple[str, str]:
         return rule, "Other values share a scale than in the program"
     if change.aspect == "encoding" and not any(change.encodings):
         return rule, f"In the file it {change.new}, and in the program it {change.old}"
-    if change.encodings[0] and not change.encodings[1]:
+    if change.encodings[0] and not pairs.new.graph.tensor[change.new_id].encodings:
         return rule, f"The file does not quantize it, and the program has {change.old}"
     detail = f"; they differ {change.size_text}" if change.shift else ""
     return rule, f"The file has {change.new}, and the program {change.old}{detail}"

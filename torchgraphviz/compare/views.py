@@ -209,8 +209,7 @@ class Views:
         """The one number that fills the operand. Lowering makes such a tensor of `x * 0.5`."""
         source = self.source_of(operand)
         if (maker := self.graph.producer(source.id)) and maker.family in FILLS:
-            given = maker.arguments.get("fill_value", maker.arguments.get("s"))
-            fill = {"zeros": 0, "ones": 1}.get(maker.family, given)
+            fill = fill_value(maker)
             return fill if isinstance(fill, int | float) else None
         is_constant = source.role in ("constant", "buffer") and source.shape in ((), (1,))
         return source.stats.low if is_constant and source.stats and not source.encodings else None
@@ -230,7 +229,8 @@ class Views:
             array = array.reshape(self.shape(trail.source))
             for view in trail.views:
                 array = self._applied(array, view).reshape(self.shape(view))
-        except (ValueError, LookupError, TypeError) as error:  # the arguments come from a file
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # The arguments come from a file, and an axis may be empty.
             raise CannotFollow from error
         return array
 
@@ -330,6 +330,11 @@ def holds_every_value(wide: str | None, narrow: str | None) -> bool:
         return (storage_bits(wide) or 0) > (storage_bits(narrow) or 0)
     outer, inner = full_range(wide), full_range(narrow)
     return bool(outer and inner and outer[0] <= inner[0] and inner[1] <= outer[1])
+
+
+def fill_value(op: Op) -> Argument:
+    given = op.arguments.get("fill_value", op.arguments.get("s"))
+    return {"zeros": 0, "ones": 1}.get(op.family, given)
 
 
 def literals(op: Op) -> dict[str, Argument]:

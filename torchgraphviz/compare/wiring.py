@@ -19,7 +19,7 @@ from torchgraphviz.compare.steps import Link, Number, Reading, Step
 from torchgraphviz.compare.symbols import Symbols
 from torchgraphviz.compare.views import CannotFollow, Writes, literals
 from torchgraphviz.dialects import backend_defining, work_of
-from torchgraphviz.ir import Operand, Tensor, element_count, is_real
+from torchgraphviz.ir import Op, Operand, Tensor, element_count, is_real
 from torchgraphviz.ir.dtypes import rounded_to
 from torchgraphviz.ir.families import ACTIVATIONS, HAS_WEIGHTS, ONE_FUNCTION, PRODUCTS
 from torchgraphviz.ir.flow import result_bounds
@@ -51,6 +51,8 @@ class Evidence:
     """The reasons why something could not be compared."""
     dropped: list[str] = field(default_factory=list)
     """The arguments that the backend ignores."""
+    changed_op: Op | None = None
+    """The old op whose arguments differ, if that is an activation that was fused in."""
     sources: list[tuple[str, str]] = field(default_factory=list)
     """The pairs of tensors that the two read alike."""
     consumed: list[tuple[Side, Tensor]] = field(default_factory=list)
@@ -166,9 +168,9 @@ class WiringCheck:
         has_own_layout = link and is_weight and (link.old.op.family in HAS_WEIGHTS or link.norm)
         try:
             if not is_weight and not self._order.is_in_order(old, new, link, layout):
-                is_sure = before.end.shape == after.end.shape and ids[1] in self._layouts
-                mismatch = Mismatch("inputs", name, f"{name} in another order", not is_sure)
-                evidence.mismatches.append(mismatch)
+                is_reshaped = before.end.shape != after.end.shape
+                text = f"{name} in another order"
+                evidence.mismatches.append(Mismatch("inputs", name, text, is_reshaped, (ids,)))
                 return
             if (
                 link
@@ -304,11 +306,15 @@ class WiringCheck:
             before, after = literals(without_scales(old)), literals(without_scales(new))
             found = compare_arguments(old, new, before, after, False, True)
         if found.changed:
-            evidence.mismatches.append(Mismatch("arguments", *found.texts))
+            evidence.mismatches.append(Mismatch("arguments", *found.texts(found.changed)))
+            evidence.changed_op = link.old.ops[-1] if found.changed == ["bounds"] else None
         if found.unmatched and old.target == new.target:
             evidence.unknown.append(f"The {listed(found.unmatched)} of {{}} cannot be read.")
         elif found.unmatched:
             evidence.unknown.append(_NO_COUNTERPART)
+            if is_exact and old.kind == new.kind and not link.is_split:
+                # Two overloads of one op, whose defaults we do not know.
+                evidence.mismatches.append(Mismatch("op", *found.texts(found.unmatched)))
         evidence.dropped += found.dropped
 
     def _add_fused_bounds(

@@ -87,7 +87,7 @@ def work_of(op: Op) -> str:
 
 def defaults_of(op: Op) -> Mapping[str, Argument]:
     """The values of the arguments that a program may leave out, as far as we know them."""
-    return _defaults().get(op.kind, {})
+    return {} if op.spec.is_kernel else _defaults().get(op.kind, {})
 
 
 def unwrapped(op: Op) -> Op:

@@ -126,8 +126,9 @@ DEFAULTS = {
     "leaky_relu": {"negative_slope": 0.01},
     "elu": {"alpha": 1, "scale": 1, "input_scale": 1},
     "gelu": {"approximate": "none"},
-    "layer_norm": {"eps": 1e-5, "cudnn_enable": True},
-    "group_norm": {"eps": 1e-5, "cudnn_enabled": True},
+    "layer_norm group_norm": {"eps": 1e-5},
+    "batch_norm": {"training": False},
+    "softmax log_softmax": {"half_to_float": False},
     "mean sum prod amax amin max min argmax argmin any all": {"keepdim": False},
     "cat concat concatenate stack split split_with_sizes chunk unbind": {"dim": 0},
     "slice": {"dim": 0, "step": 1},
@@ -141,4 +142,4 @@ DEFAULTS = {
     "to to_dim_order clone_dim_order copy": {"non_blocking": False},
     "scaled_dot_product_attention": {"dropout_p": 0, "is_causal": False, "enable_gqa": False},
 }
-"""By kind, as in torch's schemas. Export leaves out an argument that has its default."""
+"""By kind, what holds where an argument is left out: by export, or by another form of the op."""

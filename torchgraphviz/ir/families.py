@@ -116,13 +116,15 @@ ALONG_AXES = (
 MAY_MULTIPLY = PRODUCTS | {"attention", "recurrent", "delegate", "unknown"}
 """These count towards MACs."""
 ONE_FUNCTION = (
-    CONVOLUTIONS | NORMS | ACTIVATIONS | {"linear", "matmul", "softmax", "max_pool", "pad", "cast"}
+    CONVOLUTIONS | NORMS | ACTIVATIONS | FILLS | {"linear", "matmul", "max_pool", "pad", "cast"}
 )
 """In each of these, all kinds of op are one function of their arguments, under several names."""
 SAME_WORK = {
     "linear": "matmul",
     "relu": "clamp",
     "dropout": "copy",
+    "zeros": "full",
+    "ones": "full",
     "item": "local_scalar_dense",
     "invert": "bitwise_not",
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},

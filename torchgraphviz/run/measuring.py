@@ -183,7 +183,7 @@ class _Meter:
         runs_unquantized: bool,
     ) -> None:
         self._model, self._has_reference, graph = model, reference is not None, model.graph
-        partners, self._floats = match_reference(model, reference)
+        partners, self._floats = match_reference(model, reference, runs_unquantized)
         self.borrowed = self._floats.borrowed
         editable = EditableModel(model, self._floats)
         self._tensors = [

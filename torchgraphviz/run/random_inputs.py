@@ -70,10 +70,11 @@ def example_inputs(model: Runnable) -> Inputs:
     return model.signature.checked(next(iter(RandomBatches(model))))
 
 
-def like_the_examples(model: Model, examples: Inputs) -> Iterator[Inputs]:
+def like_the_examples(model: Model, examples: Inputs, are_whole: bool = False) -> Iterator[Inputs]:
     """Seeded inputs within the range of each example, as long as the program takes them in turn.
 
-    Where an example is one value throughout, it says nothing of the range.
+    Where an example is one value throughout, it says nothing of the range. With `are_whole`, floats
+    are small whole numbers, among which zeros and equal values are common.
     """
     tensors = {name: x for name, x in examples.items() if isinstance(x, torch.Tensor) and x.numel()}
     ranges: dict[str, Range] = {}
@@ -84,11 +85,16 @@ def like_the_examples(model: Model, examples: Inputs) -> Iterator[Inputs]:
     floats = [name for name, example in tensors.items() if example.is_floating_point()]
     # Most functions are defined between 0 and 1.
     careful = dict.fromkeys(floats, (0.1, 0.9)) | ranges
+    if are_whole:
+        ranges |= dict.fromkeys(floats, (-2, 2))
+        careful |= dict.fromkeys(floats, (0.5, 2.5))
     state, refusals = model.fresh_state(), 0
     for seed in itertools.count():
         batch = next(iter(RandomBatches(model, 1, seed, careful if refusals else ranges)))
         for name, example in tensors.items():
-            if (
+            if are_whole and name in floats:
+                batch[name].round_()
+            elif (
                 "mask" in name.lower()
                 and name not in ranges
                 and name not in floats

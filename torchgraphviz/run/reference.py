@@ -174,9 +174,12 @@ def paired_inputs(model: Runnable, other: Runnable, role: str) -> Callable[[Inpu
 
 @collector_paused()
 def match_reference(
-    model: Model, reference: Model | None
+    model: Model, reference: Model | None, may_be_other: bool = False
 ) -> tuple[Mapping[str, str], FloatWeights]:
-    """For each id, that of the same values in the reference; and the weights' float values."""
+    """For each id, that of the same values in the reference; and the weights' float values.
+
+    Unless `may_be_other`, a reference that has nothing in common with the model is refused.
+    """
     if reference is None:
         return {}, FloatWeights(model, None, None)
     ours, theirs = model.signature.inputs, reference.signature.inputs
@@ -186,7 +189,7 @@ def match_reference(
     matches = match_values(reference.graph, model.graph, methods=methods, inputs=inputs)
     floats = FloatWeights(model, reference, matches)
     weights = (floats.in_reference(t) for t in model.graph.tensors if t.is_stored and t.encodings)
-    if not matches.links and all(each is None for each in weights):
+    if not (matches.links or may_be_other) and all(each is None for each in weights):
         raise OptionError(
             "No op or weight of the program has a counterpart in the reference. Pass the "
             "float program that this one was quantized from, exported with the same inputs."

@@ -187,15 +187,15 @@ class MethodRun:
         return ""
 
     def _add(self, call: Call, outputs: Sequence[Any], trace: Trace | None) -> None:
+        observations = self.piecewise.compare(call.inputs, outputs, trace)
         self.calls.append(call.name)
         if trace is None and self.piecewise.starts and not self._is_untraced:
             self._is_untraced = True
             self.notes.append(
-                f"From {call.name} on, only the outputs were compared. There is no trace of "
+                f"Starting with {call.name}, only the outputs were compared. There is no trace of "
                 "half precision, of a method that returns None, of gigabytes of values, or with "
                 "ExecuTorch 1.0."
             )
-        observations = self.piecewise.compare(call.inputs, outputs, trace)
         tensors = {name: x for name, x in call.inputs.items() if isinstance(x, torch.Tensor)}
         if any(seen.outcome == "departs" for seen in observations):
             for name in (name for name, value in tensors.items() if value.isnan().any()):

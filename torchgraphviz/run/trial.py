@@ -78,9 +78,13 @@ class Trial:
         is_covered = ops & needed <= run.coverage.program_ops() and all(map(varies, tensors))
         if not (later or run.departures or is_covered):
             run.run_calls(islice(randoms, _RANDOM_BATCHES))
-        is_open = not run.departures and bool(self.uncovered(self._audit.entries("hidden")))
-        if is_open and run.coverage.has_too_few_integers and not run.has_state:
-            run.run_calls(islice(randoms, FEW_INTEGERS))
+        if run.departures or run.has_state or self.is_too_noisy:
+            return
+        if self.uncovered(self._audit.entries("hidden")):
+            # Flags and counts vary only where some values are zero or equal.
+            count = FEW_INTEGERS if run.coverage.has_too_few_integers else _RANDOM_BATCHES
+            drawn = enumerate(like_the_examples(model, examples, are_whole=True), len(run.calls))
+            run.run_calls(Call(f"random batch {n}", inputs) for n, inputs in islice(drawn, count))
 
     @property
     def outputs(self) -> list[OutputDistance]:
@@ -174,7 +178,7 @@ class Trial:
         )
         unread = [each for each in unread if all(op.family != "delegate" for op in each.new)]
         if unread:
-            op = next(iter(unread[0].old), None) or self._audit.reader_of(unread[0]) or op
+            op = self._audit.place_of(unread[0]) or op
             ours, theirs = (listed([op.title for op in ops], 4) or "nothing" for ops in unread[0])
             message += f" Before that place, the file has {theirs} where the program has {ours}"
             if len(unread) > 1:

@@ -166,6 +166,7 @@ class Output(Record):
     tensor: str | None = None
     literal: str = ""
     operand: Operand | None = None
+    keys: tuple[str, ...] | None = None
 
 
 class Finding(Record):
