@@ -133,6 +133,11 @@ class _EncodingComparison:
                 self._compare(one, other)
             else:
                 self._one_sided(old, new, one, other)
+        for side, found in ((self._pairs.old, before), (self._pairs.new, after)):
+            for tensor in (encoded.tensor for encoded in found if side.views.is_transparent):
+                if not self._ledger.is_settled("encoding", side, tensor.id):
+                    reason = "{} repeat the rounding of what they are views of."
+                    self._ledger.settle_on(side, "encoding", "explained", tensor.id, reason)
 
     def compare_reading(self, old: Operand, new: Operand, link: Link | None) -> None:
         """A tensor may have the right encodings, and an op still read the wrong one of them."""

@@ -61,7 +61,10 @@ def _shared_rounding(tensor: Tensor, trail: Trail, ledger: Ledger) -> Encoding |
     """The encoding of the program's tensor that the file's has been rounded to, if any."""
     read = ledger.pairs.new.views.read_as(Operand("", trail.end.id, _stored_as(trail.end)))
     rounding = read or next(filter(None, map(_stored_as, (trail.source, *trail.views))), None)
-    encodings = (encoded.encoding for encoded in encodings_at(tensor, ledger.pairs.old))
+    encodings = [encoded.encoding for encoded in encodings_at(tensor, ledger.pairs.old)]
+    if rounding is None and not encodings_at(trail.source, ledger.pairs.new):
+        # The file will not round it later, so a compiled delegate has done so inside.
+        return next((each for each in encodings if each.is_static), None)
     return next((each for each in encodings if rounding and have_same_scales(each, rounding)), None)
 
 

@@ -46,8 +46,8 @@ class Coverage:
 
     def __init__(self, pairs: Correspondence, methods: tuple[str, str], run: Piecewise) -> None:
         self._pairs, self._methods, self._run = pairs, methods, run
-        self._spreads: dict[tuple[str, str], _Spread] = {}
-        self._noisy: set[tuple[str, str]] = set()
+        self._spreads: dict[tuple[str, str, str], _Spread] = {}
+        self._noisy: set[tuple[str, str, str]] = set()
         self.shows_state = False
         """What one call left in the state has shown in the next."""
         self.saw_variety = False
@@ -59,7 +59,8 @@ class Coverage:
         self._has_no_choice = not any(tensor.numel() for tensor in inputs)
         self.saw_variety |= inputs_vary or self._has_no_choice
         for seen in observations:
-            key = seen.id, seen.shipped_id
+            # An output agrees as a matter of course if its tensor was taken over as a place.
+            key = seen.id, seen.shipped_id, seen.output
             if seen.outcome == "too noisy":
                 self._noisy.add(key)
             elif seen.outcome == "agrees" and seen.closeness:
@@ -89,7 +90,8 @@ class Coverage:
     def _covered(self, side: Side, index: int, starts: Container[str]) -> set[str]:
         """`index` is that of the side in a pair of ids."""
         graph, method = side.graph, self._methods[index]
-        telling = {key[index] for key, spread in self._spreads.items() if spread.is_telling}
+        keys = {key for key, spread in self._spreads.items() if spread.is_telling}
+        telling = {key[index] for key in keys}
         returned = [output.operand for output in graph.outputs_of(method) if output.operand]
         for tensor in (graph.tensor[operand.tensor] for operand in returned):
             # An output that is constant or empty has nothing more to show.
@@ -108,7 +110,7 @@ class Coverage:
                 covered |= _ops_before(op.results, side, covered)
         if self.shows_state and covered:
             covered = {op.id for op in graph.ops if graph.method_of(op) == method}
-        return covered - _ops_before({key[index] for key in self._noisy}, side, starts)
+        return covered - _ops_before({key[index] for key in self._noisy - keys}, side, starts)
 
 
 def _ops_before(ids: Iterable[str], side: Side, starts: Container[str] = ()) -> set[str]:

@@ -14,7 +14,7 @@ tell. Otherwise the place departs.
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -68,6 +68,8 @@ class Observation:
     wanted: Tensor | None = None
     """The program's value, kept only until the outcome is known."""
     grid: Grid | None = None
+    score_with_biases: float | None = None
+    """Where it agrees only once the program has the file's rounded biases."""
 
     @property
     def is_integer(self) -> bool:
@@ -94,6 +96,7 @@ class Piecewise:
             is_traced: inexact_tensors(ledger, self._places if is_traced else ())
             for is_traced in (True, False)
         }
+        self._biases = {id: each for id, each in _rounded_biases(ledger) if id in nodes}
         self.ran: set[str] = set()
         """The ids of what the program has computed so far, which leaves out untaken branches."""
         self.reset()
@@ -105,8 +108,31 @@ class Piecewise:
         self, inputs: Inputs, outputs: Sequence[Any], trace: Trace | None
     ) -> list[Observation]:
         """`outputs` and `trace` are the runtime's. Places come first, in the program's order."""
+        before = self._copy_of(self._state)
+        observations = self._observe(inputs, self._state, outputs, trace, {})
+        if self._biases and any(seen.outcome == "departs" for seen in observations):
+            # A backend rounds each bias, and so now and then a result the other way.
+            again = self._observe(inputs, self._copy_of(before), outputs, trace, self._biases)
+            closer = {(seen.id, seen.output): seen for seen in again if seen.outcome == "agrees"}
+            for seen in observations:
+                if seen.outcome == "departs" and (other := closer.get((seen.id, seen.output))):
+                    seen.outcome, seen.wanted, seen.score_with_biases = "agrees", None, other.score
+        if any(seen.wanted is not None for seen in observations):
+            self._allow_for_rounding(observations, inputs, before, trace)
+        return observations
+
+    def _copy_of(self, state: Attributes) -> Attributes:
         written = self._model.schedule.written_attributes
-        before = self._state | copy.deepcopy({name: self._state[name] for name in written})
+        return state | copy.deepcopy({name: state[name] for name in written})
+
+    def _observe(
+        self,
+        inputs: Inputs,
+        state: Attributes,
+        outputs: Sequence[Any],
+        trace: Trace | None,
+        changes: Mapping[str, Replacement],
+    ) -> list[Observation]:
         seen: dict[str, Observation] = {}
 
         def observe(
@@ -118,11 +144,8 @@ class Piecewise:
                 place.tensor.id, place.shipped.id, needed, wanted, given, grid, ranking
             )
 
-        expected = self._run(inputs, self._state, trace, observe, {})
-        observations = [*seen.values(), *self._compare_outputs(expected, outputs, bool(seen))]
-        if any(each.wanted is not None for each in observations):
-            self._allow_for_rounding(observations, inputs, before, trace)
-        return observations
+        expected = self._run(inputs, state, trace, observe, changes)
+        return [*seen.values(), *self._compare_outputs(expected, outputs, bool(seen))]
 
     def _needed_db(self, id: str, shipped_id: str, is_traced: bool) -> float:
         in_program, in_file = self._inexact[is_traced]
@@ -287,6 +310,21 @@ class Piecewise:
                 # The backend may choose other scales, or approximate, and so round quite otherwise.
                 changes |= editable.replacements(rounding, lambda rounded: rounded.values)
         return changes
+
+
+def _rounded_biases(ledger: Ledger) -> Iterator[tuple[str, Replacement]]:
+    """For each float bias that reading found rounded in the file, the file's values."""
+    program, shipped = ledger.pairs.old.graph, ledger.pairs.new.graph
+    for entry in ledger.entries:
+        if entry.subject == "value" and entry.state == "equal":
+            old, new = program.tensor[entry.old_id], shipped.tensor[entry.new_id]
+            if is_real(old.dtype) and new.dtype == "int32" and new.encodings:
+                values = torch.tensor(new.load()).double() * torch.tensor(new.encodings[0].scales)
+                yield old.id, Replacement((old.id,), partial(_in_place_of, values))
+
+
+def _in_place_of(values: Tensor, own: Tensor) -> Tensor:
+    return values.to(own.dtype).reshape(own.shape)
 
 
 def _leeway(id: str, encoding: Encoding, graph: Graph, rounded: set[str]) -> float:

@@ -284,6 +284,8 @@ def _distance(name: str, seen: Observation) -> OutputDistance:
         reason = "not judged: the program's own rounding moves it as far"
     elif seen.outcome == "departs" and (channel := closeness.channel):
         reason = f"{channel} is at {decibels_text(channel.sqnr_db)}"
+    elif seen.score_with_biases is not None:
+        reason = f"{decibels_text(seen.score_with_biases)} with biases rounded as in the file"
     elif seen.outcome == "agrees" and not seen.is_integer and closeness.sqnr_db < seen.needed_db:
         reason = f"{decibels_text(seen.score)} beyond half a step of its last rounding"
     figures = closeness.sqnr_db, closeness.largest_error, seen.needed_db, closeness.agreement
