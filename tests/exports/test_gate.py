@@ -54,12 +54,15 @@ def command(line):
 
 @pytest.mark.parametrize("seeds", [(2, 3, 6, 7), (8, 13, 14, 17)], ids=str)
 def test_every_mutant_fails_and_every_twin_passes(seeds):
-    counts = mutants.trial(seeds)
+    counts = mutants.trial(map(mutants.healthy, seeds))
 
-    def total(mark, kinds):
-        return sum(n for (kind, _, seen), n in counts.items() if kind in kinds and seen == mark)
+    def total(mark, kinds, is_run=True):
+        return sum(counts[kind, is_run, mark] for kind in kinds)
 
-    assert total("passed", ["twin"]) >= 6
+    assert total("passed", ["twin"]) == total("inconclusive", ["twin"], is_run=False) >= 3
+    assert (
+        total("passed", mutants.KINDS, False) == total("missed by diff", mutants.KINDS, False) == 0
+    )
     assert total("failed", ["twin"]) == total("inconclusive", ["twin"]) == 0
     assert total("passed", mutants.KINDS) == total("inconclusive", mutants.KINDS) == 0
     assert all(total("failed", [kind]) for kind in set(mutants.KINDS) - {"constant"})

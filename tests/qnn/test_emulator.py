@@ -43,8 +43,8 @@ def test_a_file_states_its_chip_and_is_verified_by_a_run(cnn):
     specs = dict(delegate.compile_specs)
     assert (specs["SoC"], specs["HTP"][:3], specs["precision"]) == ("SM8650", "V75", "quantized")
     assert "SM8650" in svg_text(tgv.draw_graph(path, "model.svg").files["svg"])
-    assert tgv.verify(path, cnn).outcome == "inconclusive"
-    assert tgv.verify(path, cnn, inputs).outcome == "passed"
+    assert tgv.verify(path, cnn, run=False).outcome == "inconclusive"
+    assert tgv.verify(path, cnn).outcome == "passed"
     other = copy.deepcopy(cnn)
     other.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)[
         0
@@ -183,3 +183,64 @@ def test_the_caches_of_qualcomms_llama_get_the_scales_that_its_script_states(mon
     rows = sheets(tgv.draw_graph(path, "ports.xlsx").files["xlsx"])["Ports"]
     found = [(row["scale"], row["zero_point"]) for row in rows if row["role"] == "output"]
     assert found == [node.args[1:3] for node in returned] and len(set(found)) == 5
+
+
+def test_one_dead_class_of_4096_fails():
+    torch.manual_seed(0)
+    model, inputs = nn.Linear(64, 4096, bias=False), (torch.randn(1, 8, 64),)
+    program = models.quantize_for_qnn(model, inputs, "use_16a8w")
+    assert tgv.verify(saved(program), program).passed
+    broken = copy.deepcopy(model)
+    broken.weight.data[7] = 0
+    result = tgv.verify(saved(models.quantize_for_qnn(broken, inputs, "use_16a8w")), program)
+    assert (result.outcome, "in channel 7 " in result.findings[0].message) == ("failed", True)
+
+
+def test_a_figure_below_what_is_needed_has_its_reason():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256, bias=False))
+    model[1].weight.data[0] *= 40
+    program = models.quantize_for_qnn(model, (torch.randn(1, 16, 256),))
+    result = tgv.verify(saved(program), program)
+    (output,) = result.outputs
+    assert (result.outcome, output.sqnr_db < output.needed_db) == ("passed", True)
+    assert "half a step" in output.reason and output.reason in result.text()
+
+
+def test_a_delegate_that_is_too_deep_points_to_locate():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(32, 32), nn.LayerNorm(32))))
+    for layer in model[::2]:
+        layer.weight.data[0] *= 6
+    program = models.quantize_for_qnn(model, (torch.randn(1, 64, 32),))
+    result = tgv.verify(saved(program), program)
+    assert result.outcome == "inconclusive"
+    assert "too deep" in result.doubts[-1] and "`locate`" in result.doubts[-1]
+
+
+def overwrites(m, x):
+    m.kept[:, m.rows] = m.first(x)
+    return m.last(m.kept)
+
+
+def accumulates(m, x):
+    return m.last(m.kept.add_(m.first(x)))
+
+
+@pytest.mark.parametrize("run", [overwrites, accumulates])
+def test_state_inside_the_delegate(run):
+    from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+    from executorch.backends.qualcomm.utils import utils
+
+    layers, inputs = {"first": nn.Linear(8, 8), "last": nn.Linear(8, 8)}, (torch.randn(1, 2, 8),)
+    model = Net(run, **layers, kept=torch.zeros(1, 2, 8), rows=torch.tensor([1, 0]))
+    with torch.no_grad():
+        program = torch.export.export(model.eval(), inputs)
+    options = utils.generate_htp_compiler_spec(use_fp16=True)
+    spec = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, options)
+    module = copy.deepcopy(program).module(check_guards=False)
+    utils.to_edge_transform_and_lower_to_qnn(module, inputs, spec).to_executorch().save("model.pte")
+    result = tgv.verify("model.pte", program)
+    # Memory that nothing has set may hold zeros by chance, which must not pass either.
+    assert result.passed == (run is overwrites)
+    assert ("skip_mutable_buffer=True" in result.text()) == (run is accumulates)

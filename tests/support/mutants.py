@@ -1,4 +1,4 @@
-"""Random models with one change each, to hold against the file of the unchanged one.
+"""Random models and transformers' with one change each, to hold against the unchanged one's file.
 
 Whether a file is healthy, and whether a change matters, is told by torch and by ExecuTorch's
 runtime alone. Every step is a module of its own, so that a finding can be held to its place.
@@ -13,6 +13,8 @@ import typing
 from collections import Counter
 from pathlib import Path
 
+import architectures
+import models
 import pte_recipes as r
 import torch
 from executorch import exir
@@ -33,6 +35,7 @@ SWAPS = {
     aten.relu.default: aten.gelu.default,
     aten.relu_.default: aten.abs.default,
     aten.gelu.default: aten.relu.default,
+    aten.silu.default: aten.relu.default,
     aten.sigmoid.default: aten.tanh.default,
     aten.hardtanh.default: aten.tanh.default,
     aten.softmax.int: aten.log_softmax.int,
@@ -56,6 +59,7 @@ ARGUMENTS = {
     aten.max_pool2d.default: {"kernel_size": [5, 5], "padding": [2, 2]},
     aten.pad.default: {"value": 1.0},
     aten.transpose.int: {"dim1": 1},
+    aten.scaled_dot_product_attention.default: {"scale": 3.0},
     aten.argmax.default: {"dim": 1},
 }
 
@@ -132,6 +136,15 @@ def healthy(seed):
     return subject if runtime_sqnr(subject) > HEALTHY_DB else None
 
 
+def architecture(name):
+    """None if its file is far from it on the real runtime."""
+    model, inputs = architectures.built(name)
+    program, path = architectures.quantized(model, inputs), Path(f"{name}.pte")
+    path.write_bytes(models.lower_to_xnnpack(copy.deepcopy(program)).to_executorch().buffer)
+    subject = Subject(name, program, [inputs], path)
+    return subject if runtime_sqnr(subject) > HEALTHY_DB else None
+
+
 def outputs_of(program, batches):
     module = copy.deepcopy(program).module(check_guards=False)
     return torch.cat(
@@ -165,9 +178,13 @@ def runtime_sqnr(subject):
 
 
 def step_of(node):
-    """Such as `steps.3`. A weight, or a quantize, goes by the nearest op that has one."""
+    """Such as `steps.3`, or the innermost module of another model than a chain."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return next((".".join(p.split(".")[:2]) for p in paths if p.startswith("steps.")), None)
+    return step_in(paths[-1]) if paths else None
+
+
+def step_in(module):
+    return ".".join(module.split(".")[:2]) if module.startswith("steps.") else module
 
 
 def is_conversion(node):
@@ -289,25 +306,30 @@ def mutant(subject, kind, draw):
     return program, set(filter(None, map(step_of, nodes)))
 
 
-def trial(seeds, kinds=KINDS, report=print):
-    """Counts by (`twin` or a kind of change, with inputs or not, what came of it)."""
+def trial(subjects, kinds=KINDS, report=print):
+    """Counts by (`twin` or a kind of change, whether it was run, what came of it).
+
+    `diff` is held to each change as well.
+    """
     counts = Counter()
-    for subject in filter(None, map(healthy, seeds)):
+    for subject in filter(None, subjects):
         draw = random.Random(subject.about)
-        cases = [
-            ("twin", (subject.program, set())),
-            *((k, mutant(subject, k, draw)) for k in kinds),
-        ]
-        for kind, (program, steps) in (case for case in cases if case[1]):
-            for batches in (subject.batches, None):
-                result = tgv.verify(subject.path, program, batches)
-                marks = [result.outcome]
-                if steps:
-                    first = next((f for f in result.findings if f.severity == "error"), None)
-                    is_named = first and ".".join(first.module.split(".")[:2]) in steps
-                    marks.append("named" if is_named else "not named")
-                counts.update((kind, batches is not None, mark) for mark in marks)
-                if "not named" in marks or marks[0] != ("passed" if kind == "twin" else "failed"):
-                    report(f"{subject.about}\n{kind} in {steps}, {marks}:\n{result}\n")
+        changed = {kind: mutant(subject, kind, draw) for kind in kinds}
+        for kind, case in ({"twin": (subject.program, set())} | changed).items():
+            if case is None:
+                continue
+            program, steps = case
+            if kind != "twin" and not tgv.diff(subject.program, program):
+                counts[kind, False, "missed by diff"] += 1
+                report(f"{subject.about}\ndiff misses {kind} in {steps}")
+            counts[kind, False, tgv.verify(subject.path, program, run=False).outcome] += 1
+            result = tgv.verify(subject.path, program)
+            marks = [result.outcome]
+            if steps:
+                first = next((f for f in result.findings if f.severity == "error"), None)
+                marks.append("named" if first and step_in(first.module) in steps else "not named")
+            counts.update((kind, True, mark) for mark in marks)
+            if "not named" in marks or marks[0] != ("passed" if kind == "twin" else "failed"):
+                report(f"{subject.about}\n{kind} in {steps}, {marks}:\n{result}\n")
         subject.path.unlink()
     return counts

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import architectures
 import models
+import mutants
 import pytest
 from drawings import assert_every_form_is_sound, assert_fits
 
@@ -56,3 +57,11 @@ def test_whisper_with_two_methods():
     assert {"encode", "decode"} <= set(picture.text)
     assert stacks(picture) == [3, 3]
     assert_every_form_is_sound(graph)
+
+
+@pytest.mark.parametrize("name", ["bloom", "mobilevit", "swin"])
+def test_verify_passes_an_architecture_and_fails_its_mutants(name):
+    """Bloom and Swin have ops that split into ones like their neighbours; MobileViT is noisy."""
+    counts = mutants.trial([mutants.architecture(name)], ["op", "scale"])
+    outcomes = {key for key in counts if key[1] and "named" not in key[2]}
+    assert outcomes == {("twin", True, "passed"), ("op", True, "failed"), ("scale", True, "failed")}

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from torchgraphviz.compare.encodings import compare_encodings
-from torchgraphviz.compare.ledger import Ledger
+from torchgraphviz.compare.ledger import Ledger, Subject
 from torchgraphviz.compare.leftovers import (
     excuse_unpaired_ops,
     excuse_unpaired_values,
@@ -58,5 +58,9 @@ def ledger_of(pairs: Correspondence, tolerance: float = 0, with_values: bool = T
         if with_values:
             excuse_unpaired_values(ledger)
         compare_encodings(ledger, tolerance)
-    list_the_rest(ledger, with_values)
+    subjects: list[Subject] = ["input", "value", "encoding"]
+    if not with_values:
+        subjects.remove("value")
+    for side in (pairs.old, pairs.new):
+        list_the_rest(ledger, side, subjects)
     return ledger

@@ -58,7 +58,7 @@ def compare_encodings(ledger: Ledger, tolerance: float) -> None:
         old, new = pairs.old.graph.tensor[old_id], pairs.new.graph.tensor[new_id]
         before, after = encodings_at(old, pairs.old), encodings_at(new, pairs.new)
         own_readings = readings.get((old_id, new_id), [])
-        if own_readings and max(old_uses[old_id], new_uses[new_id]) > 1:
+        if own_readings and old.is_static and max(old_uses[old_id], new_uses[new_id]) > 1:
             # A delegate's copy of a shared weight keeps only the encoding that its own op reads.
             read = {o.encoding for reading in own_readings for o in (reading.old, reading.new)}
             before = [encoded for encoded in before if encoded.encoding in read]
@@ -98,10 +98,6 @@ class _EncodingComparison:
         self._ledger, self._pairs, self._tolerance = ledger, ledger.pairs, tolerance
         self._counterparts: set[tuple[Encoding | None, Encoding | None]] = set()
         """The pairs that were compared. Any difference between them is in the ledger."""
-        self._scales: dict[bool, set[object]] = {}
-        self._is_described = (
-            self._pairs.old.is_fully_described and self._pairs.new.is_fully_described
-        )
 
     def compare_tensors(
         self, old: Tensor, new: Tensor, before: list[EncodedTensor], after: list[EncodedTensor]
@@ -160,9 +156,8 @@ class _EncodingComparison:
         if has_no_order and old.encoding and len(first.encodings) > 1:
             ledger.settle("encoding", "hidden", *ids, _NO_ORDER)
         is_alike = (old.encoding, old.earlier) == (new.encoding, new.earlier)
-        if not pairs.has_backend_form and (
-            is_alike or set(first.encodings) != set(second.encodings)
-        ):
+        is_listed = set(first.encodings) != set(second.encodings)
+        if not pairs.has_backend_form and (is_alike or is_listed):
             return
         read = pairs.old.views.read_as(old), pairs.new.views.read_as(new)
         texts = [f"reads {encoding_text(encoding) if encoding else 'float'}" for encoding in read]
@@ -178,7 +173,7 @@ class _EncodingComparison:
             tensor.role == "activation" and tensor.op_id not in side.link
             for side, tensor in ((pairs.old, first), (pairs.new, second))
         )
-        if pairs.crosses_backend and (has_pieces or not self._is_described):
+        if pairs.crosses_backend and (has_pieces or not self._pairs.is_fully_described):
             ledger.settle("encoding", "hidden", *ids, NOT_FOUND)
         elif link:
             change = change_of("encoding", link.old.op, link.new.op, *texts, gist=link.new.op.title)
@@ -225,12 +220,12 @@ class _EncodingComparison:
                 ledger.settle_on(side, "encoding", "explained", tensor.id, "No op reads {} so.")
 
     def _settle_lone(self, encoded: EncodedTensor, side: Side) -> None:
-        tensor, text = encoded.tensor, encoding_text(encoded.encoding)
         state, reason = self._judge_one_sided(encoded, side, is_placed=False)
-        is_new = side is self._pairs.new
-        change = one_sided(tensor, tensor.name, text, "rounding", is_new, {})
-        change_or_none = change if state == "different" else None
-        self._ledger.settle_on(side, "encoding", state, tensor.id, reason, change_or_none)
+        change = None
+        if state == "different":
+            text, is_new = encoding_text(encoded.encoding), side is self._pairs.new
+            change = one_sided(encoded.tensor, text, "rounding", is_new, {})
+        self._ledger.settle_on(side, "encoding", state, encoded.tensor.id, reason, change)
 
     def _settle_between_pieces(self, tensor: Tensor, link: Link, side: Side) -> None:
         """The pieces of an op may round more often than the whole op does."""
@@ -243,14 +238,12 @@ class _EncodingComparison:
             if encoding in known or not other.results:
                 reason = "The pieces of an op round {} as its ends are rounded."
                 self._ledger.settle_on(side, "encoding", "explained", tensor.id, reason)
-            elif is_old:
-                self._one_sided(
-                    tensor, self._pairs.new.graph.tensor[other.results[0]], encoded, None
-                )
+                continue
+            result = self._pairs.other(side).graph.tensor[other.results[0]]
+            if is_old:
+                self._one_sided(tensor, result, encoded, None)
             else:
-                self._one_sided(
-                    self._pairs.old.graph.tensor[other.results[0]], tensor, None, encoded
-                )
+                self._one_sided(result, tensor, None, encoded)
 
     def _one_sided(
         self, old: Tensor, new: Tensor, before: EncodedTensor | None, after: EncodedTensor | None
@@ -267,15 +260,9 @@ class _EncodingComparison:
         if is_unreadable and (pairs.has_backend_form or old.dtype == new.dtype):
             state, reason = "hidden", _UNREADABLE
         elif pairs.crosses_backend:
-            readers = (
-                (s, op)
-                for s, t in ((pairs.old, old), (pairs.new, new))
-                for op in s.views.readers(t.id)
-            )
-            is_placed = all(op.id in s.link or op.id not in s.views.needed for s, op in readers)
-            state, reason = self._judge_one_sided(
-                encoded, pairs.old if before else pairs.new, is_placed
-            )
+            is_placed = _has_linked_readers(old, pairs.old) and _has_linked_readers(new, pairs.new)
+            side = pairs.old if before else pairs.new
+            state, reason = self._judge_one_sided(encoded, side, is_placed)
         change = lone_encoding_change(old, new, before, after) if state == "different" else None
         self._ledger.settle("encoding", state, *ids, reason, change)
 
@@ -286,10 +273,7 @@ class _EncodingComparison:
         encoding, source = encoded.encoding, side.views.source_of(Operand("", encoded.tensor.id))
         is_bias = (encoding.bits or 0) >= 32
         if source.is_stored and (is_bias or not side.graph.is_backend_form):
-            return (
-                "explained",
-                "A backend may round {} or store them dequantized; values are compared.",
-            )
+            return "explained", "The values of {} are compared as they are rounded."
         maker = side.graph.producer(source.id)
         is_moved = maker is not None and maker.family in KEEPS_VALUES and bool(maker.operands)
         if is_moved and maker and side.views.read_as(maker.operands[0]) == encoding:
@@ -298,17 +282,12 @@ class _EncodingComparison:
             return "explained", "No output needs the rounding of {}."
         is_placed = is_placed and source.id not in side.views.overwritten
         # Lowering may work out what is constant, and with it its roundings.
-        if not self._is_described or (source.is_static and not is_placed):
+        if not self._pairs.is_fully_described or (source.is_static and not is_placed):
             return "hidden", NOT_FOUND
-        if not is_placed and _scales_of(encoding) in self._scales_in(self._pairs.other(side)):
+        digest = encoding.summary.digest if encoding.summary else None
+        if not is_placed and digest in self._pairs.other(side).scales:
             return "hidden", NOT_FOUND
         return "different", ""
-
-    def _scales_in(self, side: Side) -> set[object]:
-        is_new = side is self._pairs.new
-        if is_new not in self._scales:
-            self._scales[is_new] = {_scales_of(each) for t in side.tensors for each in t.encodings}
-        return self._scales[is_new]
 
     def _compare(self, before: EncodedTensor, after: EncodedTensor) -> None:
         ledger, crosses_backend = self._ledger, self._pairs.crosses_backend
@@ -340,11 +319,9 @@ class _EncodingComparison:
                 state, reason = judge_forms(program, lowered, forms)
             ledger.add_change("encoding", change, state, reason)
         elif has_moved:
-            gist = (
-                ""
-                if old.scale_dtype == new.scale_dtype
-                else f"{old.scale_dtype} → {new.scale_dtype}"
-            )
+            gist = ""
+            if old.scale_dtype != new.scale_dtype:
+                gist = f"{old.scale_dtype} → {new.scale_dtype}"
             texts = encoding_text(old), encoding_text(new)
             change = change_of("scale", *tensors, *texts, encodings=pair, shift=shift, gist=gist)
             if crosses_backend:
@@ -382,9 +359,9 @@ class _EncodingComparison:
             self._ledger.add_change("encoding", change)
 
 
-def _scales_of(encoding: Encoding) -> object:
-    """Equal for the same numbers in any form, and for all dynamic encodings."""
-    return encoding.summary.digest if encoding.summary else None
+def _has_linked_readers(tensor: Tensor, side: Side) -> bool:
+    readers = (op for op in side.views.readers(tensor.id) if op.id in side.views.needed)
+    return all(op.id in side.link for op in readers)
 
 
 def _first_of_each(encoded: list[EncodedTensor]) -> dict[Encoding, EncodedTensor]:
@@ -408,7 +385,8 @@ def _is_needed(encoded: EncodedTensor, side: Side) -> bool:
     """Lowering drops a quantize along with the unneeded ops that alone read it."""
     readers = (op for op in side.graph.consumers(encoded.tensor.id) if op.id in side.views.needed)
     read = [operand for op in readers for operand in op.operands]
-    read += [out.operand for out in side.graph.outputs if out.operand]
+    if encoded.tensor.id in side.graph.returned:
+        read += [out.operand for out in side.graph.outputs if out.operand]
     return any(
         o.tensor == encoded.tensor.id and encoded.encoding in (o.encoding, *o.earlier) for o in read
     )

@@ -7,8 +7,8 @@ import numpy as np
 from torchgraphviz.compare.ledger import Ledger, State, Subject, change_of
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.symbols import Symbols
-from torchgraphviz.compare.views import Update, updates_of
 from torchgraphviz.compare.wiring import WiringCheck
+from torchgraphviz.compare.writes import Update, updates_of
 from torchgraphviz.ir import Operand, Output, Tensor, Values, element_count, is_real
 from torchgraphviz.ir.graph import Constants, constant_text
 from torchgraphviz.ir.sizes import SYMBOL, substitute

@@ -1,6 +1,7 @@
 """What no check has settled: it stays different, unless there is a reason why it proves nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Literal
 
 from torchgraphviz.compare.ledger import Ledger, Subject
@@ -13,6 +14,7 @@ from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted, encoding_text, listed, shape_text, type_text
 from torchgraphviz.results.difference import Change
 
+_Kind = Literal["op", "tensor"]
 _NOT_FOUND = "The values of {} are in one of the two, and were not found in the other."
 
 
@@ -23,21 +25,21 @@ def excuse_unpaired_ops(ledger: Ledger) -> None:
         return
     compiled = compiled_delegates(pairs)
     for side in (pairs.old, pairs.new):
-        other = pairs.other(side)
         for op in side.ops:
-            if ledger.is_settled("op", side, op.id):
+            is_needed = op.id in side.views.needed
+            if is_needed and pairs.crosses_backend and _is_lone_narrowing(op, side, pairs):
+                _list_op(op, side, ledger, {})
+            elif ledger.is_settled("op", side, op.id):
                 continue
-            if op.id not in side.views.needed:
+            elif not is_needed:
                 ledger.settle_on(side, "op", "explained", op.id, "No output needs {}.")
             elif compiled:
                 reason = f"What is inside {compiled} is compiled, which may hide {{}}."
                 ledger.settle_on(side, "op", "hidden", op.id, reason)
-            elif not pairs.crosses_backend and side.views.is_view(op):
-                ledger.settle_on(side, "op", "explained", op.id, "{} serve an op that differs.")
-            elif pairs.crosses_backend and not _is_lone_narrowing(op, side, other):
+            elif pairs.crosses_backend:
                 ledger.settle_on(side, "op", "hidden", op.id, REWRITTEN)
-    if pairs.crosses_backend:
-        _refuse_linked_narrowings(ledger)
+            elif side.views.is_view(op):
+                ledger.settle_on(side, "op", "explained", op.id, "{} serve an op that differs.")
 
 
 def compiled_delegates(pairs: Correspondence) -> str:
@@ -52,23 +54,14 @@ def compiled_delegates(pairs: Correspondence) -> str:
     return f"{count} of {listed(dict.fromkeys(backends))}" if backends else ""
 
 
-def _is_lone_narrowing(op: Op, side: Side, other: Side) -> bool:
+def _is_lone_narrowing(op: Op, side: Side, pairs: Correspondence) -> bool:
     """Whether it rounds to a 16-bit float, where the other side has no such tensor at all."""
     if op.family != "cast" or not op.results or not op.operands:
         return False
     source, result = side.graph.tensor[op.operands[0].tensor], side.graph.tensor[op.results[0]]
     if result.dtype not in ("float16", "bfloat16") or holds_every_value(result.dtype, source.dtype):
         return False
-    is_described = side.is_fully_described and other.is_fully_described
-    return is_described and all(tensor.dtype != result.dtype for tensor in other.graph.tensors)
-
-
-def _refuse_linked_narrowings(ledger: Ledger) -> None:
-    pairs = ledger.pairs
-    for side in (pairs.old, pairs.new):
-        for op in side.ops:
-            if op.id in side.link and _is_lone_narrowing(op, side, pairs.other(side)):
-                _list_op(op, side, ledger, {})
+    return pairs.is_fully_described and result.dtype not in pairs.other(side).dtypes
 
 
 def excuse_unpaired_values(ledger: Ledger) -> None:
@@ -79,12 +72,9 @@ def excuse_unpaired_values(ledger: Ledger) -> None:
     is_compiled = bool(compiled_delegates(pairs))
     for side in (pairs.old, pairs.new):
         other = pairs.other(side)
+        loose = (t for t in other.tensors if t.is_static and t.id not in other.partner)
         spare = sum(
-            other.views.count(tensor.id) or 0
-            for tensor in other.tensors
-            if tensor.is_static and tensor.id not in other.partner
-            if not ledger.is_settled("value" if tensor.is_stored else "op", other, tensor.op_id)
-            or ledger.state("value" if tensor.is_stored else "op", other, tensor.op_id) == "hidden"
+            other.views.count(t.id) or 0 for t in loose if _is_unexplained(t, other, ledger)
         )
         for tensor in _unsettled(ledger, "value", side):
             readers = [op for op in side.views.readers(tensor.id) if op.id in side.views.needed]
@@ -99,92 +89,82 @@ def excuse_unpaired_values(ledger: Ledger) -> None:
                 ledger.settle_on(side, "value", "hidden", tensor.id, _NOT_FOUND)
 
 
-def list_the_rest(ledger: Ledger, with_values: bool) -> None:
+def _is_unexplained(tensor: Tensor, side: Side, ledger: Ledger) -> bool:
+    subject: Subject = "value" if tensor.is_stored else "op"
+    return ledger.state(subject, side, tensor.op_id) in ("hidden", "different")
+
+
+def list_the_rest(ledger: Ledger, side: Side, subjects: Iterable[Subject]) -> None:
     """Each thing that is still unsettled gets its entry, as added or removed."""
     pairs = ledger.pairs
-    near = neighbours(pairs.old)
-    subjects: list[Subject] = ["input", "encoding"]
-    if with_values or not pairs.has_backend_form:
-        subjects.insert(1, "value")
-    for side in (pairs.old, pairs.new):
-        is_new = side is pairs.new
-        ops = [op for op in side.ops if not ledger.is_settled("op", side, op.id)]
-        for op in ops:
-            _list_op(op, side, ledger, near)
-        # An op's own weights and results come and go with it, and are not listed again.
-        with_ops = {op.id for op in ops}
-        for subject in subjects:
-            for tensor in _unsettled(ledger, subject, side):
-                if subject == "value" and tensor.id in side.partner and not with_values:
-                    continue
-                readers = {op.id for op in side.views.readers(tensor.id)}
-                is_listed = tensor.op_id in with_ops or (
-                    tensor.is_stored and bool(readers) and readers <= with_ops
-                )
-                is_listed |= (
-                    subject == "encoding"
-                    and tensor.role != "activation"
-                    and tensor.id not in side.partner
-                )
-                text = f"{tensor.role} {tensor_text(tensor)}"
-                change = one_sided(tensor, tensor.name, text, tensor.role, is_new, near)
-                ledger.settle_on(
-                    side, subject, "different", tensor.id, "", None if is_listed else change
-                )
-        for method in side.graph.methods:
-            if not ledger.is_settled("method", side, method):
-                texts = ("", "a method") if is_new else ("a method", "")
-                aspect: Literal["added", "removed"] = "added" if is_new else "removed"
-                change = Change("op", aspect, method, "", "", "", *texts, gist="method")
-                ledger.settle_on(side, "method", "different", method, change=change)
+    is_new = side is pairs.new
+    near = {} if is_new else _neighbours(side)
+    ops = {op.id: op for op in side.ops if not ledger.is_settled("op", side, op.id)}
+    for op in ops.values():
+        _list_op(op, side, ledger, near)
+    for subject in subjects:
+        for tensor in _unsettled(ledger, subject, side):
+            # An op's own weights and results, and their encodings, are not listed again.
+            owners = {tensor.op_id}
+            if tensor.is_stored:
+                owners = {op.id for op in side.views.readers(tensor.id)} or owners
+            is_lone_source = tensor.role != "activation" and tensor.id not in side.partner
+            change = None
+            if not owners <= ops.keys() and not (subject == "encoding" and is_lone_source):
+                text = f"{tensor.role} {_tensor_text(tensor)}"
+                change = one_sided(tensor, text, tensor.role, is_new, near)
+            ledger.settle_on(side, subject, "different", tensor.id, change=change)
+    for method in side.graph.methods:
+        if not ledger.is_settled("method", side, method):
+            change = _lone_change("op", method, "", "", "a method", "method", is_new)
+            ledger.settle_on(side, "method", "different", method, change=change)
     for name, old, new in pairs.outputs():
-        if (output := old or new) and not (old and new):
-            side = pairs.old if old else pairs.new
+        if (output := new if is_new else old) and not (old and new):
+            change = _lone_change("tensor", name, "", "", output.literal, "output", is_new)
             if output.operand:
                 tensor = side.graph.tensor[output.operand.tensor]
-                text = f"{tensor.name} {tensor_text(tensor)}"
-                change = one_sided(tensor, name, text, "output", not old, near)
-            else:
-                texts = (output.literal, "") if old else ("", output.literal)
-                aspect = "removed" if old else "added"
-                change = Change("tensor", aspect, name, "", "", "", *texts, gist="output")
+                text = f"{tensor.name} {_tensor_text(tensor)}"
+                change = replace(one_sided(tensor, text, "output", is_new, near), name=name)
             ledger.settle_on(side, "output", "different", name, change=change)
 
 
-def _unsettled(ledger: Ledger, subject: Subject, side: Side) -> Iterator[Tensor]:
-    for tensor in side.tensors:
-        has_it = {
-            "input": tensor.role == "input" and tensor.scope in side.methods,
-            "value": tensor.is_stored,
-            "encoding": bool(tensor.encodings),
-        }
-        if has_it[subject] and not ledger.is_settled(subject, side, tensor.id):
-            yield tensor
+def _unsettled(ledger: Ledger, subject: Subject, side: Side) -> list[Tensor]:
+    if subject == "input":
+        tensors = [tensor for method in side.methods for tensor in side.graph.inputs_of(method)]
+    elif subject == "value":
+        tensors = [tensor for tensor in side.tensors if tensor.is_stored]
+    else:
+        tensors = [tensor for tensor in side.tensors if tensor.encodings]
+    return [tensor for tensor in tensors if not ledger.is_settled(subject, side, tensor.id)]
 
 
 def _list_op(op: Op, side: Side, ledger: Ledger, near: Mapping[str, str]) -> None:
     tensors = side.graph.tensor
-    parts = [" ".join([op.title, *(tensor_text(tensors[id]) for id in op.results[:1])])]
+    parts = [" ".join([op.title, *(_tensor_text(tensors[id]) for id in op.results[:1])])]
     for tensor in (tensors[operand.tensor] for operand in op.operands):
         if tensor.is_stored and tensor.id not in side.partner:
-            parts.append(f"{tensor.name} {tensor_text(tensor)}")
-    change = one_sided(op, op.name, "; ".join(parts), op.title, side is ledger.pairs.new, near)
+            parts.append(f"{tensor.name} {_tensor_text(tensor)}")
+    change = one_sided(op, "; ".join(parts), op.title, side is ledger.pairs.new, near)
     ledger.add_change("op", change)
 
 
 def one_sided(
-    item: Op | Tensor, name: str, text: str, gist: str, is_new: bool, near: Mapping[str, str]
+    item: Op | Tensor, text: str, gist: str, is_new: bool, near: Mapping[str, str]
 ) -> Change:
-    kind: Literal["op", "tensor"] = "op" if isinstance(item, Op) else "tensor"
+    kind: _Kind = "op" if isinstance(item, Op) else "tensor"
+    change = _lone_change(kind, item.name, item.module, item.id, text, gist, is_new)
+    return replace(change, near_id=near.get(item.id, ""))
+
+
+def _lone_change(
+    kind: _Kind, name: str, module: str, id: str, text: str, gist: str, is_new: bool
+) -> Change:
     if is_new:
-        return Change(kind, "added", name, item.module, "", item.id, "", text, gist=gist)
-    near_id = near.get(item.id, "")
-    return Change(
-        kind, "removed", name, item.module, item.id, "", text, "", near_id=near_id, gist=gist
-    )
+        return Change(kind, "added", name, module, "", id, "", text, gist=gist)
+    return Change(kind, "removed", name, module, id, "", text, "", gist=gist)
 
 
-def neighbours(side: Side) -> dict[str, str]:
+def _neighbours(side: Side) -> dict[str, str]:
     """For each id, the partner of the nearest paired tensor: before it, or failing that after."""
     graph, near = side.graph, dict(side.partner)
     for op in (op for op in side.ops if op.id not in side.link):
@@ -199,7 +179,7 @@ def neighbours(side: Side) -> dict[str, str]:
     return near
 
 
-def tensor_text(tensor: Tensor) -> str:
+def _tensor_text(tensor: Tensor) -> str:
     if not tensor.encodings:
         return type_text(tensor)
     return f"{shape_text(tensor.shape)} {', '.join(map(encoding_text, tensor.encodings))}".strip()

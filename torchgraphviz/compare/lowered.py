@@ -26,7 +26,8 @@ from torchgraphviz.compare.steps import (
     link_between,
     step_of,
 )
-from torchgraphviz.compare.views import Views, literals, updates_of
+from torchgraphviz.compare.views import Views, is_fixed, literals
+from torchgraphviz.compare.writes import updates_of
 from torchgraphviz.dialects import backend_defining
 from torchgraphviz.ir import Graph, Op, Operand, Tensor, element_count, id_order
 from torchgraphviz.ir.dtypes import rounded_to
@@ -247,7 +248,7 @@ class LoweredPairing:
     def _go_backward(self, old_operand: Operand, new_operand: Operand) -> None:
         old_source = self._old.views.source_of(old_operand)
         new_source = self._new.views.source_of(new_operand)
-        if all(t.is_stored and t.role != "state" for t in (old_source, new_source)):
+        if is_fixed(old_source) and is_fixed(new_source):
             self._pair(old_source.id, new_source.id)
         old, new = self._old.maker(old_operand), self._new.maker(new_operand)
         while old and new and old.op.id in self._old.unpaired and new.op.id in self._new.unpaired:

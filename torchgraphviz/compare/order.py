@@ -8,7 +8,7 @@ import numpy as np
 
 from torchgraphviz.compare.pairing import Correspondence
 from torchgraphviz.compare.steps import Link
-from torchgraphviz.compare.views import CannotFollow, Trail, Views, with_channels_moved
+from torchgraphviz.compare.views import CannotFollow, Trail, Views, is_fixed, with_channels_moved
 from torchgraphviz.dialects import backend_defining
 from torchgraphviz.ir import Array, Op, Operand
 from torchgraphviz.ir.families import ALONG_AXES, LAYERS, PRODUCTS
@@ -22,10 +22,10 @@ class OrderCheck:
 
     def __init__(self, pairs: Correspondence, layouts: dict[str, int]) -> None:
         self._old, self._new = pairs.old.views, pairs.new.views
-        self._layouts = layouts
+        self._pairs, self._layouts = pairs, layouts
         self._answers: dict[Hashable, bool] = {}
 
-    def layout_of(self, old_id: str, new_id: str) -> int:
+    def _layout_of(self, old_id: str, new_id: str) -> int:
         """Raises `CannotFollow` where neither the op that makes it nor its shape tells."""
         if new_id not in self._layouts:
             maker = self._new.graph.producer(new_id)
@@ -35,8 +35,28 @@ class OrderCheck:
             self._layouts[new_id] = options[0]
         return self._layouts[new_id]
 
-    def possible_layouts(self, link: Link) -> list[int]:
-        """Those in which the new step may work."""
+    def layout_of_step(self, link: Link) -> int:
+        """The one in which the new step reads the most operands rightly, which its results get."""
+        options = self._possible_layouts(link)
+        operands = [
+            (old, new)
+            for old, new in link.operands
+            if self._pairs.sources(old, new) in self._pairs.tensors
+            if not is_fixed(self._old.source_of(old))
+        ]
+
+        def count_in_order(layout: int) -> int:
+            return sum(self.is_in_order(old, new, link, layout) for old, new in operands)
+
+        layout = options[0]
+        with contextlib.suppress(CannotFollow):
+            if len(options) > 1 and operands:
+                layout = max(options, key=count_in_order)
+            if len(options) == 1 or operands:
+                self._layouts.update(dict.fromkeys(link.new.results, layout))
+        return layout
+
+    def _possible_layouts(self, link: Link) -> list[int]:
         if not (link.old.results and link.new.results):
             return [0]
         ids = [link.old.results[0], *(operand.tensor for operand in link.old.operands[:1])]
@@ -55,7 +75,7 @@ class OrderCheck:
     def is_in_order(self, old: Operand, new: Operand, link: Link | None, layout: int) -> bool:
         """`layout` is that of the new step. Raises `CannotFollow` if it cannot be told."""
         before, after = self._old.trail(old), self._new.trail(new)
-        source_layout = self.layout_of(before.source.id, after.source.id)
+        source_layout = self._layout_of(before.source.id, after.source.id)
         moves = self._old.moves(before), self._new.moves(after)
         weight_layouts: set[str | None] = set()
         if link and is_weight_of(link.old.op, old):

@@ -80,6 +80,16 @@ class Side:
         return [tensor for tensor in used if self.graph.method_of(tensor) in self.methods]
 
     @cached_property
+    def dtypes(self) -> set[str | None]:
+        return {tensor.dtype for tensor in self.graph.tensors}
+
+    @cached_property
+    def scales(self) -> set[str | None]:
+        """The digest of each encoding's numbers, and None for those that are chosen as it runs."""
+        summaries = (encoding.summary for tensor in self.tensors for encoding in tensor.encodings)
+        return {summary.digest if summary else None for summary in summaries}
+
+    @cached_property
     def is_fully_described(self) -> bool:
         """Whether the row of each backend that its ops are on says so."""
         names = {backend_of(op, self.graph) for op in self.ops}
@@ -110,6 +120,10 @@ class Correspondence:
     def crosses_backend(self) -> bool:
         """Whether one graph is a program, and the other a backend's own form of one."""
         return self.old.graph.is_backend_form != self.new.graph.is_backend_form
+
+    @property
+    def is_fully_described(self) -> bool:
+        return self.old.is_fully_described and self.new.is_fully_described
 
     def other(self, side: Side) -> Side:
         return self.new if side is self.old else self.old

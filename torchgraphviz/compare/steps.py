@@ -16,7 +16,7 @@ from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 from torchgraphviz.compare.arguments import in_aten_terms, numbers_in
-from torchgraphviz.compare.views import Views
+from torchgraphviz.compare.views import Views, is_fixed
 from torchgraphviz.dialects import kind_of, work_of
 from torchgraphviz.ir import Graph, Op, Operand, Tensor
 from torchgraphviz.ir.families import CONVERSIONS, FILLS, LAYERS
@@ -118,7 +118,7 @@ def layer_weight(op: Op, views: Views) -> Tensor | None:
     """None unless the op is a layer whose weight is stored."""
     operand = op.operand("weight") if op.family in LAYERS else None
     tensor = views.source_of(operand) if operand else None
-    return tensor if tensor and tensor.is_stored and tensor.role != "state" else None
+    return tensor if tensor and is_fixed(tensor) else None
 
 
 def _has_provenance(graph: Graph) -> bool:

@@ -62,7 +62,7 @@ def _is_sure(link: Link, evidence: Evidence, pairs: Correspondence, trusted: _Pa
 def _vouched_for(
     link: Link, evidence: Evidence, pairs: Correspondence, only_pairs: _Pairs
 ) -> _Pairs:
-    is_read = not evidence.unknown or _has_weights(link, pairs)
+    is_read = evidence.is_same_op and (not evidence.unknown or _has_weights(link, pairs))
     if not is_read or any(mismatch.may_be_lowering for mismatch in evidence.mismatches):
         weights = {ids for ids in evidence.sources if pairs.old.graph.tensor[ids[0]].is_stored}
         return {link_key(link), *weights}

@@ -7,7 +7,6 @@ values of its source, and the results must be equal:
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import pairwise
@@ -25,7 +24,6 @@ from torchgraphviz.ir import (
     Operand,
     Ref,
     Tensor,
-    id_order,
     is_real,
 )
 from torchgraphviz.ir.dtypes import SCALAR_TYPES, full_range, storage_bits
@@ -99,7 +97,7 @@ class Views:
                 is_needed = (
                     not op.results or not tensors.isdisjoint(op.results) or bool(op.spec.writes)
                 )
-                if _writes_first_operand(op):
+                if writes_first_operand(op):
                     is_needed = is_needed or self.source(op.operands[0].tensor) in watched
                 if op.role in ("compute", "layout") and is_needed:
                     ops.add(op.id)
@@ -117,7 +115,7 @@ class Views:
         """
         graph, written = self.graph, dict[str, bool]()
         for op in graph.ops:
-            if op.id in self.needed and _writes_first_operand(op) and op.results:
+            if op.id in self.needed and writes_first_operand(op) and op.results:
                 source, views = self.trail(op.operands[0])
                 is_read_on = graph.consumers(op.results[0]) or op.results[0] in graph.returned
                 if source.id != op.operands[0].tensor or not (is_read_on or source.role == "state"):
@@ -149,16 +147,6 @@ class Views:
                     later for result in op.results for later in self.graph.consumers(result)
                 ]
         return [op for op in readers if not self.is_view(op)]
-
-    def writes_before(self, op: Op, operand: Operand) -> int:
-        """How many of a cache's updates the op sees in its operand."""
-        source, views = self.trail(operand)
-        count = sum(bool(self.graph.op[view.op_id].spec.writes) for view in views)
-        for reader in self.graph.consumers(source.id):
-            is_earlier = len(reader.results) == 1 and id_order(reader.id) < id_order(op.id)
-            if is_earlier and any(each.tensor == source.id for each in written_operands(reader)):
-                count += 1
-        return count
 
     def picked(self, operand: Operand) -> float | None:
         """A number that differs between two slices of a tensor, and not between two orders."""
@@ -266,35 +254,9 @@ class Views:
         return array[(*before, slice(start, None, step))][(*before, slice(shape[axis]))]
 
 
-class Writes:
-    """The ops of a program that write in place, which no edge shows to the readers of a view."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._by_target: dict[str, list[Op]] = defaultdict(list)
-        for op in graph.ops:
-            if _writes_first_operand(op):
-                self._by_target[self._aliases(op.operands[0].tensor)[-1]].append(op)
-
-    def reach(self, id: str) -> bool:
-        return id in self._by_target
-
-    def before(self, reader: Op | None, operand: Operand) -> int:
-        """How many an op sees in its operand, other than by an edge. None is for an output."""
-        if not self._by_target:
-            return 0
-        aliases = self._aliases(operand.tensor)
-        unseen = (op for op in self._by_target.get(aliases[-1], ()) if op.id not in aliases)
-        return sum(reader is None or id_order(op.id) < id_order(reader.id) for op in unseen)
-
-    def _aliases(self, id: str) -> list[str]:
-        """The tensor, and those before it that may share its memory."""
-        ids = [id]
-        while (op := self._graph.producer(ids[-1])) and op.operands:
-            if not _writes_first_operand(op) and (op.role != "layout" or "clone" in op.kind):
-                break
-            ids.append(op.operands[0].tensor)
-        return ids
+def is_fixed(tensor: Tensor) -> bool:
+    """Whether its values are stored, and stay as they are."""
+    return tensor.is_stored and tensor.role != "state"
 
 
 def _viewed_operand(op: Op, graph: Graph) -> Operand | None:
@@ -362,42 +324,10 @@ def _numbers_behind(op: Op, graph: Graph) -> Iterator[str]:
                 yield from _numbers_behind(maker, graph)
 
 
-def _writes_first_operand(op: Op) -> bool:
+def writes_first_operand(op: Op) -> bool:
     return writes_in_place(op) and not op.spec.writes and bool(op.operands)
 
 
 def written_operands(op: Op) -> list[Operand]:
     """Those of an op such as a cache's update, whose name does not show that it writes."""
     return [operand for operand in unwrapped(op).operands if operand.name in op.spec.writes]
-
-
-class Update(NamedTuple):
-    tensor: Tensor
-    """A state or an input."""
-    value: Operand | None
-    """Its next value, if another tensor holds that."""
-
-
-def updates_of(views: Views, method: str, role: str) -> list[Update]:
-    """One for each state or each input of a method, as `role` says."""
-    graph = views.graph
-    tensors = [t for t in graph.tensors if t.role == role and graph.method_of(t) == method]
-    if role == "input":
-        tensors = graph.inputs_of(method)
-    by_name = {tensor.name: tensor.id for tensor in tensors}
-    owners = {tensor.id: tensor.id for tensor in tensors}
-    values = {
-        by_name[output.name]: output.operand
-        for output in graph.outputs
-        if output.role == "state" and output.scope == method and output.name in by_name
-    }
-    for op in graph.ops:
-        if _writes_first_operand(op) and op.results and op.operands[0].tensor in owners:
-            owner = owners[op.results[0]] = owners[op.operands[0].tensor]
-            values[owner] = Operand("", op.results[0])
-    updates = []
-    for tensor in tensors:
-        value = values.get(tensor.id)
-        is_changed = value is not None and views.source(value.tensor) != tensor.id
-        updates.append(Update(tensor, value if is_changed else None))
-    return updates

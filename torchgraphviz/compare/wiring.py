@@ -1,6 +1,7 @@
 """Holds two linked ops against each other: what they read, their arguments and their results."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from torchgraphviz.compare.order import OrderCheck
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.steps import Link, Number, Reading, Step
 from torchgraphviz.compare.symbols import Symbols
-from torchgraphviz.compare.views import CannotFollow, Writes, literals
+from torchgraphviz.compare.views import CannotFollow, Trail, is_fixed, literals
+from torchgraphviz.compare.writes import Writes
 from torchgraphviz.dialects import backend_defining, work_of
 from torchgraphviz.ir import Op, Operand, Tensor, element_count, is_real
 from torchgraphviz.ir.dtypes import rounded_to
@@ -35,9 +37,9 @@ class Mismatch(NamedTuple):
     aspect: Aspect
     old: str
     new: str
-    may_be_lowering: bool = False
+    may_be_lowering: bool
     """A right lowering can bring this about, so between a program and its file it is hidden."""
-    rests_on: tuple[tuple[str, str], ...] = ()
+    rests_on: Collection[tuple[str, str]]
     """It is a difference only if these pairs of tensors are right."""
 
 
@@ -58,6 +60,16 @@ class Evidence:
     consumed: list[tuple[Side, Tensor]] = field(default_factory=list)
     """The views that were followed, and the tensors that were compared as numbers."""
 
+    def add(
+        self,
+        aspect: Aspect,
+        old: str,
+        new: str,
+        may_be_lowering: bool = False,
+        rests_on: Collection[tuple[str, str]] = (),
+    ) -> None:
+        self.mismatches.append(Mismatch(aspect, old, new, may_be_lowering, rests_on))
+
 
 class WiringCheck:
     """Takes the links in graph order, since a tensor's layout follows from that of its sources.
@@ -66,9 +78,9 @@ class WiringCheck:
     """
 
     def __init__(self, pairs: Correspondence, layouts: dict[str, int]) -> None:
-        self._pairs, self._layouts = pairs, layouts
+        self._pairs = pairs
         self._order, self.symbols = OrderCheck(pairs, layouts), Symbols(pairs)
-        self.writes = Writes(pairs.old.graph), Writes(pairs.new.graph)
+        self.writes = Writes(pairs.old.views), Writes(pairs.new.views)
         self._parameters = {t.name for t in pairs.old.graph.tensors if t.role == "parameter"}
 
     def check_link(self, link: Link) -> Evidence:
@@ -76,16 +88,14 @@ class WiringCheck:
         has_pieces = link.is_split and not self._pairs.has_backend_form
         if has_pieces:
             evidence.unknown.append("The pieces of {} were not compared one by one.")
-        if has_pieces and not (link.old.is_ordered and link.new.is_ordered):
-            self._compare_unordered(link, evidence)
-            return evidence
-        layout = self._layout_of(link)
+        layout = self._order.layout_of_step(link) if self._pairs.has_backend_form else 0
         for reading in link.readings:
             self._compare_reading(reading, link, layout, evidence)
-        if not has_pieces or work_of(link.old.op) == work_of(link.new.op):
+        has_one_worker = link.old.is_ordered and link.new.is_ordered
+        if not has_pieces or (has_one_worker and work_of(link.old.op) == work_of(link.new.op)):
             self._compare_arguments(link, layout, evidence)
-        if self._pairs.crosses_backend:
-            self._compare_results(link, evidence)
+        if self._pairs.crosses_backend and _has_other_results(link, self._pairs):
+            evidence.unknown.append(REWRITTEN)
         return evidence
 
     def check_end(self, old: Operand, new: Operand) -> Evidence:
@@ -93,28 +103,6 @@ class WiringCheck:
         evidence = Evidence()
         self._compare_operands(old, new, None, 0, evidence)
         return evidence
-
-    def _layout_of(self, link: Link) -> int:
-        """The one in which the new step reads the most operands rightly."""
-        if not self._pairs.has_backend_form:
-            return 0
-        options = self._order.possible_layouts(link)
-        operands = [pair for pair in link.operands if self._are_paired_activations(*pair)]
-        try:
-            if len(options) > 1 and not operands:
-                raise CannotFollow
-            layout = options[0]
-            if len(options) > 1:
-                layout = max(
-                    options,
-                    key=lambda option: sum(
-                        self._order.is_in_order(old, new, link, option) for old, new in operands
-                    ),
-                )
-        except CannotFollow:
-            return options[0]
-        self._layouts.update(dict.fromkeys(link.new.results, layout))
-        return layout
 
     def _compare_reading(
         self, reading: Reading, link: Link, layout: int, evidence: Evidence
@@ -126,12 +114,12 @@ class WiringCheck:
             if is_bias and pairs.has_backend_form and (link.norm or _is_zeros(extra, side)):
                 return
             evidence.is_same_op = False
-            if not self._is_listed_itself(extra, side):
-                before, after = (counted(len(step.inputs), "input") for step in link[:2])
-                evidence.mismatches.append(Mismatch("inputs", before, after, True))
+            if not self._is_listed_itself(reading):
+                counts = len(link.old.inputs), len(link.new.inputs)
+                evidence.add("inputs", counted(counts[0], "input"), counted(counts[1], "input"))
             return
         if _has_another_role(old.name, new.name, link):
-            evidence.mismatches.append(Mismatch("inputs", f"its {old.name}", f"its {new.name}"))
+            evidence.add("inputs", f"its {old.name}", f"its {new.name}")
         first, second = _number(old, pairs.old), _number(new, pairs.new)
         if first is not None and second is not None:
             for given, side in ((old, pairs.old), (new, pairs.new)):
@@ -139,150 +127,91 @@ class WiringCheck:
                     source, views = side.views.trail(given)
                     evidence.consumed += [(side, tensor) for tensor in (source, *views)]
             if not _is_same_number(first, second, reading, link, pairs):
-                texts = f"{old.name}={first:.9g}", f"{old.name}={second:.9g}"
-                evidence.mismatches.append(Mismatch("arguments", *texts))
+                evidence.add("arguments", f"{old.name}={first:.9g}", f"{old.name}={second:.9g}")
         elif isinstance(old, Operand) and isinstance(new, Operand):
             self._compare_operands(old, new, link, layout, evidence)
-        elif not (self._is_listed_itself(old, pairs.old) or self._is_listed_itself(new, pairs.new)):
+        elif not self._is_listed_itself(reading):
             before, after = ("a number" if isinstance(x, Number) else "a tensor" for x in reading)
-            evidence.mismatches.append(Mismatch("inputs", before, after, True))
+            evidence.add("inputs", before, after, may_be_lowering=True)
 
     def _compare_operands(
         self, old: Operand, new: Operand, link: Link | None, layout: int, evidence: Evidence
     ) -> None:
         pairs = self._pairs
-        ids = pairs.sources(old, new)
-        before, after = pairs.old.views.trail(old), pairs.new.views.trail(new)
-        if ids not in pairs.tensors:
+        if (ids := pairs.sources(old, new)) not in pairs.tensors:
             self._note_other_source(old, new, link, evidence)
             return
-        if mismatch := self._other_moment(old, new, link):
-            evidence.mismatches.append(mismatch)
-        is_weight = not self._are_paired_activations(old, new)
-        if not pairs.has_backend_form:
-            if is_weight:
-                self._compare_weights_in_place(old, new, link, evidence)
-            return
-        name = before.source.name
-        # A backend has its own layout for a weight, whose values are compared in that.
-        has_own_layout = link and is_weight and (link.old.op.family in HAS_WEIGHTS or link.norm)
+        before, after = pairs.old.views.trail(old), pairs.new.views.trail(new)
+        name, op = before.source.name, link.old.op if link else None
+        writes = self.writes[0].before(op, old), self.writes[1].before(link and link.new.op, new)
+        if writes[0] != writes[1]:
+            first, second = (f"{name} after {counted(count, 'write')}" for count in writes)
+            evidence.add("inputs", first, second)
+        if pairs.has_backend_form:
+            # A backend has its own layout for a weight, whose values are compared in that.
+            checks_order = not is_fixed(before.source)
+            has_own_shape = bool(link and (link.old.op.family in HAS_WEIGHTS or link.norm))
+            checks_shape = checks_order or not has_own_shape
+        else:
+            # Between programs, only the views of a weight are no ops of their own.
+            self._compare_weights(before, after, link, evidence)
+            is_respelled = link is not None and link.old.op.kind != link.new.op.kind
+            is_whole = link is None or work_of(link.old.op) == work_of(link.new.op)
+            is_comparable = is_whole and before.source.shape == after.source.shape
+            has_views = bool(before.views or after.views)
+            checks_order = is_comparable and is_fixed(before.source) and (has_views or is_respelled)
+            checks_shape = checks_order and not is_respelled
         try:
-            if not is_weight and not self._order.is_in_order(old, new, link, layout):
+            if checks_order and not self._order.is_in_order(old, new, link, layout):
                 is_reshaped = before.end.shape != after.end.shape
-                text = f"{name} in another order"
-                evidence.mismatches.append(Mismatch("inputs", name, text, is_reshaped, (ids,)))
-                return
-            if (
-                link
-                and not has_own_layout
-                and not self._order.has_equal_shapes(old, new, link, layout)
-            ):
+                evidence.add("inputs", name, f"{name} in another order", is_reshaped, [ids])
+            elif link and checks_shape and not self._order.has_equal_shapes(old, new, link, layout):
                 evidence.is_same_op = False
-                old_text, new_text = (
-                    f"{old.name} as {shape_text(trail.end.shape)}" for trail in (before, after)
-                )
-                evidence.mismatches.append(Mismatch("inputs", old_text, new_text, True))
-                return
+                shapes = shape_text(before.end.shape), shape_text(after.end.shape)
+                evidence.add("inputs", f"{name} as {shapes[0]}", f"{name} as {shapes[1]}")
+            else:
+                evidence.sources.append(ids)
+                evidence.consumed += [(pairs.old, view) for view in before.views]
+                evidence.consumed += [(pairs.new, view) for view in after.views]
         except CannotFollow:
             evidence.unknown.append(_NOT_FOLLOWED)
-            return
-        evidence.sources.append(ids)
-        evidence.consumed += [(pairs.old, view) for view in before.views]
-        evidence.consumed += [(pairs.new, view) for view in after.views]
 
     def _note_other_source(
         self, old: Operand, new: Operand, link: Link | None, evidence: Evidence
     ) -> None:
-        pairs = self._pairs
-        if self._is_listed_itself(old, pairs.old) or self._is_listed_itself(new, pairs.new):
+        pairs, views = self._pairs, self._pairs.old.views
+        if self._is_listed_itself(Reading(old, new)):
             return
-        before, after = pairs.old.views.source_of(old), pairs.new.views.source_of(new)
-        first, second = pairs.old.partner.get(before.id), pairs.new.partner.get(after.id)
+        before, after = views.source_of(old), pairs.new.views.source_of(new)
+        first, second = pairs.old.partner.get(before.id, ""), pairs.new.partner.get(after.id, "")
+        may_be_lowering = not (first and second) or before.id in views.overwritten
+        if link and link.old.op.family in PRODUCTS:
+            # torch multiplies some matrices the other way round.
+            may_be_lowering |= any(views.source(o.tensor) == second for o in link.old.operands)
         texts = f"old {before.id} {before.name}", f"{after.id} {after.name}"
-        # torch multiplies some matrices the other way round.
-        may_be_swapped = (
-            link is not None
-            and link.old.op.family in PRODUCTS
-            and any(
-                pairs.old.views.source(operand.tensor) == second for operand in link.old.operands
-            )
-        )
-        if first and second and not may_be_swapped and before.id not in pairs.old.views.overwritten:
-            rests_on = (before.id, first), (second, after.id)
-            evidence.mismatches.append(Mismatch("inputs", *texts, rests_on=rests_on))
-        else:
-            evidence.mismatches.append(Mismatch("inputs", *texts, True))
+        evidence.add("inputs", *texts, may_be_lowering, [(before.id, first), (second, after.id)])
 
-    def _is_listed_itself(self, given: Operand | Number | None, side: Side) -> bool:
+    def _is_listed_itself(self, reading: Reading) -> bool:
         """Reading what was added, or no longer what was removed, is no further change."""
-        if not isinstance(given, Operand) or self._pairs.crosses_backend:
-            return False
-        source = side.views.source_of(given)
-        return source.id not in side.partner and source.op_id not in side.link
+        for given, side in zip(reading, (self._pairs.old, self._pairs.new), strict=True):
+            if isinstance(given, Operand) and not self._pairs.crosses_backend:
+                source = side.views.source_of(given)
+                if source.id not in side.partner and source.op_id not in side.link:
+                    return True
+        return False
 
-    def _other_moment(self, old: Operand, new: Operand, link: Link | None) -> Mismatch | None:
-        """A tensor is the same one before and after a write, so only the order tells them apart."""
-        pairs = self._pairs
-        ops = (link.old.op, link.new.op) if link else (None, None)
-        if not pairs.has_backend_form:
-            counts = self.writes[0].before(ops[0], old), self.writes[1].before(ops[1], new)
-        elif link and pairs.old.views.source_of(old).role == "state":
-            counts = (
-                pairs.old.views.writes_before(link.old.op, old),
-                pairs.new.views.writes_before(link.new.op, new),
-            )
-        else:
-            return None
-        name = pairs.old.views.source_of(old).name
-        before, after = (f"{name} after {counted(count, 'write')}" for count in counts)
-        return None if before == after else Mismatch("inputs", before, after)
-
-    def _compare_weights_in_place(
-        self, old: Operand, new: Operand, link: Link | None, evidence: Evidence
+    def _compare_weights(
+        self, before: Trail, after: Trail, link: Link | None, evidence: Evidence
     ) -> None:
-        """Between two programs, an op may read another weight, or one transposed or rounded."""
-        before, after = self._pairs.old.views.trail(old), self._pairs.new.views.trail(new)
+        """Between two programs, an op may read another of the weights, or round its own."""
         first, second = before.source, after.source
-        is_named = first.role == second.role == "parameter" and second.name in self._parameters
-        if (
-            link
-            and link.old.op.module == link.new.op.module
-            and is_named
-            and first.name != second.name
-        ):
-            evidence.mismatches.append(Mismatch("inputs", first.name, second.name))
+        is_in_place = link is not None and link.old.op.module == link.new.op.module
+        is_renamed = first.role == second.role == "parameter" and first.name != second.name
+        if is_in_place and is_renamed and second.name in self._parameters:
+            evidence.add("inputs", first.name, second.name)
         if first.dtype == second.dtype and before.narrowings != after.narrowings:
-            old_text, new_text = (
-                " as ".join([first.name, *trail.narrowings]) for trail in (before, after)
-            )
-            evidence.mismatches.append(Mismatch("inputs", old_text, new_text))
-        is_respelled = link is not None and link.old.op.kind != link.new.op.kind
-        is_whole = link is None or work_of(link.old.op) == work_of(link.new.op)
-        if not (old.through or new.through or is_respelled) or first.shape != second.shape:
-            return
-        try:
-            if is_whole and not self._order.is_in_order(old, new, link, 0):
-                mismatch = Mismatch("inputs", first.name, f"{second.name} in another order")
-                evidence.mismatches.append(mismatch)
-            elif link and not is_respelled and before.end.shape != after.end.shape:
-                old_text, new_text = (
-                    f"{first.name} as {shape_text(each.end.shape)}" for each in (before, after)
-                )
-                evidence.mismatches.append(Mismatch("inputs", old_text, new_text))
-        except CannotFollow:
-            evidence.unknown.append(_NOT_FOLLOWED)
-
-    def _compare_unordered(self, link: Link, evidence: Evidence) -> None:
-        """The pieces of an op read their tensors in an order of their own."""
-        pairs = self._pairs
-        old_ids = [operand.tensor for operand in link.old.operands]
-        new_ids = [operand.tensor for operand in link.new.operands]
-        partners = {pairs.old.partner.get(id) for id in old_ids}
-        is_all_paired = None not in partners and all(id in pairs.new.partner for id in new_ids)
-        if old_ids and new_ids and is_all_paired and partners != set(new_ids):
-            before = ", ".join(pairs.old.graph.tensor[id].name for id in old_ids)
-            after = ", ".join(pairs.new.graph.tensor[id].name for id in new_ids)
-            evidence.mismatches.append(Mismatch("inputs", before, after))
+            old_text = " as ".join([first.name, *before.narrowings])
+            evidence.add("inputs", old_text, " as ".join([first.name, *after.narrowings]))
 
     def _compare_arguments(self, link: Link, layout: int, evidence: Evidence) -> None:
         pairs, old, new = self._pairs, link.old.op, link.new.op
@@ -306,15 +235,15 @@ class WiringCheck:
             before, after = literals(without_scales(old)), literals(without_scales(new))
             found = compare_arguments(old, new, before, after, False, True)
         if found.changed:
-            evidence.mismatches.append(Mismatch("arguments", *found.texts(found.changed)))
+            evidence.add("arguments", *found.texts(found.changed))
             evidence.changed_op = link.old.ops[-1] if found.changed == ["bounds"] else None
         if found.unmatched and old.target == new.target:
             evidence.unknown.append(f"The {listed(found.unmatched)} of {{}} cannot be read.")
         elif found.unmatched:
             evidence.unknown.append(_NO_COUNTERPART)
             if is_exact and old.kind == new.kind and not link.is_split:
-                # Two overloads of one op, whose defaults we do not know.
-                evidence.mismatches.append(Mismatch("op", *found.texts(found.unmatched)))
+                # These are two overloads of one op, whose defaults we do not know.
+                evidence.add("op", *found.texts(found.unmatched))
         evidence.dropped += found.dropped
 
     def _add_fused_bounds(
@@ -329,20 +258,17 @@ class WiringCheck:
         if "bounds" in before and backend_defining(link.new.op).as_aten:
             after.setdefault("bounds", UNBOUNDED)
 
-    def _compare_results(self, link: Link, evidence: Evidence) -> None:
-        """A backend's op that gives other sizes or another dtype may be a piece of the other."""
-        for old_id, new_id in zip(link.old.results, link.new.results, strict=False):
-            old, new = self._pairs.old.graph.tensor[old_id], self._pairs.new.graph.tensor[new_id]
-            counts = element_count(old.shape), element_count(new.shape)
-            has_other_size = None not in counts and counts[0] != counts[1] and not new.is_bounded
-            has_other_dtype = old.dtype != new.dtype and not (old.encodings or new.encodings)
-            if has_other_size or has_other_dtype:
-                evidence.unknown.append(REWRITTEN)
 
-    def _are_paired_activations(self, old: Operand, new: Operand) -> bool:
-        source = self._pairs.old.views.source_of(old)
-        is_paired = self._pairs.sources(old, new) in self._pairs.tensors
-        return is_paired and (not source.is_stored or source.role == "state")
+def _has_other_results(link: Link, pairs: Correspondence) -> bool:
+    """A backend's op that gives other sizes or another dtype may be a piece of the program's."""
+    for old_id, new_id in zip(link.old.results, link.new.results, strict=False):
+        old, new = pairs.old.graph.tensor[old_id], pairs.new.graph.tensor[new_id]
+        counts = element_count(old.shape), element_count(new.shape)
+        if None not in counts and counts[0] != counts[1] and not new.is_bounded:
+            return True
+        if old.dtype != new.dtype and not (old.encodings or new.encodings):
+            return True
+    return False
 
 
 def _are_one_op(link: Link) -> bool:
