@@ -22,7 +22,7 @@ from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.ir.finding import SEVERITIES
 from torchgraphviz.ir.text import joined, listed
-from torchgraphviz.loading import DataFiles, read
+from torchgraphviz.loading import DataFiles, collector_paused, read
 from torchgraphviz.results.verification import OutputDistance, Verification
 from torchgraphviz.run import BatchSource, batches_by_method, require_torch
 from torchgraphviz.run.runtime import CannotRun, FileFailure, Runtime
@@ -104,7 +104,8 @@ class _Verifier:
         self._doubts: list[str] = []
         self._only_ran: Counter[str] = Counter()
         self._ran_on: list[str] = []
-        self._audits = self._audits_for(named)
+        with collector_paused():
+            self._audits = self._audits_for(named)
         for audit in self._audits:
             self._read(audit)
 

@@ -7,6 +7,7 @@ import copy
 import json
 from pathlib import Path
 
+import models
 import mutants
 import pte_recipes as r
 import pytest
@@ -388,6 +389,31 @@ def test_an_argument_inside_an_int8_delegate_fails_where_the_run_agrees():
     result = tgv.verify(lowered(own, is_portable=False), other, IMAGE)
     assert [(f.rule, f.module) for f in result.findings] == [("op-differs", "1")]
     assert result.outputs[0].sqnr_db > 30
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "outcome"),
+    [
+        ("gelu", "silu", "failed"),
+        ("silu", "hardswish", "failed"),
+        ("sigmoid", "tanh", "failed"),
+        ("gelu", "alias", "inconclusive"),
+    ],
+)
+def test_another_activation_inside_an_int8_delegate_never_passes(own, other, outcome):
+    """The residual is so large that the whole delegate is within 30 dB either way."""
+    layers = {"a": nn.Linear(8, 8), "b": nn.Linear(8, 8)}
+    layers["b"].weight.data *= 0.02
+    own, other = getattr(torch.ops.aten, own).default, getattr(torch.ops.aten, other).default
+    model = Net(lambda m, x: x + m.b(own(m.a(x))), **layers)
+    right = models.quantize_pt2e(model, (X,), linears_only=True)
+    wrong = copy.deepcopy(right)
+    wrong.graph.find_nodes(op="call_function", target=own)[0].target = other
+    wrong.graph_module.recompile()
+    path = lowered(right, is_portable=False)
+    assert tgv.verify(path, right).passed
+    result = tgv.verify(path, wrong)
+    assert (result.outcome, result.outputs[0].sqnr_db > 30) == (outcome, True)
 
 
 def test_a_fold_that_loses_its_bias_fails():

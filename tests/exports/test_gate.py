@@ -157,6 +157,11 @@ def test_rounding_that_piles_up_inside_one_delegate_is_not_blamed_on_the_file():
     assert mutants.runtime_sqnr(subject) < 25
     result = tgv.verify(subject.path, program, inputs)
     assert (result.outcome, result.outputs[0].needed_db) == ("passed", 30)
+    assert "with biases rounded as in the file" in result.text()
+    # Dynamic scales are the backend's own, so no second try removes their noise.
+    program = quantized(model, inputs, is_dynamic=True, is_per_channel=True)
+    result = tgv.verify(lowered(program), program, inputs)
+    assert (result.outcome, result.outputs[0].reason[:10]) == ("passed", "not judged")
     assert "cannot judge 1 place" in result.not_checked[0]
 
 

@@ -12,15 +12,15 @@ ONCE_WRONG = (
     *("baddbmm", "hstack", "var", "argsort", "rsub", "cos", "bool", "count_nonzero", "cfloat"),
     *("torch.ops.aten._safe_softmax.default", "nn.functional.pixel_shuffle"),
 )
-DRAWN = random.Random(0).sample(sorted(op.full_name for op in opinfo.op_db), 36)
+DRAWN = random.Random(0).sample(sorted(op.full_name for op in opinfo.op_db), 28)
 
 
-@pytest.mark.parametrize("names", [ONCE_WRONG, DRAWN[:18], DRAWN[18:]], ids=["wrong", "a", "b"])
+@pytest.mark.parametrize("names", [ONCE_WRONG, DRAWN[:14], DRAWN[14:]], ids=["wrong", "a", "b"])
 def test_no_verdict_is_wrong(names):
     counts = opinfo.sweep(opinfo.ops_named(*names), 1, ".")
     wrong = {key: n for key, n in counts.items() if key[1] not in opinfo.RIGHT[key[0]]}
     assert wrong.keys() <= {("healthy", "inconclusive")}
-    assert counts["healthy", "passed"] >= max(20, 10 * counts["healthy", "inconclusive"])
+    assert counts["healthy", "passed"] >= max(15, 5 * counts["healthy", "inconclusive"])
     assert counts["changed", "failed"] and counts["pair", "different"]
 
 

@@ -16,7 +16,9 @@ from torchgraphviz.ir.text import argument_text
 
 Settings = dict[str, Argument]
 UNBOUNDED = (-math.inf, math.inf)
-_PLACEMENT = re.compile("dtype|layout|device|pin_memory|memory_format|dim_order|cudnn_enabled?")
+_PLACEMENT = re.compile(
+    "dtype|layout|device|pin_memory|memory_format|dim_order|copy|cudnn_enabled?"
+)
 """These say where and how a result is made, which another form of the op shows in the result."""
 
 

@@ -260,7 +260,7 @@ class _EncodingComparison:
         if is_unreadable and (pairs.has_backend_form or old.dtype == new.dtype):
             state, reason = "hidden", _UNREADABLE
         elif pairs.crosses_backend:
-            is_placed = _has_linked_readers(old, pairs.old) and _has_linked_readers(new, pairs.new)
+            is_placed = _lies_between_links(old, pairs.old) and _lies_between_links(new, pairs.new)
             side = pairs.old if before else pairs.new
             state, reason = self._judge_one_sided(encoded, side, is_placed)
         change = lone_encoding_change(old, new, before, after) if state == "different" else None
@@ -359,9 +359,9 @@ class _EncodingComparison:
             self._ledger.add_change("encoding", change)
 
 
-def _has_linked_readers(tensor: Tensor, side: Side) -> bool:
-    readers = (op for op in side.views.readers(tensor.id) if op.id in side.views.needed)
-    return all(op.id in side.link for op in readers)
+def _lies_between_links(tensor: Tensor, side: Side) -> bool:
+    ops = [side.graph.producer(tensor.id), *side.views.readers(tensor.id)]
+    return all(op.id in side.link for op in ops if op and op.id in side.views.needed)
 
 
 def _first_of_each(encoded: list[EncodedTensor]) -> dict[Encoding, EncodedTensor]:

@@ -24,6 +24,7 @@ from torchgraphviz.compare.steps import (
     grouped,
     layer_weight,
     link_between,
+    number_of,
     step_of,
 )
 from torchgraphviz.compare.views import Views, is_fixed, literals
@@ -295,7 +296,8 @@ class LoweredPairing:
         if len(link.new.inputs) >= len(link.old.inputs) or link.new.op.spec.is_kernel:
             for pair in zip(link.old.results, link.new.results, strict=False):
                 self._pair(*pair)
-        self._pending += link.operands
+        if len(link.new.inputs) == len(link.old.inputs) or link.old.family != "concat":
+            self._pending += link.operands
 
     def _as_one_op(self, old: Step, new: Step, is_known: bool = False) -> Link | None:
         """None unless `new` could be `old`, with whatever its backend fuses into it."""
@@ -364,7 +366,13 @@ class LoweredPairing:
         old, new = settings(link.old.op, self._old.graph), settings(link.new.op, self._new.graph)
         # A backend may have moved the channels, and with them the axes that an op works along.
         names = (old.keys() & new.keys()) - ({"dim"} if link.new.op.spec.is_kernel else set())
-        return all(is_same_setting(old[name], new[name]) for name in names)
+        values = [(old[name], new[name]) for name in names]
+        for first, second in link.readings:
+            if first and second:
+                values.append(
+                    (number_of(first, self._old.views), number_of(second, self._new.views))
+                )
+        return all(is_same_setting(before, after) for before, after in values)
 
     def _reads_equal_parts(self, link: Link) -> bool:
         ours, theirs = self._old.views, self._new.views

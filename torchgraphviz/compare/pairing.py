@@ -168,6 +168,15 @@ def correspondence(
     )
 
 
+def without_constants(island: Island, pairs: Correspondence) -> Island:
+    """Lowering makes and folds constants of its own."""
+
+    def varying(ops: Iterable[Op], graph: Graph) -> tuple[Op, ...]:
+        return tuple(op for op in ops if not all(graph.tensor[id].is_static for id in op.results))
+
+    return Island(varying(island.old, pairs.old.graph), varying(island.new, pairs.new.graph))
+
+
 def paired_methods(old: Graph, new: Graph) -> dict[str, str]:
     """The new method for each old one: by name, unless each graph has only one."""
     if len(old.methods) == len(new.methods) == 1:

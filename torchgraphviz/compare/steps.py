@@ -91,6 +91,13 @@ class Island(NamedTuple):
     old: tuple[Op, ...]
     new: tuple[Op, ...]
 
+    @property
+    def looks_lowered(self) -> bool:
+        """Lowering makes several ops of one, and keeps an op's family where it only renames it."""
+        wholes, pieces = ([work_of(op) for op in ops if op.role == "compute"] for ops in self)
+        is_compiled = "delegate" in pieces
+        return is_compiled or wholes == pieces or len(pieces) > len(wholes) > 0
+
 
 def link_between(old: Step, new: Step) -> Link:
     places = zip_longest(old.inputs, new.inputs) if old.is_ordered and new.is_ordered else ()
@@ -112,6 +119,10 @@ def step_of(op: Op, graph: Graph) -> Step:
         inputs += [Number(name, value) for name, value in numbers.items()]
         inputs.sort(key=lambda given: names.index(given.name))
     return Step((op,), op, work_of(plain), tuple(inputs), op.results)
+
+
+def number_of(given: Operand | Number, views: Views) -> float | None:
+    return given.value if isinstance(given, Number) else views.number(given)
 
 
 def layer_weight(op: Op, views: Views) -> Tensor | None:

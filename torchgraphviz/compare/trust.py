@@ -56,7 +56,11 @@ def _is_sure(link: Link, evidence: Evidence, pairs: Correspondence, trusted: _Pa
         return True
     sources = [pairs.sources(old, new) for old, new in link.operands]
     varying = [ids for ids in sources if not pairs.old.graph.tensor[ids[0]].is_static]
-    return bool(varying) and all(ids in trusted and ids in evidence.sources for ids in varying)
+    if not varying or not all(ids in trusted and ids in evidence.sources for ids in varying):
+        return False
+    # Of several like ops on one tensor, one with other arguments may just be the wrong one.
+    alike = [op for op in pairs.new.views.readers(varying[0][1]) if op.kind == link.new.op.kind]
+    return not evidence.mismatches or len(alike) == 1
 
 
 def _vouched_for(

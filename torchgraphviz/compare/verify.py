@@ -1,6 +1,6 @@
 """`verify` as a policy over the ledger: all that it can tell without running anything."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -85,20 +85,14 @@ class Audit:
             op for op in computing if self.ledger.state("op", self.pairs.old, op.id) == "hidden"
         ]
 
-    def unread_among(self, program_ops: Container[str], file_ops: Container[str]) -> list[Island]:
-        """What reading could not compare in one piece of a run, the likeliest first."""
+    @cached_property
+    def unread(self) -> list[Island]:
+        """The ops that reading could not compare, in order."""
         islands = list(self.pairs.islands)
         for link in self.pairs.links:
             if self.ledger.state("op", self.pairs.old, link.old.op.id) == "hidden":
                 islands.append(Island(link.old.ops, link.new.ops))
-        inside = [
-            island
-            for island in islands
-            if any(op.id in program_ops for op in island.old)
-            or any(op.id in file_ops for op in island.new)
-        ]
-        # Lowering makes several ops of one, and keeps an op's family where it only renames it.
-        return sorted(inside, key=lambda island: (_looks_lowered(island), *_first_id(island)))
+        return sorted(islands, key=lambda island: id_order((island.old or island.new)[0].id))
 
     def place_of(self, island: Island) -> Op | None:
         """Its first op in the program, or else the op that reads what only the file has."""
@@ -169,16 +163,6 @@ class Audit:
             yield self._finding(
                 "known-rounding", "", Fault("info", seen, "The backend always does that.")
             )
-
-
-def _looks_lowered(island: Island) -> bool:
-    wholes, pieces = ([op for op in ops if op.role == "compute"] for ops in island)
-    is_renamed = [op.family for op in wholes] == [op.family for op in pieces]
-    return is_renamed or len(pieces) > len(wholes) > 0
-
-
-def _first_id(island: Island) -> tuple[int, ...]:
-    return id_order((island.old or island.new)[0].id)
 
 
 def _wording(entry: Entry, pairs: Correspondence) -> tuple[str, str]:

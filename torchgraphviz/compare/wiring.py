@@ -16,7 +16,7 @@ from torchgraphviz.compare.arguments import (
 )
 from torchgraphviz.compare.order import OrderCheck
 from torchgraphviz.compare.pairing import Correspondence, Side
-from torchgraphviz.compare.steps import Link, Number, Reading, Step
+from torchgraphviz.compare.steps import Link, Number, Reading, Step, number_of
 from torchgraphviz.compare.symbols import Symbols
 from torchgraphviz.compare.views import CannotFollow, Trail, is_fixed, literals
 from torchgraphviz.compare.writes import Writes
@@ -120,7 +120,7 @@ class WiringCheck:
             return
         if _has_another_role(old.name, new.name, link):
             evidence.add("inputs", f"its {old.name}", f"its {new.name}")
-        first, second = _number(old, pairs.old), _number(new, pairs.new)
+        first, second = number_of(old, pairs.old.views), number_of(new, pairs.new.views)
         if first is not None and second is not None:
             for given, side in ((old, pairs.old), (new, pairs.new)):
                 if isinstance(given, Operand):
@@ -289,10 +289,6 @@ def _has_another_role(old_name: str, new_name: str, link: Link) -> bool:
 
 def _rank(step: Step, side: Side) -> int:
     return len(side.graph.tensor[step.operands[0].tensor].shape or ()) if step.operands else 0
-
-
-def _number(given: Operand | Number, side: Side) -> float | None:
-    return given.value if isinstance(given, Number) else side.views.number(given)
 
 
 def _is_zeros(given: Operand | Number | None, side: Side) -> bool:

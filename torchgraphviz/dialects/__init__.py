@@ -80,6 +80,12 @@ def backend_defining(op: Op) -> Backend:
     return backend_named(op.target.partition(".")[0])
 
 
+@cache
+def families_of(backend: Backend) -> set[str]:
+    """Those for which it has an op of its own."""
+    return {spec.family for (space, _), spec in _specs().items() if space == backend.namespace}
+
+
 def work_of(op: Op) -> str:
     """The family, merged with those that do the same. An unknown op is like its own kind only."""
     return op.kind if op.family == "unknown" else SAME_WORK.get(op.family, op.family)

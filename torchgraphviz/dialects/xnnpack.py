@@ -107,6 +107,10 @@ def _as_aten(op: Op) -> Op:
         own["dim"] = given["axis"]
     elif op.family == "softmax":
         own["dim"] = -1
+    elif op.family in ("add", "sub"):
+        own["alpha"] = 1
+    elif op.family == "elu":
+        own |= {"scale": 1, "input_scale": 1}
     elif op.family == "pow":
         own["exponent"] = 2
     elif op.family == "gelu":

@@ -14,7 +14,7 @@ from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.ir import element_count
 from torchgraphviz.ir.flow import writes_in_place
 from torchgraphviz.run.closeness import Closeness, varies
-from torchgraphviz.run.piecewise import Observation, Piecewise
+from torchgraphviz.run.piecewise import FLOAT_DB, Observation, Piecewise
 
 FEW_INTEGERS = 32
 """Fewer class indices or flags than this may agree by chance."""
@@ -48,6 +48,7 @@ class Coverage:
         self._pairs, self._methods, self._run = pairs, methods, run
         self._spreads: dict[tuple[str, str, str], _Spread] = {}
         self._noisy: set[tuple[str, str, str]] = set()
+        self._inexact: set[tuple[str, str, str]] = set()
         self.shows_state = False
         """What one call left in the state has shown in the next."""
         self.saw_variety = False
@@ -61,6 +62,8 @@ class Coverage:
         for seen in observations:
             # An output agrees as a matter of course if its tensor was taken over as a place.
             key = seen.id, seen.shipped_id, seen.output
+            if max(seen.score, seen.score_with_biases or -math.inf) < FLOAT_DB:
+                self._inexact.add(key)
             if seen.outcome == "too noisy":
                 self._noisy.add(key)
             elif seen.outcome == "agrees" and seen.closeness:
@@ -70,7 +73,8 @@ class Coverage:
 
     @property
     def has_too_few_integers(self) -> bool:
-        return any(each.is_integer and each.count < FEW_INTEGERS for each in self._spreads.values())
+        outputs = (spread for (_, _, output), spread in self._spreads.items() if output)
+        return any(spread.is_integer and spread.count < FEW_INTEGERS for spread in outputs)
 
     def program_ops(self) -> set[str]:
         covered = self._covered(self._pairs.old, 0, self._run.starts)
@@ -86,6 +90,14 @@ class Coverage:
         return {
             id for id in covered if shipped.graph.scope[shipped.graph.op[id].scope].kind != "branch"
         }
+
+    def inexact_ops(self) -> tuple[set[str], set[str]]:
+        """The program's and the file's, in the pieces that were not as close as floats would be."""
+        in_program = _ops_before(
+            {key[0] for key in self._inexact}, self._pairs.old, self._run.starts
+        )
+        ends = {key[1] for key in self._inexact}
+        return in_program, _ops_before(ends, self._pairs.new, self._run.shipped_starts)
 
     def _covered(self, side: Side, index: int, starts: Container[str]) -> set[str]:
         """`index` is that of the side in a pair of ids."""

@@ -1,13 +1,13 @@
 """Whether a program is its reference, quantized, and so can be ranked by its closeness to it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from torchgraphviz.compare import correspond, ledger_of
+from torchgraphviz.compare.pairing import without_constants
 from torchgraphviz.compare.verdict import SLIGHT_ROUNDING_DB, distance_text, one_function_db
-from torchgraphviz.ir import Graph, Op, Values
+from torchgraphviz.ir import Graph, Values
 from torchgraphviz.ir.text import listed
 from torchgraphviz.ir.weights import is_quantized_from
 from torchgraphviz.readers.fx_types import array_of
@@ -77,17 +77,10 @@ def _doubt_about_a_file(file: Graph, reference: Graph, is_own: bool) -> str:
         ):
             return f"its ops differ ({entry.change})"
     for island in ledger.pairs.islands:
-        # Lowering makes and folds constants of its own, and makes several ops of one.
-        wanted, given = _computing(island.old, reference), _computing(island.new, file)
-        is_split = len(given) > len(wanted) > 0 or any(op.family == "delegate" for op in given)
-        if not is_split and [op.family for op in wanted] != [op.family for op in given]:
-            titles = [listed([op.title for op in ops], 3) or "nothing" for ops in (wanted, given)]
-            return f"it has {titles[1]} where the reference has {titles[0]}"
+        varying = without_constants(island, ledger.pairs)
+        if not varying.looks_lowered:
+            wanted, given = (listed([op.title for op in ops], 3) or "nothing" for ops in varying)
+            return f"it has {given} where the reference has {wanted}"
     if not is_own and not any(entry.state == "equal" for entry in values):
         return "none of its weights can be compared with the reference's"
     return ""
-
-
-def _computing(ops: Sequence[Op], graph: Graph) -> list[Op]:
-    varying = (op for op in ops if not all(graph.tensor[id].is_static for id in op.results))
-    return [op for op in varying if op.role == "compute"]

@@ -9,6 +9,8 @@ import torch
 from torchgraphviz.checks import record_checks
 from torchgraphviz.compare.ledger import Entry
 from torchgraphviz.compare.names import borrowed_scales
+from torchgraphviz.compare.pairing import without_constants
+from torchgraphviz.compare.steps import Island
 from torchgraphviz.compare.traced import piece_before
 from torchgraphviz.compare.verify import Audit
 from torchgraphviz.dialects import backend_named
@@ -22,7 +24,8 @@ from torchgraphviz.run import batches_of, measure_each
 from torchgraphviz.run.closeness import varies
 from torchgraphviz.run.coverage import FEW_INTEGERS
 from torchgraphviz.run.model import LiveProgram, Model
-from torchgraphviz.run.piecewise import COARSE_DB, Observation
+from torchgraphviz.run.piecewise import COARSE_DB, FLOAT_DB, Observation
+from torchgraphviz.run.probing import is_suspect, probed_db
 from torchgraphviz.run.random_inputs import example_inputs, like_the_examples
 from torchgraphviz.run.runtime import CannotRun, Runtime
 from torchgraphviz.run.shipped import Call, MethodRun, Occurrence
@@ -47,6 +50,34 @@ class Trial:
         self._is_half = _computes_in_half(self._shipped, method)
         self._batches: list[Inputs] = []
         """They are kept only where they are needed again."""
+        self._other_functions: list[tuple[Island, float]] = []
+        self._suspects: list[Island] = []
+        """Other ops than lowering would make, which a run within the noise does not clear."""
+        self._probe_islands()
+
+    def _probe_islands(self) -> None:
+        pairs = self._audit.pairs
+        is_quantized = any(tensor.encodings for tensor in pairs.old.tensors)
+        in_method = {
+            op.id for op in pairs.old.ops if pairs.old.graph.method_of(op) == self._model.method
+        }
+        in_file = {op.id for op in pairs.new.ops if pairs.new.graph.method_of(op) == self.method}
+        for island in self._unread_among(in_method, in_file):
+            score = probed_db(island, self._audit.ledger)
+            if score is not None and score < FLOAT_DB:
+                self._other_functions.append((island, score))
+            elif score is None and is_quantized and is_suspect(island, self._audit.ledger):
+                self._suspects.append(island)
+
+    def _unread_among(self, in_program: set[str], in_file: set[str]) -> list[Island]:
+        """Those with one of these ops. A compiled delegate could hold anything, and is left out."""
+        return [
+            island
+            for island in self._audit.unread
+            if any(op.id in in_program for op in island.old)
+            or any(op.id in in_file for op in island.new)
+            if all(op.family != "delegate" for op in island.new)
+        ]
 
     def run(self, batches: object) -> None:
         """Raises `CannotRun` or `FileFailure`."""
@@ -107,6 +138,10 @@ class Trial:
         """Those of which this run would not have shown a difference."""
         coverage, pairs = self._run.coverage, self._audit.pairs
         in_program, in_file = coverage.program_ops(), coverage.file_ops()
+        loose_in_program, loose_in_file = coverage.inexact_ops()
+        for island in self._suspects:
+            in_program -= {op.id for op in island.old} & loose_in_program
+            in_file -= {op.id for op in island.new} & loose_in_file
         left = []
         for entry in entries:
             side, ops = self._audit.ops_of(entry)
@@ -128,10 +163,18 @@ class Trial:
         return [replace(finding, id="") for finding in record.findings]
 
     def departures(self) -> Iterator[Finding]:
-        """In the order of the run. The first is where the two part."""
+        """The surest first, and those of the run in its order."""
         occurrences = list(self._run.departures.values())
         if occurrences and (unset := self._unset_state()):
             yield Finding("unset-state", "error", "", "", "", unset)
+        for island, score in self._other_functions:
+            op = island.old[0]
+            message = (
+                f"In a delegate, {_island_text(island)}. On values from their input's range, the "
+                f"two agree to {decibels_text(score)}, where {decibels_text(FLOAT_DB)} is needed."
+            )
+            place = island.new[-1].results[0], op.name, op.module
+            yield Finding("runtime-differs", "error", *place, message, str(op.source or ""))
         for number, occurrence in enumerate(occurrences, 1):
             yield self._departure(occurrence, len(occurrences) - number)
 
@@ -169,18 +212,15 @@ class Trial:
         if later:
             message += f" This is the first of {later + 1:,} places that depart."
         piecewise = self._run.piecewise
-        unread = self._audit.unread_among(
-            {op.id for op in piece_before(seen.id, program, piecewise.starts)},
-            {
-                op.id
-                for op in piece_before(seen.shipped_id, self._shipped, piecewise.shipped_starts)
-            },
-        )
-        unread = [each for each in unread if all(op.family != "delegate" for op in each.new)]
+        in_program = piece_before(seen.id, program, piecewise.starts)
+        in_file = piece_before(seen.shipped_id, self._shipped, piecewise.shipped_starts)
+        unread = self._unread_among({op.id for op in in_program}, {op.id for op in in_file})
+        # Constants are the least likely to be at fault, and what lowering would not make the most.
+        unread.sort(key=lambda island: not any(without_constants(island, self._audit.pairs)))
+        unread.sort(key=lambda island: not is_suspect(island, self._audit.ledger))
         if unread:
             op = self._audit.place_of(unread[0]) or op
-            ours, theirs = (listed([op.title for op in ops], 4) or "nothing" for ops in unread[0])
-            message += f" Before that place, the file has {theirs} where the program has {ours}"
+            message += f" Before that place, {_island_text(unread[0])}"
             if len(unread) > 1:
                 message += (
                     f", and reading could not compare {counted(len(unread) - 1, 'more part')}"
@@ -229,6 +269,11 @@ class Trial:
             f"The outputs depend on the first value of {listed([t.name for t in states], 3)}, "
             f"which a delegate keeps inside and does not set. {self._state_cure()}"
         )
+
+
+def _island_text(island: Island) -> str:
+    wanted, given = (listed([op.title for op in ops], 4) or "nothing" for ops in island)
+    return f"the file has {given} where the program has {wanted}"
 
 
 def _distance_text(seen: Observation) -> str:
