@@ -35,6 +35,7 @@ _GIVE_OTHERS = (
     "The run could not tell. Give inputs like those of calibration, on which the outputs vary, and "
     "two batches or more if it has state."
 )
+_NO_WEIGHTS = "A snapshot has no weights. Give the program itself, or its .pt2."
 _TOO_DEEP = (
     "The delegate is too deep for a run to tell: rounding alone moves its results as far. `locate` "
     "lowers and runs each of its ops alone."
@@ -78,9 +79,10 @@ def verify_file(
         except TorchGraphvizError as error:
             if batches is not None:
                 raise
-            verifier = _Verifier(shipped, read(program), [method] if method else [], ignore)
+            graph = read(program)
+            verifier = _Verifier(shipped, graph, [method] if method else [], ignore)
             verifier.load_each(runtime)
-            verifier.leave_unrun(f"It was not run. {error}")
+            verifier.leave_unrun(f"It was not run. {error if graph.has_weights else _NO_WEIGHTS}")
             return verifier.verdict()
         given = {} if batches is None else batches_by_method(batches, method, live.graph, shipped)
         verifier = _Verifier(shipped, live.graph, [n for n in (*given, method) if n], ignore)

@@ -403,7 +403,7 @@ def test_an_argument_inside_an_int8_delegate_fails_where_the_run_agrees():
 def test_another_activation_inside_an_int8_delegate_never_passes(own, other, outcome):
     """The residual is so large that the whole delegate is within 30 dB either way."""
     layers = {"a": nn.Linear(8, 8), "b": nn.Linear(8, 8)}
-    layers["b"].weight.data *= 0.02
+    layers["b"].weight.data *= 0.08
     own, other = getattr(torch.ops.aten, own).default, getattr(torch.ops.aten, other).default
     model = Net(lambda m, x: x + m.b(own(m.a(x))), **layers)
     right = models.quantize_pt2e(model, (X,), linears_only=True)

@@ -58,7 +58,7 @@ def test_every_backend_has_the_programs_scales(name):
     # A snapshot has no weights, so it can fail a file but never pass one.
     result = tgv.verify(FILES / f"{name}.pte", program)
     assert (result.outcome, result.findings) == ("inconclusive", ())
-    assert "Pass the ExportedProgram" in result.doubts[-1]
+    assert "Give the program itself" in result.doubts[-1]
 
 
 @pytest.mark.parametrize("name", ["tosa_cnn", "cortex_m_cnn"])

@@ -39,7 +39,7 @@ OBSTACLES = {
             "unknown_qnn_tensor_version|documented_pass|portable/functions|flatc_finds|"
             "layer_that_matters|takes_no_more_than|written_plan_for_quantize|every_hook_is_there|"
             "runtime_is_compared_from_the_command_line|passes_with_no_alarm|"
-            "etrecord_opens_and_passes|another_rope_fails|with_cortex_m_ops|weight_that_is_a_slice|"
+            "etrecord_is_read_and|another_rope_fails|with_cortex_m_ops|weight_that_is_a_slice|"
             "only_what_xnnpack_runs|one_layer_at_a_time|an_entry_of_quantize"
         ),
         "lowering breaks a slice between two scales": r"last_one_counts\[sliced-.*xnnpack",

@@ -88,10 +88,11 @@ def _sorted_out(
             ledger.settle_on(side, "value", "explained", tensor.id, "{} are compared as numbers.")
         elif tensor.op_id not in side.link and side.views.is_transparent:
             ledger.settle_on(side, "op", "explained", tensor.op_id, "What {} give is followed.")
-    return [
-        (aspect, ", ".join(each.old for each in alike), ", ".join(each.new for each in alike))
-        for aspect, alike in grouped((mismatch.aspect, mismatch) for mismatch in known).items()
-    ], reasons
+    merged = []
+    for aspect, alike in grouped((mismatch.aspect, mismatch) for mismatch in known).items():
+        olds, news = zip(*dict.fromkeys((each.old, each.new) for each in alike), strict=True)
+        merged.append((aspect, ", ".join(olds), ", ".join(news)))
+    return merged, reasons
 
 
 def _compare_tensors(ledger: Ledger, wiring: WiringCheck) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 
 from torchgraphviz.compare.pairing import Correspondence
 from torchgraphviz.compare.steps import Link, layer_weight
-from torchgraphviz.compare.wiring import Evidence
+from torchgraphviz.compare.wiring import COMPUTED, Evidence
 
 _Pairs = set[tuple[str, str]]
 
@@ -66,8 +66,10 @@ def _is_sure(link: Link, evidence: Evidence, pairs: Correspondence, trusted: _Pa
 def _vouched_for(
     link: Link, evidence: Evidence, pairs: Correspondence, only_pairs: _Pairs
 ) -> _Pairs:
-    is_read = evidence.is_same_op and (not evidence.unknown or _has_weights(link, pairs))
-    if not is_read or any(mismatch.may_be_lowering for mismatch in evidence.mismatches):
+    # An op whose sizes are computed is no piece for that.
+    is_whole = set(evidence.unknown) <= {COMPUTED} or _has_weights(link, pairs)
+    is_doubtful = any(mismatch.may_be_lowering for mismatch in evidence.mismatches)
+    if is_doubtful or not (is_whole and evidence.is_same_op):
         weights = {ids for ids in evidence.sources if pairs.old.graph.tensor[ids[0]].is_stored}
         return {link_key(link), *weights}
     results = zip(link.old.results, link.new.results, strict=False)

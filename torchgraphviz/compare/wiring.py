@@ -29,6 +29,7 @@ from torchgraphviz.ir.text import counted, listed, shape_text
 from torchgraphviz.results.difference import Aspect
 
 REWRITTEN = "Lowering has split, fused or respelled {}, in a way that reading cannot follow."
+COMPUTED = "Some arguments of {} are computed as they run."
 _NOT_FOLLOWED = "The views before {} could not be followed, as their sizes or layouts are unknown."
 _NO_COUNTERPART = "Some arguments of {} have no counterpart in the other form."
 
@@ -145,7 +146,7 @@ class WiringCheck:
         name, op = before.source.name, link.old.op if link else None
         writes = self.writes[0].before(op, old), self.writes[1].before(link and link.new.op, new)
         if writes[0] != writes[1]:
-            first, second = (f"{name} after {counted(count, 'write')}" for count in writes)
+            first, second = (f"{name} after {counted(count, 'update')}" for count in writes)
             evidence.add("inputs", first, second)
         if pairs.has_backend_form:
             # A backend has its own layout for a weight, whose values are compared in that.
@@ -226,7 +227,7 @@ class WiringCheck:
         if not pairs.crosses_backend:
             before, after = before | old_sizes, after | new_sizes
         elif old_sizes or new_sizes:
-            evidence.unknown.append("Some arguments of {} are computed as they run.")
+            evidence.unknown.append(COMPUTED)
         is_exact = not pairs.crosses_backend and old.spec.is_kernel == new.spec.is_kernel
         adds_an_axis = _rank(link.old, pairs.old) != _rank(link.new, pairs.new)
         found = compare_arguments(old, new, before, after, adds_an_axis, is_exact)

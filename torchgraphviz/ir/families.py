@@ -116,7 +116,11 @@ ALONG_AXES = (
 MAY_MULTIPLY = PRODUCTS | {"attention", "recurrent", "delegate", "unknown"}
 """These count towards MACs."""
 ONE_FUNCTION = (
-    CONVOLUTIONS | NORMS | ACTIVATIONS | FILLS | {"linear", "matmul", "max_pool", "pad", "cast"}
+    CONVOLUTIONS
+    | NORMS
+    | ACTIVATIONS
+    | FILLS
+    | {"linear", "matmul", "max_pool", "pad", "cast", "slice"}
 )
 """In each of these, all kinds of op are one function of their arguments, under several names."""
 SAME_WORK = {
