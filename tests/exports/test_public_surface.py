@@ -33,7 +33,7 @@ ADDED_ARGUMENTS = {
     tgv.write_diff: "focus title",
     tgv.measure: "metric",
     DrawGraph: "names",
-    tgv.verify: "path program batches weights method timeout ignore",
+    tgv.verify: "path program batches run weights method timeout ignore",
     tgv.locate: "program lower batches method time_limit progress",
     tgv.profile: "path batches names etdump method weights",
     tgv.blame: "program batches reference metric top method progress",
@@ -57,7 +57,7 @@ ADDED_FLAGS = {
     "run": "--names --weights",
     "diff": "--inputs --random --reference --metric --focus --title",
     "measure": "--metric",
-    "verify": "--inputs --random --weights --json -o --ignore",
+    "verify": "--no-run --inputs --random --weights --json -o --ignore",
     "blame": "--inputs --random --reference --metric --json -o",
     "record": "-o -m --json --programs",
 }
