@@ -50,6 +50,7 @@ def lowered(exported, is_portable=True, **options):
     edge = exir.to_edge_transform_and_lower(
         copy.deepcopy(exported),
         partitioner=[] if is_portable else [r.XnnpackPartitioner()],
+        compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
         **options,
     )
     edge.to_executorch().save("model.pte")
@@ -83,6 +84,13 @@ def reads_then_writes(m, x, is_in_place=True, reads_first=True):
     row, before = y[0], y.sum(0) if reads_first else None
     row.add_(1) if is_in_place else row.add(1)
     return before if reads_first else y.sum(0)
+
+
+def around_a_write(x, reads_first):
+    y = x.sin()
+    diagonal, before = y.diagonal(), y.cos() if reads_first else None
+    diagonal.add_(1)
+    return before if reads_first else y.cos()
 
 
 def branching(first, second):
@@ -160,6 +168,21 @@ PAIRS = {
         reads_then_writes,
         lambda m, x: reads_then_writes(m, x, reads_first=False),
     ),
+    "the moment of a write to a diagonal": (
+        lambda m, x: around_a_write(x, reads_first=True),
+        lambda m, x: around_a_write(x, reads_first=False),
+    ),
+    "a weight through integers": (lambda m, x: x * m.w.int().float(), lambda m, x: x * m.w),
+    "a scalar through half": (lambda m, x: x * m.s.half().float() * 99, lambda m, x: x * m.s * 99),
+    "the shape of a returned weight, reads": (
+        lambda m, x: (x.sin(), m.w.view(4, 16)),
+        lambda m, x: (x.sin(), m.w.view(16, 4)),
+    ),
+    "swapped scalars": (
+        lambda m, x, i: x * i[0].item() + i[1].item(),
+        lambda m, x, i: x * i[1].item() + i[0].item(),
+        (X, torch.tensor([2, 5])),
+    ),
     "swapped branches": (branching(sine, cosine), branching(cosine, sine)),
     "a weight through bfloat16, reads": (
         lambda m, x: (x @ m.w * 30).sin(),
@@ -201,14 +224,15 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_two_functions_differ_and_neither_passes_for_the_other(name):
     first, second, *options = PAIRS[name]
-    parts = {"w": Y, "row": Y[0].clone(), "h": torch.zeros(8, 8)}
+    parts = {"w": Y, "row": Y[0].clone(), "h": torch.zeros(8, 8), "s": torch.tensor(0.1)}
     right, wrong = (program(run, *options, **parts) for run in (first, second))
     assert behaviour(right) != behaviour(wrong)
     assert tgv.diff(right, wrong) and tgv.diff(wrong, right)
     assert tgv.diff(tgv.draw_graph(right, "right.json").files["json"], wrong)
     same = tgv.diff(right, program(first, *options, **parts))
     assert (bool(same), same.not_compared) == (False, ())
-    path = lowered(wrong)
+    right_path, path = lowered(right).rename("right.pte"), lowered(wrong)
+    assert tgv.diff(right_path, path)
     assert tgv.verify(path, right).failed
     assert not tgv.verify(path, wrong, run=False).failed
     unrun = tgv.verify(path, right, run=False).outcome
@@ -220,6 +244,20 @@ def copies_then_adds(m, x, at):
     y = x * m.length
     m.length.add_(1)
     return y
+
+
+def writes_at(m, x, at):
+    start = at[0].item()
+    torch._check(start >= 0)
+    torch._check(start <= 6)
+    m.cache.narrow(0, start, 2).copy_(x)
+    return m.cache.sum(0)
+
+
+def appends(m, x):
+    m.cache.index_copy_(0, m.at, x)
+    m.at.add_(1)
+    return m.cache.sum(0)
 
 
 def in_half(model, *inputs):
@@ -234,6 +272,15 @@ HEALTHY = {
     ),
     "a copy into state": lambda: program(
         copies_then_adds, (X, torch.tensor([1])), length=torch.tensor(0)
+    ),
+    "a write at a computed position": lambda: program(
+        writes_at, (X[:2], torch.tensor([3])), cache=torch.zeros(8, 8)
+    ),
+    "state through a view": lambda: program(
+        lambda m, x: m.h.view(-1).add_(x.view(-1)).sin(), h=torch.zeros(8, 8)
+    ),
+    "a cache that is soon full": lambda: program(
+        appends, (X[:1],), cache=torch.zeros(2, 8), at=torch.zeros(1, dtype=torch.long)
     ),
     "divided by a size": lambda: program(lambda m, x: x / x.shape[0], (X,), ROWS),
     "a global 1-D pool": lambda: export(nn.AdaptiveAvgPool1d(1), (drawn(2, 4, 8),)),
@@ -331,6 +378,28 @@ def test_examples_that_cannot_tell_are_followed_by_random_inputs(blank):
     assert tgv.verify(lowered(wrong), right).failed
 
 
+@pytest.mark.parametrize("is_portable", [True, False])
+def test_a_clamp_that_the_examples_never_reach_counts(is_portable):
+    layers = {"a": nn.Linear(8, 8), "b": nn.Linear(8, 8)}
+    clamped = program(lambda m, x: m.b(m.a(x).sigmoid().mul(3).clamp(-6, 6).sin()), **layers)
+    bare = program(lambda m, x: m.b(m.a(x).sigmoid().mul(3).sin()), **layers)
+    for own, other in ((clamped, bare), (bare, clamped)):
+        assert tgv.verify(path := lowered(own, is_portable), own).passed
+        assert not tgv.verify(path, other).passed
+
+
+def test_other_random_numbers_do_not_pass():
+    own, other = (program(lambda m, x, f=f: x + f(8, 8)) for f in (torch.rand, torch.randn))
+    assert not tgv.verify(lowered(own), other).passed
+
+
+def test_an_example_of_the_largest_size_is_cut():
+    rows = (({0: Dim("n", min=2, max=8)},),)
+    path = lowered(program(lambda m, x: x.sum(0) / 8, (X,), rows))
+    result = tgv.verify(path, program(lambda m, x: x.sum(0) / x.shape[0], (X,), rows))
+    assert "cut to a smaller size" in result.findings[0].message
+
+
 def test_a_mask_of_ones_is_followed_by_one_with_padding():
     inputs = X, torch.ones(8, 8, dtype=torch.long)
 
@@ -392,15 +461,10 @@ def test_an_argument_inside_an_int8_delegate_fails_where_the_run_agrees():
 
 
 @pytest.mark.parametrize(
-    ("own", "other", "outcome"),
-    [
-        ("gelu", "silu", "failed"),
-        ("silu", "hardswish", "failed"),
-        ("sigmoid", "tanh", "failed"),
-        ("gelu", "alias", "inconclusive"),
-    ],
+    ("own", "other"),
+    [("gelu", "silu"), ("silu", "hardswish"), ("sigmoid", "tanh"), ("gelu", "alias")],
 )
-def test_another_activation_inside_an_int8_delegate_never_passes(own, other, outcome):
+def test_another_activation_inside_an_int8_delegate_fails(own, other):
     """The residual is so large that the whole delegate is within 30 dB either way."""
     layers = {"a": nn.Linear(8, 8), "b": nn.Linear(8, 8)}
     layers["b"].weight.data *= 0.08
@@ -413,7 +477,7 @@ def test_another_activation_inside_an_int8_delegate_never_passes(own, other, out
     path = lowered(right, is_portable=False)
     assert tgv.verify(path, right).passed
     result = tgv.verify(path, wrong)
-    assert (result.outcome, result.outputs[0].sqnr_db > 30) == (outcome, True)
+    assert (result.outcome, result.outputs[0].sqnr_db > 30) == ("failed", True)
 
 
 def test_a_fold_that_loses_its_bias_fails():

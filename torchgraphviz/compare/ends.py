@@ -81,7 +81,11 @@ def _count_states(old_method: str, new_method: str, ledger: Ledger) -> None:
     """A backend that we do not know may keep state inside its delegates."""
     pairs = ledger.pairs
     before = len(updates_of(pairs.old.views, old_method, "state"))
-    after = len(updates_of(pairs.new.views, new_method, "state"))
+    # A view of a state that the file does not compute is one more tensor in the same memory.
+    memory = pairs.new.graph.memory
+    places = {slot.tensor: (slot.arena, slot.address) for slot in (memory.slots if memory else ())}
+    states = (update.tensor for update in updates_of(pairs.new.views, new_method, "state"))
+    after = len({places.get(state.id, state.id) if state.nbytes else state.id for state in states})
     if before != after and pairs.new.is_fully_described:
         texts = f"{counted(before, 'tensor')} of state", f"{counted(after, 'tensor')} of state"
         ledger.add_change("input", Change("tensor", "shape", "state", "", "", "", *texts))
@@ -126,7 +130,9 @@ def _compare_output(name: str, old: Output, new: Output, ledger: Ledger) -> None
         before, after = (output.literal or "a tensor" for output in (old, new))
         facts.append(("arguments", before, after))
         ledger.settle("output", "equal", name, name)
-    elif "file" in (pairs.old.graph.stage, pairs.new.graph.stage):
+    elif "file" in (pairs.old.graph.stage, pairs.new.graph.stage) or any(
+        output.operand and output.operand.through for output in (old, new)
+    ):
         first, second = pairs.old.graph.tensor[old.tensor], pairs.new.graph.tensor[new.tensor]
         is_stored = any(output.operand and output.operand.encoding for output in (old, new))
         is_converted = is_stored and is_real(first.dtype) != is_real(second.dtype)
@@ -222,7 +228,7 @@ def _compare_writing(before: Update, after: Update, ledger: Ledger, wiring: Wiri
     is_written = bool(before.value) or in_place[0], bool(after.value) or in_place[1]
     is_described = not pairs.crosses_backend or pairs.new.is_fully_described
     if is_written[0] != is_written[1] and is_described:
-        texts = ("written to" if each else "left unchanged" for each in is_written)
+        texts = (f"{'a' if each else 'no'} write to {old.name}" for each in is_written)
         ledger.add_change("input", change_of("inputs", old, new, *texts))
     elif bool(before.value) != bool(after.value):
         ledger.settle("value", "hidden", old.id, new.id, "We cannot follow what is written to {}.")

@@ -16,7 +16,7 @@ from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 from torchgraphviz.compare.arguments import in_aten_terms, numbers_in
-from torchgraphviz.compare.views import Views, is_fixed
+from torchgraphviz.compare.views import Views, filling, is_fixed
 from torchgraphviz.dialects import kind_of, work_of
 from torchgraphviz.ir import Graph, Op, Operand, Tensor
 from torchgraphviz.ir.families import CONVERSIONS, FILLS, LAYERS
@@ -111,7 +111,7 @@ def step_of(op: Op, graph: Graph) -> Step:
         roles = [each for role in ("input", "weight", "bias") if (each := op.operand(role))]
         inputs = [*roles, *(each for each in op.operands if each not in roles)]
     elif op.family in FILLS:
-        inputs = []  # `zeros_like` takes only a shape from its operand.
+        inputs = list(filling(op))
     elif op.family == "concat":
         inputs = [o for o in op.operands if 0 not in (graph.tensor[o.tensor].shape or ())]
     elif numbers := numbers_in(plain):

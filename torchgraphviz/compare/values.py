@@ -183,10 +183,7 @@ class _ValueComparison:
         wanted, given = self._numbers(old, new, is_real=is_folded)
         layout = self._ledger.channels_moved.get(next(iter(link.new.results), ""), 0)
         trails = ours.trail(old), theirs.trail(new)
-        for dtype in trails[0].narrowings:
-            wanted = wanted.map(partial(rounded_to, dtype=dtype))
-        for dtype in trails[1].narrowings:
-            given = given.map(partial(rounded_to, dtype=dtype))
+        wanted, given = wanted.map(trails[0].narrowed), given.map(trails[1].narrowed)
         try:
             wanted = wanted.map(partial(ours.followed, trail=trails[0]))
             given = given.map(partial(theirs.followed, trail=trails[1]))

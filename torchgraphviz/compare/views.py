@@ -26,8 +26,8 @@ from torchgraphviz.ir import (
     Tensor,
     is_real,
 )
-from torchgraphviz.ir.dtypes import SCALAR_TYPES, full_range, storage_bits
-from torchgraphviz.ir.families import CONVERSIONS, FILLS, KEEPS_ORDER, KEEPS_VALUES
+from torchgraphviz.ir.dtypes import SCALAR_TYPES, full_range, rounded_to, storage_bits
+from torchgraphviz.ir.families import ALIASES, CONVERSIONS, FILLS, KEEPS_ORDER, KEEPS_VALUES
 from torchgraphviz.ir.flow import permutation, writes_in_place
 from torchgraphviz.ir.op import refs_in
 from torchgraphviz.ir.sizes import substitute
@@ -53,13 +53,14 @@ class Trail(NamedTuple):
 
     @property
     def narrowings(self) -> list[str]:
-        """The float dtypes that a weight is rounded to on its way."""
+        """The dtypes that a weight is cast to on its way, where those do not hold every value."""
         dtypes = pairwise(tensor.dtype for tensor in (self.source, *self.views))
-        return [
-            after
-            for before, after in dtypes
-            if after and is_real(before) and is_real(after) and not holds_every_value(after, before)
-        ]
+        return [new for old, new in dtypes if old and new and not holds_every_value(new, old)]
+
+    def narrowed(self, values: Array) -> Array:
+        for dtype in self.narrowings:
+            values = rounded_to(values, dtype) if is_real(dtype) else values.astype(dtype)
+        return values
 
 
 class Views:
@@ -80,10 +81,10 @@ class Views:
         return bool(op.results) and op.results[0] in self.viewed
 
     def read_by(self, op: Op) -> tuple[Operand, ...]:
-        """The operands whose values matter. `zeros_like` takes only a shape from its own."""
+        """The operands whose values matter."""
         if self.is_view(op):
             return (self.viewed[op.results[0]],)
-        return () if op.family in FILLS else unwrapped(op).operands
+        return filling(op) if op.family in FILLS else unwrapped(op).operands
 
     @cached_property
     def needed(self) -> set[str]:
@@ -98,7 +99,7 @@ class Views:
                     not op.results or not tensors.isdisjoint(op.results) or bool(op.spec.writes)
                 )
                 if writes_first_operand(op):
-                    is_needed = is_needed or self.source(op.operands[0].tensor) in watched
+                    is_needed = is_needed or self.owner(op.operands[0].tensor) in watched
                 if op.role in ("compute", "layout") and is_needed:
                     ops.add(op.id)
                     read = self.read_by(op)
@@ -116,7 +117,8 @@ class Views:
         graph, written = self.graph, dict[str, bool]()
         for op in graph.ops:
             if op.id in self.needed and writes_first_operand(op) and op.results:
-                source, views = self.trail(op.operands[0])
+                source = graph.tensor[self.owner(op.operands[0].tensor)]
+                views = self.trail(op.operands[0]).views
                 is_read_on = graph.consumers(op.results[0]) or op.results[0] in graph.returned
                 if source.id != op.operands[0].tensor or not (is_read_on or source.role == "state"):
                     is_copy = any(graph.op[view.op_id].family in _MAY_COPY for view in views)
@@ -126,6 +128,13 @@ class Views:
     def source(self, id: str) -> str:
         while id in self.viewed:
             id = self.viewed[id].tensor
+        return id
+
+    def owner(self, id: str) -> str:
+        """The tensor whose memory this one lies in, also behind views that we cannot follow."""
+        id = self.source(id)
+        while (op := self.graph.producer(id)) and op.family in ALIASES and op.operands:
+            id = self.source(op.operands[0].tensor)
         return id
 
     def source_of(self, operand: Operand) -> Tensor:
@@ -200,7 +209,9 @@ class Views:
             fill = fill_value(maker)
             return fill if isinstance(fill, int | float) else None
         is_constant = source.role in ("constant", "buffer") and source.shape in ((), (1,))
-        return source.stats.low if is_constant and source.stats and not source.encodings else None
+        if not (is_constant and source.stats) or source.encodings:
+            return None
+        return float(self.trail(operand).narrowed(np.array(source.stats.low)))
 
     def moves(self, trail: Trail) -> tuple[object, ...]:
         """Equal for two trails that do the same. Empty if the values keep their order."""
@@ -292,6 +303,11 @@ def holds_every_value(wide: str | None, narrow: str | None) -> bool:
         return (storage_bits(wide) or 0) > (storage_bits(narrow) or 0)
     outer, inner = full_range(wide), full_range(narrow)
     return bool(outer and inner and outer[0] <= inner[0] and inner[1] <= outer[1])
+
+
+def filling(op: Op) -> tuple[Operand, ...]:
+    """`zeros_like` takes only a shape from its operand, but `full` may take a computed value."""
+    return tuple(operand for operand in op.operands if operand.name != "self")
 
 
 def fill_value(op: Op) -> Argument:

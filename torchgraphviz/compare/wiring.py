@@ -301,10 +301,10 @@ def _is_same_number(
     old: float, new: float, reading: Reading, link: Link, pairs: Correspondence
 ) -> bool:
     """A number that has become a tensor is rounded to the dtype that the op computes in."""
+    if type(reading.old) is type(reading.new) and not pairs.crosses_backend:
+        return old == new != 0 or repr(float(old)) == repr(float(new))  # Zero has a sign.
     if old == new or (math.isnan(old) and math.isnan(new)):
         return True
-    if type(reading.old) is type(reading.new) and not pairs.crosses_backend:
-        return False
     dtypes = set()
     for side, step in ((pairs.old, link.old), (pairs.new, link.new)):
         for id in (*step.results, *(operand.tensor for operand in step.operands)):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torchgraphviz.compare.views import Views, writes_first_operand, written_operands
 from torchgraphviz.ir import Op, Operand, Tensor, id_order
+from torchgraphviz.ir.families import ALIASES
 
 
 class Writes:
@@ -40,7 +41,8 @@ class Writes:
             return [self._views.source(id)]
         ids = [id]
         while (op := self._graph.producer(ids[-1])) and op.operands:
-            if not writes_first_operand(op) and (op.role != "layout" or "clone" in op.kind):
+            is_view = op.family in ALIASES or (op.role == "layout" and "clone" not in op.kind)
+            if not (is_view or writes_first_operand(op)):
                 break
             ids.append(op.operands[0].tensor)
         return ids

@@ -80,6 +80,8 @@ CONVERSIONS = frozenset({"quantize", "dequantize", "fake_quantize"})
 REARRANGING = frozenset({"copy", "cast", "reshape", "transpose"})
 """The result holds each value of the first operand once."""
 SELECTIONS = frozenset({"slice", "select", "split", "getitem", "expand"})
+ALIASES = SELECTIONS | {"reshape", "transpose", "diagonal", "unfold", "as_strided"}
+"""The result may share the memory of the first operand."""
 LAYOUT = REARRANGING | SELECTIONS | {"dropout", "carry", "requantize", "quantize", "dequantize"}
 """These do not count as computing."""
 KEEPS_VALUES = REARRANGING | SELECTIONS | {"dropout", "pad", "gather", "max_pool", "repeat", "flip"}

@@ -78,7 +78,9 @@ class Coverage:
 
     def program_ops(self) -> set[str]:
         covered = self._covered(self._pairs.old, 0, self._run.starts)
-        return covered & self._run.ran
+        # A run takes random numbers over as they come.
+        drawing = {op.id for op in self._pairs.old.ops if op.family == "random"}
+        return (covered & self._run.ran) - drawing
 
     def file_ops(self) -> set[str]:
         program, shipped = self._pairs.old, self._pairs.new
@@ -117,7 +119,7 @@ class Coverage:
             if (
                 writes_in_place(op)
                 and op.operands
-                and side.views.source(op.operands[0].tensor) in read
+                and side.views.owner(op.operands[0].tensor) in read
             ):
                 covered |= _ops_before(op.results, side, covered)
         if self.shows_state and covered:

@@ -185,7 +185,10 @@ class Model:
 
     def fresh_state(self) -> Attributes:
         """The attributes, with a copy of each that running could change."""
-        state, copies = dict(self.flat.attributes), dict[int, Any]()
+        return self.copy_of(self.flat.attributes)
+
+    def copy_of(self, attributes: Mapping[str, Any]) -> Attributes:
+        state, copies = dict(attributes), dict[int, Any]()
         for target in self.schedule.written_attributes:
             value = state[target]
             is_computed = isinstance(value, torch.Tensor) and not value.is_leaf

@@ -12,7 +12,6 @@ its pieces nudged as far as the backend rightly may. If that moves the place as 
 tell. Otherwise the place departs.
 """
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -108,11 +107,11 @@ class Piecewise:
         self, inputs: Inputs, outputs: Sequence[Any], trace: Trace | None
     ) -> list[Observation]:
         """`outputs` and `trace` are the runtime's. Places come first, in the program's order."""
-        before = self._copy_of(self._state)
+        before = self._model.copy_of(self._state)
         observations = self._observe(inputs, self._state, outputs, trace, {})
         if self._biases and any(seen.outcome == "departs" for seen in observations):
             # A backend rounds each bias, and so now and then a result the other way.
-            again = self._observe(inputs, self._copy_of(before), outputs, trace, self._biases)
+            again = self._observe(inputs, self._model.copy_of(before), outputs, trace, self._biases)
             closer = {(seen.id, seen.output): seen for seen in again if seen.outcome == "agrees"}
             for seen in observations:
                 if seen.outcome == "departs" and (other := closer.get((seen.id, seen.output))):
@@ -120,10 +119,6 @@ class Piecewise:
         if any(seen.wanted is not None for seen in observations):
             self._allow_for_rounding(observations, inputs, before, trace)
         return observations
-
-    def _copy_of(self, state: Attributes) -> Attributes:
-        written = self._model.schedule.written_attributes
-        return state | copy.deepcopy({name: state[name] for name in written})
 
     def _observe(
         self,

@@ -71,7 +71,7 @@ def example_inputs(model: Runnable) -> Inputs:
 
 
 def like_the_examples(model: Model, examples: Inputs, are_whole: bool = False) -> Iterator[Inputs]:
-    """Seeded inputs within the range of each example, as long as the program takes them in turn.
+    """Seeded inputs within the range of each example, which the program takes in turn after those.
 
     Where an example is one value throughout, it says nothing of the range. With `are_whole`, floats
     are small whole numbers, among which zeros and equal values are common.
@@ -89,6 +89,8 @@ def like_the_examples(model: Model, examples: Inputs, are_whole: bool = False) -
         ranges |= dict.fromkeys(floats, (-2, 2))
         careful |= dict.fromkeys(floats, (0.5, 2.5))
     state, refusals = model.fresh_state(), 0
+    if model.schedule.written_attributes:
+        model.run(copy.deepcopy(examples), state=state)
     for seed in itertools.count():
         batch = next(iter(RandomBatches(model, 1, seed, careful if refusals else ranges)))
         for name, example in tensors.items():
@@ -102,11 +104,13 @@ def like_the_examples(model: Model, examples: Inputs, are_whole: bool = False) -
             ):
                 batch[name][..., example.shape[-1] // 2 + 1 :] = 0  # This is padding.
         try:
-            outputs = tree_leaves(model.run(copy.deepcopy(batch), state=state))
+            after = model.copy_of(state)
+            outputs = tree_leaves(model.run(copy.deepcopy(batch), state=after))
             is_taken = not any(x.isnan().any() for x in outputs if isinstance(x, torch.Tensor))
         except TorchGraphvizError:
             is_taken = False
         if is_taken:
+            state = after
             yield batch
         elif (refusals := refusals + 1) > _MOST_REFUSALS:
             return

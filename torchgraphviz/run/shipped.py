@@ -1,6 +1,7 @@
 """Feeds batches to one method of a file as an application would, and sums up how the calls went."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -83,15 +84,15 @@ class MethodRun:
         self.run_calls(Call(f"batch {index}", inputs) for index, inputs in enumerate(copies))
 
     def run_calls(self, calls: Iterable[Call]) -> None:
-        """From the first state. The very first call is run at the largest size too."""
+        """From the first state. The very first call is run at another size too."""
         remaining, earlier = iter(calls), len(self.calls)
         if (first := next(remaining, None)) is None:
             return
         self._require_runnable(first.inputs)
         self._run_calls(chain([first], remaining))
         self.coverage.shows_state |= self.has_state and len(self.calls) > earlier + 1
-        if not earlier and (largest := self._at_largest_size(first.inputs)):
-            self._run_calls(iter([Call(f"{first.name} repeated to the largest size", largest)]))
+        if not earlier and (resized := self._at_another_size(first)):
+            self._run_calls(iter([resized]))
 
     def _require_runnable(self, inputs: Inputs) -> None:
         if texts := [name for name, value in inputs.items() if isinstance(value, str)]:
@@ -233,29 +234,31 @@ class MethodRun:
                 self._worst_pieces[name] = min(measured, key=_rank)
                 self.outputs[name] = _distance(name, self._worst_pieces[name])
 
-    def _at_largest_size(self, inputs: Inputs) -> Inputs | None:
-        """The batch, repeated along each axis that varies. None if it is the largest already."""
-        largest = dict(inputs)
-        for (name, value), planned in zip(inputs.items(), self._planned, strict=False):
-            if planned.is_bounded and isinstance(value, torch.Tensor) and value.numel():
-                for axis, (size, bound) in enumerate(
-                    zip(value.shape, planned.shape or (), strict=False)
-                ):
-                    if isinstance(bound, int) and size < bound:
-                        largest[name] = largest[name].index_select(axis, torch.arange(bound) % size)
-        if all(largest[name] is inputs[name] for name in inputs):
+    def _at_another_size(self, call: Call) -> Call | None:
+        """The batch, repeated along each axis that varies. If it is the largest, one shorter."""
+        signature = self._model.signature
+        axes = []
+        for (name, tensor), planned in zip(signature.inputs.items(), self._planned, strict=False):
+            if planned.is_bounded and call.inputs[name].numel():
+                sizes = enumerate(zip(tensor.shape or (), planned.shape or (), strict=False))
+                axes += [(name, axis, int(top)) for axis, (n, top) in sizes if isinstance(n, str)]
+        if not axes:
             return None
+        is_largest = all(call.inputs[name].shape[axis] >= bound for name, axis, bound in axes)
+        inputs = dict(call.inputs)
+        for name, axis, bound in axes:
+            positions = torch.arange(bound - 1 if is_largest else bound)
+            inputs[name] = inputs[name].index_select(axis, positions % inputs[name].shape[axis])
+        size = "a smaller size" if is_largest else "the largest size"
         try:
-            if self._trace_bytes(None) > _LARGEST_TRACE:
+            if self._trace_bytes(None) > _LARGEST_TRACE and not is_largest:
                 raise TorchGraphvizError("its values would take over 4 GB")
-            self._model.run(largest := self._model.signature.checked(largest))
+            self._model.run(copy.deepcopy(inputs := signature.checked(inputs)))
         except TorchGraphvizError as error:
             cause = str(error).partition(". ")[0]
-            self.notes.append(
-                f"It was not run at its largest size: {cause}. Give a batch of that size."
-            )
+            self.notes.append(f"It was not run at {size}: {cause}. Give a batch of such a size.")
             return None
-        return largest
+        return Call(f"{call.name} {'cut' if is_largest else 'repeated'} to {size}", inputs)
 
 
 def _rank(seen: Observation) -> tuple[bool, float, float]:

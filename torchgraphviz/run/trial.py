@@ -127,7 +127,7 @@ class Trial:
 
     def inputs_texts(self) -> list[str]:
         """Such as `the example inputs` and `2 random batches`."""
-        calls = [name for name in self._run.calls if "largest size" not in name]
+        calls = [name for name in self._run.calls if not name.endswith(" size")]
         texts = [name for name in calls if name == _EXAMPLES]
         for noun in ("batch", "random batch"):
             if count := sum(name.startswith(noun) for name in calls):
@@ -168,13 +168,14 @@ class Trial:
         if occurrences and (unset := self._unset_state()):
             yield Finding("unset-state", "error", "", "", "", unset)
         for island, score in self._other_functions:
-            op = island.old[0]
+            op = self._audit.place_of(island) or island.new[0]
             message = (
-                f"In a delegate, {_island_text(island)}. On values from their input's range, the "
-                f"two agree to {decibels_text(score)}, where {decibels_text(FLOAT_DB)} is needed."
+                f"On values from their input's range, these agree to {decibels_text(score)}, where "
+                f"{decibels_text(FLOAT_DB)} is needed: {_island_text(island)}."
             )
-            place = island.new[-1].results[0], op.name, op.module
-            yield Finding("runtime-differs", "error", *place, message, str(op.source or ""))
+            id = island.new[-1].results[0] if island.new else ""
+            source = str(op.source or "")
+            yield Finding("runtime-differs", "error", id, op.name, op.module, message, source)
         for number, occurrence in enumerate(occurrences, 1):
             yield self._departure(occurrence, len(occurrences) - number)
 
