@@ -16,6 +16,7 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import architectures
 import mutants
 import torch
+from haste import hasten
 
 SEEDS = range(100, 250)
 MARKS = ("passed", "inconclusive", "failed", "named", "not named", "missed by diff")
@@ -23,6 +24,7 @@ MARKS = ("passed", "inconclusive", "failed", "named", "not named", "missed by di
 
 def main():
     torch.set_num_threads(1)  # The oracle forks, which a pool of threads does not survive.
+    hasten()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
         undo.callback(os.chdir, os.getcwd())
         os.chdir(folder)

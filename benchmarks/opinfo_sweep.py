@@ -17,6 +17,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 
 import opinfo
 import torch
+from haste import hasten
 
 SAMPLES_OF_AN_OP = 2
 
@@ -28,6 +29,7 @@ def sweep_of(folder, index):
 
 def main():
     torch.set_num_threads(1)  # The oracle forks, which a pool of threads does not survive.
+    hasten()
     logging.disable()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(2) as pool:

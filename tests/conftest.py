@@ -21,7 +21,9 @@ def pytest_configure(config):
         sys.modules.update(BLOCKED)
         return
     import torch
+    from haste import hasten
 
+    hasten()
     torch.set_num_threads(1)  # the tests run in several processes
     # Qualcomm's backend turns this off on some CPUs, which would move calibrated scales by a bit.
     torch.backends.mkldnn.enabled = False
@@ -47,4 +49,5 @@ def pytest_collection_modifyitems(items):
         if "recipe" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("recipes"))
         if reason := stacks.obstacle(item.nodeid.partition("@")[0]):
-            item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+            expected = pytest.RaisesExc(check=stacks.is_no_crash_of_ours)
+            item.add_marker(pytest.mark.xfail(reason=reason, strict=True, raises=expected))

@@ -197,7 +197,9 @@ def test_a_diff_of_a_program_and_a_file_tells_right_from_wrong():
         ("other=2", "other=-5")
     ]
     other = tgv.diff(good, shipped(built(F.gelu, 2.0), inputs).save())
-    assert ([c.gist for c in other.removed], [c.gist for c in other.added]) == (["relu"], ["Gelu"])
+    # Reading cannot know that lowering does not respell the one as the other.
+    (unknown,) = other.not_compared
+    assert ("relu" in unknown, "gelu" in unknown, right.not_compared) == (True, True, ())
 
 
 def test_a_measurement_is_drawn_with_the_function_that_it_used():

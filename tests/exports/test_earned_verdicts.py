@@ -639,3 +639,32 @@ def test_the_command_gives_status_1_for_two_functions():
     torch.save(X, "x.pt")
     done = CliRunner().invoke(main, ["diff", "old.pt2", "new.pt2", "--inputs", "x.pt"])
     assert (done.exit_code, "different functions" in done.stdout) == (1, True)
+
+
+def rotated(m, x, position):
+    start = position.item()
+    torch._check(start >= 0)
+    torch._check(start + 8 <= 64)
+    cos, sin = m.cos.narrow(0, start, 8), m.sin.narrow(0, start, 8)
+    return torch.stack([x * cos - x * sin, x * sin + x * cos])
+
+
+@pytest.mark.parametrize("is_portable", [True, False])
+@pytest.mark.parametrize("name", ["cos", "sin"])
+def test_a_table_that_differs_only_in_rows_that_no_run_reads(name, is_portable):
+    inputs, tables = (
+        (X, torch.tensor(0)),
+        {"cos": drawn(64, 8, seed=2), "sin": drawn(64, 8, seed=3)},
+    )
+    right = program(rotated, inputs, **tables)
+    path = lowered(right, is_portable)
+    assert tgv.verify(path, right).passed
+    tables[name][60:] *= 2
+    (finding,) = tgv.verify(path, program(rotated, inputs, **tables)).findings
+    assert (finding.rule, finding.name) == ("weight-differs", name)
+
+
+def test_an_op_whose_arguments_the_file_only_numbers():
+    exported = program(lambda m, x, n: x + n.item(), (X, torch.tensor(3)))
+    edge = exir.to_edge(exported, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False))
+    assert tgv.verify(lowered(exported), edge).passed

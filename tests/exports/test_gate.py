@@ -10,6 +10,7 @@ import mutants
 import numpy as np
 import pte_recipes as r
 import pytest
+import stacks
 import torch
 from click.testing import CliRunner
 from executorch import exir
@@ -548,5 +549,11 @@ def test_an_unusual_but_healthy_file_passes(name):
 
 def test_an_argument_that_the_backend_drops_is_told():
     program = export(nn.GELU("tanh"), SQUARE)
-    (finding,) = tgv.verify(lowered(program), program).findings
-    assert (finding.rule, "`approximate`" in finding.message) == ("known-rounding", True)
+    path = lowered(program)
+    if stacks.EXECUTORCH < (1, 6):
+        (finding,) = tgv.verify(path, program).findings
+        assert (finding.rule, "`approximate`" in finding.message) == ("known-rounding", True)
+    else:
+        # XNNPACK's backend has gained a kernel for this form.
+        assert tgv.verify(path, program).passed and not tgv.verify(path, program).findings
+        assert "approximate=tanh" in tgv.verify(path, export(nn.GELU(), SQUARE)).findings[0].message

@@ -58,7 +58,7 @@ def test_the_file_passes_with_no_alarm(recorded, name):
 def test_the_etrecord_is_read_and_cannot_be_run(recorded):
     result = tgv.verify(recorded[0] / "float_cache.pte", recorded[0] / "etrecord.bin")
     assert (result.outcome, alarms(result.findings)) == ("inconclusive", [])
-    assert "ETRecord" in result.doubts[-1] and result.weights_compared > 5
+    assert "is an ETRecord" in result.doubts[-1] and result.weights_compared > 5
 
 
 def test_another_rope_fails_at_both_tables_and_at_the_first_step_that_shows_it(recorded):

@@ -101,7 +101,11 @@ def test_arguments(function):
 @pytest.mark.parametrize("name", FLAGS | ADDED_FLAGS)
 def test_flags(name):
     command = main.get_command(click.Context(main), name)
-    flags = {flag for parameter in command.params for flag in parameter.opts}
+    flags = {
+        flag
+        for parameter in command.params
+        for flag in (*parameter.opts, *parameter.secondary_opts)
+    }
     assert set(FLAGS.get(name, "").split()) <= flags
     # Every command that reads a model can bind its sizes.
     assert name == "record" or {"--set", "--shape"} <= flags

@@ -137,12 +137,10 @@ def healthy(seed):
 
 
 def architecture(name):
-    """None if its file is far from it on the real runtime."""
     model, inputs = architectures.built(name)
     program, path = architectures.quantized(model, inputs), Path(f"{name}.pte")
     path.write_bytes(models.lower_to_xnnpack(copy.deepcopy(program)).to_executorch().buffer)
-    subject = Subject(name, program, [inputs], path)
-    return subject if runtime_sqnr(subject) > HEALTHY_DB else None
+    return Subject(name, program, [inputs], path)
 
 
 def outputs_of(program, batches):

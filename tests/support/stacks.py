@@ -5,7 +5,10 @@ have none.
 """
 
 import re
+import traceback
 from importlib.metadata import distributions
+
+from torchgraphviz import TorchGraphvizError
 
 _INSTALLED = [each.version for each in distributions(name="executorch")]
 EXECUTORCH = tuple(map(int, _INSTALLED[0].split(".")[:2])) if _INSTALLED else ()
@@ -81,3 +84,10 @@ OBSTACLES = {
 def obstacle(test_id):
     known = OBSTACLES.get(EXECUTORCH, {})
     return next((reason for reason, pattern in known.items() if re.search(pattern, test_id)), None)
+
+
+def is_no_crash_of_ours(error):
+    """A library may raise, and we may refuse in words. Nothing else may come out of our code."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    return isinstance(error, TorchGraphvizError | SystemExit) or "torchgraphviz" not in packages

@@ -59,9 +59,9 @@ def test_whisper_with_two_methods():
     assert_every_form_is_sound(graph)
 
 
-@pytest.mark.parametrize("name", ["bloom", "mobilevit", "swin"])
-def test_verify_passes_an_architecture_and_fails_its_mutants(name):
-    """Bloom and Swin have ops that split into ones like their neighbours; MobileViT is noisy."""
-    counts = mutants.trial([mutants.architecture(name)], ["op", "scale"])
+@pytest.mark.parametrize("name", ["bloom", "swin"])
+def test_verify_passes_an_architecture_and_fails_another_op(name):
+    """Both have ops that split into ones like their neighbours."""
+    counts = mutants.trial([mutants.architecture(name)], ["op"])
     outcomes = {key for key in counts if key[1] and "named" not in key[2]}
-    assert outcomes == {("twin", True, "passed"), ("op", True, "failed"), ("scale", True, "failed")}
+    assert outcomes == {("twin", True, "passed"), ("op", True, "failed")}

@@ -42,7 +42,7 @@ def compare_arguments(
 ) -> ArgumentComparison:
     """`before` and `after` are their `settings`. The last two are as for `is_same_setting`."""
     result = ArgumentComparison(before, after, [], [], [])
-    is_one_target = old.target == new.target
+    is_one_target = old.target == new.target and are_named_alike(old, new)
     for name in before | after:
         values = [side[name] for side in (before, after) if name in side]
         if UNREAD in values:
@@ -60,6 +60,11 @@ def compare_arguments(
             is_alike = isinstance(values[0], str) == isinstance(values[1], str)
             (result.changed if is_alike or is_one_target else result.unmatched).append(name)
     return result
+
+
+def are_named_alike(old: Op, new: Op) -> bool:
+    """A .pte numbers the arguments of an op whose schema we do not know."""
+    return any(map(str.isdigit, old.arguments)) == any(map(str.isdigit, new.arguments))
 
 
 def _needs_no_counterpart(name: str, value: Argument, op: Op) -> bool:

@@ -6,19 +6,29 @@ for all that would round to it, so two encodings of one weight agree, and two we
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, change_of
 from torchgraphviz.compare.order import aligned
-from torchgraphviz.compare.steps import Link
+from torchgraphviz.compare.steps import Link, grouped
 from torchgraphviz.compare.trust import link_key
 from torchgraphviz.compare.views import CannotFollow
 from torchgraphviz.compare.wiring import REWRITTEN
 from torchgraphviz.dialects import backend_named, backend_running
-from torchgraphviz.ir import Array, Encoding, Graph, Op, Operand, Tensor, is_real, widened
+from torchgraphviz.ir import (
+    Array,
+    Encoding,
+    Graph,
+    Op,
+    Operand,
+    Tensor,
+    element_count,
+    is_real,
+    widened,
+)
 from torchgraphviz.ir.dtypes import is_float, normal_range, rounded_to, storage_bits
 from torchgraphviz.ir.flow import is_written_before_it_is_read
 from torchgraphviz.ir.text import counted, range_text
@@ -129,8 +139,9 @@ class _ValueComparison:
                 continue
             try:
                 if first.is_stored and second.is_stored:
-                    is_trusted = (first.id, second.id) in self._ledger.trusted
-                    self._judge(first, second, *self._as_read(old, new, link), is_trusted)
+                    is_known = (first.id, second.id) in self._ledger.trusted
+                    is_known = is_known or self._is_lost(first, second, link)
+                    self._judge(first, second, *self._as_read(old, new, link), is_known)
                 elif pairs.crosses_backend and first.is_stored and numbers[1] is not None:
                     wanted = _loaded(first, pairs.old.views.read_as(old), is_exact=True)
                     filled = wanted.map(partial(np.full_like, fill_value=numbers[1]))
@@ -143,6 +154,29 @@ class _ValueComparison:
                 self._ledger.settle("value", "hidden", first.id, second.id, str(error))
         if link.norm:
             self._compare_folded(link, link.norm)
+
+    def _is_lost(self, old: Tensor, new: Tensor, link: Link) -> bool:
+        """Whether the file has these values nowhere, so that no mispairing can be the cause.
+
+        A run could not settle that, since it may read only some rows of a table.
+        """
+        is_alike = (old.shape, old.dtype) == (new.shape, new.dtype)
+        if not (is_alike and link.old.family == link.new.family and self._pairs.is_fully_described):
+            return False
+        values = old.load()
+        for other in self._loose_values.get(element_count(old.shape), ()):
+            if (other.shape, other.dtype) != (old.shape, old.dtype):
+                return False
+            if (stored := other.load()) is None or values is None or np.array_equal(stored, values):
+                return False
+        return True
+
+    @cached_property
+    def _loose_values(self) -> dict[int | None, list[Tensor]]:
+        """The file's stored tensors that have no trusted partner, by their number of values."""
+        taken = {new_id for _, new_id in self._ledger.trusted}
+        loose = (t for t in self._pairs.new.tensors if t.is_stored and t.id not in taken)
+        return grouped((element_count(tensor.shape), tensor) for tensor in loose)
 
     def _numbers(
         self, old: Operand, new: Operand, is_real: bool = False

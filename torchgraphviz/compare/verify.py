@@ -86,6 +86,12 @@ class Audit:
         ]
 
     @cached_property
+    def different_ops(self) -> set[str]:
+        """The ids of the program's ops at which reading has found a difference."""
+        places = map(self._op_of, self.entries("different"))
+        return {op.id for op in places if op}
+
+    @cached_property
     def unread(self) -> list[Island]:
         """The ops that reading could not compare, in order."""
         islands = list(self.pairs.islands)

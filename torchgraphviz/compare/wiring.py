@@ -10,6 +10,7 @@ import numpy as np
 from torchgraphviz.compare.arguments import (
     UNBOUNDED,
     Settings,
+    are_named_alike,
     compare_arguments,
     settings,
     without_scales,
@@ -285,7 +286,8 @@ def _has_another_role(old_name: str, new_name: str, link: Link) -> bool:
     old, new = link.old.op, link.new.op
     if old_name == new_name or link.is_split or (old.spec.operands and old.kind != new.kind):
         return False
-    return old.target == new.target or old_name in new.arguments or new_name in old.arguments
+    is_one_target = old.target == new.target and are_named_alike(old, new)
+    return is_one_target or old_name in new.arguments or new_name in old.arguments
 
 
 def _rank(step: Step, side: Side) -> int:

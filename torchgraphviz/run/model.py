@@ -98,6 +98,8 @@ def _loaded(path: Path) -> LiveProgram:
             if start[4:6] == b"ET":
                 what = "compiled for ExecuTorch's runtime, whose ops cannot be run one by one"
             raise UnsupportedProgramError(f"{path} is {what}. {_CURE}")
+        if zipfile.Path(file, "ETRECORD_V0").exists():
+            raise UnsupportedProgramError(f"{path} is an ETRecord, which cannot run. {_CURE}")
         stored = opened.graph
         # torch would load fake weights as zeros.
         if empty := weights_without_data(str(path)):

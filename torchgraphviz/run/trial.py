@@ -213,9 +213,12 @@ class Trial:
         if later:
             message += f" This is the first of {later + 1:,} places that depart."
         piecewise = self._run.piecewise
-        in_program = piece_before(seen.id, program, piecewise.starts)
+        in_program = {op.id for op in piece_before(seen.id, program, piecewise.starts)}
         in_file = piece_before(seen.shipped_id, self._shipped, piecewise.shipped_starts)
-        unread = self._unread_among({op.id for op in in_program}, {op.id for op in in_file})
+        unread = []
+        # Where reading has found a cause, what it could not compare is no suspect.
+        if in_program.isdisjoint(self._audit.different_ops):
+            unread = self._unread_among(in_program, {op.id for op in in_file})
         # Constants are the least likely to be at fault, and what lowering would not make the most.
         unread.sort(key=lambda island: not any(without_constants(island, self._audit.pairs)))
         unread.sort(key=lambda island: not is_suspect(island, self._audit.ledger))
