@@ -223,8 +223,10 @@ class Trial:
         unread.sort(key=lambda island: not any(without_constants(island, self._audit.pairs)))
         unread.sort(key=lambda island: not is_suspect(island, self._audit.ledger))
         if unread:
-            op = self._audit.place_of(unread[0]) or op
-            message += f" Before that place, {_island_text(unread[0])}"
+            varying = without_constants(unread[0], self._audit.pairs)
+            suspect = varying if any(varying) else unread[0]
+            op = self._audit.place_of(suspect) or op
+            message += f" Before that place, {_island_text(suspect)}"
             if len(unread) > 1:
                 message += (
                     f", and reading could not compare {counted(len(unread) - 1, 'more part')}"
