@@ -668,3 +668,49 @@ def test_an_op_whose_arguments_the_file_only_numbers():
     exported = program(lambda m, x, n: x + n.item(), (X, torch.tensor(3)))
     edge = exir.to_edge(exported, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False))
     assert tgv.verify(lowered(exported), edge).passed
+
+
+def attending():
+    """The residual waters down what the attention gives, as in a transformer."""
+
+    def block(m, x):
+        heads = (layer(x).view(1, 8, 2, 4).transpose(1, 2) for layer in (m.q, m.k, m.v))
+        return x + m.o(attend(*heads).transpose(1, 2).reshape(8, 8)) * 0.02
+
+    torch.manual_seed(0)
+    model = Net(block, **{name: nn.Linear(8, 8) for name in "qkvo"}).eval()
+    return models.quantize_pt2e(model, (X,), linears_only=True)
+
+
+@pytest.mark.parametrize("change", [{"scale": 0.4}, {"is_causal": True}], ids=str)
+def test_another_attention_inside_an_int8_delegate_fails_within_30_db(change):
+    right = attending()
+    path, wrong = lowered(right, is_portable=False), copy.deepcopy(right)
+    assert tgv.verify(path, right).passed
+    # Quantizing it anew would change the scales, which reading finds by itself.
+    (node,) = (n for n in wrong.graph.nodes if "scaled_dot" in str(n.target))
+    node.kwargs = change
+    wrong.graph_module.recompile()
+    assert 30 < mutants.runtime_sqnr(mutants.Subject("", wrong, [(X,)], path)) < 100
+    assert rules(tgv.verify(path, wrong)) == ["runtime-differs"]
+
+
+def test_an_eps_with_the_wrong_sign_fails_though_no_example_is_small_enough():
+    right, wrong = (
+        program(lambda m, x, add=add: add(x.abs() + 1, 1e-6).rsqrt())
+        for add in (torch.add, torch.sub)
+    )
+    assert rules(tgv.verify(lowered(right, is_portable=False), wrong)) == ["runtime-differs"]
+
+
+def test_a_convolution_that_gets_its_pixels_in_another_order_fails_by_reading():
+    def built(axis):
+        def run(m, x):
+            return m.conv(m.a(x).transpose(axis, 1).reshape(1, 4, 2, 4))
+
+        torch.manual_seed(0)
+        return program(run, a=nn.Linear(8, 4), conv=nn.Conv2d(4, 4, 1))
+
+    path = lowered(built(0), is_portable=False)
+    assert tgv.verify(path, built(0)).passed
+    assert rules(tgv.verify(path, built(1), run=False)) == ["other-program"]

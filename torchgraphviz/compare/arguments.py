@@ -16,9 +16,7 @@ from torchgraphviz.ir.text import argument_text
 
 Settings = dict[str, Argument]
 UNBOUNDED = (-math.inf, math.inf)
-_PLACEMENT = re.compile(
-    "dtype|layout|device|pin_memory|memory_format|dim_order|copy|cudnn_enabled?"
-)
+PLACEMENT = re.compile("dtype|layout|device|pin_memory|memory_format|dim_order|copy|cudnn_enabled?")
 """These say where and how a result is made, which another form of the op shows in the result."""
 
 
@@ -71,7 +69,7 @@ def _needs_no_counterpart(name: str, value: Argument, op: Op) -> bool:
     if op.spec.is_kernel:
         # A row states the arguments of every op that its kernel can stand for.
         return backend_defining(op).is_fully_described
-    if _PLACEMENT.fullmatch(name):
+    if PLACEMENT.fullmatch(name):
         return True
     return name in defaults_of(op) and is_same_setting(value, defaults_of(op)[name])
 

@@ -95,6 +95,10 @@ class OrderCheck:
             self._answers[key] = np.array_equal(wanted, given)
         return self._answers[key]
 
+    def is_reshaped(self, before: Trail, after: Trail, layout: int) -> bool:
+        """A backend's op that takes another shape may do another piece of the work."""
+        return _moved_shape(self._old.shape(before.end), layout) != self._new.shape(after.end)
+
     def has_equal_shapes(self, old: Operand, new: Operand, link: Link, layout: int) -> bool:
         """Equal values in one order may still be other rows or images, or broadcast otherwise."""
         op = link.old.op

@@ -165,7 +165,7 @@ class WiringCheck:
             checks_shape = checks_order and not is_respelled
         try:
             if checks_order and not self._order.is_in_order(old, new, link, layout):
-                is_reshaped = before.end.shape != after.end.shape
+                is_reshaped = self._order.is_reshaped(before, after, layout)
                 evidence.add("inputs", name, f"{name} in another order", is_reshaped, [ids])
             elif link and checks_shape and not self._order.has_equal_shapes(old, new, link, layout):
                 evidence.is_same_op = False

@@ -1,36 +1,42 @@
-"""Tries the elementwise ops that reading could not match on some values, apart from the model.
+"""Tries the ops that reading could not match on some values, apart from the model.
 
-A run may never reach a clamp's bounds, and inside a quantized delegate a residual may water a wrong
-activation down to less than the noise. But each side's ops are known, and torch can compute both:
+A run may never reach a clamp's bounds, and inside a quantized delegate a wrong activation or
+scale of attention may move the result less than rounding does. But each side's ops are known, and
+torch can compute both:
 
     program   x ── silu ────────── y
     file      x ── Sigmoid, Mul ── y          the same function, whatever surrounds it
 """
 
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchgraphviz.compare.arguments import UNBOUNDED, in_aten_terms, settings
+from torchgraphviz.compare.arguments import UNBOUNDED, settings
+from torchgraphviz.compare.ends import paired_ends
 from torchgraphviz.compare.ledger import Ledger
+from torchgraphviz.compare.order import aligned
 from torchgraphviz.compare.pairing import Side, without_constants
-from torchgraphviz.compare.steps import Island
+from torchgraphviz.compare.steps import Island, Link
+from torchgraphviz.compare.views import CannotFollow, with_channels_moved
 from torchgraphviz.dialects import backend_defining, families_of, work_of
-from torchgraphviz.dialects.rows import ANY_VALUE
-from torchgraphviz.ir import Op, Operand, is_real
+from torchgraphviz.ir import Op, Operand, id_order, is_real
 from torchgraphviz.run.closeness import closeness_of
 from torchgraphviz.run.random_inputs import Range
+from torchgraphviz.run.unrounded import CANNOT_COMPUTE, Computation, applied, is_elementwise
 
 _VALUES = 1024
-_REACHES = (4.0, 1000.0)
-"""Where nothing bounds the values: an activation bends near zero, and a clamp may lie far out."""
+_USUAL_REACH = 4.0
+_REACHES = (1e-4, _USUAL_REACH, 1000.0)
+"""Where nothing bounds the values: an eps shows only on tiny ones, and a clamp may lie far out."""
 
 
 def probed_db(island: Island, ledger: Ledger) -> float | None:
-    """The SQNR of the file's ops against the program's. None unless both can be tried.
+    """The SQNR of the file's elementwise ops against the program's. None if they cannot be tried.
 
     A side without ops passes its value on. Portable pieces are left to the run, which traces each.
     """
@@ -49,16 +55,13 @@ def probed_db(island: Island, ledger: Ledger) -> float | None:
     generator, scores = torch.Generator().manual_seed(0), []
     for reach in _REACHES:
         before, after = {}, {}
-        for (old_id, new_id), (low, high) in inputs.items():
-            drawn = torch.empty(_VALUES).uniform_(-reach, reach, generator=generator)
-            if math.isfinite(high - low):
-                drawn = low + (drawn + reach) / (2 * reach) * (high - low)
-            before[old_id] = after[new_id] = drawn.clamp(low, high)
+        for (old_id, new_id), ends in inputs.items():
+            before[old_id] = after[new_id] = _drawn((_VALUES,), ends, reach, generator)
         try:
             _compute(island.old, program, before)
             _compute(island.new, shipped, after)
-        except (AttributeError, LookupError, RuntimeError, TypeError):
-            return None  # An op is not elementwise, reads something else, or takes other arguments.
+        except CANNOT_COMPUTE:
+            return None
         wanted, given = before[old_end].expand(_VALUES), after[new_end].expand(_VALUES)
         scores.append(closeness_of(wanted[:, None], given[:, None]).score)
     return min(scores)
@@ -76,10 +79,74 @@ def _inputs_of(island: Island, ledger: Ledger) -> Iterator[tuple[tuple[str, str]
         maker = shipped.graph.producer(ids[1])
         is_read = maker is None or ledger.state("op", shipped, maker.id) != "hidden"
         if is_read or (ids in ledger.trusted and all(island)):
-            low, high = _range_of(operand, side)
-            # The op before may have a clamp fused into it.
-            bounds: Any = settings(maker, shipped.graph).get("bounds") if maker else None
-            yield ids, (max(low, bounds[0]), min(high, bounds[1])) if bounds else (low, high)
+            yield ids, _range_of(operand, side, ids[1], shipped)
+
+
+def probed_stretches(ledger: Ledger, ops: Container[str]) -> Iterator[tuple[Island, float]]:
+    """The SQNR of any unread ops that lead to one that was read, with their shapes and views.
+
+    `ops` are the ids of those of the program that may be the last.
+    """
+    pairs = ledger.pairs
+    ends: list[tuple[Operand, Operand, Link | None]] = [
+        (old, new, link)
+        for link in pairs.links
+        if ledger.state("op", pairs.old, link.old.op.id) != "hidden"
+        for old, new in link.operands
+    ]
+    ends += [(old, new, None) for _, old, new in paired_ends(pairs)]
+    tried = set()
+    for old, new, link in ends if pairs.is_fully_described else ():
+        ids, maker = pairs.sources(old, new), pairs.old.views.source_of(old).op_id
+        is_unread = maker in ops and ledger.state("op", pairs.old, maker) == "hidden"
+        if is_unread and ids in ledger.trusted and ids not in tried:
+            tried.add(ids)
+            with contextlib.suppress(*CANNOT_COMPUTE):
+                yield _Stretch(ledger).probed(old, new, link)
+
+
+class _Stretch:
+    """Both sides start from the same random values, at the nearest tensors that were read."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._program, self._shipped = ledger, ledger.pairs.old, ledger.pairs.new
+        self._generator = torch.Generator().manual_seed(0)
+        self._starts: dict[str, Tensor] = {}
+        """By the file's id. Each is taken out as the file reads it."""
+
+    def probed(self, old: Operand, new: Operand, link: Link | None) -> tuple[Island, float]:
+        program, shipped = self._program, self._shipped
+        before = Computation(program.views, self._start_of_the_program)
+        after = Computation(shipped.views, self._start_of_the_file)
+        wanted, given = before.read(old).numpy(), after.read(new).numpy()
+        layout = self._ledger.channels_moved[link.new.results[0]] if link else 0
+        wanted, given = aligned(wanted, given, old, link, program.views, layout)
+        # Two starts may depend on each other, so each side must have read them all.
+        if self._starts or wanted.shape != given.shape:
+            raise CannotFollow
+        ops = (tuple(sorted(each.ops, key=lambda op: id_order(op.id))) for each in (before, after))
+        wanted, given = wanted.reshape(-1, 1).copy(), given.reshape(-1, 1).copy()
+        return Island(*ops), closeness_of(torch.from_numpy(wanted), torch.from_numpy(given)).score
+
+    def _start_of_the_program(self, operand: Operand) -> Tensor | None:
+        program, source = self._program, self._program.views.source_of(operand)
+        new_id, maker = program.partner.get(source.id, ""), program.graph.producer(source.id)
+        is_read = maker is None or self._ledger.state("op", program, maker.id) != "hidden"
+        if source.is_static or not is_read or (source.id, new_id) not in self._ledger.trusted:
+            return None
+        shape = program.views.shape(source)
+        if source.encodings or is_real(source.dtype):
+            ends = _range_of(operand, program, new_id, self._shipped)
+            value = _drawn(shape, ends, _USUAL_REACH, self._generator).float()
+        else:
+            # These are right for a mask, and for an index.
+            value = torch.randint(2, shape, generator=self._generator)
+        layout = self._ledger.channels_moved[new_id] if maker else 0
+        self._starts[new_id] = torch.from_numpy(with_channels_moved(value.numpy(), layout))
+        return value
+
+    def _start_of_the_file(self, operand: Operand) -> Tensor | None:
+        return self._starts.pop(self._shipped.views.source(operand.tensor), None)
 
 
 def is_suspect(island: Island, ledger: Ledger) -> bool:
@@ -88,53 +155,43 @@ def is_suspect(island: Island, ledger: Ledger) -> bool:
     varying = without_constants(island, ledger.pairs)
     if not varying.looks_lowered:
         # An op that is not elementwise may have become a view.
-        return bool(varying.new) or any(map(_is_elementwise, varying.old))
+        return bool(varying.new) or any(map(is_elementwise, varying.old))
     backends = {backend_defining(op) for op in varying.new if op.spec.is_kernel}
     for op in varying.old:
         # Where its inputs are paired, an op that the backend has would have been paired too.
         is_known = any(work_of(op) in families_of(backend) for backend in backends)
         sources = (program.views.source_of(operand) for operand in op.operands)
         has_inputs = all(tensor.is_static or tensor.id in program.partner for tensor in sources)
-        if op.id not in program.link and is_known and has_inputs and _is_elementwise(op):
+        if op.id not in program.link and is_known and has_inputs and is_elementwise(op):
             return shipped.is_fully_described
     return False
 
 
-def _is_elementwise(op: Op) -> bool:
-    name = op.family if op.spec.is_kernel else op.kind
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    # torch has forgotten to tag hardswish.
-    return name == "hardswish" or any(torch.Tag.pointwise in each.tags for each in overloads)
-
-
-def _range_of(operand: Operand, side: Side) -> Range:
-    encoding = side.views.read_as(operand)
+def _range_of(operand: Operand, side: Side, new_id: str, shipped: Side) -> Range:
+    """`new_id` is the file's tensor, whose op may have a clamp fused into it."""
+    encoding, maker = side.views.read_as(operand), shipped.graph.producer(new_id)
+    bounds: Any = settings(maker, shipped.graph).get("bounds", UNBOUNDED) if maker else UNBOUNDED
     summary = encoding.summary if encoding else None
     if summary is None or summary.real_min is None or summary.real_max is None:
-        return UNBOUNDED
-    return summary.real_min, summary.real_max
+        return bounds[0], bounds[1]
+    return max(summary.real_min, bounds[0]), min(summary.real_max, bounds[1])
+
+
+def _drawn(shape: Sequence[int], ends: Range, reach: float, generator: torch.Generator) -> Tensor:
+    low, high = ends if math.isfinite(ends[1] - ends[0]) else (-reach, reach)
+    drawn = torch.rand(shape, generator=generator, dtype=torch.float64)
+    return (low + drawn * (high - low)).clamp(*ends)
 
 
 def _compute(ops: Sequence[Op], side: Side, values: dict[str, Tensor]) -> None:
     """`values` has the tensors that the ops read from outside, and gets their results."""
-    for op in map(in_aten_terms, ops):
+
+    def read(operand: Operand) -> Tensor:
+        number = side.views.number(operand)
+        return values[side.views.source(operand.tensor)] if number is None else torch.tensor(number)
+
+    for op in ops:
         result = side.graph.tensor[op.results[0]]
-        if not _is_elementwise(op) or not (result.encodings or is_real(result.dtype)):
-            raise TypeError
-        arguments: dict[str, Any] = {n: x for n, x in op.arguments.items() if x != ANY_VALUE}
-        for operand in op.operands:
-            number = side.views.number(operand)
-            source = side.views.source(operand.tensor)
-            arguments[operand.name] = (
-                values[source].clone() if number is None else torch.tensor(number)
-            )
-        if op.spec.is_kernel:
-            tensors = [arguments.pop(operand.name) for operand in op.operands]
-            bounds = arguments.pop("min", -math.inf), arguments.pop("max", math.inf)
-            computed = tensors[0]
-            if op.family != "clamp":
-                computed = getattr(torch.ops.aten, op.family)(*tensors, **arguments)
-            values[result.id] = computed.clamp(*bounds)
-        else:
-            values[result.id] = getattr(torch.ops.aten, op.kind)(**arguments)
+        if not is_elementwise(op) or not (result.encodings or is_real(result.dtype)):
+            raise CannotFollow
+        values[result.id] = applied(op, read)

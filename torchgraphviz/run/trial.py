@@ -25,7 +25,7 @@ from torchgraphviz.run.closeness import varies
 from torchgraphviz.run.coverage import FEW_INTEGERS
 from torchgraphviz.run.model import LiveProgram, Model
 from torchgraphviz.run.piecewise import COARSE_DB, FLOAT_DB, Observation
-from torchgraphviz.run.probing import is_suspect, probed_db
+from torchgraphviz.run.probing import is_suspect, probed_db, probed_stretches
 from torchgraphviz.run.random_inputs import example_inputs, like_the_examples
 from torchgraphviz.run.runtime import CannotRun, Runtime
 from torchgraphviz.run.shipped import Call, MethodRun, Occurrence
@@ -68,6 +68,10 @@ class Trial:
                 self._other_functions.append((island, score))
             elif score is None and is_quantized and is_suspect(island, self._audit.ledger):
                 self._suspects.append(island)
+        if is_quantized:
+            # Rounding blurs a run, so that a small difference may go unseen.
+            stretches = probed_stretches(self._audit.ledger, in_method)
+            self._other_functions += [each for each in stretches if each[1] < FLOAT_DB]
 
     def _unread_among(self, in_program: set[str], in_file: set[str]) -> list[Island]:
         """Those with one of these ops. A compiled delegate could hold anything, and is left out."""
@@ -167,7 +171,8 @@ class Trial:
         occurrences = list(self._run.departures.values())
         if occurrences and (unset := self._unset_state()):
             yield Finding("unset-state", "error", "", "", "", unset)
-        for island, score in self._other_functions:
+        for whole, score in self._other_functions:
+            island = self._varying(whole)
             op = self._audit.place_of(island) or island.new[0]
             message = (
                 f"On values from their input's range, these agree to {decibels_text(score)}, where "
@@ -223,8 +228,7 @@ class Trial:
         unread.sort(key=lambda island: not any(without_constants(island, self._audit.pairs)))
         unread.sort(key=lambda island: not is_suspect(island, self._audit.ledger))
         if unread:
-            varying = without_constants(unread[0], self._audit.pairs)
-            suspect = varying if any(varying) else unread[0]
+            suspect = self._varying(unread[0])
             op = self._audit.place_of(suspect) or op
             message += f" Before that place, {_island_text(suspect)}"
             if len(unread) > 1:
@@ -235,6 +239,11 @@ class Trial:
         module, source = (op.module, str(op.source or "")) if op else ("", "")
         message += occurrence.remark
         return Finding("runtime-differs", "error", seen.shipped_id, name, module, message, source)
+
+    def _varying(self, island: Island) -> Island:
+        """Its ops that depend on the inputs, if any do. A mask comes first and says little."""
+        varying = without_constants(island, self._audit.pairs)
+        return varying if any(varying) else island
 
     def _is_all_noise(self) -> bool:
         noisy = (occurrence.observation for occurrence in self._run.too_noisy.values())
