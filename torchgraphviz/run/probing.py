@@ -27,7 +27,13 @@ from torchgraphviz.dialects import backend_defining, families_of, work_of
 from torchgraphviz.ir import Op, Operand, id_order, is_real
 from torchgraphviz.run.closeness import closeness_of
 from torchgraphviz.run.random_inputs import Range
-from torchgraphviz.run.unrounded import CANNOT_COMPUTE, Computation, applied, is_elementwise
+from torchgraphviz.run.unrounded import (
+    CANNOT_COMPUTE,
+    Computation,
+    applied,
+    has_tag,
+    is_elementwise,
+)
 
 _VALUES = 1024
 _USUAL_REACH = 4.0
@@ -165,6 +171,13 @@ def is_suspect(island: Island, ledger: Ledger) -> bool:
         if op.id not in program.link and is_known and has_inputs and is_elementwise(op):
             return shipped.is_fully_described
     return False
+
+
+def lost_op(island: Island) -> Op | None:
+    """The program's first that the file lacks, although lowering does not split a core op."""
+    kept = {work_of(op) for op in island.new}
+    lost = (op for op in island.old if work_of(op) not in kept and has_tag(op, torch.Tag.core))
+    return next(lost, None)
 
 
 def _range_of(operand: Operand, side: Side, new_id: str, shipped: Side) -> Range:

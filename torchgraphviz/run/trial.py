@@ -25,7 +25,7 @@ from torchgraphviz.run.closeness import varies
 from torchgraphviz.run.coverage import FEW_INTEGERS
 from torchgraphviz.run.model import LiveProgram, Model
 from torchgraphviz.run.piecewise import COARSE_DB, FLOAT_DB, Observation
-from torchgraphviz.run.probing import is_suspect, probed_db, probed_stretches
+from torchgraphviz.run.probing import is_suspect, lost_op, probed_db, probed_stretches
 from torchgraphviz.run.random_inputs import example_inputs, like_the_examples
 from torchgraphviz.run.runtime import CannotRun, Runtime
 from torchgraphviz.run.shipped import Call, MethodRun, Occurrence
@@ -173,7 +173,7 @@ class Trial:
             yield Finding("unset-state", "error", "", "", "", unset)
         for whole, score in self._other_functions:
             island = self._varying(whole)
-            op = self._audit.place_of(island) or island.new[0]
+            op = lost_op(island) or self._audit.place_of(island) or island.new[0]
             message = (
                 f"On values from their input's range, these agree to {decibels_text(score)}, where "
                 f"{decibels_text(FLOAT_DB)} is needed: {_island_text(island)}."
@@ -224,12 +224,12 @@ class Trial:
         # Where reading has found a cause, what it could not compare is no suspect.
         if in_program.isdisjoint(self._audit.different_ops):
             unread = self._unread_among(in_program, {op.id for op in in_file})
-        # Constants are the least likely to be at fault, and what lowering would not make the most.
-        unread.sort(key=lambda island: not any(without_constants(island, self._audit.pairs)))
-        unread.sort(key=lambda island: not is_suspect(island, self._audit.ledger))
+        unread.sort(key=self._suspicion, reverse=True)
         if unread:
             suspect = self._varying(unread[0])
-            op = self._audit.place_of(suspect) or op
+            # Among parts that are equally likely, naming one as the place would be a guess.
+            if len(unread) == 1 or self._suspicion(unread[0]) > self._suspicion(unread[1]):
+                op = lost_op(suspect) or self._audit.place_of(suspect) or op
             message += f" Before that place, {_island_text(suspect)}"
             if len(unread) > 1:
                 message += (
@@ -239,6 +239,11 @@ class Trial:
         module, source = (op.module, str(op.source or "")) if op else ("", "")
         message += occurrence.remark
         return Finding("runtime-differs", "error", seen.shipped_id, name, module, message, source)
+
+    def _suspicion(self, island: Island) -> tuple[bool, bool, bool]:
+        """What lowering would not make is the most likely to be at fault, and constants least."""
+        varying = without_constants(island, self._audit.pairs)
+        return lost_op(varying) is not None, is_suspect(island, self._audit.ledger), any(varying)
 
     def _varying(self, island: Island) -> Island:
         """Its ops that depend on the inputs, if any do. A mask comes first and says little."""

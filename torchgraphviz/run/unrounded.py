@@ -23,11 +23,13 @@ _MOST_VALUES = 1 << 24
 
 
 def is_elementwise(op: Op) -> bool:
-    name = op.family if op.spec.is_kernel else op.kind
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     # torch has forgotten to tag hardswish.
-    return name == "hardswish" or any(torch.Tag.pointwise in each.tags for each in overloads)
+    return op.family == "hardswish" or has_tag(op, torch.Tag.pointwise)
+
+
+def has_tag(op: Op, tag: torch.Tag) -> bool:
+    packet = getattr(torch.ops.aten, op.family if op.spec.is_kernel else op.kind, None)
+    return packet is not None and any(tag in getattr(packet, o).tags for o in packet.overloads())
 
 
 def applied(op: Op, read: Callable[[Operand], Tensor]) -> Any:
