@@ -714,3 +714,13 @@ def test_a_convolution_that_gets_its_pixels_in_another_order_fails_by_reading():
     path = lowered(built(0), is_portable=False)
     assert tgv.verify(path, built(0)).passed
     assert rules(tgv.verify(path, built(1), run=False)) == ["other-program"]
+
+
+def test_heads_that_are_joined_in_another_order_fail_within_30_db():
+    right = attending()
+    path, wrong = lowered(right, is_portable=False), copy.deepcopy(right)
+    *_, node = wrong.graph.find_nodes(op="call_function", target=torch.ops.aten.transpose.int)
+    node.update_arg(2, 1)
+    wrong.graph_module.recompile()
+    assert 30 < mutants.runtime_sqnr(mutants.Subject("", wrong, [(X,)], path)) < 100
+    assert rules(tgv.verify(path, wrong)) == ["runtime-differs"]

@@ -48,7 +48,7 @@ def link_key(link: Link) -> tuple[str, str]:
 
 
 def _is_sure(link: Link, evidence: Evidence, pairs: Correspondence, trusted: _Pairs) -> bool:
-    if _has_weights(link, pairs):
+    if has_weights(link, pairs):
         return True
     if not evidence.is_same_op:
         return False
@@ -67,7 +67,7 @@ def _vouched_for(
     link: Link, evidence: Evidence, pairs: Correspondence, only_pairs: _Pairs
 ) -> _Pairs:
     # An op whose sizes are computed is no piece for that.
-    is_whole = set(evidence.unknown) <= {COMPUTED} or _has_weights(link, pairs)
+    is_whole = set(evidence.unknown) <= {COMPUTED} or has_weights(link, pairs)
     is_doubtful = any(mismatch.may_be_lowering for mismatch in evidence.mismatches)
     if is_doubtful or not (is_whole and evidence.is_same_op):
         weights = {ids for ids in evidence.sources if pairs.old.graph.tensor[ids[0]].is_stored}
@@ -76,7 +76,7 @@ def _vouched_for(
     return {link_key(link), *evidence.sources, *only_pairs.intersection(results)}
 
 
-def _has_weights(link: Link, pairs: Correspondence) -> bool:
+def has_weights(link: Link, pairs: Correspondence) -> bool:
     old, new = (
         layer_weight(link.old.op, pairs.old.views),
         layer_weight(link.new.op, pairs.new.views),

@@ -22,6 +22,7 @@ from torchgraphviz.compare.ledger import Ledger
 from torchgraphviz.compare.order import aligned
 from torchgraphviz.compare.pairing import Side, without_constants
 from torchgraphviz.compare.steps import Island, Link
+from torchgraphviz.compare.trust import has_weights
 from torchgraphviz.compare.views import CannotFollow, with_channels_moved
 from torchgraphviz.dialects import backend_defining, families_of, work_of
 from torchgraphviz.ir import Op, Operand, id_order, is_real
@@ -94,21 +95,29 @@ def probed_stretches(ledger: Ledger, ops: Container[str]) -> Iterator[tuple[Isla
     `ops` are the ids of those of the program that may be the last.
     """
     pairs = ledger.pairs
-    ends: list[tuple[Operand, Operand, Link | None]] = [
-        (old, new, link)
-        for link in pairs.links
-        if ledger.state("op", pairs.old, link.old.op.id) != "hidden"
-        for old, new in link.operands
-    ]
-    ends += [(old, new, None) for _, old, new in paired_ends(pairs)]
     tried = set()
-    for old, new, link in ends if pairs.is_fully_described else ():
-        ids, maker = pairs.sources(old, new), pairs.old.views.source_of(old).op_id
+    for old, new, link in _sure_operands(ledger) if pairs.is_fully_described else ():
+        maker = pairs.old.views.source_of(old).op_id
         is_unread = maker in ops and ledger.state("op", pairs.old, maker) == "hidden"
-        if is_unread and ids in ledger.trusted and ids not in tried:
-            tried.add(ids)
+        if is_unread and (old.tensor, new.tensor) not in tried:
+            tried.add((old.tensor, new.tensor))
             with contextlib.suppress(*CANNOT_COMPUTE):
                 yield _Stretch(ledger).probed(old, new, link)
+
+
+def _sure_operands(ledger: Ledger) -> Iterator[tuple[Operand, Operand, Link | None]]:
+    """Those that are equal if the file is right. The link is None for an output."""
+    pairs = ledger.pairs
+    for link in pairs.links:
+        # A layer is known by its weight, whatever reading has made of its input.
+        is_layer = has_weights(link, pairs) and link.old.op.family == link.new.op.family
+        is_read = ledger.state("op", pairs.old, link.old.op.id) != "hidden"
+        for old, new in link.operands:
+            if is_layer or (is_read and pairs.sources(old, new) in ledger.trusted):
+                yield old, new, link
+    for _, old, new in paired_ends(pairs):
+        if pairs.sources(old, new) in ledger.trusted:
+            yield old, new, None
 
 
 class _Stretch:
