@@ -29,7 +29,7 @@ from torchgraphviz.run.runtime import CannotRun, FileFailure, Runtime
 
 if TYPE_CHECKING:
     from torchgraphviz.run.model import LiveProgram
-    from torchgraphviz.run.trial import Trial
+    from torchgraphviz.run.trial import MethodTrial
 
 _GIVE_OTHERS = (
     "The run could not tell. Give inputs like those of calibration, on which the outputs vary, and "
@@ -151,7 +151,7 @@ class _Verifier:
         self, runtime: Runtime, live: "LiveProgram", batches: Mapping[str | None, object]
     ) -> None:
         """`batches` are by method. Those under None are for the only one, or for `forward`."""
-        from torchgraphviz.run.trial import Trial
+        from torchgraphviz.run.trial import MethodTrial
 
         if not batches and "different" in self._open:
             self._notes.append("It was not run, since reading has failed it already.")
@@ -163,7 +163,7 @@ class _Verifier:
         for audit in self._audits:
             trials = []
             for methods in audit.pairs.methods:
-                trial = Trial(runtime, live, audit, *methods)
+                trial = MethodTrial(runtime, live, audit, *methods)
                 if self._run(trial, audit, by_method.get(methods[1])):
                     trials.append(trial)
             self._settle_hidden(audit, trials)
@@ -240,7 +240,7 @@ class _Verifier:
         if not self._add_errors(audit, [Finding("runtime-failed", "error", "", "", "", message)]):
             self._doubt(message)
 
-    def _run(self, trial: "Trial", audit: Audit, batches: object) -> bool:
+    def _run(self, trial: "MethodTrial", audit: Audit, batches: object) -> bool:
         """Returns whether it ran to the end."""
         is_done = False
         try:
@@ -262,7 +262,7 @@ class _Verifier:
             self._doubt(*trial.doubts())
         return is_done
 
-    def _settle_hidden(self, audit: Audit, trials: Sequence["Trial"]) -> None:
+    def _settle_hidden(self, audit: Audit, trials: Sequence["MethodTrial"]) -> None:
         unsettled = _for_a_run(audit)
         for trial in trials:
             unsettled = trial.uncovered(unsettled)

@@ -38,7 +38,7 @@ NOT_FOUND = "The scales of {} are in one of the two, and were not found in the o
 SHARED_OTHERWISE = "other values share a scale"
 
 
-class _Reading(NamedTuple):
+class _LinkedOperands(NamedTuple):
     old: Operand
     new: Operand
     link: Link
@@ -48,7 +48,7 @@ def compare_encodings(ledger: Ledger, tolerance: float) -> None:
     pairs = ledger.pairs
     comparison = _EncodingComparison(ledger, tolerance)
     readings = grouped(
-        (pairs.sources(old, new), _Reading(old, new, link))
+        (pairs.sources(old, new), _LinkedOperands(old, new, link))
         for link in pairs.links
         for old, new in link.operands
     )

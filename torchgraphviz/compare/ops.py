@@ -7,7 +7,7 @@ from torchgraphviz.compare.ends import compare_ends, paired_ends, tensor_facts
 from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, Subject, change_of
 from torchgraphviz.compare.steps import Link, Step, grouped
 from torchgraphviz.compare.trust import link_key, trusted_pairs
-from torchgraphviz.compare.wiring import REWRITTEN, Evidence, Mismatch, WiringCheck
+from torchgraphviz.compare.wiring import REWRITTEN, LinkEvidence, Mismatch, WiringCheck
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
 from torchgraphviz.results.difference import NO_DELEGATE, Aspect, Change
@@ -43,7 +43,7 @@ def compare_ops(ledger: Ledger) -> None:
         _compare_tensors(ledger, wiring)
 
 
-def _settle_link(link: Link, evidence: Evidence, ledger: Ledger) -> None:
+def _settle_link(link: Link, evidence: LinkEvidence, ledger: Ledger) -> None:
     old, new = link.old.op, link.new.op
     is_sure = evidence.is_same_op and link_key(link) in ledger.trusted
     known, reasons = _sorted_out(evidence, is_sure, ledger)
@@ -65,7 +65,7 @@ def _settle_link(link: Link, evidence: Evidence, ledger: Ledger) -> None:
 
 
 def _sorted_out(
-    evidence: Evidence, is_sure: bool, ledger: Ledger
+    evidence: LinkEvidence, is_sure: bool, ledger: Ledger
 ) -> tuple[list[tuple[Aspect, str, str]], list[str]]:
     """The differences that are known, one for each aspect, and why the rest is hidden.
 

@@ -14,13 +14,15 @@ from collections.abc import Iterable, Sequence
 
 from torchgraphviz.compare.pairing import Correspondence
 from torchgraphviz.compare.steps import Link, layer_weight
-from torchgraphviz.compare.wiring import COMPUTED, Evidence
+from torchgraphviz.compare.wiring import COMPUTED, LinkEvidence
 
 _Pairs = set[tuple[str, str]]
 
 
 def trusted_pairs(
-    pairs: Correspondence, checked: Sequence[tuple[Link, Evidence]], ends: Iterable[Evidence]
+    pairs: Correspondence,
+    checked: Sequence[tuple[Link, LinkEvidence]],
+    ends: Iterable[LinkEvidence],
 ) -> _Pairs:
     """The ids of tensors, and of the ops of each link that is sure."""
     tensors = pairs.old.graph.tensor
@@ -47,7 +49,7 @@ def link_key(link: Link) -> tuple[str, str]:
     return f"op {link.old.op.id}", f"op {link.new.op.id}"
 
 
-def _is_sure(link: Link, evidence: Evidence, pairs: Correspondence, trusted: _Pairs) -> bool:
+def _is_sure(link: Link, evidence: LinkEvidence, pairs: Correspondence, trusted: _Pairs) -> bool:
     if has_weights(link, pairs):
         return True
     if not evidence.is_same_op:
@@ -64,7 +66,7 @@ def _is_sure(link: Link, evidence: Evidence, pairs: Correspondence, trusted: _Pa
 
 
 def _vouched_for(
-    link: Link, evidence: Evidence, pairs: Correspondence, only_pairs: _Pairs
+    link: Link, evidence: LinkEvidence, pairs: Correspondence, only_pairs: _Pairs
 ) -> _Pairs:
     # An op whose sizes are computed is no piece for that.
     is_whole = set(evidence.unknown) <= {COMPUTED} or has_weights(link, pairs)

@@ -46,7 +46,7 @@ class Mismatch(NamedTuple):
 
 
 @dataclass
-class Evidence:
+class LinkEvidence:
     """What was found of a link, or of an output."""
 
     is_same_op: bool = True
@@ -85,8 +85,8 @@ class WiringCheck:
         self.writes = Writes(pairs.old.views), Writes(pairs.new.views)
         self._parameters = {t.name for t in pairs.old.graph.tensors if t.role == "parameter"}
 
-    def check_link(self, link: Link) -> Evidence:
-        evidence = Evidence(_are_one_op(link))
+    def check_link(self, link: Link) -> LinkEvidence:
+        evidence = LinkEvidence(_are_one_op(link))
         has_pieces = link.is_split and not self._pairs.has_backend_form
         if has_pieces:
             evidence.unknown.append("The pieces of {} were not compared one by one.")
@@ -100,14 +100,14 @@ class WiringCheck:
             evidence.unknown.append(REWRITTEN)
         return evidence
 
-    def check_end(self, old: Operand, new: Operand) -> Evidence:
+    def check_end(self, old: Operand, new: Operand) -> LinkEvidence:
         """For an output, or the next value of a state."""
-        evidence = Evidence()
+        evidence = LinkEvidence()
         self._compare_operands(old, new, None, 0, evidence)
         return evidence
 
     def _compare_reading(
-        self, reading: Reading, link: Link, layout: int, evidence: Evidence
+        self, reading: Reading, link: Link, layout: int, evidence: LinkEvidence
     ) -> None:
         pairs, (old, new) = self._pairs, reading
         if old is None or new is None:
@@ -137,7 +137,7 @@ class WiringCheck:
             evidence.add("inputs", before, after, may_be_lowering=True)
 
     def _compare_operands(
-        self, old: Operand, new: Operand, link: Link | None, layout: int, evidence: Evidence
+        self, old: Operand, new: Operand, link: Link | None, layout: int, evidence: LinkEvidence
     ) -> None:
         pairs = self._pairs
         if (ids := pairs.sources(old, new)) not in pairs.tensors:
@@ -179,7 +179,7 @@ class WiringCheck:
             evidence.unknown.append(_NOT_FOLLOWED)
 
     def _note_other_source(
-        self, old: Operand, new: Operand, link: Link | None, evidence: Evidence
+        self, old: Operand, new: Operand, link: Link | None, evidence: LinkEvidence
     ) -> None:
         pairs, views = self._pairs, self._pairs.old.views
         if self._is_listed_itself(Reading(old, new)):
@@ -203,7 +203,7 @@ class WiringCheck:
         return False
 
     def _compare_weights(
-        self, before: Trail, after: Trail, link: Link | None, evidence: Evidence
+        self, before: Trail, after: Trail, link: Link | None, evidence: LinkEvidence
     ) -> None:
         """Between two programs, an op may read another of the weights, or round its own."""
         first, second = before.source, after.source
@@ -215,7 +215,7 @@ class WiringCheck:
             old_text = " as ".join([first.name, *before.narrowings])
             evidence.add("inputs", old_text, " as ".join([first.name, *after.narrowings]))
 
-    def _compare_arguments(self, link: Link, layout: int, evidence: Evidence) -> None:
+    def _compare_arguments(self, link: Link, layout: int, evidence: LinkEvidence) -> None:
         pairs, old, new = self._pairs, link.old.op, link.new.op
         before, after = settings(old, pairs.old.graph), settings(new, pairs.new.graph, layout)
         if link.norm is old:
@@ -249,7 +249,7 @@ class WiringCheck:
         evidence.dropped += found.dropped
 
     def _add_fused_bounds(
-        self, link: Link, before: Settings, after: Settings, evidence: Evidence
+        self, link: Link, before: Settings, after: Settings, evidence: LinkEvidence
     ) -> None:
         """A backend's op states the bounds of the activations that were fused into it."""
         if clamps := [op for op in link.old.ops if op.family in ACTIVATIONS]:

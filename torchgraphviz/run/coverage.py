@@ -41,7 +41,7 @@ class _Spread:
         return self.low < self.high or (self.count == 1 and self.low == self.high != 0)
 
 
-class Coverage:
+class RunCoverage:
     """`methods` are the program's and the file's."""
 
     def __init__(self, pairs: Correspondence, methods: tuple[str, str], run: Piecewise) -> None:

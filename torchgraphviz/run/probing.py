@@ -134,6 +134,8 @@ class _Stretch:
         before = Computation(program.views, self._start_of_the_program)
         after = Computation(shipped.views, self._start_of_the_file)
         wanted, given = before.read(old).numpy(), after.read(new).numpy()
+        if wanted.dtype.kind != "f":
+            raise CannotFollow  # A run holds integers to every value, so rounding hides nothing.
         layout = self._ledger.channels_moved[link.new.results[0]] if link else 0
         wanted, given = aligned(wanted, given, old, link, program.views, layout)
         # Two starts may depend on each other, so each side must have read them all.

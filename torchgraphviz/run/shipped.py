@@ -16,7 +16,7 @@ from torchgraphviz.ir.text import layout_text
 from torchgraphviz.readers.pte.etdump import Trace
 from torchgraphviz.results.measurement import decibels_text
 from torchgraphviz.results.verification import OutputDistance
-from torchgraphviz.run.coverage import Coverage
+from torchgraphviz.run.coverage import RunCoverage
 from torchgraphviz.run.isolation import snapshot
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.piecewise import Observation, Piecewise
@@ -62,7 +62,7 @@ class MethodRun:
         self.has_state = bool(self._states) or any(t.role == "state" for t in in_method)
         """A compiled delegate may keep it inside, where the file does not show it."""
         self.piecewise = Piecewise(model, ledger, method)
-        self.coverage = Coverage(ledger.pairs, (model.method, method), self.piecewise)
+        self.coverage = RunCoverage(ledger.pairs, (model.method, method), self.piecewise)
         self._traces, self._is_untraced = traces, not traces
         self.calls: list[str] = []
         self.departures: dict[str, Occurrence] = {}

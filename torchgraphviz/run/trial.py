@@ -37,7 +37,7 @@ _TELLS_NOTHING_DB = 3.0
 """Below this, the error is about as large as the values."""
 
 
-class Trial:
+class MethodTrial:
     """`ours` is the program's name for the method, and `method` the file's."""
 
     def __init__(
