@@ -724,3 +724,28 @@ def test_heads_that_are_joined_in_another_order_fail_within_30_db():
     wrong.graph_module.recompile()
     assert 30 < mutants.runtime_sqnr(mutants.Subject("", wrong, [(X,)], path)) < 100
     assert rules(tgv.verify(path, wrong)) == ["runtime-differs"]
+
+
+MANY_READERS = {
+    "numbers": lambda order: lambda m, x: [(x + n).sin() for n in order],
+    "slices": lambda order: lambda m, x: [x.flatten()[2 * n : 2 * n + 2].sin() for n in order],
+    "twins": lambda order: lambda m, x: [x.sin() * (n + 2) for n in order],
+}
+
+
+@pytest.mark.parametrize("name", MANY_READERS)
+def test_each_of_many_readers_of_one_tensor_is_read(name):
+    exported = program(MANY_READERS[name](range(20)))
+    path = lowered(exported)
+    assert tgv.verify(path, exported).outcome == "passed"
+    assert not tgv.diff(exported, path).not_compared
+    swapped = program(MANY_READERS[name]([*range(18), 19, 18]))
+    assert tgv.verify(path, swapped, run=False).outcome == "failed"
+
+
+def test_an_etrecord_cannot_be_run():
+    shipped = r.xnnpack_cnn()
+    shipped.manager.get_etrecord().save("model.etrecord")
+    result = tgv.verify(shipped.save(), "model.etrecord")
+    assert result.outcome == "inconclusive"
+    assert "is an ETRecord, which cannot run" in str(result)

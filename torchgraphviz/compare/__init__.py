@@ -34,7 +34,8 @@ def correspond(old: Graph, new: Graph, methods: Mapping[str, str] | None = None)
     """`methods` gives the new method for each old one that is to be compared."""
     methods = paired_methods(old, new) if methods is None else methods
     if old.is_backend_form and not new.is_backend_form:
-        return correspond(new, old, {theirs: ours for ours, theirs in methods.items()}).reversed()
+        turned = {second: first for first, second in methods.items()}
+        return correspond(new, old, turned).reversed()
     if new.is_backend_form:
         return LoweredPairing(old, new, methods).result()
     pairing = Pairing(old, new, methods)

@@ -119,8 +119,8 @@ class _EncodingComparison:
             gained = gained[:1] if own_lost and not new.encodings else own_gained
         # The same numbers in another form are each other's counterparts, wherever they stand.
         for first in list(lost):
-            second = next((h for h in gained if have_same_scales(first.encoding, h.encoding)), None)
-            if second:
+            alike = (other for other in gained if have_same_scales(first.encoding, other.encoding))
+            if second := next(alike, None):
                 lost.remove(first)
                 gained.remove(second)
                 self._compare(first, second)

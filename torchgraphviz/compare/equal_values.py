@@ -32,8 +32,8 @@ def match_values(
     """
     named = {methods[0]: methods[1]} if methods else paired_methods(reference, graph)
     pairing = Pairing(reference, graph, named, inputs or {})
-    theirs, ours = _SameValues(reference), _SameValues(graph)
-    # By our id, the reference's. Inputs and weights are equal by their place.
+    old_values, new_values = _SameValues(reference), _SameValues(graph)
+    # This maps the graph's ids to the reference's. Inputs and weights are equal by their place.
     same = {
         new: old
         for old, new in pairing.tensors
@@ -44,7 +44,7 @@ def match_values(
     place = {op.id: index for index, op in enumerate(graph.ops)}
     links = []
     for link in sorted(pairing.links, key=lambda link: place[link.new.ops[-1].id]):
-        if not _is_equal(link, theirs, ours, same):
+        if not _is_equal(link, old_values, new_values, same):
             continue
         norm = norm_after(link.old.op, reference)
         if norm and norm.id not in paired:
@@ -52,9 +52,9 @@ def match_values(
             link = link._replace(old=step, norm=norm)
         links.append(link)
         for old, new in paired_results(link, reference, graph):
-            same.setdefault(ours.origin(new), theirs.origin(old))
-        _pair_transposed_inputs(link, theirs, ours, same)
-    same |= {id: same[origin] for id, origin in ours.origins.items() if origin in same}
+            same.setdefault(new_values.origin(new), old_values.origin(old))
+        _pair_transposed_inputs(link, old_values, new_values, same)
+    same |= {id: same[origin] for id, origin in new_values.origins.items() if origin in same}
     views = Views(reference, is_transparent=False), Views(graph, is_transparent=False)
     return correspondence(*views, named, links, ((old, new) for new, old in same.items()))
 
@@ -89,17 +89,23 @@ class _SameValues:
         return op.role == "mismatch" or op.family in KEEPS_ORDER
 
 
-def _is_equal(link: Link, theirs: _SameValues, ours: _SameValues, same: Mapping[str, str]) -> bool:
+def _is_equal(
+    link: Link, old_values: _SameValues, new_values: _SameValues, same: Mapping[str, str]
+) -> bool:
     old, new = link.old, link.new
-    if not old.results or not new.results or (new.results[0] in ours.origins and len(new.ops) == 1):
-        return False
-    results = paired_results(link, theirs.graph, ours.graph)
-    unequal = _has_other_settings(link, theirs.graph, ours.graph)
-    if (unequal and not link.is_split) or not all(
-        _is_same_size(theirs, a, ours, b) for a, b in results
+    if (
+        not old.results
+        or not new.results
+        or (new.results[0] in new_values.origins and len(new.ops) == 1)
     ):
         return False
-    expected, found = theirs.sources(old), [same.get(id) for id in ours.sources(new)]
+    results = paired_results(link, old_values.graph, new_values.graph)
+    unequal = _has_other_settings(link, old_values.graph, new_values.graph)
+    if (unequal and not link.is_split) or not all(
+        _is_same_size(old_values, a, new_values, b) for a, b in results
+    ):
+        return False
+    expected, found = old_values.sources(old), [same.get(id) for id in new_values.sources(new)]
     is_ordered = old.is_ordered and new.is_ordered
     if expected == found if is_ordered else Counter(expected) == Counter(found):
         return True
@@ -109,23 +115,23 @@ def _is_equal(link: Link, theirs: _SameValues, ours: _SameValues, same: Mapping[
     return is_in_place and not reads_others
 
 
-def _is_same_size(theirs: _SameValues, old: str, ours: _SameValues, new: str) -> bool:
-    counts = theirs.count(old), ours.count(new)
+def _is_same_size(old_values: _SameValues, old: str, new_values: _SameValues, new: str) -> bool:
+    counts = old_values.count(old), new_values.count(new)
     return None in counts or counts[0] == counts[1]
 
 
 def _pair_transposed_inputs(
-    link: Link, theirs: _SameValues, ours: _SameValues, same: dict[str, str]
+    link: Link, old_values: _SameValues, new_values: _SameValues, same: dict[str, str]
 ) -> None:
     """What paired layers read is the same, as after an attention that only one side decomposed.
 
     Not if other kinds of op made it: a quantizer may have rescaled it to suit the layer.
     """
-    old, new = theirs.sources(link.old), ours.sources(link.new)
+    old, new = old_values.sources(link.old), new_values.sources(link.new)
     if link.new.op.family in PRODUCTS and len(old) == len(new) == 1:
-        makers = theirs.graph.producer(old[0]), ours.graph.producer(new[0])
+        makers = old_values.graph.producer(old[0]), new_values.graph.producer(new[0])
         are_transposed = all(op and op.family == "transpose" for op in makers)
-        if are_transposed and _is_same_size(theirs, old[0], ours, new[0]):
+        if are_transposed and _is_same_size(old_values, old[0], new_values, new[0]):
             same.setdefault(new[0], old[0])
 
 

@@ -35,6 +35,9 @@ from torchgraphviz.ir.dtypes import rounded_to
 from torchgraphviz.ir.families import CONVOLUTIONS, LAYERS
 from torchgraphviz.ir.weights import norm_after
 
+_FEW_READERS = 16
+"""So many readers of one tensor are each tried against each. More would take quadratic time."""
+
 
 class _Steps:
     """The steps of one graph other than its views, and which of them are still unpaired."""
@@ -47,6 +50,8 @@ class _Steps:
         self._makers = {id: step for step in steps for id in step.results}
         self._readers = grouped((id, step) for step in steps for id in set(self.sources(step)))
         self._fingerprints: dict[Step, Hashable] = {}
+        self._layers = grouped((self.fingerprint(step), step) for step in steps)
+        self._readers_by_traits: dict[str, dict[Hashable, list[Step]]] = {}
 
     def method_number(self, item: Op | Tensor) -> int:
         return self._methods.index(self.graph.method_of(item))
@@ -60,6 +65,26 @@ class _Steps:
     def readers(self, id: str) -> list[Step]:
         return [step for step in self._readers.get(id, ()) if step.op.id in self.unpaired]
 
+    def has_many_readers(self, id: str) -> bool:
+        return len(self._readers.get(id, ())) > _FEW_READERS
+
+    def readers_with(self, id: str, traits: Hashable) -> list[Step]:
+        if id not in self._readers_by_traits:
+            self._readers_by_traits[id] = grouped((self.traits(s), s) for s in self._readers[id])
+        alike = self._readers_by_traits[id].get(traits, ())
+        return [step for step in alike if step.op.id in self.unpaired]
+
+    def traits(self, step: Step) -> Hashable:
+        """What tells a tensor's readers apart: their work, weights, numbers and slices of it."""
+        numbers = (number_of(given, self.views) for given in step.inputs)
+        varying = (each for each in step.operands if not self.views.source_of(each).is_static)
+        return (
+            step.family,
+            self.fingerprint(step),
+            tuple(f"{x:.6g}" for x in numbers if x is not None),  # A file has them as float32.
+            tuple(map(self.views.picked, varying)),
+        )
+
     def next_after(self, step: Step) -> Step | None:
         """The step that alone reads this one's result."""
         readers = self._readers.get(step.results[0], []) if step.results else []
@@ -68,6 +93,9 @@ class _Steps:
 
     def weight(self, step: Step) -> Tensor | None:
         return layer_weight(step.op, self.views)
+
+    def has_unpaired_layer(self, fingerprint: Hashable) -> bool:
+        return any(step.op.id in self.unpaired for step in self._layers.get(fingerprint, ()))
 
     def take_unpaired_before(self, operand: Operand) -> tuple[Op, ...]:
         """The unpaired ops that lead to the operand, in order. Each is given out once."""
@@ -84,15 +112,8 @@ class _Steps:
         for id in dict.fromkeys(id for step in self.unpaired.values() for id in self.sources(step)):
             tensor = self.graph.tensor[id]
             if tensor.is_static and id not in paired and (stats := tensor.stats):
-                yield (
-                    (
-                        self.method_number(tensor),
-                        element_count(tensor.shape),
-                        stats.low,
-                        stats.high,
-                    ),
-                    id,
-                )
+                count = element_count(tensor.shape)
+                yield (self.method_number(tensor), count, stats.low, stats.high), id
 
     def fingerprint(self, step: Step) -> Hashable:
         """A few numbers of a layer's weight that no backend's layout changes."""
@@ -130,10 +151,6 @@ class LoweredPairing:
                 sizes |= {a: b for a, b in axes if isinstance(a, str) and isinstance(b, int)}
         self._old = _Steps(Views(old, True, sizes), methods)
         self._new = _Steps(Views(new, True), methods.values())
-        self._layers = [
-            grouped((side.fingerprint(step), step) for step in side.unpaired.values())
-            for side in (self._old, self._new)
-        ]
         for first, second in methods.items():
             self._pair_ends(first, second)
         self._spread()
@@ -233,9 +250,14 @@ class LoweredPairing:
         varying = [id for id in self._old.sources(old) if not tensors[id].is_static]
         if not varying or any(id not in self._partner for id in varying):
             return
-        readers = self._new.readers(self._partner[varying[0]])
-        links = [link for new in readers if (link := self._as_one_op(old, new))]
-        links = [link for link in links if self._reads_partners(link)]
+        source, links = self._partner[varying[0]], []
+        if self._new.has_many_readers(source):
+            alike = self._new.readers_with(source, self._old.traits(old))
+            if len(alike) > _FEW_READERS and not takes_first:
+                return  # What reads their results will tell them apart.
+            links = list(filter(self._has_equal_settings, self._possible_links(old, alike)))
+        if not links:
+            links = self._possible_links(old, self._new.readers(source))
         for is_better in (
             self._has_equal_weights,
             self._has_equal_settings,
@@ -245,6 +267,10 @@ class LoweredPairing:
                 links = list(filter(is_better, links)) or links
         if len(links) == 1 or (links and takes_first and self._reads_equal_parts(links[0])):
             self._add(links[0])
+
+    def _possible_links(self, old: Step, readers: list[Step]) -> list[Link]:
+        links = (self._as_one_op(old, new) for new in readers)
+        return [link for link in links if link and self._reads_partners(link)]
 
     def _go_backward(self, old_operand: Operand, new_operand: Operand) -> None:
         old_source = self._old.views.source_of(old_operand)
@@ -351,13 +377,10 @@ class LoweredPairing:
 
     def _has_other_twin(self, old: Step, new: Step) -> bool:
         """Whether one of two layers has its very weights elsewhere, as when a layer was put in."""
-        ours, theirs = self._old.fingerprint(old), self._new.fingerprint(new)
-        if ours is None or theirs is None or ours == theirs:
+        before, after = self._old.fingerprint(old), self._new.fingerprint(new)
+        if before is None or after is None or before == after:
             return False
-        is_free = any(s.op.id in self._new.unpaired for s in self._layers[1].get(ours, ()))
-        return is_free or any(
-            s.op.id in self._old.unpaired for s in self._layers[0].get(theirs, ())
-        )
+        return self._new.has_unpaired_layer(before) or self._old.has_unpaired_layer(after)
 
     def _has_equal_weights(self, link: Link) -> bool:
         return self._is_twin(link.old, link.new)
@@ -375,8 +398,8 @@ class LoweredPairing:
         return all(is_same_setting(before, after) for before, after in values)
 
     def _reads_equal_parts(self, link: Link) -> bool:
-        ours, theirs = self._old.views, self._new.views
-        parts = ((ours.picked(old), theirs.picked(new)) for old, new in link.operands)
+        old_views, new_views = self._old.views, self._new.views
+        parts = ((old_views.picked(old), new_views.picked(new)) for old, new in link.operands)
         return all(old == new or None in (old, new) for old, new in parts)
 
     def _reads_partners(self, link: Link) -> bool:

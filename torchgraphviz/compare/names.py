@@ -78,9 +78,10 @@ def _same_views(pairs: Correspondence) -> dict[str, Op]:
     for first, second in [*(pair for link in pairs.links for pair in link.operands), *ends]:
         if not (first and second):
             continue
-        theirs = {(old.graph.op[v.op_id].family, v.shape): v for v in old.views.trail(first).views}
+        old_views = old.views.trail(first).views
+        by_form = {(old.graph.op[view.op_id].family, view.shape): view for view in old_views}
         for view in new.views.trail(second).views:
-            if same := theirs.get((new.graph.op[view.op_id].family, view.shape)):
+            if same := by_form.get((new.graph.op[view.op_id].family, view.shape)):
                 originals[view.op_id] = old.graph.op[same.op_id]
     return originals
 
@@ -115,12 +116,14 @@ def _require_one_model(pairs: Correspondence) -> None:
 def _other_ends(pairs: Correspondence) -> str:
     """How the file's methods, inputs or outputs differ from the program's, if they do."""
     program, shipped = pairs.old.graph, pairs.new.graph
-    for ours, theirs in pairs.methods:
+    for old_method, new_method in pairs.methods:
         for noun, find in (("input", Graph.inputs_of), ("output", Graph.outputs_of)):
-            wanted, given = len(find(program, ours)), len(find(shipped, theirs))
+            wanted, given = len(find(program, old_method)), len(find(shipped, new_method))
             if wanted != given:
                 return f"The file has {counted(given, noun)}, and the program {wanted}"
-        for old, new in zip(program.inputs_of(ours), shipped.inputs_of(theirs), strict=True):
+        for old, new in zip(
+            program.inputs_of(old_method), shipped.inputs_of(new_method), strict=True
+        ):
             if pairs.old.views.count(old.id) not in (None, element_count(new.shape)):
                 return f"The file takes {type_text(new)}, and the program {type_text(old)}"
     return "" if pairs.methods else "The file and the program have no method in common"
@@ -178,8 +181,10 @@ def _named_tensor(
     # QNN's tools know an input by the name in its wrapper.
     if original and (tensor.is_stored or pairs.new.graph.stage == "file"):
         return replace(tensor, name=original.name, module=original.module)
+    if not tensor.is_stored:
+        return tensor
     # A backend makes a bias where it folds a batch norm.
-    for op in pairs.new.graph.consumers(tensor.id) if tensor.is_stored else ():
+    for op in pairs.new.graph.consumers(tensor.id):
         bias, module = op.operand("bias"), ops[op.id].module
         if bias and bias.tensor == tensor.id and module and op.id in paired:
             return replace(tensor, name=f"{module}.bias (computed)", module=module)

@@ -122,7 +122,8 @@ def _form_changes(link: Link, ledger: Ledger) -> Iterator[Change]:
     old, new, pairs = link.old.op, link.new.op, ledger.pairs
     is_respelled = old.kind != new.kind or link.is_split
     if is_respelled and old.spec.is_kernel == new.spec.is_kernel and not pairs.crosses_backend:
-        before, after = (listed(dict.fromkeys(op.title for op in s.ops)) for s in link[:2])
+        steps = link.old, link.new
+        before, after = (listed(dict.fromkeys(op.title for op in step.ops)) for step in steps)
         gist = f"{_title(link.old)} → {_title(link.new)}"
         yield change_of("op", old, new, before, after, gist=gist)
     backends = _backend(link.old, pairs.old.graph), _backend(link.new, pairs.new.graph)

@@ -182,15 +182,15 @@ def _split_ops(graph: Graph, other: Graph) -> Iterator[tuple[list[Op], Op | None
             if is_known_split or (name is None and len(pieces) > 1):
                 yield pieces, whole
     parents = {call.path for op in other.ops for call in op.modules[:-1]}
-    ours, theirs = (
+    own_calls, other_calls = (
         grouped(((each.method_of(op), op.modules[-1:]), op) for op in _ops(each))
         for each in (graph, other)
     )
-    for key, pieces in ours.items():
+    for key, pieces in own_calls.items():
         is_leaf = pieces[0].modules and pieces[0].module not in parents
-        is_split = is_leaf and len(pieces) > 1 and len(theirs.get(key, ())) == 1
-        if is_split and all(op.kind != theirs[key][0].kind for op in pieces):
-            yield pieces, theirs[key][0]
+        is_split = is_leaf and len(pieces) > 1 and len(other_calls.get(key, ())) == 1
+        if is_split and all(op.kind != other_calls[key][0].kind for op in pieces):
+            yield pieces, other_calls[key][0]
 
 
 def _origin(op: Op, graph: Graph) -> Hashable:

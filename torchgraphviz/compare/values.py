@@ -179,14 +179,14 @@ class _ValueComparison:
         return grouped((element_count(tensor.shape), tensor) for tensor in loose)
 
     def _numbers(
-        self, old: Operand, new: Operand, is_real: bool = False
+        self, old: Operand, new: Operand, as_real: bool = False
     ) -> tuple[_Numbers, _Numbers]:
-        """In the layouts that they are stored in. Unless `is_real`, integers may stay integers."""
+        """In the layouts that they are stored in. Unless `as_real`, integers may stay integers."""
         pairs = self._pairs
         first, second = pairs.old.views.source_of(old), pairs.new.views.source_of(new)
         before, after = pairs.old.views.read_as(old), pairs.new.views.read_as(new)
         are_quantized = _is_quantized(first, before), _is_quantized(second, after)
-        if all(are_quantized) and not is_real and self._is_one_grid(before, after):
+        if all(are_quantized) and not as_real and self._is_one_grid(before, after):
             return _loaded(first, None, True), _loaded(second, None, True)
         if not any(are_quantized):
             # Where the program rounds a float weight as it runs, the file may have done so.
@@ -202,33 +202,28 @@ class _ValueComparison:
         if self._pairs.crosses_backend or old == new:
             return True
         assert old and new
-        is_alike = (old.qmin, old.qmax, old.axis, old.block) == (
-            new.qmin,
-            new.qmax,
-            new.axis,
-            new.block,
-        )
-        return is_alike and ScaleShift(old, new, self._tolerance).count == 0
+        before, after = ((e.qmin, e.qmax, e.axis, e.block) for e in (old, new))
+        return before == after and ScaleShift(old, new, self._tolerance).count == 0
 
     def _as_read(self, old: Operand, new: Operand, link: Link) -> tuple[_Numbers, _Numbers]:
         """Both in one layout, as the two ops take them."""
-        ours, theirs = self._pairs.old.views, self._pairs.new.views
+        old_views, new_views = self._pairs.old.views, self._pairs.new.views
         is_folded = link.norm is not None and old == link.old.op.operand("weight")
-        wanted, given = self._numbers(old, new, is_real=is_folded)
+        wanted, given = self._numbers(old, new, as_real=is_folded)
         layout = self._ledger.channels_moved.get(next(iter(link.new.results), ""), 0)
-        trails = ours.trail(old), theirs.trail(new)
+        trails = old_views.trail(old), new_views.trail(new)
         wanted, given = wanted.map(trails[0].narrowed), given.map(trails[1].narrowed)
         try:
-            wanted = wanted.map(partial(ours.followed, trail=trails[0]))
-            given = given.map(partial(theirs.followed, trail=trails[1]))
+            wanted = wanted.map(partial(old_views.followed, trail=trails[0]))
+            given = given.map(partial(new_views.followed, trail=trails[1]))
             if is_folded:
-                wanted = _folded_weight(wanted, link.old.op, _norm(link.norm, ours.graph))
+                wanted = _folded_weight(wanted, link.old.op, _norm(link.norm, old_views.graph))
             like_wanted, like_given = wanted.values, given.values
-            wanted = wanted.map(lambda x: aligned(x, like_given, old, link, ours, layout)[0])
-            given = given.map(lambda x: aligned(like_wanted, x, old, link, ours, layout)[1])
+            wanted = wanted.map(lambda x: aligned(x, like_given, old, link, old_views, layout)[0])
+            given = given.map(lambda x: aligned(like_wanted, x, old, link, old_views, layout)[1])
         except CannotFollow:
             raise _CannotCompare("The views of {} could not be followed.") from None
-        is_padded = backend_running(link.new.op, theirs.graph).pads_weights
+        is_padded = backend_running(link.new.op, new_views.graph).pads_weights
         if is_padded and given.values.ndim == wanted.values.ndim:
             unpadded = tuple(map(slice, wanted.values.shape))
             given = given.map(lambda array: array[unpadded])
@@ -264,7 +259,7 @@ class _ValueComparison:
                 norm, weight = norm_after(layer, side.graph), layer.operand("weight")
                 if norm is None or norm.id in side.link:
                     continue
-                both, folded = list(self._numbers(old, new, is_real=True)), _norm(norm, side.graph)
+                both, folded = list(self._numbers(old, new, as_real=True)), _norm(norm, side.graph)
                 if weight and weight.tensor == operand.tensor:
                     both[index] = _folded_weight(both[index], layer, folded)
                 elif both[index].values.shape == folded.shifts.shape:

@@ -70,7 +70,9 @@ class Views:
         self.graph, self.is_transparent, self._sizes = graph, is_transparent, sizes
         self.viewed: dict[str, Operand] = {}
         """By the id of a view's result, what the view reads."""
-        for op in graph.ops if is_transparent else ():
+        if not is_transparent:
+            return
+        for op in graph.ops:
             if op.is_shown and op.operands and (operand := _viewed_operand(op, graph)):
                 self.viewed |= dict.fromkeys(op.results, operand)
             elif op.spec.writes:

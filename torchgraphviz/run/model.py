@@ -25,7 +25,7 @@ from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.files import read_file
 from torchgraphviz.readers.fx import read_exported
 from torchgraphviz.readers.live import methods_of, read_live
-from torchgraphviz.readers.pt2 import weights_without_data
+from torchgraphviz.readers.pt2 import is_etrecord, weights_without_data
 from torchgraphviz.run.execution import Attributes, Changes, Run, Visitor, described
 from torchgraphviz.run.flattening import Flattened
 from torchgraphviz.run.isolation import first_line
@@ -98,7 +98,7 @@ def _loaded(path: Path) -> LiveProgram:
             if start[4:6] == b"ET":
                 what = "compiled for ExecuTorch's runtime, whose ops cannot be run one by one"
             raise UnsupportedProgramError(f"{path} is {what}. {_CURE}")
-        if zipfile.Path(file, "ETRECORD_V0").exists():
+        if is_etrecord(str(path), file):
             raise UnsupportedProgramError(f"{path} is an ETRecord, which cannot run. {_CURE}")
         stored = opened.graph
         # torch would load fake weights as zeros.

@@ -6,6 +6,9 @@ torch can compute both:
 
     program   x ── silu ────────── y
     file      x ── Sigmoid, Mul ── y          the same function, whatever surrounds it
+
+`probed_db` asks whether elementwise ops are one function over their input's whole range, and needs
+no shapes. `probed_stretches` asks whether any ops move and mix usual values alike, in their shapes.
 """
 
 import contextlib
@@ -20,19 +23,16 @@ from torchgraphviz.compare.arguments import UNBOUNDED, settings
 from torchgraphviz.compare.ends import paired_ends
 from torchgraphviz.compare.ledger import Ledger
 from torchgraphviz.compare.order import aligned
-from torchgraphviz.compare.pairing import Side, without_constants
+from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.steps import Island, Link
 from torchgraphviz.compare.trust import has_weights
 from torchgraphviz.compare.views import CannotFollow, with_channels_moved
-from torchgraphviz.dialects import backend_defining, families_of, work_of
 from torchgraphviz.ir import Op, Operand, id_order, is_real
 from torchgraphviz.run.closeness import closeness_of
 from torchgraphviz.run.random_inputs import Range
 from torchgraphviz.run.unrounded import (
-    CANNOT_COMPUTE,
     Computation,
     applied,
-    has_tag,
     is_elementwise,
 )
 
@@ -67,7 +67,9 @@ def probed_db(island: Island, ledger: Ledger) -> float | None:
         try:
             _compute(island.old, program, before)
             _compute(island.new, shipped, after)
-        except CANNOT_COMPUTE:
+        except CannotFollow:
+            return None
+        if old_end not in before or new_end not in after:
             return None
         wanted, given = before[old_end].expand(_VALUES), after[new_end].expand(_VALUES)
         scores.append(closeness_of(wanted[:, None], given[:, None]).score)
@@ -95,13 +97,15 @@ def probed_stretches(ledger: Ledger, ops: Container[str]) -> Iterator[tuple[Isla
     `ops` are the ids of those of the program that may be the last.
     """
     pairs = ledger.pairs
+    if not pairs.is_fully_described:
+        return
     tried = set()
-    for old, new, link in _sure_operands(ledger) if pairs.is_fully_described else ():
+    for old, new, link in _sure_operands(ledger):
         maker = pairs.old.views.source_of(old).op_id
         is_unread = maker in ops and ledger.state("op", pairs.old, maker) == "hidden"
         if is_unread and (old.tensor, new.tensor) not in tried:
             tried.add((old.tensor, new.tensor))
-            with contextlib.suppress(*CANNOT_COMPUTE):
+            with contextlib.suppress(CannotFollow):
                 yield _Stretch(ledger).probed(old, new, link)
 
 
@@ -136,7 +140,7 @@ class _Stretch:
         wanted, given = before.read(old).numpy(), after.read(new).numpy()
         if wanted.dtype.kind != "f":
             raise CannotFollow  # A run holds integers to every value, so rounding hides nothing.
-        layout = self._ledger.channels_moved[link.new.results[0]] if link else 0
+        layout = self._layout_of(link.new.results[0]) if link and link.new.results else 0
         wanted, given = aligned(wanted, given, old, link, program.views, layout)
         # Two starts may depend on each other, so each side must have read them all.
         if self._starts or wanted.shape != given.shape:
@@ -158,37 +162,17 @@ class _Stretch:
         else:
             # These are right for a mask, and for an index.
             value = torch.randint(2, shape, generator=self._generator)
-        layout = self._ledger.channels_moved[new_id] if maker else 0
+        layout = self._layout_of(new_id) if maker else 0
         self._starts[new_id] = torch.from_numpy(with_channels_moved(value.numpy(), layout))
         return value
 
     def _start_of_the_file(self, operand: Operand) -> Tensor | None:
         return self._starts.pop(self._shipped.views.source(operand.tensor), None)
 
-
-def is_suspect(island: Island, ledger: Ledger) -> bool:
-    """Whether the file has other ops there than lowering would make. That proves nothing yet."""
-    program, shipped = ledger.pairs.old, ledger.pairs.new
-    varying = without_constants(island, ledger.pairs)
-    if not varying.looks_lowered:
-        # An op that is not elementwise may have become a view.
-        return bool(varying.new) or any(map(is_elementwise, varying.old))
-    backends = {backend_defining(op) for op in varying.new if op.spec.is_kernel}
-    for op in varying.old:
-        # Where its inputs are paired, an op that the backend has would have been paired too.
-        is_known = any(work_of(op) in families_of(backend) for backend in backends)
-        sources = (program.views.source_of(operand) for operand in op.operands)
-        has_inputs = all(tensor.is_static or tensor.id in program.partner for tensor in sources)
-        if op.id not in program.link and is_known and has_inputs and is_elementwise(op):
-            return shipped.is_fully_described
-    return False
-
-
-def lost_op(island: Island) -> Op | None:
-    """The program's first that the file lacks, although lowering does not split a core op."""
-    kept = {work_of(op) for op in island.new}
-    lost = (op for op in island.old if work_of(op) not in kept and has_tag(op, torch.Tag.core))
-    return next(lost, None)
+    def _layout_of(self, new_id: str) -> int:
+        if new_id not in self._ledger.channels_moved:
+            raise CannotFollow
+        return self._ledger.channels_moved[new_id]
 
 
 def _range_of(operand: Operand, side: Side, new_id: str, shipped: Side) -> Range:
@@ -211,8 +195,11 @@ def _compute(ops: Sequence[Op], side: Side, values: dict[str, Tensor]) -> None:
     """`values` has the tensors that the ops read from outside, and gets their results."""
 
     def read(operand: Operand) -> Tensor:
-        number = side.views.number(operand)
-        return values[side.views.source(operand.tensor)] if number is None else torch.tensor(number)
+        if (number := side.views.number(operand)) is not None:
+            return torch.tensor(number)
+        if (source := side.views.source(operand.tensor)) not in values:
+            raise CannotFollow
+        return values[source]
 
     for op in ops:
         result = side.graph.tensor[op.results[0]]

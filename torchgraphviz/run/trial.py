@@ -9,7 +9,6 @@ import torch
 from torchgraphviz.checks import record_checks
 from torchgraphviz.compare.ledger import Entry
 from torchgraphviz.compare.names import borrowed_scales
-from torchgraphviz.compare.pairing import without_constants
 from torchgraphviz.compare.steps import Island
 from torchgraphviz.compare.traced import piece_before
 from torchgraphviz.compare.verify import Audit
@@ -25,11 +24,12 @@ from torchgraphviz.run.closeness import varies
 from torchgraphviz.run.coverage import FEW_INTEGERS
 from torchgraphviz.run.model import LiveProgram, Model
 from torchgraphviz.run.piecewise import COARSE_DB, FLOAT_DB, Observation
-from torchgraphviz.run.probing import is_suspect, lost_op, probed_db, probed_stretches
+from torchgraphviz.run.probing import probed_db, probed_stretches
 from torchgraphviz.run.random_inputs import example_inputs, like_the_examples
 from torchgraphviz.run.runtime import CannotRun, Runtime
 from torchgraphviz.run.shipped import Call, MethodRun, Occurrence
 from torchgraphviz.run.signature import Inputs
+from torchgraphviz.run.suspects import is_suspect, lost_op, suspicion, telling_part
 
 _EXAMPLES = "the example inputs"
 _RANDOM_BATCHES = 2
@@ -66,7 +66,7 @@ class MethodTrial:
             score = probed_db(island, self._audit.ledger)
             if score is not None and score < FLOAT_DB:
                 self._other_functions.append((island, score))
-            elif score is None and is_quantized and is_suspect(island, self._audit.ledger):
+            elif score is None and is_quantized and is_suspect(island, pairs):
                 self._suspects.append(island)
         if is_quantized:
             # Rounding blurs a run, so that a small difference may go unseen.
@@ -172,7 +172,7 @@ class MethodTrial:
         if occurrences and (unset := self._unset_state()):
             yield Finding("unset-state", "error", "", "", "", unset)
         for whole, score in self._other_functions:
-            island = self._varying(whole)
+            island = telling_part(whole, self._audit.pairs)
             op = lost_op(island) or self._audit.place_of(island) or island.new[0]
             message = (
                 f"On values from their input's range, these agree to {decibels_text(score)}, where "
@@ -224,11 +224,12 @@ class MethodTrial:
         # Where reading has found a cause, what it could not compare is no suspect.
         if in_program.isdisjoint(self._audit.different_ops):
             unread = self._unread_among(in_program, {op.id for op in in_file})
-        unread.sort(key=self._suspicion, reverse=True)
+        pairs = self._audit.pairs
+        unread.sort(key=lambda island: suspicion(island, pairs), reverse=True)
         if unread:
-            suspect = self._varying(unread[0])
+            suspect = telling_part(unread[0], pairs)
             # Among parts that are equally likely, naming one as the place would be a guess.
-            if len(unread) == 1 or self._suspicion(unread[0]) > self._suspicion(unread[1]):
+            if len(unread) == 1 or suspicion(unread[0], pairs) > suspicion(unread[1], pairs):
                 op = lost_op(suspect) or self._audit.place_of(suspect) or op
             message += f" Before that place, {_island_text(suspect)}"
             if len(unread) > 1:
@@ -239,16 +240,6 @@ class MethodTrial:
         module, source = (op.module, str(op.source or "")) if op else ("", "")
         message += occurrence.remark
         return Finding("runtime-differs", "error", seen.shipped_id, name, module, message, source)
-
-    def _suspicion(self, island: Island) -> tuple[bool, bool, bool]:
-        """What lowering would not make is the most likely to be at fault, and constants least."""
-        varying = without_constants(island, self._audit.pairs)
-        return lost_op(varying) is not None, is_suspect(island, self._audit.ledger), any(varying)
-
-    def _varying(self, island: Island) -> Island:
-        """Its ops that depend on the inputs, if any do. A mask comes first and says little."""
-        varying = without_constants(island, self._audit.pairs)
-        return varying if any(varying) else island
 
     def _is_all_noise(self) -> bool:
         noisy = (occurrence.observation for occurrence in self._run.too_noisy.values())

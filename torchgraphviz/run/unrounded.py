@@ -17,8 +17,6 @@ from torchgraphviz.compare.views import CannotFollow, Views
 from torchgraphviz.dialects.rows import ANY_VALUE
 from torchgraphviz.ir import Op, Operand, Ref
 
-CANNOT_COMPUTE = (AttributeError, CannotFollow, LookupError, RuntimeError, TypeError, ValueError)
-"""An op is unknown to torch, takes other arguments there, or reads what has no value here."""
 _MOST_VALUES = 1 << 24
 
 
@@ -33,28 +31,35 @@ def has_tag(op: Op, tag: torch.Tag) -> bool:
 
 
 def applied(op: Op, read: Callable[[Operand], Tensor]) -> Any:
-    """What the op gives. `read` gives the value of each operand."""
+    """What the op gives. `read` gives the value of each operand. Raises `CannotFollow`."""
     op = in_aten_terms(op)
+    if op.family == "cast" and not op.spec.is_kernel:
+        return read(op.operands[0])
+    if op.family == "random" or not (op.spec.is_kernel or op.target.startswith("aten.")):
+        raise CannotFollow
     given: dict[str, Any] = {
         name: value
         for name, value in op.arguments.items()
         if value != ANY_VALUE and not PLACEMENT.fullmatch(name)
     }
-    if op.spec.is_kernel:
-        return _kernel(op, [read(operand) for operand in op.operands], given)
-    if op.family == "cast":
-        return read(op.operands[0])
-    namespace, name = op.target.split(".")[:2]
-    if namespace != "aten" or op.family == "random":
-        raise CannotFollow
-    operands = grouped((operand.name, operand) for operand in op.operands)
+    tensors = [read(operand) for operand in op.operands]
+    try:
+        return _kernel(op, tensors, given) if op.spec.is_kernel else _aten(op, tensors, given)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        # The op is unknown to torch, takes other arguments there, or refuses these values.
+        raise CannotFollow from error
+
+
+def _aten(op: Op, tensors: list[Tensor], given: dict[str, Any]) -> Any:
+    by_name = grouped(zip((operand.name for operand in op.operands), tensors, strict=True))
 
     def filled(name: str, value: Any) -> Any:
         if isinstance(value, tuple):
             return [filled(name, item) for item in value]
-        return read(operands[name].pop(0)).clone() if isinstance(value, Ref) else value
+        return by_name[name].pop(0).clone() if isinstance(value, Ref) else value
 
-    return getattr(torch.ops.aten, name)(**{name: filled(name, x) for name, x in given.items()})
+    function = getattr(torch.ops.aten, op.target.split(".")[1])
+    return function(**{name: filled(name, value) for name, value in given.items()})
 
 
 def _kernel(op: Op, tensors: list[Tensor], given: dict[str, Any]) -> Any:
@@ -88,23 +93,34 @@ class Computation:
                 raise CannotFollow
             if (value := self._start(operand)) is not None:
                 self._values[source.id] = value
-            elif source.is_stored and not source.encodings:
-                self._values[source.id] = torch.tensor(source.load())
+            elif maker := self._views.graph.producer(source.id):
+                self._compute(maker)
             else:
-                self._compute(self._views.graph.op[source.op_id])
+                self._values[source.id] = _stored(source)
         viewed = self._views.followed(self._values[source.id].numpy(), trail)
         return torch.tensor(viewed.copy()).to(_dtype_of(trail.end))
 
     def _compute(self, op: Op) -> None:
         results = applied(op, self.read)
         results = results if isinstance(results, list | tuple) else [results]
+        if len(results) != len(op.results) or not all(isinstance(x, Tensor) for x in results):
+            raise CannotFollow
         for id, value in zip(op.results, results, strict=True):
             self._values[id] = value.to(_dtype_of(self._views.graph.tensor[id]))
         self.ops.append(op)
 
 
+def _stored(tensor: ir.Tensor) -> Tensor:
+    dtype, values = _dtype_of(tensor), tensor.load()
+    if values is None or tensor.encodings:
+        raise CannotFollow
+    return torch.tensor(values, dtype=dtype)
+
+
 def _dtype_of(tensor: ir.Tensor) -> torch.dtype:
     if tensor.dtype in ("float16", "bfloat16"):
         raise CannotFollow  # Each side rounds its constants in its own way.
-    dtype: torch.dtype = torch.float32 if tensor.encodings else getattr(torch, str(tensor.dtype))
+    dtype = torch.float32 if tensor.encodings else getattr(torch, str(tensor.dtype), None)
+    if not isinstance(dtype, torch.dtype):
+        raise CannotFollow
     return dtype

@@ -26,6 +26,7 @@ _RESAVE = "Load it with the torch that wrote it, and export it again with torch 
 _UPGRADE = "Upgrade torchgraphviz, or pass the loaded ExportedProgram to it from Python."
 _ALWAYS_INFLATED = 16 << 20
 _FLAT_PROGRAM = "serialized_exported_program.json"
+_RECORD_MARK = "ETRECORD_V0"
 _RECORDED_PROGRAM = re.compile(r"(edge_dialect_exported_program(?:/(.+))?)_state_dict")
 
 
@@ -33,7 +34,7 @@ def read_archive(path: str, file: BinaryIO) -> dict[str, RawGraph]:
     """Each program of the archive, by the name of the method that it stands for."""
     archive = Zip(path, file)
     weights = Weights(archive)
-    if "ETRECORD_V0" in archive.members:
+    if _RECORD_MARK in archive.members:
         return _recorded_programs(archive, weights)
     if _FLAT_PROGRAM in archive.members:
         pickles = "serialized_state_dict.pt", "serialized_constants.pt"
@@ -44,6 +45,10 @@ def read_archive(path: str, file: BinaryIO) -> dict[str, RawGraph]:
         "forward" if names == ["model"] else name: _packaged_program(archive, weights, root, name)
         for name in names
     }
+
+
+def is_etrecord(path: str, file: BinaryIO) -> bool:
+    return _RECORD_MARK in Zip(path, file).members
 
 
 def weights_without_data(path: str) -> list[str]:
