@@ -184,13 +184,13 @@ class Predicting(nn.Module):
         return tuple(result[key] for key in ("logits", "pred_boxes") if key in result)
 
 
-def built(name):
+def built(name, **changes):
     import transformers
 
     torch.manual_seed(0)
     class_name, options, make_inputs = ARCHITECTURES[name]
     model_class = getattr(transformers, class_name)
-    model = model_class(model_class.config_class(**options))
+    model = model_class(model_class.config_class(**options | changes))
     # With their own initial weights and statistics, a deep CNN's activations would all be zero.
     for module in model.modules():
         if isinstance(module, nn.Conv2d):

@@ -136,8 +136,8 @@ def healthy(seed):
     return subject if runtime_sqnr(subject) > HEALTHY_DB else None
 
 
-def architecture(name):
-    model, inputs = architectures.built(name)
+def architecture(name, **changes):
+    model, inputs = architectures.built(name, **changes)
     program, path = architectures.quantized(model, inputs), Path(f"{name}.pte")
     path.write_bytes(models.lower_to_xnnpack(copy.deepcopy(program)).to_executorch().buffer)
     return Subject(name, program, [inputs], path)

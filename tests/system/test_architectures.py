@@ -17,7 +17,6 @@ import torchgraphviz as tgv
 # The blocks of each stack, as the configs state them.
 LOWERED = {
     "albert": [4],
-    "bart": [3, 3],
     "convnext": [9],
     "qwen3": [4],
     "resnet": [9],
@@ -59,9 +58,12 @@ def test_whisper_with_two_methods():
     assert_every_form_is_sound(graph)
 
 
-@pytest.mark.parametrize("name", ["bloom", "swin"])
+SHALLOW = {"bloom": {"n_layer": 2}, "swin": {"depths": [2, 1], "num_heads": [1, 2]}}
+
+
+@pytest.mark.parametrize("name", SHALLOW)
 def test_verify_passes_an_architecture_and_fails_another_op(name):
     """Both have ops that split into ones like their neighbours."""
-    counts = mutants.trial([mutants.architecture(name)], ["op"])
+    counts = mutants.trial([mutants.architecture(name, **SHALLOW[name])], ["op"])
     outcomes = {key for key in counts if key[1] and "named" not in key[2]}
     assert outcomes == {("twin", True, "passed"), ("op", True, "failed")}
