@@ -11,6 +11,7 @@ import models
 import mutants
 import pte_recipes as r
 import pytest
+import stacks
 import torch
 from click.testing import CliRunner
 from executorch import exir
@@ -513,7 +514,7 @@ def test_constant_methods_are_compared(change):
     exported = program(lambda m, x: x.sin())
     right = exir.to_edge(copy.deepcopy(exported), constant_methods=CONSTANTS)
     lowered(exported, constant_methods=CONSTANTS).rename("right.pte")
-    assert (result := tgv.verify("right.pte", right)).passed and not result.not_checked
+    assert (result := tgv.verify("right.pte", right)).passed and not stacks.not_checked(result)
     path = lowered(exported, constant_methods=CONSTANTS | change)
     (finding,) = tgv.verify(path, right).findings
     assert (finding.rule, f"{next(iter(change))}()" in finding.message) == ("other-program", True)
@@ -749,3 +750,16 @@ def test_an_etrecord_cannot_be_run():
     result = tgv.verify(shipped.save(), "model.etrecord")
     assert result.outcome == "inconclusive"
     assert "is an ETRecord, which cannot run" in str(result)
+
+
+@pytest.mark.parametrize("is_portable", [True, False])
+def test_another_op_is_named_where_there_is_no_trace(is_portable):
+    def with_pool(pool):
+        torch.manual_seed(0)
+        parts = {"a": nn.Conv2d(4, 4, 1), "pool": pool(2), "b": nn.Conv2d(4, 4, 1)}
+        model = Net(lambda m, x: m.b(m.pool(m.a(x))).cumsum(1).sin(), **parts)
+        return export(model.half(), (IMAGE[0].half(),))
+
+    result = tgv.verify(lowered(with_pool(nn.MaxPool2d), is_portable), with_pool(nn.AvgPool2d))
+    assert "only the outputs were compared" in " ".join(result.not_checked)
+    assert (result.outcome, result.findings[0].module) == ("failed", "pool")

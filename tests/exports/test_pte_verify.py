@@ -155,7 +155,7 @@ def test_one_changed_value_of_any_weight_fails(name):
     path = shipped.save()
     found = tgv.verify(path, shipped.program)
     assert found.passed
-    assert (found.not_checked, found.ran_on) == ((), "the example inputs")
+    assert (stacks.not_checked(found), found.ran_on) == ((), "the example inputs")
     read = {node.name for node in shipped.program.graph.nodes if node.users}
     specs = shipped.program.graph_signature.input_specs
     names = [spec.target for spec in specs if spec.target and spec.arg.name in read]
@@ -229,7 +229,7 @@ def test_a_quantize_that_only_one_side_has_fails():
 def test_scales_for_each_token_are_reported_and_pass():
     shipped = r.xnnpack_dynamic()
     found = tgv.verify(shipped.save(), shipped.program)
-    assert (found.passed, found.not_checked) == (True, ())
+    assert (found.passed, stacks.not_checked(found)) == (True, ())
     assert "one for each token" in found.findings[0].message
 
 

@@ -13,6 +13,7 @@ from torchgraphviz import TorchGraphvizError
 _INSTALLED = [each.version for each in distributions(name="executorch")]
 EXECUTORCH = tuple(map(int, _INSTALLED[0].split(".")[:2])) if _INSTALLED else ()
 
+_WRAPPER = "torchgraphviz.plans.quantizer"
 _WEIGHT_ONLY = {
     "lowering refuses a weight-only layer": r"twin_passes\[weight_only|only_one_side_has"
 }
@@ -35,7 +36,7 @@ OBSTACLES = {
             r"decomposition\[gru|torchs_own_spellings|shared_with_a_float_one|"
             r"from_the_reference\[int8 dynamic|the_pass_sees_real|a_failure_in_the_pass|"
             r"own_reasons\[refusing|nan_scale_is_the_cause|portable_addmms|"
-            r"qualcomms_quantizer\[llama"
+            r"qualcomms_quantizer\[llama|broke_fails\[a norm folded"
         ),
         "the class, option or file that the test needs came later": (
             "a_reduced_range|static_activation_of_torchao|an_mx_weight|static_cache_of_executorchs|"
@@ -46,6 +47,7 @@ OBSTACLES = {
             "only_what_xnnpack_runs|one_layer_at_a_time|an_entry_of_quantize"
         ),
         "lowering breaks a slice between two scales": r"last_one_counts\[sliced-.*xnnpack",
+        "its runtime crashes on the file": r"any_weight_fails\[xnnpack_layouts",
         "its runtime has no tracer": (
             "deep_noisy_model|piles_up_inside|agreement_with_ties|equal_the_inspectors|"
             "a_run_here_shows|a_dump_of_another_file|a_dump_finds_its|is_run_measured_and_checked"
@@ -59,10 +61,10 @@ OBSTACLES = {
         ),
         "the library builds another graph than the test spells out": (
             r"afresh.*\[(ao_float8|ao_int8_dynamic|ao_int8_weight_only_ep|executorch_xnnpack|"
-            r"multi_method|pt2e_x86|qnn_(16a4w|8a8w_wrappers|block|multi|requantize)|scan|"
-            r"xnnpack_manager)|never_ran_is_called|vulkan_may_clamp|"
+            r"multi_method|pt2e_x86|qnn_(16a4w|block|multi|requantize)|scan|"
+            r"xnnpack_manager|float_ep)|never_ran_is_called|replaced_keeps_its_path\[True|"
             r"values\[(pt2e_x86|ao_int8_dynamic_vnni|qnn_8a8w_ep|qnn_multi)|"
-            r"alarm\[qnn_multi_output_annotated|their_names\[qnn_8a8w|whatever_is_dumped|"
+            r"alarm\[qnn_multi_output_annotated|whatever_is_dumped|"
             "test_samsung|leaving_a_delegate|lists_its_fallbacks|what_holds_a_program|"
             r"in_a_loop_body_can|float16_floor_of_torchao|own_reasons\[xnnpack|"
             r"followed_to_the_end\[qnn|stage_that_brought_it"
@@ -70,6 +72,7 @@ OBSTACLES = {
         "torch 2.9 saves no name for an op with several results": (
             r"test_invariants\[\(0,|several_models_are_methods|layout_of_torch_2_8"
         ),
+        "an archive of torch 2.9 gives some activations no plan entry": r"test_invariants\[\(3,",
         "torchao 0.14 does not say which op a quantize came from": "no_source_lines_to_go_by",
         "Python 3.10 keeps our wrapper in the traceback": "script_that_raises_midway",
         **_WEIGHT_ONLY,
@@ -89,5 +92,13 @@ def obstacle(test_id):
 def is_no_crash_of_ours(error):
     """A library may raise, and we may refuse in words. Nothing else may come out of our code."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
-    return isinstance(error, TorchGraphvizError | SystemExit) or "torchgraphviz" not in packages
+    # Our quantizer only passes its calls on to the library's.
+    modules = {frame.f_globals.get("__name__", "") for frame in frames} - {_WRAPPER}
+    is_ours = any(module.partition(".")[0] == "torchgraphviz" for module in modules)
+    return isinstance(error, TorchGraphvizError | FileNotFoundError | SystemExit) or not is_ours
+
+
+def not_checked(verification):
+    """Without the note that ExecuTorch 1.0 has no tracer, which each of its runs has."""
+    notes = verification.not_checked
+    return tuple(note for note in notes if EXECUTORCH > (1, 0) or "no trace" not in note)

@@ -103,6 +103,11 @@ class Piecewise:
     def reset(self) -> None:
         self._state = self._model.fresh_state()
 
+    def start_at_inputs(self) -> None:
+        """Without a trace nothing is taken over, so what an output shows may stem from any op."""
+        self.starts.clear()
+        self.shipped_starts.clear()
+
     def compare(
         self, inputs: Inputs, outputs: Sequence[Any], trace: Trace | None
     ) -> list[Observation]:

@@ -63,7 +63,7 @@ class MethodRun:
         """A compiled delegate may keep it inside, where the file does not show it."""
         self.piecewise = Piecewise(model, ledger, method)
         self.coverage = RunCoverage(ledger.pairs, (model.method, method), self.piecewise)
-        self._traces, self._is_untraced = traces, not traces
+        self._traces = traces
         self.calls: list[str] = []
         self.departures: dict[str, Occurrence] = {}
         """By the program's id, the first call in which each place departs, the earliest first."""
@@ -190,8 +190,8 @@ class MethodRun:
     def _add(self, call: Call, outputs: Sequence[Any], trace: Trace | None) -> None:
         observations = self.piecewise.compare(call.inputs, outputs, trace)
         self.calls.append(call.name)
-        if trace is None and self.piecewise.starts and not self._is_untraced:
-            self._is_untraced = True
+        if trace is None and self._traces and self.piecewise.starts:
+            self.piecewise.start_at_inputs()
             self.notes.append(
                 f"Starting with {call.name}, only the outputs were compared. There is no trace of "
                 "half precision, of a method that returns None, of gigabytes of values, or with "
