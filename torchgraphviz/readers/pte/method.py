@@ -84,9 +84,19 @@ class Method:
         spec = meta["encoded_out_str"] if meta else ""
         surplus = max(len(outputs) - (spec.count(_LEAF) or len(outputs)), 0)
         # A training program's gradients are not in that description either, but they are no inputs.
-        written = surplus if set(results[:surplus]) <= set(inputs) else 0
+        written = surplus if surplus and set(results[:surplus]) <= self._aliases(inputs) else 0
         outputs = named_outputs(outputs[written:], Nesting.from_json(spec))
         return RawGraph(wiring.top.nodes, wiring.state_outputs() + outputs)
+
+    def _aliases(self, inputs: Sequence[int]) -> set[int]:
+        """The inputs, and the values of their own that ExecuTorch 1.0 gives to writes to them."""
+        aliases = set(inputs)
+        for step in self._steps:
+            if step.kind == "KernelCall":
+                target, given, written = self._split(step)
+                if target == "aten.copy_.default" and not aliases.isdisjoint(given[:1]):
+                    aliases.update(written)
+        return aliases
 
     def _walk(self, position: int, stop: int, depth: int) -> None:
         if depth > MAX_SUBGRAPH_DEPTH:
