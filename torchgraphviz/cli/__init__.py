@@ -8,6 +8,7 @@ import atexit
 import gc
 import importlib
 import os
+import sys
 import traceback
 import warnings
 from typing import Any
@@ -28,6 +29,13 @@ COMMANDS = {
 _BRIEF_COMMANDS = ("draw", "dump", "check", "diff")
 """They hold one or two large graphs and make no garbage worth collecting."""
 _COULD_NOT, _INTERRUPTED = 2, 130
+
+
+def _skip_last_collection() -> None:
+    """Python would search the whole graph for cycles as it ends."""
+    # A CUDA build of torch loads Triton, which prints a list of all that was not collected.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 class _Commands(click.Group):
@@ -53,7 +61,7 @@ class _Commands(click.Group):
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         prepare_streams()
-        atexit.register(gc.freeze)  # Python would search the whole graph for cycles as it ends.
+        atexit.register(_skip_last_collection)
         # On Windows click would expand a glob of modules, such as `model.*`, into file names.
         return super().main(*args, **{"windows_expand_args": False, **kwargs})
 

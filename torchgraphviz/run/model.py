@@ -5,6 +5,7 @@ import copy
 import importlib
 import os
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -107,7 +108,9 @@ def _loaded(path: Path) -> LiveProgram:
         _import_libraries(path, {op.target for op in stored.ops})
         try:
             # `torch.export.load` would hide the cause of a failure, and all models but one.
-            with _without_folders(file) as archive:
+            with _without_folders(file) as archive, warnings.catch_warnings():
+                # torch 2.9 warns of its own way to read weights.
+                warnings.filterwarnings("ignore", "The given buffer is not writable")
                 programs = load_pt2(archive).exported_programs
         except Exception as error:  # unpickling can raise anything
             cause = first_line(error.__cause__ or error)
