@@ -11,11 +11,13 @@ from pathlib import Path
 
 from torchgraphviz.errors import TorchGraphvizError
 
+# Given a name and not an open file, PyGraphviz meets a bug in Python 3.11.2, which Debian 12 has.
 _WITH_PYGRAPHVIZ = """
 import sys, pygraphviz
 graph = pygraphviz.AGraph(filename="graph.dot")
 for extension in sys.argv[1:]:
-    graph.draw("graph." + extension, format=extension, prog="dot")
+    with open("graph." + extension, "wb") as file:
+        graph.draw(file, format=extension, prog="dot")
 """
 
 
