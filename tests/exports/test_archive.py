@@ -1,5 +1,6 @@
 """Reading a `.pt2` directly gives what the live program gives."""
 
+import enum
 import json
 import os
 import sys
@@ -238,15 +239,34 @@ def test_pickled_weights_too_large_to_keep_are_read_again(monkeypatch):
     assert_same(recipes.built("ao_8da4w_ep"), saved.archive("ao_8da4w_ep"))
 
 
+def test_enums_as_python_3_11_2_pickles_them(monkeypatch):
+    def by_name(member, protocol):
+        return getattr, (type(member), member.name)
+
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", by_name)
+    program = recipes.built("ao_int8_dynamic_ep")
+    path = saved.archive(program)
+    assert any(b"getattr" in data for data in saved.members(path).values())
+    assert_same(program, path)
+
+
 class Touching:
     def __reduce__(self):
         return Path.touch, (Path("touched"),)
 
 
-def test_a_pickle_cannot_run_code():
+class WithAnAttribute:
+    """It would load as a tensor if `getattr` were allowed on more than enums."""
+
+    def __reduce__(self):
+        return getattr, (torch.ones(2), "data")
+
+
+@pytest.mark.parametrize("payload", [Touching, WithAnAttribute])
+def test_a_pickle_cannot_run_code(payload):
     contents = saved.members(saved.archive("ao_int8_weight_only_ep"))
     entry = json.loads(contents["data/weights/model_weights_config.json"])["config"]["0.weight"]
-    torch.save(Touching(), "payload")
+    torch.save(payload(), "payload")
     contents[f"data/weights/{entry['path_name']}"] = Path("payload").read_bytes()
     with pytest.warns(tgv.TorchGraphvizWarning, match="weights_only"):
         graph = tgv.read(saved.zipped(contents))

@@ -1,6 +1,7 @@
 """The members of an archive, checked before they are trusted, and its tensors as lazy values."""
 
 import contextlib
+import enum
 import io
 import logging
 import math
@@ -234,7 +235,8 @@ class Weights:
                 if b"torchao" in data:
                     with contextlib.suppress(ImportError):
                         import torchao  # noqa: F401  (declares its tensor classes safe to load)
-                loaded = torch.load(io.BytesIO(data), "cpu", weights_only=True)
+                with torch.serialization.safe_globals([(_enum_member, "builtins.getattr")]):
+                    loaded = torch.load(io.BytesIO(data), "cpu", weights_only=True)
                 if not isinstance(loaded, dict):
                     return values_of(loaded)
                 return {key: values_of(t) for key, t in loaded.items() if torch.is_tensor(t)}
@@ -253,6 +255,13 @@ class Weights:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, TorchGraphvizWarning, stacklevel=2)
+
+
+def _enum_member(owner: object, name: str) -> object:
+    """Early releases of Python 3.11 pickle it with `getattr`, which is unsafe on anything else."""
+    if not isinstance(owner, enum.EnumMeta):
+        raise TypeError(f"{type(owner).__name__} is not an enum")
+    return owner.__members__[name]
 
 
 @contextlib.contextmanager
