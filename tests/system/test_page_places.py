@@ -286,6 +286,21 @@ def test_a_double_click_opens_one_level(nested_report, visit):
     assert address(page) == once
 
 
+def test_a_level_that_opens_as_the_window_narrows_shows_its_cards(nested_report, visit):
+    """The browser reports the new size only after the page has fitted the level to it."""
+    page = visit(nested_report, size=(2400, 900))
+    page.evaluate(
+        """() => new Promise(done => {
+            document.body.style.width = "900px";
+            history.replaceState(null, "", "#in=layers.10");
+            dispatchEvent(new HashChangeEvent("hashchange"));
+            requestAnimationFrame(() => requestAnimationFrame(done));
+        })"""
+    )
+    expect(page.locator("#crumbs")).to_contain_text("layers.10")
+    assert is_inside(page.locator(".card").first, page.locator("#viewport"))
+
+
 def test_forward_in_a_narrower_window_shows_the_cards(nested_report, visit):
     page = visit(nested_report, size=(2400, 900))
     go_to(page, "in=layers.10")

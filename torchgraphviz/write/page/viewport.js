@@ -88,12 +88,8 @@ byId("zoom-out").onclick = VIEW_KEYS["-"];
 byId("fit").onclick = VIEW_KEYS[0];
 
 // A narrower window keeps its middle, and then the selection. A hidden one has no size.
-let lastWidth;
 new ResizeObserver(() => {
-  if (!viewport.clientWidth) return;
-  if (lastWidth) {
-    pan((viewport.clientWidth - lastWidth) / 2, 0);
-    if (followed?.isConnected) reveal(followed);
-  }
-  lastWidth = viewport.clientWidth;
+  if (!viewport.clientWidth || !camera.across) return;
+  pan((viewport.clientWidth - camera.across) / 2, 0);
+  if (followed?.isConnected) reveal(followed);
 }).observe(viewport);
