@@ -1,12 +1,16 @@
 """How much of a graph is quantized, and who runs it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from torchgraphviz.analysis.cost import has_delegate, macs_of, may_multiply
 from torchgraphviz.ir import Finding, Graph, Op, Tensor
+from torchgraphviz.ir.families import PRODUCTS
 from torchgraphviz.ir.finding import SEVERITIES
 from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted
@@ -28,7 +32,7 @@ class Coverage:
     ops: Share
     unknown_ops: int
     weight_bytes: Share
-    """Its total is 0 where a delegate that cannot be opened holds some of them."""
+    """Without the layers' biases. Its total is 0 where a compiled delegate holds some weights."""
     macs: Share | None
     """None if sizes are symbolic, or the work or precision of some op is unknown."""
 
@@ -37,7 +41,9 @@ def coverage_of(graph: Graph) -> Coverage:
     ops = compute_ops(graph)
     quantized = [op for op in ops if op.precision == "quantized"]
     weights = [] if _hides_weights(graph) else used_weights(graph)
-    sizes = [(weight_size(weight), is_quantized(weight)) for weight in weights]
+    # Whether a bias is an integer is the backend's affair, and changes on the way to the file.
+    biases = {bias.tensor for op in ops if op.family in PRODUCTS and (bias := op.operand("bias"))}
+    sizes = [(weight_size(w), is_quantized(w)) for w in weights if w.id not in biases]
     macs = {op.id: macs_of(op, graph) for op in ops if may_multiply(op)}
     known = {id: count for id, count in macs.items() if isinstance(count, int)}
     by_macs = Share(sum(known.get(op.id, 0) for op in quantized), sum(known.values()))
@@ -96,6 +102,12 @@ def _hides_weights(graph: Graph) -> bool:
 
 def weight_size(weight: Tensor) -> int:
     """Its packed size, or as it is stored where its width is unknown."""
+    if weight.encodings and weight.encodings[0].saw_no_data:
+        # Calibration will choose the scales, but not how many there are.
+        encoding = weight.encodings[0]
+        scales = np.ones(math.prod(encoding.block_counts(weight.shape or ()) or ()))
+        calibrated = replace(encoding, scales=scales, zero_points=0 * scales, scale_dtype="float32")
+        weight = replace(weight, encodings=(calibrated,))
     return packed_bytes(weight) or weight.nbytes or 0
 
 

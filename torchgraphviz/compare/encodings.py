@@ -26,6 +26,7 @@ from torchgraphviz.ir.families import KEEPS_VALUES
 from torchgraphviz.ir.flow import fused_next
 from torchgraphviz.ir.text import encoding_text
 from torchgraphviz.ir.weights import as_rows
+from torchgraphviz.quant.block_scales import in_layout_of_qnn
 from torchgraphviz.results.scale_shift import ScaleShift
 
 _UNREADABLE = "The scales of {} cannot be read."
@@ -305,7 +306,7 @@ class _EncodingComparison:
             reason = f"Only one program states the {trait} of the encoding of {{}}."
             ledger.settle("encoding", "explained" if crosses_backend else "hidden", *ids, reason)
         forms = [form for form in forms if form.old != form.new]
-        shift = ScaleShift(old, new, self._tolerance)
+        shift = ScaleShift(*_in_one_layout(before, after), self._tolerance)
         digests = {encoding.summary.digest for encoding in pair if encoding.summary}
         has_moved = len(digests) == 2 and shift.count != 0
         state: State = "different"
@@ -357,6 +358,19 @@ class _EncodingComparison:
                 "encoding", tensors[0], tensors[1], *texts, encodings=pair, gist=gist
             )
             self._ledger.add_change("encoding", change)
+
+
+def _in_one_layout(before: EncodedTensor, after: EncodedTensor) -> tuple[Encoding, Encoding]:
+    """QNN's wrappers hold a weight's blocks in another order than the program does."""
+
+    def like(own: EncodedTensor, other: EncodedTensor) -> Encoding:
+        layers = own.graph.consumers(own.tensor.id)
+        if other.graph.stage != "wrappers" or own.graph.is_backend_form or not layers:
+            return own.encoding
+        moved = in_layout_of_qnn(own.encoding, own.tensor.shape, layers[0], other.tensor.shape)
+        return moved or own.encoding
+
+    return like(before, after), like(after, before)
 
 
 def _lies_between_links(tensor: Tensor, side: Side) -> bool:

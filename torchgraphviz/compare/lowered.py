@@ -333,6 +333,12 @@ class LoweredPairing:
         if old.family == "batch_norm" and is_convolution and self._is_one_for_each_channel(new):
             link = Link(old, new, (Reading(old.inputs[0], new.inputs[0]),), norm=old.op)
             return self._with_activation(link)
+        if (old.family, new.family) == (
+            "embedding",
+            "gather",
+        ) and self._new.graph.stage == "wrappers":
+            # QNN's Gather takes the table first, and then the indices.
+            return link_between(old, replace(new, inputs=new.inputs[::-1]))
         if old.family != new.family and not (
             is_known or (is_convolution and self._is_twin(old, new))
         ):

@@ -14,7 +14,8 @@ from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import own_encoding
 from torchgraphviz.ir.op import ModuleCall
 from torchgraphviz.ir.text import counted, dtype_text, type_text
-from torchgraphviz.quant.port_scales import lacks_its_scale, with_port_scales
+from torchgraphviz.quant.block_scales import in_layout_of_qnn, rounded
+from torchgraphviz.quant.port_scales import lacks_its_scale, with_missing_scales
 
 _Modules = tuple[ModuleCall, ...]
 _LEAST_SHARE_OF_OPS = 0.3
@@ -44,7 +45,22 @@ def named_after(pairs: Correspondence) -> Graph:
     tensors = tuple(_named_tensor(tensor, pairs, ops, originals.keys()) for tensor in graph.tensors)
     named = replace(graph, ops=tuple(ops.values()), tensors=tensors, record=None)
     scales = {port.tensor.id: encoding for port, encoding in borrowed_scales(pairs) if port.tensor}
-    return with_port_scales(named, scales)
+    return with_block_scales(with_missing_scales(named, scales), pairs)
+
+
+def with_block_scales(graph: Graph, pairs: Correspondence) -> Graph:
+    """QNN's binding hides block scales. They are the program's, as its builder rounds them."""
+    if graph.stage != "wrappers":
+        return graph
+    found: dict[str, Encoding] = {}
+    for link in _links(pairs).values():
+        layer, old, new = link.old.op, link.old.op.operand("weight"), link.new.op.operand("weight")
+        if old and new and old.encoding and new.encoding and "BLOCKWISE" in new.encoding.note:
+            shape = pairs.old.graph.tensor[old.tensor].shape
+            compiled = rounded(old.encoding, shape, layer)
+            if encoding := in_layout_of_qnn(compiled, shape, layer, graph.tensor[new.tensor].shape):
+                found[new.tensor] = encoding
+    return with_missing_scales(graph, found)
 
 
 def borrowed_scales(pairs: Correspondence) -> Iterator[tuple[Port, Encoding]]:

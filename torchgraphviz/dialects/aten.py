@@ -86,7 +86,8 @@ _ARITHMETIC: Rows = {
         "diagonal unfold im2col col2im as_strided pixel_shuffle pixel_unshuffle channel_shuffle "
         "grid_sampler grid_sampler_2d upsample_bicubic2d scatter_add index_add fill outer "
         "arange linspace eye meshgrid item local_scalar_dense view_as_real view_as_complex polar "
-        "reinterpret"
+        "reinterpret scatter_reduce index_reduce masked_scatter cdist cdist_forward pdist "
+        "pdist_forward fft_c2r fft_r2c conj_physical upsample_bilinear2d_aa resize weight_norm"
     ),
 }
 _STRUCTURE: Rows = {
@@ -96,7 +97,7 @@ _STRUCTURE: Rows = {
     "empty empty_like new_empty empty_strided empty_dim_order": OpSpec("empty"),
     "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal "
     "uniform exponential": OpSpec("random"),
-    "sym_size sym_numel sym_stride sym_storage_offset": OpSpec("size"),
+    "sym_size sym_numel sym_stride sym_storage_offset sym_is_contiguous": OpSpec("size"),
     "assert_tensor_metadata assert_scalar assert_async assert guardsfn alloc free "
     "sym_constrain_range sym_constrain_range_for_size make_token sink_tokens": OpSpec("noise"),
     "cond while_loop loop map_impl scan wrap_with_set_grad_enabled wrap_with_autocast": OpSpec(

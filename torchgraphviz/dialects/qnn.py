@@ -12,6 +12,7 @@ from torchgraphviz.dialects.rows import (
     layer,
     own_families,
 )
+from torchgraphviz.ir import Encoding
 from torchgraphviz.ir.families import OpSpec
 
 _FAMILIES = {
@@ -75,8 +76,15 @@ _OPS: Rows = {
     ),
 }
 TABLES = {"qnn": kernels(_OPS, rescales_bias=True)}
-_QNN = Backend("QnnBackend", state_cure="Lower with skip_mutable_buffer=True.")
-BACKENDS = {_QNN.name: _QNN}
+QNN = Backend("QnnBackend", state_cure="Lower with skip_mutable_buffer=True.")
+BACKENDS = {QNN.name: QNN}
+
+
+def may_be_qualcomms(activation: Encoding | None) -> bool:
+    """Its quantizer makes activations unsigned. XNNPACK's and Arm's never do."""
+    return activation is not None and activation.is_static and activation.qmin == 0
+
+
 METADATA = {
     "quant_attrs": {
         "scale": "scale scales",

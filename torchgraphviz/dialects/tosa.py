@@ -10,6 +10,7 @@ from torchgraphviz.dialects.rows import (
     own_families,
     taking,
 )
+from torchgraphviz.ir import Graph, Op, is_real
 from torchgraphviz.ir.families import OpSpec
 
 _FAMILIES = {
@@ -51,3 +52,13 @@ _OPS: Rows = {
     ),
 }
 TABLES = {"tosa": kernels(_OPS)}
+ARM_MARK = "_arm_annotation_info"
+"""Arm's quantizer leaves this key in the `custom` metadata of each op that it has looked at."""
+
+
+def has_float_bias_for_arm(layer: Op, graph: Graph) -> bool:
+    """Arm's partitioner refuses such a layer, although its weight is quantized."""
+    bias = layer.operand("bias") if layer.is_for_arm else None
+    if bias is None or bias.encoding or graph.scope[layer.scope].backend:
+        return False
+    return graph.tensor[bias.tensor].is_stored and is_real(graph.tensor[bias.tensor].dtype)

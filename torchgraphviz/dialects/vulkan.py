@@ -88,7 +88,7 @@ _OPS: Rows = {
     "prepack": OpSpec("copy"),
     "sdpa": OpSpec("attention"),
     "apply_rotary_emb apply_rotary_emb_hf apply_rotary_emb_interleaved": OpSpec("rope"),
-    **own_families("q8ta_pixel_shuffle rms_norm grid_priors select_as_symint"),
+    **own_families("q8ta_pixel_shuffle rms_norm swiglu grid_priors select_as_symint"),
 }
 TABLES = {"et_vk": kernels(_OPS)}
 

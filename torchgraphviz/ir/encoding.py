@@ -50,6 +50,8 @@ class Encoding:
     recorded_summary: ScaleSummary | None = None
     is_off: bool = False
     """A fake quantize that is switched off, and so passes values on as they are."""
+    unrounded_scales: Array | None = None
+    """Those that the program states, where its backend compiles others. No snapshot has them."""
 
     @property
     def bits(self) -> int | None:

@@ -158,6 +158,8 @@ class Op:
     """Why a backend refused it, in the backend's words, if that was recorded."""
     miswiring: Miswiring | None = None
     """Of an op in a live delegate, whose blob has no ops of its own in the graph."""
+    is_for_arm: bool = field(default=False, compare=False, repr=False)
+    """Arm's quantizer has annotated it. No other quantizer leaves a trace in the program."""
 
     @property
     def family(self) -> str:

@@ -109,6 +109,8 @@ class Tensor:
     original: str | None = None
     """The id of the float tensor that this weight was quantized from, if it is still there."""
     values: Values | None = field(default=None, compare=False, repr=False)
+    float_values: Values | None = field(default=None, compare=False, repr=False)
+    """The values of that float tensor, which a converted module keeps outside its graph."""
     dim_order: tuple[int, ...] | None = None
     """Its axes from the outermost in memory, where the program fixes that: (0, 2, 3, 1) is NHWC."""
     starts_unset: bool = False

@@ -86,7 +86,9 @@ def _signs(tensor: Tensor, zero_low: float = 0, zero_high: float = 0) -> Array:
     if values is None or not values.size:
         return np.zeros(_PROBES, int)
     probes = widened(np.asarray(values.flat[sample_positions(values.size, _PROBES)]))
-    return np.resize((probes > zero_high).astype(int) - (probes < zero_low), _PROBES)
+    # The lowest int32 may be a positive value that has wrapped.
+    is_negative = (probes < zero_low) & (probes != -(2.0**31))
+    return np.resize((probes > zero_high).astype(int) - is_negative, _PROBES)
 
 
 def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
@@ -109,6 +111,9 @@ def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
         if encoding.qmin is not None and encoding.qmax is not None:
             is_all_clipped = ((expected < encoding.qmin - 1) | (expected > encoding.qmax + 1)).all()
             expected = expected.clip(encoding.qmin, encoding.qmax)
+        # In float32 the highest int32 is 2^31, which torch then stores as the lowest.
+        has_wrapped = (stored[position] == -(2.0**31)) & (expected > 0.999 * 2**31)
+        expected = np.where(has_wrapped, -expected, expected)
         # float8 rounds by up to a sixteenth of the value, and float32 division a little too.
         slack = 1e-2 if stored.dtype.kind in "iu" else 0.13
         agrees = bool(np.allclose(widened(stored[position]), expected, rtol=slack, atol=0.51))

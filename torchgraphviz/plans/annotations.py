@@ -24,6 +24,7 @@ from torchao.quantization.pt2e.quantizer import (
 )
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from torchgraphviz.dialects.tosa import ARM_MARK
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.families import HAS_WEIGHTS, KEEPS_VALUES
 from torchgraphviz.plans.changes import PlanChange
@@ -31,7 +32,7 @@ from torchgraphviz.plans.naming import family_of, holds_integers
 
 Key: TypeAlias = Node | tuple[Node, Node]
 """What has a spec: a node's result, or a node as another reads it."""
-_ARM_MARK = "_arm_annotation_info"
+_DROPPED_IF_IDLE = ("copy", "cast", "dropout", "expand", "repeat")
 _OBSERVERS = {"minmax": pt2e.MinMaxObserver, "histogram": pt2e.HistogramObserver}
 _SIGNED_16 = {"dtype": torch.int16, "quant_min": -32767, "quant_max": 32767}
 _UNSIGNED_16 = {"dtype": torch.int32, "quant_min": 0, "quant_max": 65535}
@@ -76,6 +77,10 @@ class Annotations:
         for op in self._keys:
             if op not in actions and (leader := self.leader(op)) in actions:
                 actions[op] = "int16" if actions[leader] == "int16" else "float"
+        if is_qualcomm:
+            widened_ops = [op for op, action in actions.items() if action == "int16"]
+            dropped = (each for op in widened_ops for each in self._dropped_before(op))
+            actions = dict.fromkeys(dropped, "int16") | actions
         edited: dict[Key, Any] = {}
         for op, action in actions.items():
             edited |= self._edited(op, action, is_qualcomm)
@@ -91,8 +96,8 @@ class Annotations:
                 edited[key] = spec if first == key else SharedQuantizationSpec(first)
         self._write(edited)
         for node, op in self.op_of.items():
-            if actions.get(op) == "float" and _ARM_MARK in (custom := node.meta.get("custom", {})):
-                node.meta["custom"] = custom | {_ARM_MARK: {"quantized": False}}
+            if actions.get(op) == "float" and ARM_MARK in (custom := node.meta.get("custom", {})):
+                node.meta["custom"] = custom | {ARM_MARK: {"quantized": False}}
 
     def change_ranges(
         self, observers: Mapping[Node, PlanChange], ranges: Mapping[Node, PlanChange]
@@ -111,6 +116,20 @@ class Annotations:
         edits |= {g: partial(pinned, low=min(ends), high=max(ends)) for g, ends in pins.items()}
         chosen = {key: s for key, s in self._specs.items() if groups[key] in edits}
         self._write({key: edits[groups[key]](s) for key, s in chosen.items() if is_observed(s)})
+
+    def _dropped_before(self, op: Node) -> Iterator[Node]:
+        """The ops right before it that change nothing, such as an `expand` to the same shape.
+
+        Qualcomm's passes drop these, and with them a requantize of their result. The op would then
+        read 8 bits and write 16, and leave the delegate. So the requantize has to come earlier.
+        """
+        for source in op.all_input_nodes:
+            if self.op_of.get(source) is not source or family_of(source) not in _DROPPED_IF_IDLE:
+                continue
+            before, after = (n.meta.get("val") for n in (source.all_input_nodes[0], source))
+            if str(getattr(before, "shape", None)) == str(getattr(after, "shape", "")):
+                yield source
+                yield from self._dropped_before(source)
 
     def _edited(self, op: Node, action: str, is_qualcomm: bool) -> dict[Key, Any]:
         if action == "int16":

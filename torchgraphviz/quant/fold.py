@@ -15,6 +15,7 @@ from torchgraphviz.ir.op import OpRole
 from torchgraphviz.quant.evidence import Conversion, Evidence, Fact, Stated, Unpacked, ids_in
 from torchgraphviz.quant.parameters import stated_encoding, with_stored_values
 from torchgraphviz.quant.precision import shown_role
+from torchgraphviz.quant.training import BATCH_COUNT
 
 _NEVER_HIDDEN = LAYERS | {"attention", "control", "delegate", "unknown"}
 
@@ -222,9 +223,11 @@ class _Folder:
             is_folded = is_token or maker.role not in ("compute", "layout")
         else:
             is_folded = tensor.is_stored and not is_unused and id not in needed
+        # The count of a batch norm that training has folded is no state of the model.
+        is_state = id in evidence.mutated and not (is_folded and tensor.name.endswith(BATCH_COUNT))
         return replace(
             with_stored_values(tensor),
-            role="state" if id in evidence.mutated else tensor.role,
+            role="state" if is_state else tensor.role,
             encodings=tuple(self._encodings.get(id, ())),
             is_folded=is_folded and id not in self._encodings,
             is_static=id in evidence.static,

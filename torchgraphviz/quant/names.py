@@ -43,7 +43,9 @@ def restore_names(graph: Graph, spare: Sequence[Tensor]) -> Graph:
                 unsure[tensor.id] = name
             elif name:
                 renamed[tensor.id] = replace(
-                    _named(tensor, name), original=(original and original.id) or None
+                    _named(tensor, name),
+                    original=(original and original.id) or None,
+                    float_values=original.values if original else None,
                 )
     # A name that two weights would share is wrong for at least one of them.
     claims = Counter((graph.tensor[id].scope, name) for id, name in unsure.items())

@@ -27,10 +27,10 @@ def with_stated_port_scales(graph: Graph) -> Graph:
             for tensor, encoding in stated(graph, method, constants):
                 if encoding:
                     found[tensor.id] = encoding
-    return with_port_scales(graph, found)
+    return with_missing_scales(graph, found)
 
 
-def with_port_scales(graph: Graph, encodings: Mapping[str, Encoding]) -> Graph:
+def with_missing_scales(graph: Graph, encodings: Mapping[str, Encoding]) -> Graph:
     """By a tensor's id. A scale that the ops themselves state is the one that runs, and stays."""
     found = {id: each for id, each in encodings.items() if lacks_its_scale(graph.tensor[id])}
     if not found:

@@ -1,8 +1,12 @@
 """Decides how each op computes. It counts as quantized only on evidence."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from torchgraphviz.dialects import backend_running, identified
+from torchgraphviz.dialects.qnn import may_be_qualcomms
+from torchgraphviz.dialects.tosa import has_float_bias_for_arm
+from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Graph, Op, Operand, is_float, is_real
 from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, LAYOUT, PRODUCTS, REARRANGING
 from torchgraphviz.ir.flow import fused_next, read_as, written_as
@@ -63,7 +67,7 @@ class _Judge:
         if not real and not gives_reals:
             from_quantized = op.family in PRODUCTS or any(map(self._is_quantized, op.operands))
             return "quantized" if from_quantized else "integer"
-        if self._is_left_in_float(op):
+        if self._is_left_in_float(op) or self._has_no_integer_form(op):
             return "float"
         constants = [operand for operand in real if tensors[operand.tensor].is_static]
         weights = [operand for operand in constants if self._is_weight_of(operand, op)]
@@ -98,7 +102,42 @@ class _Judge:
             makers = (self._graph.producer(operand.tensor) for operand in op.operands)
             if any(maker and fused_next(maker, self._graph) for maker in makers):
                 return False
+        if constant.name.startswith("running_") and op.operands:
+            # Qualcomm's builder folds a batch norm's statistics into its weight and bias.
+            return not may_be_qualcomms(op.operands[0].encoding)
         return op.family != "attention" and (tensor.is_stored or bool(tensor.shape))
+
+    def _has_no_integer_form(self, op: Op) -> bool:
+        """Whether no backend would run it on integers, whatever its neighbours' scales."""
+        graph = self._graph
+        if op.spec.scales or op.spec.is_kernel or graph.scope[op.scope].backend:
+            return False
+        if op.family == "attention":
+            return True  # A quantizer that covers attention has split it up first.
+        varying = [each for each in op.factors if not graph.tensor[each.tensor].is_static]
+        multiplies_activations = op.family in PRODUCTS and len(varying) > 1
+        if self._is_for_xnnpack and op.role == "compute":
+            has_kernel = op.family in (XNNPACK.quantized_families or ())
+            return multiplies_activations or not has_kernel or op.kind in XNNPACK.float_kinds
+        if multiplies_activations and op.kind in ("matmul", "einsum"):
+            # A quantizer that covers such a product puts a dequantize right before it.
+            return not all(each.encoding for each in varying)
+        return has_float_bias_for_arm(op, graph)
+
+    @cached_property
+    def _is_for_xnnpack(self) -> bool:
+        """Whether nothing shows that a backend with more integer kernels than XNNPACK is meant.
+
+        The quantizers of such backends give biases a scale, or make activations unsigned or wider.
+        """
+        graph = self._graph
+        encodings = [e for t in graph.tensors for e in t.encodings if e.scheme != "dynamic"]
+        if any((e.bits or 0) > 8 or e.qmin == 0 for e in encodings):
+            return False
+        if any(op.is_for_arm or op.spec.is_kernel for op in graph.ops):
+            return False
+        weights = (op.operand("weight") for op in graph.ops if op.family in PRODUCTS)
+        return any(w and w.encoding and graph.tensor[w.tensor].is_static for w in weights)
 
     def _is_left_in_float(self, op: Op) -> bool:
         """Whether a backend has had its turn, and left the op to compute with floats."""

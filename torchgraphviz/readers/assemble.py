@@ -173,6 +173,7 @@ class _Assembler:
                 lineage=node.lineage,
                 debug_handle=node.debug_handle,
                 miswiring=node.miswiring,
+                is_for_arm=node.is_for_arm,
             )
             self._ops.insert(place, op)
 

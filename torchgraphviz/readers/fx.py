@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map_only
 
 from torchgraphviz.dialects import metadata_fields
+from torchgraphviz.dialects.tosa import ARM_MARK
 from torchgraphviz.ir import Ref
 from torchgraphviz.ir.op import Annotation, ModuleCall, Parameters
 from torchgraphviz.ir.tensor import TensorRole
@@ -188,6 +190,7 @@ class _FxReader:
         raw.source = source_line(node.meta.get("stack_trace"))
         raw.lineage, raw.debug_handle = lineage_of(node), node.meta.get("debug_handle")
         raw.annotations = backend_annotations(node, positions)
+        raw.is_for_arm = ARM_MARK in (node.meta.get("custom") or ())
         if node.op == "call_module":
             self._describe_module(node, raw)
         value = self._types.value(node)
@@ -301,7 +304,10 @@ def is_observer(module: object) -> bool:
 
 
 def observer_parameters(module: Any) -> Parameters | None:
-    """What conversion would use. None if the module only marks a tensor that stays float."""
+    """What it rounds with or, if it only observes, what conversion would use.
+
+    None if the module only marks a tensor that stays float.
+    """
     observer = getattr(module, "activation_post_process", module)
     dtype = getattr(module, "dtype", None) or getattr(observer, "target_dtype", None)
     if dtype in (torch.float32, torch.float16, torch.bfloat16):
@@ -319,6 +325,8 @@ def observer_parameters(module: Any) -> Parameters | None:
         return _parameters({**found, "is_dynamic": True})
     if _saw_no_data(module):
         return _parameters({**found, "saw_no_data": True})
+    if _rounds_by_its_buffers(module) and not found["is_off"]:
+        return _parameters({**found, "scale": module.scale, "zero_point": module.zero_point})
     try:
         # Some observers store what they compute, and a derived one asks others to.
         found["scale"], found["zero_point"] = _private(module).calculate_qparams()[:2]
@@ -327,13 +335,26 @@ def observer_parameters(module: Any) -> Parameters | None:
     return _parameters(found)
 
 
+def _rounds_by_its_buffers(module: Any) -> bool:
+    """torch's own fake quantizers do, and conversion then works out scales that may differ."""
+    owner = getattr(type(module).forward, "__qualname__", "").partition(".")[0]
+    return owner in ("FakeQuantize", "FusedMovingAvgObsFakeQuantize")
+
+
 def _private(module: Any) -> Any:
-    if not hasattr(module, "obs_or_fqs"):
-        return copy.deepcopy(module)
-    # Its function may hold on to a whole graph, which must not be copied.
-    derived = copy.copy(module)
-    derived.obs_or_fqs = [_private(source) for source in module.obs_or_fqs]
-    return derived
+    """A copy with tensors of its own. It shares all else, which may hold on to a whole graph."""
+    private = copy.copy(module)
+    for name, value in vars(module).items():
+        if name in ("_buffers", "_parameters") or isinstance(value, torch.Tensor):
+            vars(private)[name] = tree_map_only(torch.Tensor, _detached_copy, value)
+    private._modules = {name: inner and _private(inner) for name, inner in module._modules.items()}
+    if hasattr(module, "obs_or_fqs"):
+        private.obs_or_fqs = [_private(source) for source in module.obs_or_fqs]
+    return private
+
+
+def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
 
 
 def _saw_no_data(module: Any) -> bool:

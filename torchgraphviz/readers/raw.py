@@ -57,6 +57,7 @@ class RawNode:
     debug_handle: int | None = None
     starts_unset: bool = False
     miswiring: Miswiring | None = None
+    is_for_arm: bool = False
 
 
 class RawOutput(NamedTuple):

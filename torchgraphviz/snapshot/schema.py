@@ -16,7 +16,7 @@ from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.limits import MAX_RANK
 
 FORMAT = "torchgraphviz-snapshot"
-VERSION = 3
+VERSION = 4
 
 Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -51,7 +51,12 @@ def from_version_2(document: dict[str, Any]) -> dict[str, Any]:
     return {**document, "stage": "final" if "memory.alloc" in targets else "program"}
 
 
-MIGRATIONS = (from_version_1, from_version_2)
+def from_version_3(document: dict[str, Any]) -> dict[str, Any]:
+    """The fields that it lacks may all be left out."""
+    return document
+
+
+MIGRATIONS = (from_version_1, from_version_2, from_version_3)
 
 
 class Record(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -157,6 +162,7 @@ class Op(Record, kw_only=True):
     debug_handle: Integer | None = None
     fallback_reason: str = ""
     miswiring: Miswiring | None = None
+    is_for_arm: bool = False
 
 
 class Output(Record):

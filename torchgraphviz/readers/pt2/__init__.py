@@ -83,6 +83,10 @@ def _root(archive: Zip) -> str:
 
 def _model_names(archive: Zip, root: str) -> list[str]:
     path = archive.path
+    pattern = re.compile(re.escape(root) + r"models/(.+)\.json")
+    names = sorted(found[1] for found in map(pattern.fullmatch, archive.members) if found)
+    if not names and any("data/aotinductor/" in name for name in archive.members):
+        raise ReadError(f"{path} is an AOTInductor package, which holds no graph. {EXPORT_IT}")
     version, order = (_label(archive, root + name) for name in ("archive_version", "byteorder"))
     if version != ARCHIVE_VERSION:
         raise ReadError(
@@ -90,10 +94,8 @@ def _model_names(archive: Zip, root: str) -> list[str]:
         )
     if order not in ("", "little"):
         raise ReadError(f"{path} has byte order {order!r}. Save it on a little-endian machine.")
-    pattern = re.compile(re.escape(root) + r"models/(.+)\.json")
-    names = sorted(found[1] for found in map(pattern.fullmatch, archive.members) if found)
     if not names:
-        raise ReadError(f"{path} holds no graph, as with an AOTInductor package. {EXPORT_IT}")
+        raise ReadError(f"{path} holds no graph. {EXPORT_IT}")
     return names
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from torchgraphviz.dialects.tosa import ARM_MARK
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir import Ref, Size, Values
 from torchgraphviz.ir.op import ModuleCall
@@ -143,6 +144,7 @@ class _GraphReader:
         raw.modules = _module_calls(node.metadata.nn_module_stack)
         raw.source = source_line(node.metadata.stack_trace)
         raw.lineage = _lineage(node.metadata.from_node)
+        raw.is_for_arm = ARM_MARK in node.metadata.custom
         if node.metadata.debug_handle.isdecimal():
             raw.debug_handle = int(node.metadata.debug_handle)
         yield raw

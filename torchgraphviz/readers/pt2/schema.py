@@ -148,6 +148,7 @@ class Metadata(Struct):
     stack_trace: str = ""
     nn_module_stack: str = ""
     from_node: str = ""
+    custom: str = ""
     debug_handle: Annotated[str, Meta(max_length=18)] = ""
 
 
