@@ -14,12 +14,16 @@ from torchgraphviz.checks import (
     accumulators,
     backends,
     costs,
+    delegation,
     measured,
     ops,
+    overflow,
     parameters,
+    qualcomm,
     ranges,
     storage,
     weights,
+    writes,
 )
 from torchgraphviz.checks.context import Context, Fault, Rule, opaque_results
 from torchgraphviz.errors import OptionError
@@ -37,11 +41,16 @@ RULES: Mapping[str, Rule] = {
     "invalid-value": weights.invalid_value,
     "inconsistent-encoding": parameters.inconsistent_encoding,
     "dequantize-overflow": parameters.dequantize_overflow,
+    "lost-write": writes.lost_write,
+    "value-overflow": overflow.value_overflow,
     "backend-refuses": backends.backend_refuses,
     "backend-misreads": backends.backend_misreads,
     "unset-state": storage.unset_state,
     "uncalibrated": parameters.uncalibrated,
     "training-mode": ops.training_mode,
+    "fake-quant-off": ops.fake_quant_off,
+    "block-scales": qualcomm.block_scales,
+    "not-delegated": delegation.not_delegated,
     "stranded-quantize": ops.stranded_quantize,
     "slow-fallback": costs.slow_fallback,
     "large-arena": costs.large_arena,
@@ -65,7 +74,7 @@ RULES: Mapping[str, Rule] = {
     "clipping": measured.clipping,
 }
 """The most damaging first, which is the order of findings of one severity."""
-_REVISIONS = {"invalid-scale": 2, "bias-overflow": 2, "scale-floor": 2, "starved-channels": 2}
+_REVISIONS = {"invalid-scale": 2, "bias-overflow": 2, "scale-floor": 3, "starved-channels": 3}
 """Raise a rule's number when its answer changes on weights, which a snapshot cannot ask again."""
 NOT_CHECKED = "not-checked"
 _EVERY_RULE = "*"

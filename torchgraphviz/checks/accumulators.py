@@ -21,6 +21,7 @@ from torchgraphviz.checks.context import (
 )
 from torchgraphviz.checks.weights import on_floor, values_of
 from torchgraphviz.dialects import backend_running
+from torchgraphviz.dialects.qnn import may_be_qualcomms
 from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Array, Encoding, Operand, Tensor, is_float, is_real, widened
 from torchgraphviz.ir.families import ACTIVATIONS
@@ -157,12 +158,15 @@ def multiplier(layer: Layer, context: Context) -> Fault | None:
     if not MULTIPLIER_LIMIT <= largest < np.inf:
         return None
     flagged = numbers_of(layer.encoding)[0].astype(float) * input_scale / output_scale
+    refusal = f"XNNPACK refuses {MULTIPLIER_LIMIT} or more"
+    if may_be_qualcomms(output):
+        refusal = f"One step of the sum is then {MULTIPLIER_LIMIT} or more of the result"
     return Fault(
         "error"
         if largest >= backend_running(layer.op, context.graph).largest_multiplier
         else "warning",
         f"Input scale × weight scale / output scale reaches {number_text(largest)}"
         f"{channels_text(flagged >= MULTIPLIER_LIMIT)}",
-        f"XNNPACK refuses {MULTIPLIER_LIMIT} or more; the result was probably near constant in "
-        "calibration, so use more varied data.",
+        f"{refusal}; the result was probably near constant in calibration, so use more varied "
+        "data.",
     )

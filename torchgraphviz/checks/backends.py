@@ -23,6 +23,8 @@ from torchgraphviz.checks.context import (
     output_axis,
     summary_of,
 )
+from torchgraphviz.checks.delegation import float_bias_for_arm
+from torchgraphviz.checks.qualcomm import depthwise_transposed
 from torchgraphviz.checks.weights import values_of
 from torchgraphviz.dialects.xnnpack import NARROW_SCALES, XNNPACK, lacks_a_conversion
 from torchgraphviz.ir import Graph, Op, Severity, Tensor, is_real, widened
@@ -49,6 +51,8 @@ def backend_refuses(context: Context) -> Iterator[Answer]:
         _scale_changed_by_move,
         _conversion_aborts,
         _state_in_a_delegate,
+        float_bias_for_arm,
+        depthwise_transposed,
     ):
         yield from rule(context)
 

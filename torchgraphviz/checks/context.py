@@ -62,6 +62,17 @@ class Context:
         return any(e.scheme != "dynamic" and not t.is_weight for t, e in self.encodings)
 
     @cached_property
+    def quantizes_activation_products(self) -> bool:
+        """Whether some product of two activations is quantized, so that any could be."""
+        tensors = self.graph.tensor
+        return any(
+            op.family in PRODUCTS
+            and op.precision == "quantized"
+            and not any(tensors[factor.tensor].is_static for factor in op.factors)
+            for op in self.ops
+        )
+
+    @cached_property
     def is_prepared(self) -> bool:
         """Whether it only observes or imitates quantization, and is yet to be converted."""
         return any(op.family == "fake_quantize" for op in self.graph.ops)

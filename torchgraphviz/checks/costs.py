@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from torchgraphviz.analysis.cost import arena_bytes, has_delegate, macs_of
 from torchgraphviz.analysis.coverage import Share
 from torchgraphviz.checks.context import Answer, Context, Fault
+from torchgraphviz.dialects.qnn import QNN
 from torchgraphviz.ir import Graph, Op, element_count
-from torchgraphviz.ir.families import PRODUCTS
+from torchgraphviz.ir.families import CONVOLUTIONS, PRODUCTS
 from torchgraphviz.ir.text import bytes_text, counted, listed, shape_text
 
 _FEWEST_MACS, _LEAST_SHARE = 1_000_000, 0.005
 """A portable kernel is up to 100 times slower than XNNPACK's, so even this share shows."""
+_OPTIMIZED = ("linear", "mm", "bmm")
+"""Outside a delegate these run on ExecuTorch's optimized kernels, which are not slow."""
 _LARGE_WEIGHT = 65_536
 _LARGE_ARENA, _TIMES_THE_FILE = 1 << 26, 10
 _STORE_IT = (
@@ -30,7 +33,7 @@ def slow_fallback(context: Context) -> Iterator[Answer]:
     total, alike = sum(macs.values()), defaultdict(list)
     for op in context.ops:
         is_portable = op.target.startswith("aten.") and not graph.scope[op.scope].backend
-        is_portable &= op.kind != "linear"  # ExecuTorch has only an optimized kernel for it.
+        is_portable &= op.kind not in _OPTIMIZED
         makers = _weight_makers(op, graph)
         if (is_portable and op.id in macs) or makers:
             alike[op.title, is_portable, makers, op.fallback_reason].append(op)
@@ -76,16 +79,19 @@ def _cure(op: Op, graph: Graph) -> str:
         return "No backend has taken any op; lower with a partitioner, such as XnnpackPartitioner."
     cause = f"The reason is: {op.fallback_reason.rstrip('.')}. " if op.fallback_reason else ""
     weight = op.operand("weight")
-    if op.kind in ("addmm", "mm") and weight and graph.tensor[weight.tensor].is_static:
+    if op.kind == "addmm" and weight and graph.tensor[weight.tensor].is_static:
         return (
-            f"{cause}As a linear it gets an optimized kernel: pass "
-            "transform_passes=[AddmmToLinearTransform()] to to_edge_transform_and_lower."
+            f"{cause}As a linear it gets an optimized kernel: give to_edge_transform_and_lower "
+            "transform_passes=[AddmmToLinearTransform()] and "
+            "compile_config=EdgeCompileConfig(_check_ir_validity=False)."
         )
-    return (
-        cause
-        + "Change it to a form that the backend takes"
-        + ("." if cause else "; `torchgraphviz record` gives the backend's reason.")
-    )
+    advice = "Change it to a form that the backend takes"
+    if op.family in CONVOLUTIONS and any(scope.backend == QNN.name for scope in graph.scopes):
+        advice = (
+            "QNN needs its own passes to lay out a convolution, so lower with "
+            "to_edge_transform_and_lower_to_qnn. If you did, change it to a form that QNN takes"
+        )
+    return cause + advice + ("." if cause else "; `torchgraphviz record` gives the reason.")
 
 
 def large_arena(context: Context) -> Iterator[Answer]:

@@ -36,10 +36,13 @@ def ruined_output(context: Context) -> Iterator[Answer]:
     }
     for output in {**sqnrs, **agreements}:
         sqnr, agreement = sqnrs.get(output), agreements.get(output)
-        share = agreement.value if agreement and agreement.count >= _FEWEST_PREDICTIONS else None
+        share = agreement.value if agreement else None
+        # A few predictions that agree may do so by chance.
+        still_agrees = agreement and agreement.count >= _FEWEST_PREDICTIONS
+        still_agrees = still_agrees and (share or 0) >= STILL_AGREES
         severity: Severity
         # A softmax ignores an offset in the scores, which SQNR counts.
-        if sqnr and sqnr.value < RUINED_DB and (share is None or share < STILL_AGREES):
+        if sqnr and sqnr.value < RUINED_DB and not still_agrees:
             severity = "error"
         elif (sqnr and sqnr.value < POOR_DB) or (share is not None and share < RARELY_AGREES):
             severity = "warning"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torchgraphviz.analysis.coverage import Share, compute_ops, used_weights, weight_size
 from torchgraphviz.checks.context import Answer, Context, Fault, opaque_results
+from torchgraphviz.dialects.qnn import may_be_qualcomms
 from torchgraphviz.ir import Graph, Op, element_count, id_order, is_real
 from torchgraphviz.ir.families import CONVERSIONS, PRODUCTS
 from torchgraphviz.ir.flow import read_as
@@ -47,6 +48,17 @@ def training_mode(context: Context) -> Iterator[Answer]:
         elif is_training and op.family == "batch_norm" and op.arguments.get("running_mean"):
             seen = f"{op.title} is in training mode, and ignores its running statistics"
             yield Answer(op.results[0], Fault("error", seen, advice))
+
+
+def fake_quant_off(context: Context) -> Iterator[Answer]:
+    """One answer for all, since a model is switched as a whole."""
+    if off := [tensor.id for tensor, encoding in context.encodings if encoding.is_off]:
+        seen = f"Fake quantization is switched off for {counted(len(off), 'tensor')}"
+        advice = (
+            "Training does not see the rounding that conversion will apply. Before you train on, "
+            "call model.apply(enable_fake_quant)."
+        )
+        yield Answer(off[0], Fault("warning", seen, advice))
 
 
 def stranded_quantize(context: Context) -> Iterator[Answer]:
@@ -100,6 +112,8 @@ def left_in_float(context: Context) -> Iterator[Answer]:
             reported.update(operand.tensor for operand in op.operands)
             cure = _subgraph_advice([op], graph)
             advice = f"The rest of the program is quantized, but {cure}" if cure else _COVER_IT
+            if op.operands and may_be_qualcomms(op.operands[0].encoding) and op.family in PRODUCTS:
+                advice += " QNN refuses such a mix: to keep it in float, use its skip_annotation."
             yield Answer(op.results[0], Fault("warning", reason, advice))
     yield from _large_weights(graph, reported)
     if context.has_static_activations:
@@ -148,11 +162,10 @@ def _float_layer(op: Op, derived: set[str], context: Context) -> str | None:
             return f"{op.title} has a float weight"
     if any(read_as(operand, context.graph) for operand in op.operands):
         return None
-    # Weight-only and dynamic schemes leave products of two activations alone by design.
-    is_expected = not context.has_static_activations and not any(
-        tensors[o.tensor].is_stored for o in weights
-    )
-    return None if is_expected else f"{op.title} has no quantized operand"
+    # Many schemes leave products of two activations alone, and XNNPACK has no integer one.
+    if any(tensors[o.tensor].is_stored for o in weights) or context.quantizes_activation_products:
+        return f"{op.title} has no quantized operand"
+    return None
 
 
 def _large_weights(graph: Graph, reported: set[str]) -> Iterator[Answer]:

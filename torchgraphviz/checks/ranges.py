@@ -1,5 +1,6 @@
 """Rules about the range that an activation's encoding covers."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from torchgraphviz.checks.context import (
@@ -19,15 +20,18 @@ from torchgraphviz.checks.context import (
 )
 from torchgraphviz.checks.parameters import unequal_pairs
 from torchgraphviz.checks.weights import on_floor
+from torchgraphviz.dialects.qnn import may_be_qualcomms
+from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Encoding, Op, Operand
 from torchgraphviz.ir.families import KEEPS_VALUES, MOVES, NEVER_WIDENS, SQUASHING
 from torchgraphviz.ir.flow import read_as, result_bounds, upstream, written_as
-from torchgraphviz.ir.text import encoding_text, number_text, range_text
+from torchgraphviz.ir.text import counted, encoding_text, number_text, range_text
 
 BLOWN_RANGE = 1e8
 COARSE_LOGITS_8_BIT, COARSE_LOGITS_16_BIT = 2.0, 0.25
 DROWNED_WARNING_LEVELS, DROWNED_ERROR_LEVELS = 16, 2
 BOUNDED_SHARE = 1 / 8
+_COSTS_A_STEP = "That costs a step at run time; share one observer unless the change is meant."
 
 
 def range_blown(context: Context) -> Iterator[Answer]:
@@ -131,7 +135,22 @@ def bounded_range(op: Op, context: Context) -> Fault | None:
 
 
 def moved_encoding(context: Context) -> Iterator[Answer]:
-    yield from _changed_by_move(context)
+    """Stock recipes requantize in every block, so one info stands for all of a kind."""
+    harmless: dict[str, list[Answer]] = defaultdict(list)
+    for answer in (*_changed_by_move(context), *_requantizations(context)):
+        if answer.fault and answer.fault.severity == "info":
+            harmless[answer.fault.seen.partition(" ")[0]].append(answer)
+        else:
+            yield answer
+    for (id, fault), *others in harmless.values():
+        if fault and others:
+            fault = fault._replace(
+                seen=f"{fault.seen}, as in {counted(len(others), 'other place')}"
+            )
+        yield Answer(id, fault)
+
+
+def _requantizations(context: Context) -> Iterator[Answer]:
     misread = {(id, read) for id, (_, read) in unequal_pairs(context)}
     for tensor in context.graph.tensors:
         if len(tensor.encodings) > 1 and not tensor.is_weight:
@@ -148,11 +167,8 @@ def moved_encoding(context: Context) -> Iterator[Answer]:
 
 
 def _requantized(before: Encoding, after: Encoding) -> Fault:
-    return Fault(
-        "info",
-        f"Requantized from {encoding_text(before)} to {encoding_text(after)}",
-        "That costs a step at run time; share one observer unless the change is meant.",
-    )
+    seen = f"Requantized from {encoding_text(before)} to {encoding_text(after)}"
+    return Fault("info", seen, _COSTS_A_STEP)
 
 
 def _moved_results(context: Context) -> Iterator[tuple[str, tuple[Op, Encoding]]]:
@@ -172,11 +188,15 @@ def _changed_by_move(item: tuple[Op, Encoding], context: Context) -> Fault | Non
         # An observer that saw only zeros gives its floor, and zero is exact at any scale.
         if not (before and single_scale(before)) or on_floor(numbers_of(before)[0]).all():
             continue
-        if not have_same_numbers(before, after):
-            return Fault(
-                "warning",
-                f"{op.title} changes {encoding_text(before)} to {encoding_text(after)}",
-                "It only moves values, so a backend may round twice, refuse it or ignore the "
-                "change; share the observer across it.",
-            )
+        if have_same_numbers(before, after):
+            continue
+        seen = f"{op.title} changes {encoding_text(before)} to {encoding_text(after)}"
+        # Qualcomm's HTP requantizes in any op, and XNNPACK leaves a pad or a slice in float.
+        if op.family not in XNNPACK.keeps_encoding or may_be_qualcomms(after):
+            return Fault("info", seen, _COSTS_A_STEP)
+        advice = (
+            "It only moves values, so a backend may round twice, refuse it or ignore the change; "
+            "share the observer across it."
+        )
+        return Fault("warning", seen, advice)
     return None

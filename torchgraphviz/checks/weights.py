@@ -22,7 +22,7 @@ from torchgraphviz.checks.context import (
     stored_encodings,
     summary_of,
 )
-from torchgraphviz.ir import Array, Encoding, Tensor, is_float, is_real, widened
+from torchgraphviz.ir import Array, Encoding, Tensor, element_count, is_float, is_real, widened
 from torchgraphviz.ir.families import HAS_WEIGHTS, SQUASHING
 from torchgraphviz.ir.text import number_text
 from torchgraphviz.ir.weights import FloatOriginals
@@ -80,34 +80,48 @@ def _underused(item: Encoded, context: Context) -> Array:
     if len(tensor.shape or ()) < 2 and encoding.scheme == "per-tensor":
         peaks = peaks.max(keepdims=True)
     flagged = 2 * peaks < step_count(encoding) * FLOOR_RANGE_SHARE
-    original = context.graph.tensor.get(tensor.original or "")
-    if is_real(tensor.dtype):
-        flagged &= peaks > 0
-    elif original and not peaks.all() and context.has_values(original):
-        low, high = extremes(original, encoding)
-        flagged &= (low != 0) | (high != 0) if len(low) == len(peaks) else True
+    is_one_number = element_count(tensor.shape) == 1
+    if is_one_number and all(op.family == "add" for op in context.graph.consumers(tensor.id)):
+        return np.zeros_like(flagged)  # An epsilon is lost in the rounding of the sum anyway.
+    if is_real(tensor.dtype) or (is_one_number and not tensor.float_values):
+        return np.asarray(flagged & (peaks > 0))
+    if (flagged & (peaks == 0)).any():
+        if (original := _float_original(tensor)) is not None:
+            low, high = extremes(original, encoding)
+            is_live = (low != 0) | (high != 0)
+            flagged &= is_live if len(is_live) == len(peaks) else is_live.any()
+        elif not peaks.any():
+            raise CannotCheck  # It may have been all zeros, as what `zeros_like` gives is.
     return flagged
+
+
+def _float_original(tensor: Tensor) -> Tensor | None:
+    original = replace(tensor, dtype="float32", values=tensor.float_values)
+    return None if original.load() is None else original
 
 
 @for_each(_layer_weights)
 def starved_channels(layer: Layer, context: Context) -> Fault | None:
     encoding = layer.encoding
-    if encoding.scheme != "per-tensor" or encoding.bits != 8 or is_float(encoding.dtype):
+    if encoding.scheme != "per-tensor" or (encoding.bits or 16) > 8 or is_float(encoding.dtype):
         return None
     tensor = context.graph.tensor[layer.weight.tensor]
     peaks = peak_steps(tensor, encoding, output_axis(layer, context.graph))
     is_live = peaks > 0
-    original = context.graph.tensor.get(tensor.original or "")
-    if original and not is_live.all() and context.has_values(original):
+    if not is_live.all() and (original := _float_original(tensor)):
         low, high = extremes(original, encoding, output_axis(layer, context.graph))
         is_live = (low != 0) | (high != 0)
-    starved = is_live & (2 * peaks < step_count(encoding) * STARVED_RANGE_SHARE)
+    # With four bits a channel is lost long before it is down to 1/32 of the range.
+    has_few_bits = encoding.bits != 8
+    fewest_steps = 2 if has_few_bits else step_count(encoding) * STARVED_RANGE_SHARE / 2
+    starved = is_live & (peaks < fewest_steps)
     # If all are starved, no channel set the scale; that is for `scale-floor` to say.
     if not is_live.sum() * STARVED_CHANNEL_SHARE < starved.sum() < is_live.sum():
         return None
+    seen = "No value is over one step" if has_few_bits else "Under 1/32 of the range is used"
     return Fault(
-        "info",
-        f"Under 1/32 of the range is used{channels_text(starved)}",
+        "warning" if has_few_bits else "info",
+        f"{seen}{channels_text(starved)}",
         "Larger channels set the one scale; quantize this weight per channel.",
     )
 
