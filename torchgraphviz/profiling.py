@@ -3,11 +3,13 @@
 import os
 import re
 import statistics
-import tempfile
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
+from torchgraphviz.cleanup import temporary_folder
+from torchgraphviz.dialects.qnn import QNN
 from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.errors import OptionError, ReadError
 from torchgraphviz.ir import Graph, Op
@@ -17,10 +19,11 @@ from torchgraphviz.ir.op import enclosing_paths
 from torchgraphviz.ir.text import counted, listed
 from torchgraphviz.loading import DataFiles, read
 from torchgraphviz.readers.pte.etdump import UNNAMED, TimedCall, read_times
-from torchgraphviz.results.timing import HERE, TimedOp, Timing
+from torchgraphviz.results.timing import HERE, TimedOp, TimedStep, Timing
 from torchgraphviz.run import batches_of, open_runnable
 
 _TICKS_A_MS = 1e6
+_QNN_OP = re.compile(r"(?P<node>.+?)[: ]OpId_\d+ \(cycles\)")
 _XNNPACK_PRODUCT = re.compile("Fully Connected|[Cc]onvolution|Batch Matrix Multiply")
 
 
@@ -50,17 +53,17 @@ def profile(
         raise OptionError("Only a .pte can be profiled. Pass the file that to_executorch() gives.")
     if etdump is not None:
         place = f"the device that wrote {Path(etdump).name}, if its clock counts nanoseconds"
-        return _timing(graph, os.fspath(etdump), method, place)
+        return _timing(graph, os.fspath(etdump), method, place, names)
     model = open_runnable(graph, method)
     from torchgraphviz.run.file_model import FileModel
 
     assert isinstance(model, FileModel)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with temporary_folder() as folder:
         model.write_times(batches_of(batches, model), dump := os.path.join(folder, "times"))
-        return _timing(graph, dump, model.method, HERE)
+        return _timing(graph, dump, model.method, HERE, names)
 
 
-def _timing(graph: Graph, dump: str, method: str | None, place: str) -> Timing:
+def _timing(graph: Graph, dump: str, method: str | None, place: str, names: object) -> Timing:
     if not (calls := read_times(dump)):
         raise ReadError(
             f"{dump} has no times of instructions. Build the runner with "
@@ -79,7 +82,53 @@ def _timing(graph: Graph, dump: str, method: str | None, place: str) -> Timing:
         if instruction.method == method and instruction.op and any(ticks):
             ms, op = statistics.median(ticks) / _TICKS_A_MS, graph.op[instruction.op]
             ops.append(_timed(op, delegates.get(op.id), inside[op.id], ms, ms / (total or 1)))
-    return Timing(total, tuple(sorted(ops, key=lambda op: -op.ms)), len(calls), method, place)
+    steps = sorted(_steps(graph, calls, method, inside, names), key=lambda step: -step.amount)
+    ops.sort(key=lambda op: -op.ms)
+    return Timing(total, tuple(ops), len(calls), method, place, tuple(steps))
+
+
+def _steps(
+    graph: Graph,
+    calls: list[TimedCall],
+    method: str,
+    inside: Mapping[str, Sequence[Op]],
+    names: object,
+) -> Iterator[TimedStep]:
+    """The ops inside each delegate that times them."""
+    delegates = [s for s in graph.scopes if s.kind == "delegate" and s.method == method]
+    indices = {each.op: each.index for each in graph.instructions if each.method == method}
+    given = cache(lambda: read(names))
+    for number, delegate in enumerate(delegates):
+        id = delegate.caller or ""
+        index = indices.get(id, -1)
+        ticks = {
+            name: statistics.median(call.steps[index][name] for call in calls)
+            for name in calls[0].steps[index]
+        }
+        if delegate.backend == QNN.name:
+            # It also reports totals, and times of its own, under names without an op's number.
+            found = (match for match in map(_QNN_OP.fullmatch, ticks) if match)
+            cycles = Counter[str]()
+            for match in found:
+                cycles[match["node"]] += round(ticks[match.string])
+            ops = _ops_by_node(given(), method, number) if cycles and names is not None else {}
+            for node, spent in cycles.items():
+                module = ops[node].module if node in ops else ""
+                yield TimedStep(id, node, module, spent, "cycles", spent / (cycles.total() or 1))
+        elif delegate.backend == XNNPACK.name:
+            # `_misfit` has made sure that it times as many layers as the file has.
+            layers = iter(op for op in inside.get(id, ()) if op.family in PRODUCTS)
+            for name, count in ticks.items():
+                layer = next(layers, None) if _XNNPACK_PRODUCT.search(name) else None
+                share = count / (sum(ticks.values()) or 1)
+                module = layer.module if layer else ""
+                yield TimedStep(id, name, module, count / _TICKS_A_MS, "ms", share)
+
+
+def _ops_by_node(lowered: Graph, method: str, number: int) -> dict[str, Op]:
+    """Only in the lowered program do a delegate's ops have the names that QNN was given."""
+    scopes = [s.name for s in lowered.scopes if s.kind == "delegate" and s.method == method]
+    return {op.name: op for op in lowered.ops if [op.scope] == scopes[number : number + 1]}
 
 
 def _timed(op: Op, delegate: Scope | None, inner: Sequence[Op], ms: float, share: float) -> TimedOp:
@@ -132,9 +181,9 @@ def _misfit(call: TimedCall, graph: Graph, method: str, inside: Mapping[str, Seq
         own = "a delegate" if op.id in backends else op.title
         if name != own and not (name == UNNAMED and op.id not in backends):
             return f"its instruction {index} is {name}, and the file's is {own}"
-        timed = sum(bool(_XNNPACK_PRODUCT.search(each)) for each in call.inner_names[index])
+        timed = sum(bool(_XNNPACK_PRODUCT.search(each)) for each in call.steps[index])
         layers = sum(each.family in PRODUCTS for each in inside.get(op.id, ()))
-        is_described = backends.get(op.id) == XNNPACK.name and call.inner_names[index]
+        is_described = backends.get(op.id) == XNNPACK.name and call.steps[index]
         if is_described and inside.get(op.id) and timed != layers:
             return f"its delegate {op.id} runs {counted(timed, 'layer')}, and the file's {layers:,}"
     return ""

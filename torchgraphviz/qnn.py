@@ -1,7 +1,6 @@
 """A drop-in for the `DrawGraph` class of ExecuTorch's Qualcomm backend."""
 
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from graphviz import Digraph
 
 from torchgraphviz.api import write_report
+from torchgraphviz.cleanup import temporary_folder
 from torchgraphviz.ir import Graph, Tensor
 from torchgraphviz.loading import read
 from torchgraphviz.readers.qnn import listed_tensors
@@ -57,7 +57,7 @@ class DrawGraph:
     @cached_property
     def dot(self) -> Digraph:
         """The diagram, to add to or to render in another format."""
-        with tempfile.TemporaryDirectory() as folder:
+        with temporary_folder() as folder:
             write_report(
                 self.report.graph, path := Path(folder, "graph.dot"), title=str(self.filename)
             )

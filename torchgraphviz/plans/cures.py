@@ -34,6 +34,7 @@ from torchgraphviz.plans.search import (
     export_for_batches,
     quantizer_at_work,
 )
+from torchgraphviz.quant.block_scales import unapplied_rounding
 from torchgraphviz.results.blame import BlamedTensor
 from torchgraphviz.run.blaming.causes import MASK_MARGIN
 from torchgraphviz.run.blaming.trials import loss_of
@@ -80,6 +81,8 @@ class QuantizerSearch(PlanSearch):
                 "The quantizer quantizes nothing in this model. Give it a config, as with "
                 "set_global."
             )
+        if not changes:
+            self.notes += unapplied_rounding(model.graph)
         renamed = paired_inputs(self.original, model, "the quantized model")
 
         def run(examples: Examples) -> Iterator[list[Any]]:

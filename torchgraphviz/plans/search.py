@@ -4,12 +4,10 @@ import abc
 import contextlib
 import copy
 import math
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -23,13 +21,12 @@ from torchgraphviz.ir.text import bytes_text, counted, json_number
 from torchgraphviz.plans.changes import PlanChange
 from torchgraphviz.plans.goal import Goal
 from torchgraphviz.plans.plan import Figures, Level, Plan, Proof, checksum
+from torchgraphviz.plans.proving import partition_of, prove_on_runtime
 from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.measurement import Metric, OutputMetric, metric_name
-from torchgraphviz.review import verify
 from torchgraphviz.run import blame
 from torchgraphviz.run.blaming.trials import loss_of
 from torchgraphviz.run.isolation import export_quietly, first_line, progress_bar, snapshot
-from torchgraphviz.run.lowering import write_lowered
 from torchgraphviz.run.metrics import OutputComparison
 from torchgraphviz.run.model import Model, open_model
 from torchgraphviz.run.signature import Inputs, is_one_batch
@@ -111,6 +108,7 @@ _MARGIN, _MARGIN_FOR_FEW, _FEW_VALUES = 1.25, 4.0, 200
 
 A figure from a few values, such as two logits for each of 32 sentences, is several dB uncertain.
 """
+_MAY_SPLIT = ("dynamic", "int16", "float")
 _FREE = ("observer", "range")
 _NEGLIGIBLE = 1.02
 
@@ -173,6 +171,7 @@ class PlanSearch(abc.ABC):
         self.notes: list[str] = []
         self._trials: dict[PlanChanges, PlanTrial] = {}
         self._best: PlanTrial | None = None
+        self._first_blame: Blame | None = None
 
     @abc.abstractmethod
     def quantized(self, changes: PlanChanges) -> tuple[Runner, int | None, int]:
@@ -202,7 +201,7 @@ class PlanSearch(abc.ABC):
                 self.notes.append("The time limit ended the work. This is the best plan so far.")
             except KeyboardInterrupt:
                 self.notes.append("Interrupted. This is the best plan so far.")
-        return self._plan(start, level)
+        return self._plan(start, level, was_lowered=lower is not None)
 
     @property
     def best(self) -> PlanTrial:
@@ -256,6 +255,7 @@ class PlanSearch(abc.ABC):
         found = blame(model, self.seen.inputs, reference=self.original, **options)  # type: ignore[arg-type]
         if not found.is_complete:
             raise KeyboardInterrupt
+        self._first_blame = self._first_blame or found
         return found
 
     def _check_time(self) -> None:
@@ -294,17 +294,29 @@ class PlanSearch(abc.ABC):
         self._check_time()
         self._bar.set_description("Lowering")
         program = self.export_under(self.best.changes, [*filter(None, (self.seen, self._unseen))])
-        level, note = prove_on_runtime(program, lower, (self._unseen or self.seen).inputs)
+        level, note, split = prove_on_runtime(program, lower, (self._unseen or self.seen).inputs)
         self.notes += [note] if note else []
+        if split and not split.is_whole and self.best.changes:
+            self._check_time()
+            unchanged = self.export_under((), [self.seen])
+            self.notes += split.worse_than(partition_of(unchanged, lower))
         return level
 
-    def _plan(self, start: PlanTrial, level: Level) -> Plan:
+    def _plan(self, start: PlanTrial, level: Level, was_lowered: bool) -> Plan:
         best, goal = self.best, self.goal
         changes = tuple(map(self._with_figures, best.changes))
         is_met = goal.target is None or goal.is_met_by(best.reported)
-        if not is_met and goal.is_met_by(best.score):
+        if not is_met and goal.is_met_by(best.score) and self._unseen:
             self.notes.append(
-                f"On the search's own batches it gives {best.score}. Give more, or aim higher."
+                f"On the search's own batches it gives {best.score}, which meets the goal. The "
+                f"figure above is from only {counted(len(self._unseen.inputs), 'batch')}, so it "
+                "may have missed by chance. Give more batches, or aim higher."
+            )
+        if not changes and goal.fits(start.size):
+            self.notes[:0] = self._why_no_changes(start)
+        if not was_lowered and any(each.action in _MAY_SPLIT for each in changes):
+            self.notes.append(
+                "An op of another precision may leave its delegate. Give lower= to find out."
             )
         if not goal.fits(start.size):
             self.notes.append("The model is not within max_bytes even before any change.")
@@ -323,6 +335,17 @@ class PlanSearch(abc.ABC):
             checksum=checksum(changes),
         )
         return Plan(changes, proof)
+
+    def _why_no_changes(self, start: PlanTrial) -> Iterator[str]:
+        if self.goal.is_met_by(start.score):
+            yield "The quantizer meets the goal as it is, on the search's own batches."
+            return
+        if tried := len(self._trials) - 1:
+            yield f"None of {counted(tried, 'plan')} tried does clearly better within the limits."
+        elif self._first_blame:
+            yield "No action that is allowed applies to the tensors that hurt most."
+        for worst in self._first_blame.tensors[:1] if self._first_blame else ():
+            yield f"The most damage is done at {worst.place}: {worst.cause}"
 
     def _with_figures(self, change: PlanChange) -> PlanChange:
         """The plan against itself without this change, if there was time to try that."""
@@ -353,24 +376,3 @@ def _costs(change: PlanChange, trial: PlanTrial, without: PlanTrial) -> Iterator
         yield "float arithmetic"
     if trial.size and without.size and trial.size > without.size:
         yield f"+{bytes_text(trial.size - without.size)}"
-
-
-def prove_on_runtime(
-    program: ExportedProgram, lower: Callable[[Any], Any], batches: object
-) -> tuple[Level, str]:
-    """How far the program got, and what stopped it. A failure must not cost the caller the plan."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "plan.pte")
-        try:
-            # Some backends rewrite the program that they are given.
-            if not write_lowered(copy.deepcopy(program), lower, path):
-                return "lowering", ""
-        except Exception as error:  # the caller's own code runs here
-            return "simulation", f"Lowering FAILED: {type(error).__name__}: {first_line(error)}."
-        try:
-            found = verify(path, program, batches)
-        except TorchGraphvizError as error:
-            return "lowering", f"Its .pte could not be verified: {first_line(error)}."
-    if found.failed:
-        return "simulation", f"It lowers, but its .pte FAILS verify: {found.findings[0].message}"
-    return "runtime" if found.passed else "lowering", " ".join(found.not_checked)

@@ -26,6 +26,10 @@ _FOREIGN = {
         f"is an ONNX model, which we do not read. Open it in Netron. Or: {EXPORT_IT}"
     ),
     rb"....BP\d\d": "is a bundled program, with test cases around its .pte. Pass that .pte.",
+    rb".{8}ED00": (
+        "is an ETDump, which holds the times of a run. Pass the .pte that ran, and give this file "
+        "as --etdump, or to profile as etdump=."
+    ),
     rb"GGUF|....TFL3": f"is a GGUF or TensorFlow Lite model, which we do not read. {_ACCEPTED}",
     rb"\x1f\x8b|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it first.",
     rb"(?i)\s*<(!doctype html|html)": "is a web page, not the model. Download the raw file.",
@@ -73,10 +77,12 @@ def is_list(path: Path) -> bool:
 
 def listed_files(path: Path) -> Iterator[dict[str, Path]]:
     """For each line, its files by name, or else as `arr_0`, `arr_1` and so on."""
-    for number, line in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1):
-        # Lines that start so name the outputs that Qualcomm's runner should save.
-        if not line.strip() or line.lstrip().startswith(("#", "%")):
-            continue
+    every_line = enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1)
+    # Lines that start so name the outputs that Qualcomm's runner should save.
+    lines = [(n, line) for n, line in every_line if line.strip()[:1] not in ("", "#", "%")]
+    if not lines:
+        raise ReadError(f"The list {path} is empty. Name the files of one batch on each line.")
+    for number, line in lines:
         files = {}
         for place, entry in enumerate(line.split()):
             name, _, file = entry.rpartition(":=")

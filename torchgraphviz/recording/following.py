@@ -8,7 +8,7 @@ root to a leaf. A backend's form of one delegate hangs beside the path:
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from torchgraphviz.compare import correspond, ledger_of
@@ -18,6 +18,7 @@ from torchgraphviz.compare.names import named_after
 from torchgraphviz.compare.pairing import Correspondence
 from torchgraphviz.ir import Finding, Graph, Tensor
 from torchgraphviz.ir.encoding import have_same_scales
+from torchgraphviz.quant.names import is_generated
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Change
 from torchgraphviz.results.lowering import Appearance, Fallback, Lowering, Move, Place, Stage, Track
 
@@ -44,6 +45,11 @@ def _transition(pairs: Correspondence) -> Transition:
     entries = [entry for entry in ledger.entries if entry.subject == "encoding"]
     changed = (entry.change for entry in entries if entry.state == "different")
     encodings = [change for change in changed if change and any(change.encodings)]
+    earlier = ledger.partners()
+    for change in list(encodings):
+        if source := _widened_from(change, pairs.new.graph):
+            encodings.remove(change)
+            earlier[source] = earlier.pop(change.new_id, change.old_id)
     changes = (entry.change for entry in ledger.entries if entry.change)
     precisions = [change for change in changes if change.aspect == "precision"]
     findings = FindingChanges(ledger, encodings + precisions)
@@ -54,7 +60,7 @@ def _transition(pairs: Correspondence) -> Transition:
     unseen = [entry for entry in entries if entry.state == "hidden"]
     ((old_method, new_method),) = pairs.methods
     return Transition(
-        earlier=ledger.partners(),
+        earlier=earlier,
         moves=list(filter(_is_move, encodings)),
         turned_float=[change.new_id for change in precisions if change.is_fallback],
         appeared=_findings_in(
@@ -63,6 +69,18 @@ def _transition(pairs: Correspondence) -> Transition:
         gone=_findings_in(pairs.old.graph, old_method, findings.gone),
         not_compared=ledger.sentences(entry for entry in lost + unseen if entry.old_id),
     )
+
+
+def _widened_from(change: Change, graph: Graph) -> str | None:
+    """The tensor that still has the old encoding, where the new one is only an accumulator's.
+
+    Arm rescales the operands of an addition to int32, and adds them there.
+    """
+    (old, new), maker = change.encodings, graph.producer(change.new_id)
+    if not (old and new and (new.bits or 0) >= 32 and maker and maker.family == "requantize"):
+        return None
+    source = maker.operands[0]
+    return source.tensor if source.encoding and have_same_scales(old, source.encoding) else None
 
 
 def _is_move(change: Change) -> bool:
@@ -78,13 +96,24 @@ def _findings_in(graph: Graph, method: str, findings: tuple[Finding, ...]) -> li
     return [f for f in findings if not f.id or graph.method_of(graph.tensor[f.id]) == method]
 
 
-def _named(pairs: Correspondence) -> Graph:
-    """A backend's form with the names of its program. It keeps its recorded findings."""
-    named, record = named_after(pairs), pairs.new.graph.record
-    if not record:
+def _with_names_of(graph: Graph, earlier: Graph, ids: Mapping[str, str]) -> Graph:
+    """Once lowering drops a weight's float original, only an earlier stage knows its name."""
+    renamed = {}
+    for tensor in graph.tensors:
+        original = earlier.tensor.get(ids.get(tensor.id, ""))
+        if original and original.is_stored and is_generated(tensor.name):
+            renamed[tensor.id] = replace(tensor, name=original.name, module=original.module)
+    if not renamed:
+        return graph
+    return replace(graph, tensors=tuple(renamed.get(t.id, t) for t in graph.tensors))
+
+
+def _with_its_record(named: Graph, graph: Graph) -> Graph:
+    """A graph that was given names keeps its recorded findings, under those names."""
+    if named is graph or not graph.record:
         return named
-    findings = tuple(_renamed(finding, named) for finding in record.findings)
-    return replace(named, record=replace(record, findings=findings))
+    findings = tuple(_renamed(finding, named) for finding in graph.record.findings)
+    return replace(named, record=replace(graph.record, findings=findings))
 
 
 def _renamed(finding: Finding, graph: Graph) -> Finding:
@@ -107,15 +136,23 @@ class History:
         for method, source in stage.sources.items():
             if source.stage not in self.graphs:
                 continue
-            old = given or self.graphs[source.stage]
+            whole = self.graphs[source.stage]
+            ids = _ids_in_whole(given, whole, source.method) if given else {}
+            old = _with_names_of(given, whole, ids) if given else whole
             methods = {"forward" if given else source.method: method}
             pairs = correspond(old, self.graphs[stage.number], methods)
             step = _transition(pairs)
             if given:
-                step = _from_whole(step, given, self.graphs[source.stage], source.method)
+                step = _from_whole(step, ids)
             self.transitions[Place(stage.number, method)] = step
             if graph.is_backend_form:
-                self.graphs[stage.number] = _named(pairs)
+                named = named_after(pairs)
+            else:
+                by_node = (
+                    _ids_in_whole(graph, whole, source.method) if len(graph.methods) == 1 else {}
+                )
+                named = _with_names_of(self.graphs[stage.number], whole, by_node | step.earlier)
+            self.graphs[stage.number] = _with_its_record(named, graph)
         if stage.kind == "final" and stage.sources:
             name = self.graphs.get(min(stage.sources.values()).stage, graph).name
             self.graphs[stage.number] = replace(self.graphs[stage.number], name=name)
@@ -175,15 +212,19 @@ class History:
             yield sorted(path + own)
 
 
-def _from_whole(step: Transition, part: Graph, whole: Graph, method: str) -> Transition:
-    """Gives the part's tensors their ids in the whole, where their nodes have the same names."""
+def _ids_in_whole(part: Graph, whole: Graph, method: str) -> dict[str, str]:
+    """For the part's tensors, their ids in the whole, where their nodes have the same names."""
 
     def key(tensor: Tensor) -> tuple[str, str]:
         return tensor.node, tensor.id.partition(".")[2]
 
     outside = (t for t in whole.tensors if whole.scope[t.scope].kind != "delegate")
     in_whole = {key(t): t.id for t in outside if whole.method_of(t) == method and not t.is_folded}
-    ids = {t.id: in_whole[key(t)] for t in part.tensors if key(t) in in_whole}
+    return {t.id: in_whole[key(t)] for t in part.tensors if key(t) in in_whole}
+
+
+def _from_whole(step: Transition, ids: Mapping[str, str]) -> Transition:
+    """The step from a part of a stage, as one from that whole stage."""
     return replace(
         step,
         earlier={new: ids[old] for new, old in step.earlier.items() if old in ids},

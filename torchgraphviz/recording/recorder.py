@@ -22,6 +22,7 @@ from torchgraphviz.readers.fx import lineage_of
 from torchgraphviz.readers.live import methods_of, read_live
 from torchgraphviz.recording.journal import Journal, callers, is_importing_library, script_line
 from torchgraphviz.results.lowering import Place, Stage, StageKind
+from torchgraphviz.run.logs import tidied
 from torchgraphviz.snapshot.writing import snapshot_text
 from torchgraphviz.write.files import replacing, write_file
 
@@ -43,12 +44,14 @@ class Refusals:
     """The key of a node, a backend and its words."""
 
     def add(self, node: Any, backend: str, reason: str) -> None:
-        self.reasons.append((_node_key(node), backend, _tidied(reason)))
+        self.reasons.append((_node_key(node), backend, tidied(str(reason))))
 
     def add_before_decomposing(self, node: Any, backend: str, reason: str) -> None:
         """An op that no backend wants whole is split up, and its pieces share only their origin."""
         if call := _call_key(node):
-            self.reasons.append((call, backend, f"{node.target} was split up: {_tidied(reason)}"))
+            self.reasons.append(
+                (call, backend, f"{node.target} was split up: {tidied(str(reason))}")
+            )
 
     def __or__(self, later: "Refusals") -> "Refusals":
         return Refusals(self.asked | later.asked, self.reasons + later.reasons)
@@ -88,10 +91,6 @@ def _call_key(node: Any) -> Hashable:
     """One call, such as that of an attention, may be many ops. Their lineage tells those apart."""
     call, first_name = node.meta.get("torch_fn"), (node.name, *lineage_of(node))[-1]
     return call and (*call, first_name, node.meta.get("stack_trace"))
-
-
-def _tidied(reason: object) -> str:
-    return " ".join(str(reason).split()).rstrip(".")
 
 
 @dataclass

@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,6 +13,7 @@ from pathlib import Path
 
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.checks import findings_of, record_checks
+from torchgraphviz.cleanup import temporary_folder
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import collector_paused, read
@@ -22,6 +21,7 @@ from torchgraphviz.recording.folder import draft_folder, has_stages, put_in_plac
 from torchgraphviz.recording.following import History
 from torchgraphviz.recording.journal import Journal, read_journal
 from torchgraphviz.results.lowering import Lowering, Recording, Stage
+from torchgraphviz.run.logs import without_folders
 from torchgraphviz.snapshot.writing import snapshot_text
 from torchgraphviz.view.picture import finding_marks
 from torchgraphviz.write.contents import Contents
@@ -32,8 +32,6 @@ _NO_STAGES = (
     "No stage was seen. The script must export or lower a model in its own process, and not in "
     "one that it starts."
 )
-_FOLDERS = re.compile(r"""(?<![\w.])(?:[A-Za-z]:)?[\\/](?:[^\\/:'"]+[\\/])+""")
-"""The start of an absolute path, which a report that gets published must not hold."""
 _STARTUP = Path(__file__).absolute().with_name("startup")
 _SECONDS_TO_END = 0.5
 
@@ -45,11 +43,8 @@ def record(
 
     Once the script has started, a failure of ours is only a warning.
     """
-    with (
-        draft_folder(folder) as draft,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-    ):
-        journal = Journal(str(draft.absolute()), scratch, saves_programs)
+    with draft_folder(folder) as draft, temporary_folder() as scratch:
+        journal = Journal(str(draft.absolute()), str(scratch), saves_programs)
         journal.save()
         status = run_python(arguments, journal)
         with _warning_on_failure("read what was recorded", journal.warnings):
@@ -105,7 +100,7 @@ def _recording_of(script: str, status: int, journal: Journal) -> Recording:
         lowerings=tuple(lowerings),
         programs=journal.programs,
         hooks=tuple(journal.hooks.values()),
-        warnings=tuple(_FOLDERS.sub("", problem) for problem in problems),
+        warnings=tuple(map(without_folders, problems)),
     )
 
 
@@ -178,6 +173,8 @@ def _signals_left_to(script: subprocess.Popen[bytes]) -> Iterator[None]:
     idlers = [_start_idler()]
 
     def pass_on(number: int, _: object) -> None:
+        if sys.platform == "win32":
+            return  # There only the console signals, and it tells every process.
         try:
             idlers[-1].wait(_SECONDS_TO_END)
             idlers.append(_start_idler())

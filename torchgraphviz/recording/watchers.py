@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from torchgraphviz.compare import correspond
+from torchgraphviz.compare.names import with_block_scales
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import read, recognised
 from torchgraphviz.readers.assemble import assemble
@@ -23,6 +25,7 @@ from torchgraphviz.readers.live import methods_of
 from torchgraphviz.recording.journal import callers, is_called_by_library, script_line
 from torchgraphviz.recording.recorder import Recorder, StageCall, backend_in, write_snapshot
 from torchgraphviz.results.lowering import Place, Stage, StageKind
+from torchgraphviz.run.logs import overheard
 
 Watch = Generator[None, Any, None]
 
@@ -209,12 +212,17 @@ def preprocess_methods(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Watc
 
 
 def qnn_wrappers(recorder: Recorder, /, edge_program: Any, *_: Any, **__: Any) -> Watch:
-    stage = _delegate_stage(recorder, "qnn", "_build_op_wrappers", edge_program)
+    stage, given = _delegate_stage(recorder, "qnn", "_build_op_wrappers", edge_program)
     with recorder.inside():
         wrappers = yield
     # A context binary that was compiled earlier passes through as bytes.
-    if not isinstance(wrappers, bytes):
-        recorder.write(stage, read(wrappers))
+    if isinstance(wrappers, bytes):
+        return
+    graph = read(wrappers)
+    # This cannot wait for the report, since a snapshot only sums up so many scales.
+    if any(encoding.block for tensor in given.tensors for encoding in tensor.encodings):
+        graph = with_block_scales(graph, correspond(given, graph))
+    recorder.write(stage, graph)
 
 
 def arm_passes(recorder: Recorder, _: Any, /, exported_program: Any, graph_module: Any) -> Watch:
@@ -222,7 +230,7 @@ def arm_passes(recorder: Recorder, _: Any, /, exported_program: Any, graph_modul
     if graph_module is not exported_program.graph_module:
         yield  # This is a branch or a loop body of the delegate.
         return
-    stage = _delegate_stage(recorder, "arm", "transform_to_backend_pipeline", exported_program)
+    stage, _ = _delegate_stage(recorder, "arm", "transform_to_backend_pipeline", exported_program)
     with recorder.inside():
         module = yield
     # The passes return a new module, and leave the weights that they made in the program.
@@ -238,7 +246,9 @@ def arm_passes(recorder: Recorder, _: Any, /, exported_program: Any, graph_modul
     recorder.write(stage, recognised(assemble({"forward": read_exported(program)})))
 
 
-def _delegate_stage(recorder: Recorder, kind: StageKind, name: str, program: Any) -> Stage:
+def _delegate_stage(
+    recorder: Recorder, kind: StageKind, name: str, program: Any
+) -> tuple[Stage, Graph]:
     """Also keeps the program as it was given, since the backend rewrites it."""
     call = recorder.thread.call
     if call is None:
@@ -247,8 +257,8 @@ def _delegate_stage(recorder: Recorder, kind: StageKind, name: str, program: Any
     source = call.sources.get(recorder.delegate_methods.get(program.graph, "forward"))
     sources = {"forward": source} if source else {}
     stage = Stage(recorder.next_number(), kind, name, call.line, sources, part_of=call.number)
-    write_snapshot(recorder.journal.given_path(stage), read(program))
-    return stage
+    write_snapshot(recorder.journal.given_path(stage), given := read(program))
+    return stage, given
 
 
 def partition(recorder: Recorder, partitioner: Any, /, exported_program: Any) -> Watch:
@@ -291,7 +301,10 @@ def _note_refusal(recorder: Recorder, speaker: Any, node: Any, reason: Any) -> N
 
 
 def qnn_support(recorder: Recorder, support: Any, _: Any, /, node: Any) -> Watch:
-    """QNN only logs its reasons, as `[QnnPartitioner] aten.add.Tensor | Skipped`."""
+    """QNN only logs its reasons, as `[QnnPartitioner] aten.add.Tensor | Skipped`.
+
+    Where its compiler has refused the op, that is a bare False, and the compiler prints why.
+    """
     logger = logging.getLogger("executorch.backends.qualcomm.partition.qnn_partitioner")
     messages: list[str] = []
 
@@ -301,12 +314,16 @@ def qnn_support(recorder: Recorder, support: Any, _: Any, /, node: Any) -> Watch
 
     logger.addFilter(overhear)
     try:
-        is_supported = yield
+        with overheard() as printed:
+            is_supported = yield
     finally:
         logger.removeFilter(overhear)
-    if not is_supported and not logger.isEnabledFor(logging.INFO):
+    if is_supported:
+        return
+    if not logger.isEnabledFor(logging.INFO):
         messages.append("its reason was lost, since the script has turned its log off")
-    for message in () if is_supported else messages:
-        # The SDK's own verdict is logged as a bare False.
-        reason = "IsNodeSupportedByBackend is False" if message == "False" else message
+    for message in printed or messages:
+        reason = (
+            "its compiler refused the op, and printed no cause" if message == "False" else message
+        )
         _note_refusal(recorder, support, node, reason)

@@ -78,6 +78,8 @@ class BlamedTensor:
     """Likewise, the other quantized ops that read it. Each rounds it for as long as it is so."""
     converted_name: str = ""
     """Its node's name in the converted model, where exporting that again changed the name."""
+    output: str = ""
+    """In a model with several, the output that it hurts most, and by which it is ranked."""
 
     @property
     def place(self) -> str:
@@ -98,11 +100,13 @@ class BlamedTensor:
 
     @property
     def alone_text(self) -> str:
-        """Such as `8.4 dB`, or `KL 0.12, 8.4 dB`."""
+        """Such as `8.4 dB`, `KL 0.12, 8.4 dB` or `8.4 dB at output 1`."""
         if self.alone_sqnr_db is None or self.alone is None:
-            return str(self.alone or "")
+            return _at(str(self.alone or ""), self.output)
         sqnr = decibels_text(self.alone_sqnr_db)
-        return sqnr if self.alone.name == "sqnr" else f"{self.alone}, {sqnr}"
+        if self.alone.name == "sqnr":
+            return _at(sqnr, self.output)
+        return f"{_at(str(self.alone), self.output)}, {sqnr}"
 
     @property
     def estimate_text(self) -> str:
@@ -111,6 +115,12 @@ class BlamedTensor:
         return (
             "" if self.estimated_sqnr_db is None else f"estimated {self.estimated_sqnr_db:.0f} dB"
         )
+
+
+def _at(figure: str, output: str) -> str:
+    if not output:
+        return figure
+    return f"{figure} at {output if output.startswith('output') else f'output {output}'}"
 
 
 @dataclass(frozen=True)
@@ -126,10 +136,14 @@ class Departure:
     source: str = ""
     is_still_quantized: bool = False
     """The op reads a tensor that could not be switched off, which may be all that differs."""
+    has_lost_write: bool = False
+    """The graph shows an in-place write that has no effect."""
 
     def __str__(self) -> str:
         text = "With no quantization applied, the model still differs from its reference: "
         text += f"{self.output}."
+        if self.has_lost_write:
+            return f"{text} No scale will mend that: an in-place write has no effect."
         if self.id and self.sqnr_db is not None:
             place = place_text(self.id, self.name, self.module)
             text += f" The first op to depart is {place}, at {decibels_text(self.sqnr_db)}"
@@ -161,6 +175,9 @@ class Blame(Printed):
     is_random: bool = False
     is_complete: bool = True
     """False after an interruption, when figures may be missing or cover fewer batches."""
+    output_count: int = 1
+    notes: tuple[str, ...] = ()
+    """Sentences on what the figures leave out."""
 
     @property
     def data_text(self) -> str:
@@ -173,19 +190,30 @@ class Blame(Printed):
         if self.is_complete and not self.tensors and not self.others:
             yield "No quantized tensor can be switched off, so there is nothing to rank."
         if self.whole:
-            text = f"The output as it is, on {self.data_text}: {self.whole}"
+            is_one_of_several = self.output_count > 1 and self.whole.output
+            subject = f"worst of {self.output_count} outputs" if is_one_of_several else "output"
+            text = f"The {subject} as it is, on {self.data_text}: {self._named(self.whole)}"
             if self.against_reference and str(self.against_reference) != str(self.whole):
                 text += f", and {self.against_reference.value_text} against the reference"
             yield f"{text}."
+            if is_one_of_several and self.whole.name == "sqnr":
+                yield (
+                    "Each tensor is ranked by the output that it hurts most. To rank for the class "
+                    "scores alone, use the metric kl."
+                )
         if self.is_random:
             yield "Real data may give a very different ranking."
+        yield from self.notes
+
+    def _named(self, metric: OutputMetric) -> str:
+        return _at(str(metric), metric.output if self.output_count > 1 else "")
 
     def closing(self) -> Iterator[str]:
         """What to say after it."""
         if self.without_listed and self.tensors:
             which = f"these {len(self.tensors)}" if len(self.tensors) > 1 else "this one"
             share = self.explained_share
-            yield f"With {which} in float: {self.without_listed}." + (
+            yield f"With {which} in float: {self._named(self.without_listed)}." + (
                 "" if share is None else f" That explains {share:.0%} of the loss."
             )
         if self.others and self.batches:

@@ -15,7 +15,7 @@ Metric: TypeAlias = str | Callable[[Any, Any], Any]
 """One of `METRICS`, or `metric(outputs, reference_outputs)`, which is higher when better."""
 ACCURACY, LABELS = "accuracy", "labels"
 """A further metric for `diff`, and the array among the inputs that it is taken against."""
-Observer = Literal["moving average", "histogram"]
+Observer = Literal["moving average"]
 Float16Kind = Literal["overflow", "squares", "vanishes"]
 _OUTPUTS_PRINTED = 6
 
@@ -116,6 +116,8 @@ class Measurement(Printed):
     """Looked for in a half program, or where that was asked for."""
     is_of_a_file: bool = False
     """ExecuTorch's runtime has run a .pte, of which only the outputs are measured."""
+    notes: tuple[str, ...] = ()
+    """Sentences on what the figures leave out."""
 
     @property
     def score(self) -> OutputMetric | None:
@@ -145,7 +147,7 @@ class Measurement(Printed):
         yield Section([head])
         if self.tensors:
             yield Section(table=[_HEADER, *map(_cells, self.tensors[:most])])
-        yield Section([*self._left_out(most), *self._metric_lines()])
+        yield Section([*self._left_out(most), *self._metric_lines(), *self.notes])
 
     def _left_out(self, most: int | None) -> Iterator[str]:
         if most is not None and len(self.tensors) > most:

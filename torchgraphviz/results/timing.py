@@ -35,6 +35,24 @@ class TimedOp:
         return f"{ms_text(self.ms)}, {self.share:.0%} of the call"
 
 
+@dataclass(frozen=True)
+class TimedStep:
+    """An op inside a delegate, as its backend names and times it."""
+
+    delegate: str
+    """The id of the delegate's call."""
+    name: str
+    module: str
+    amount: float
+    unit: Literal["ms", "cycles"]
+    share: float
+    """Of all the steps of its delegate."""
+
+    @property
+    def amount_text(self) -> str:
+        return f"{self.amount:,.0f} cycles" if self.unit == "cycles" else f"{self.amount:.3f} ms"
+
+
 @dataclass(frozen=True, repr=False)
 class Timing(Printed):
     """`print` gives the slowest ops and modules. Each time is the median over the calls."""
@@ -46,6 +64,8 @@ class Timing(Printed):
     method: str
     place: str
     """Where the times were taken."""
+    steps: tuple[TimedStep, ...] = ()
+    """Slowest first, for the delegates that time their ops."""
 
     @property
     def headline(self) -> str:
@@ -66,6 +86,13 @@ class Timing(Printed):
             for op in self.ops[:most]
         ]
         yield Section(table=[(*_FIGURES, "id", "op", "runs on", "module", "source"), *rows])
+        if steps := self.steps[:most]:
+            heading = f"{'in a delegate':>16}", "of it", "delegate", "op", "module"
+            cells = (
+                (f"{s.amount_text:>16}", f"{s.share:5.0%}", s.delegate, s.name, s.module)
+                for s in steps
+            )
+            yield Section(table=[heading, *cells])
         modules: Counter[str] = Counter()
         for op in self.ops:
             modules.update(dict.fromkeys(enclosing_paths(op.module) if op.module else (), op.ms))

@@ -34,9 +34,10 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def _loaded(path: Path) -> Any:
-    return _read(
-        path, *_READERS.get(path.suffix.lower(), (_numpy_file, "Write it with numpy.savez."))
-    )
+    suffix, cure = path.suffix.lower(), "Write it with numpy.savez."
+    if suffix not in (".npy", ".npz"):
+        cure = f"If it holds bare numbers, as from ndarray.tofile, rename it to .raw. Else: {cure}"
+    return _read(path, *_READERS.get(suffix, (_numpy_file, cure)))
 
 
 def _named(found: Any, path: Path) -> dict[str, Array]:
@@ -65,7 +66,10 @@ def _read(path: Path, read: Callable[[Path], Any], cure: str) -> Any:
         library = str(error.name).partition(".")[0]
         raise ReadError(f"Reading {path} needs a library: pip install {library}") from error
     except Exception as error:  # each library has its own errors for a damaged file
-        cause = getattr(error, "strerror", None) or "it is damaged, or holds more than numbers"
+        cause = (
+            getattr(error, "strerror", None)
+            or "it is damaged or of another format, or holds more than numbers"
+        )
         if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
             cause = f"it holds an object of {refused[1]}, and loading that could run any code"
         raise ReadError(f"Cannot read {path}: {cause}. {cure}") from error
@@ -154,6 +158,11 @@ def batches_in(path: Path, signature: Signature) -> Iterator[Inputs]:
             yield {name: _raw(file, name, signature) for name, file in named.items()}
         return
     found = _loaded(path)
+    match found:
+        case tuple((tuple() as args, dict() as kwargs)):
+            # This is the form of a program's `example_inputs`.
+            yield by_position(_named(args, path) | _named(kwargs, path), free)
+            return
     if isinstance(found, list) and found and all(isinstance(x, Mapping | tuple) for x in found):
         yield from (by_position(_named(batch, path), free) for batch in found)
         return

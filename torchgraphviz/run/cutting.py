@@ -63,10 +63,10 @@ class Cutter:
         ends = {piece.end for piece in self.pieces}
         return self._part(set(self._graph.nodes), ends, self.pieces, keeps_sizes=False)
 
-    def only(self, kept: Sequence[Piece]) -> ProgramPart:
-        """These pieces, joined as in the program. The results of the others are its inputs."""
+    def only(self, kept: Sequence[Piece], given: Collection[Node] = ()) -> ProgramPart:
+        """These pieces, joined as in the program. It takes the others' results, and `given`."""
         ends = [piece.end for piece in kept]
-        cuts = {piece.end for piece in self.pieces} - set(ends)
+        cuts = {*(piece.end for piece in self.pieces), *given} - set(ends)
         memory = Memory(self._graph, cuts)
         needed = needed_nodes(self._graph, memory, ends, cuts, {})
         # Another output could change how a backend partitions the program, and plans its memory.

@@ -18,7 +18,7 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Encoding, Ref
 from torchgraphviz.quant.chains import Rounding
 from torchgraphviz.run.execution import Attributes, Changes, Replacement
-from torchgraphviz.run.grids import Grid, fitted_grid, grid_of
+from torchgraphviz.run.grids import Grid, as_tensor, fitted_grid, grid_of
 from torchgraphviz.run.model import Model
 from torchgraphviz.run.reference import FloatWeights
 from torchgraphviz.run.roundings import (
@@ -103,7 +103,7 @@ class EditableModel:
             )
         )
         """Ids of the quantized tensors that no edit reaches."""
-        self._on = self._frozen_observers()
+        self._on = self._frozen_observers() | self._compiled_scales()
         for rounding in self.roundings:
             self._on |= self.replacements(rounding, lambda _: None) if rounding.is_simulated else {}
         self._off = {each: self._switched_off(each) for each in usable}
@@ -192,6 +192,19 @@ class EditableModel:
             id for r in self.roundings if r.written.is_static and not r.stored for id in r.restored
         ]
 
+    def _compiled_scales(self) -> dict[str, Replacement]:
+        """A dequantize in a delegate gets the scales that its backend compiles."""
+        found = {}
+        for rounding in self.roundings:
+            if rounding.read.unrounded_scales is None or rounding.read.scales is None:
+                continue
+            give = partial(_shaped_like, as_tensor(rounding.read.scales))
+            for op in filter(None, map(self.model.graph.producer, rounding.restored)):
+                for scales in (op.arguments.get(place.scale) for place in op.spec.scales):
+                    if isinstance(scales, Ref):
+                        found[scales.id] = Replacement((scales.id,), give)
+        return found
+
     def _frozen_observers(self) -> dict[str, Replacement]:
         """Once exported, a fake quantizer is an op that takes its observer's switch."""
         ops = (self.model.graph.producer(id) for id in self._calibrated_fakes())
@@ -199,6 +212,10 @@ class EditableModel:
         return {
             s.id: Replacement((s.id,), torch.zeros_like) for s in switches if isinstance(s, Ref)
         }
+
+
+def _shaped_like(values: Tensor, other: Tensor) -> Tensor:
+    return values.reshape(other.shape).to(other.dtype)
 
 
 def _both(watching: Replacement, other: Replacement) -> Replacement:

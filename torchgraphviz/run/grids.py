@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchgraphviz.ir import Array, Encoding, is_float, widened
 
@@ -87,6 +88,15 @@ class Grid:
 
     def fitted_to(self, values: Tensor, is_symmetric: bool) -> "Grid":
         """Fits each scale to those of the split values that share it."""
+        block = self.encoding.block_shape(self.shape) or self.shape
+        missing = [-size % step for size, step in zip(self.shape, block, strict=True)]
+        if any(missing):
+            # Zeros fill up the blocks that are cut short, and lie within every range.
+            whole = values.reshape(self.shape)
+            padded = pad(whole, [end for size in reversed(missing) for end in (0, size)])
+            even = fitted_grid(self.encoding, padded, is_symmetric)
+            blank = replace(self.encoding, scales=None, zero_points=None)
+            return (even and grid_of(blank, whole, [even.scale, even.zero_point])) or self
         spread = self.scale.shape or (1,) * values.ndim
         axes = [axis for axis, count in enumerate(spread) if count == 1]
         if not axes:

@@ -132,6 +132,7 @@ def _results(
     accuracies, may_be_chance = accuracy_of([side.accuracy for side in measured.sides])
     remarks = [side.accuracy.problem for side in measured.sides]
     has_labels = bool(accuracies) or any(remarks)
+    remarks += dict.fromkeys(note for side in measured.sides for note in side.measurement.notes)
     if may_be_chance:
         remarks.append("With so few labels, that change in accuracy may be chance. Give more.")
     # GPTQ and training for quantization move weights on purpose. Naming one float model for each

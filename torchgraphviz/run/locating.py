@@ -6,18 +6,20 @@ still does so in the same way.
 """
 
 import math
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
 
+from torchgraphviz.checks import run_checks
+from torchgraphviz.cleanup import temporary_folder
 from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir import Op
+from torchgraphviz.ir import Op, Tensor
+from torchgraphviz.ir.families import HAS_WEIGHTS, LAYERS
+from torchgraphviz.ir.finding import place_text
 from torchgraphviz.ir.text import counted
 from torchgraphviz.loading import read
 from torchgraphviz.results.localization import JudgedOp, Localization
@@ -34,6 +36,8 @@ _FEW_STEPS = 2.5
 _FINE_DB = 40.0
 """A healthy op is within two steps, or has this SQNR as a 16-bit table does. 8 bits need less."""
 _LONGEST_RUN = 3600.0
+_FEW_OPS = 4
+"""Of more ops than this, the constants and the findings would say little."""
 _DIFFERS = "differs"
 
 
@@ -50,6 +54,8 @@ class Locator:
         self._batches = [{name: snapshot(x) for name, x in each.items()} for each in given]
         self._cutter = Cutter(model, self._batches)
         self._pieces_told = False
+        self._kept: Sequence[Piece] = ()
+        """The pieces of the reproducer."""
         self._result = Localization("inconclusive")
         """The best so far, which an interruption returns."""
 
@@ -62,6 +68,7 @@ class Locator:
                 self._note(f"{why}, so this is the best so far.")
             except CannotRun as cause:
                 self._note(f"It lowers, but was not run: {cause}.")
+        self._note_findings()
         return self._result
 
     def _search(self) -> None:
@@ -85,6 +92,7 @@ class Locator:
                 self._shrink(pieces, _DIFFERS)
         elif whole.departures:
             self._shrink(pieces, _DIFFERS)
+            self._try_without_constants()
         elif self._pieces_told or (whole.coverage.program_ops() and not whole.too_noisy):
             self._update(outcome="agrees")
         else:
@@ -155,6 +163,9 @@ class Locator:
         run = self._try_part(part, is_cut=len(pieces) == 1)
         if isinstance(run, BackendFailure):
             shows = run.kind == sought
+            if shows:
+                # What the compiler prints of a smaller program is more surely about this failure.
+                self._update(error=run.text)
         elif len(pieces) == 1:
             shows = sought == _DIFFERS and any(
                 seen and _judged(pieces[0], seen).differs for seen in run.worst
@@ -164,6 +175,46 @@ class Locator:
         if shows:
             self._keep(part.program, pieces)
         return shows
+
+    def _try_without_constants(self) -> None:
+        """Where no op differs alone, the backend may have mistreated a constant that one reads."""
+        graph = self._model.graph
+        readers = (piece.op for piece in self._kept if piece.op.family not in LAYERS | HAS_WEIGHTS)
+        read = {
+            operand.tensor: graph.tensor[operand.tensor]
+            for op in readers
+            for operand in op.operands
+        }
+        constants = [tensor for tensor in read.values() if tensor.is_static and tensor.shape]
+        for constant in constants if len(self._kept) <= _FEW_OPS else ():
+            place = place_text(constant.id, constant.name, constant.module)
+            if self._agrees_with_input_for(constant):
+                self._note(f"The fault needs the constant {place}: given as an input, all agrees.")
+            else:
+                self._note(f"The reproducer also has the constant {place}.")
+
+    def _agrees_with_input_for(self, constant: Tensor) -> bool:
+        try:
+            part = self._cutter.only(self._kept, [self._model.flat.nodes[constant.id]])
+        except Exception:  # A part that torch cannot export shows nothing.
+            return False
+        run = self._try_part(part)
+        if isinstance(run, BackendFailure):
+            return False
+        return bool(run.coverage.program_ops()) and not (run.departures or run.too_noisy)
+
+    def _note_findings(self) -> None:
+        """What `check` says of the ops that were found is often their cause."""
+        result, graph = self._result, self._model.graph
+        found = [op for op in result.ops if op.differs] or result.reproducer_ops
+        if not 0 < len(found) <= _FEW_OPS:
+            return
+        ops = [graph.op[op.id] for op in found]
+        ids = {id for op in ops for id in (*op.results, *(each.tensor for each in op.operands))}
+        for finding in run_checks(graph):
+            if finding.id in ids and finding.severity != "info":
+                place = place_text(finding.id, finding.name, finding.module)
+                self._note(f"`check` has {finding.rule} for {place}: {finding.message}")
 
     def _try_part(self, part: ProgramPart, is_cut: bool = False) -> MethodRun | BackendFailure:
         batches = self._cutter.batches_for(part)
@@ -176,8 +227,8 @@ class Locator:
         batches: Iterable[object],
         is_cut: bool = False,
     ) -> MethodRun | BackendFailure:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "model.pte")
+        with temporary_folder() as folder:
+            path = folder / "model.pte"
             failure = lower_apart(program, self._lower, path, self._seconds_left())
             self._bar.update()
             if failure:
@@ -209,6 +260,7 @@ class Locator:
 
     def _keep(self, program: ExportedProgram, pieces: Sequence[Piece]) -> None:
         ops = {piece.op.id: _described(piece.op, math.nan, None, False) for piece in pieces}
+        self._kept = pieces
         self._update(reproducer=program, reproducer_ops=tuple(ops.values()))
         self._bar.set_postfix_str(f"{counted(len(ops), 'op')} left")
 

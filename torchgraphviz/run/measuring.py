@@ -11,6 +11,7 @@ from torchgraphviz.checks.context import opaque_results
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph, Tensor, id_order
 from torchgraphviz.ir.sharing import maskable
+from torchgraphviz.quant.block_scales import unapplied_rounding
 from torchgraphviz.results.measurement import Measurement, Metric, TensorError
 from torchgraphviz.run.accuracy import Accuracy
 from torchgraphviz.run.closeness import closeness_of
@@ -249,6 +250,7 @@ class _Meter:
             method=self._model.method,
             float16_faults=self._half.faults() if self._half else (),
             weights_not_measured=sum(t.id in blank for t in self._tensors if t.is_weight),
+            notes=tuple(unapplied_rounding(self._model.graph)),
         )
 
     def _count(self, rounded: Rounded) -> None:

@@ -189,7 +189,10 @@ def match_reference(
     matches = match_values(reference.graph, model.graph, methods=methods, inputs=inputs)
     floats = FloatWeights(model, reference, matches)
     weights = (floats.in_reference(t) for t in model.graph.tensors if t.is_stored and t.encodings)
-    if not (matches.links or may_be_other) and all(each is None for each in weights):
+    # Without parameters nothing shows another model, since a quantizer may split up every op.
+    tensors = (*model.graph.tensors, *reference.graph.tensors)
+    can_tell = not may_be_other and any(tensor.role == "parameter" for tensor in tensors)
+    if can_tell and not matches.links and all(each is None for each in weights):
         raise OptionError(
             "No op or weight of the program has a counterpart in the reference. Pass the "
             "float program that this one was quantized from, exported with the same inputs."

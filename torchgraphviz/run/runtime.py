@@ -23,17 +23,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchgraphviz.cleanup import not_outliving_us, temporary_folder
 from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.errors import ReadError, TorchGraphvizError
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import bytes_text, listed
 from torchgraphviz.readers.pte.etdump import Trace, read_traces
+from torchgraphviz.run.logs import LONGEST_LINE, complaints, lines_of, tidied
 
 _NO_LIBRARY = re.compile(r"cannot open|dlopen|shared object|library", re.IGNORECASE)
 """The runtime lists a backend such as QNN whether or not the library that it calls is there."""
 _BUILT_IN = ("aten", "dim_order_ops", "memory", "higher_order", "loop", "executorch_prim")
-_LOG_LINE = re.compile(r"(?:\[\w+\.(?:cpp|h):\d+\]|\[ERROR\] \[Qnn ExecuTorch\]:) +(.+)")
-_HARMLESS = ("cpuinfo", "verification requested but not available", "GraphHtpSettings option")
 _LONGEST_LOG = 1 << 16
 _KILLED = 9
 _SIGNALLED = 128
@@ -55,7 +55,7 @@ class NotAvailable(CannotRun):
 class _Child:
     def __init__(self) -> None:
         self.owner = os.getpid(), sys.executable
-        self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         # It stays in our folder, since an empty entry of PYTHONPATH imports from the current one.
         self.process = subprocess.Popen(
             [sys.executable, Path(__file__).resolve().with_name("runtime_child.py")],
@@ -66,11 +66,15 @@ class _Child:
             env={"QNN_SDK_ROOT": "", **os.environ},
             start_new_session=True,
         )
+        self._watched = contextlib.ExitStack()
+        self._watched.enter_context(not_outliving_us(-self.process.pid))
 
     def ask(self, request: tuple[Any, ...]) -> tuple[bool, Any] | None:
         """None if the process has ended."""
         assert self.process.stdin and self.process.stdout
-        self.log.truncate(0)
+        # The child writes where our own handle on the file points.
+        self.log.seek(0)
+        self.log.truncate()
         try:
             pickle.dump(request, self.process.stdin)
             self.process.stdin.flush()
@@ -83,19 +87,17 @@ class _Child:
     def complaint(self) -> str:
         """An exception gives only a number. The runtime's first complaint gives the cause."""
         self.log.seek(0)
-        lines = self.log.read(_LONGEST_LOG).decode(errors="replace").strip().splitlines()
-        lines = [line for line in lines if not any(word in line for word in _HARMLESS)]
-        logged = [match[1] for line in lines if (match := _LOG_LINE.search(line))]
-        return next(iter(logged or lines[-1:]), "").strip().rstrip(".")[:300]
+        log = self.log.read(_LONGEST_LOG)
+        return tidied(next(iter(complaints(log) or lines_of(log)[-1:]), ""))[:LONGEST_LINE]
 
     def kill(self) -> None:
-        if self.process.poll() is None and sys.platform == "linux":
+        if self.process.poll() is None and sys.platform != "win32":
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
 
     def close(self) -> None:
         self.kill()
-        with contextlib.suppress(OSError), self.process, self.log:
+        with contextlib.suppress(OSError), self._watched, self.process, self.log:
             pass
 
 
@@ -195,7 +197,7 @@ class Runtime:
     @contextlib.contextmanager
     def traces(self, trace_bytes: int) -> Iterator[list[Trace]]:
         """One for each run since loading, or none. The method must then be loaded again."""
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with temporary_folder() as folder:
             paths = os.path.join(folder, "events"), os.path.join(folder, "values")
             traces: list[Trace] = []
             try:
@@ -249,7 +251,10 @@ class Runtime:
             if number == _KILLED:
                 raise CannotRun("the runtime was killed, as happens when memory runs out")
             if number > 0:
-                cause = "; ".join(filter(None, [f"it crashed ({signal.strsignal(number)})", cause]))
+                # Windows has no signals, and gives a code such as 0xC0000005.
+                is_signal = number in signal.valid_signals()
+                how = signal.strsignal(number) if is_signal else f"exit status 0x{status:X}"
+                cause = "; ".join(filter(None, [f"it crashed ({how})", cause]))
         _require_space(_LONGEST_LOG)  # The runtime aborts if it cannot write its log.
         verb = "load" if request[0] == "load" else "run"
         raise FileFailure(f"ExecuTorch's runtime cannot {verb} the file: {cause}.")

@@ -194,8 +194,8 @@ class MethodRun:
             self.piecewise.start_at_inputs()
             self.notes.append(
                 f"Starting with {call.name}, only the outputs were compared. There is no trace of "
-                "half precision, of a method that returns None, of gigabytes of values, or with "
-                "ExecuTorch 1.0."
+                "half precision, of a method that returns None, of gigabytes of values, or from a "
+                "runtime that was built without its event tracer, as ExecuTorch 1.0's wheel was."
             )
         tensors = {name: x for name, x in call.inputs.items() if isinstance(x, torch.Tensor)}
         if any(seen.outcome == "departs" for seen in observations):

@@ -23,8 +23,6 @@ _MOST_LEVELS = 1 << 16
 CHUNK_ELEMENTS = 1 << 17
 _AVERAGING = 0.01
 """The weight that torch's moving-average observers give to each new batch."""
-_HISTOGRAM_BINS = 2048
-"""The bins of torch's HistogramObserver."""
 
 
 def widen(values: Tensor) -> Tensor:
@@ -83,7 +81,7 @@ def decibels(signal: float, noise: float) -> float:
 
 @dataclass
 class Extremes:
-    """A tensor's range over all batches, and as observers that cut ranges would have seen it."""
+    """A tensor's range over all batches, and as a moving average would have seen it."""
 
     low: float | None = None
     high: float | None = None
@@ -117,11 +115,7 @@ class Extremes:
             return None
         # Calibrating on the first batch alone gives nearly the same range as averaging does.
         miss, first_miss = (abs(width_of(*ends) - width) for ends in (self._moving, self._first))
-        if miss < 0.002 * width and miss < first_miss / 10:
-            return "moving average"
-        # This observer only ever takes whole bins off the ends.
-        bins = width / (self.high - self.low or math.inf) * _HISTOGRAM_BINS
-        return "histogram" if bins > 1 and abs(bins - round(bins)) < 0.002 else None
+        return "moving average" if miss < 1e-4 * width and miss < first_miss / 10 else None
 
 
 class ErrorSums:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchgraphviz.cleanup import not_outliving_us
 from torchgraphviz.errors import TorchGraphvizError
 
 # Given a name and not an open file, PyGraphviz meets a bug in Python 3.11.2, which Debian 12 has.
@@ -57,19 +58,31 @@ def _run(
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             Path(folder, "graph.dot").write_bytes(source.encode())
-            done = subprocess.run(
-                command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
-            )
+            status, said = _wait_for(command, folder, timeout)
             # A failed run may still leave a picture, with parts missing.
-            if done.returncode:
-                last_words = done.stderr.decode(errors="replace").strip().splitlines()[-2:]
-                reason = " ".join(last_words)[:300] or f"exit status {done.returncode}"
+            if status:
+                last_words = said.decode(errors="replace").strip().splitlines()[-2:]
+                reason = " ".join(last_words)[:300] or f"exit status {status}"
                 raise LayoutError(f"Graphviz failed: {reason}")
             return {name: Path(folder, f"graph.{name}").read_bytes() for name in formats}
     except subprocess.TimeoutExpired:
         raise LayoutTimeoutError(f"Graphviz took longer than {timeout:g} s") from None
     except OSError as error:
         raise LayoutError(f"Graphviz could not be run: {error.strerror}") from error
+
+
+def _wait_for(command: list[str], folder: str, timeout: float) -> tuple[int, bytes]:
+    """Its exit status, and what it wrote to standard error."""
+    nothing = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, cwd=folder, stdin=nothing, stdout=nothing, stderr=subprocess.PIPE
+    ) as graphviz:
+        try:
+            with not_outliving_us(graphviz.pid, folder):
+                _, said = graphviz.communicate(timeout=timeout)
+        finally:
+            graphviz.kill()
+    return graphviz.returncode, said
 
 
 def svg_size(svg: bytes) -> tuple[float, float]:

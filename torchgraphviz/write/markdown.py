@@ -83,6 +83,7 @@ def _quality(graph: Graph, measurement: Measurement) -> list[str]:
         remark += " **Real inputs will give other figures.**"
     if len(by_output) > _MOST_OUTPUTS:
         remark += f" `measure` gives all {len(by_output):,} outputs."
+    remark = " ".join([remark, *map(prose, measurement.notes)])
     size = packed_size(graph)
     packed = "packed size unknown" if size is None else f"{bytes_text(size)} packed"
     return [f"**{' · '.join(parts) or 'Output not measured'} · {packed}**", remark]

@@ -38,6 +38,8 @@ def fill_summary(summary: SummarySheet, contents: Contents, tables: Tables) -> N
     if contents.blame:
         for sentence in _blame_sentences(contents.blame):
             summary.add_sentence(sentence)
+    for sentence in contents.measurement.notes if contents.measurement else ():
+        summary.add_sentence(sentence)
     if contents.located:
         summary.add_sentence(contents.located.headline)
     for remark in _remarks(tables):

@@ -51,8 +51,8 @@ class TimedCall:
     ticks: Counter[int] = field(default_factory=Counter)
     kernels: dict[int, str] = field(default_factory=dict)
     """Such as `add.out`, or nothing for a delegate."""
-    inner_names: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """What a delegate calls its own steps, if it times them."""
+    steps: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """The ticks of a delegate's own steps, in their order and by its names, if it times them."""
 
 
 def _calls(path: str) -> list[Table]:
@@ -81,7 +81,7 @@ def read_times(path: str) -> list[TimedCall]:
                 elif name.startswith(_KERNEL):
                     call.kernels[index] = name.removeprefix(_KERNEL)
                 elif inner := event["delegate_debug_id_str"]:
-                    call.inner_names[index].add(inner)
+                    call.steps[index][inner] += ticks
             calls.append(call)
     return [call for call in calls if call.ticks]
 

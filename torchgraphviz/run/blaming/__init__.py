@@ -7,15 +7,19 @@ a remedy for each thing that `evidence.py` saw, which further runs test.
 
 import math
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch import Tensor
 
 from torchgraphviz.analysis.plan_entries import PlanEntries
+from torchgraphviz.checks import record_checks
 from torchgraphviz.errors import OptionError
+from torchgraphviz.ir.finding import place_text
 from torchgraphviz.ir.sharing import maskable
 from torchgraphviz.ir.text import encoding_text
+from torchgraphviz.quant.block_scales import unapplied_rounding
 from torchgraphviz.quant.chains import Rounding
 from torchgraphviz.results.blame import Blame, BlamedTensor, CauseKind, Departure
 from torchgraphviz.results.measurement import Metric, OutputMetric
@@ -108,6 +112,10 @@ class BlameSearch:
             raise OptionError(_nothing_to_switch(editable))
         self._reference = reference and ReferenceComparison(editable, reference, partners, metric)
         self._plan_entries = PlanEntries(model.graph)
+        seen = record_checks(model.graph, only=("value-overflow", "lost-write")).findings
+        errors = [finding for finding in seen if finding.severity == "error"]
+        self._overflows = {f.id: f for f in errors if f.rule == "value-overflow"}
+        self._lost_writes = [f for f in errors if f.rule == "lost-write"]
         masked = maskable(model.graph)
         self._evidence = {
             each: ValueStatistics(each, model.graph, each.tensor in masked)
@@ -133,7 +141,8 @@ class BlameSearch:
         with tempfile.TemporaryFile() as file:
             kept = KeptBatches(file)
             self._survey(batches, kept)
-            self._departure = self._reference.departure() if self._reference else None
+            if self._reference and (departure := self._reference.departure()):
+                self._departure = replace(departure, has_lost_write=bool(self._lost_writes))
             while shortlist := self._shortlist():
                 trials = [self._suspect(decision).alone for decision in shortlist]
                 run_trials(trials, self._editable, kept, "Confirming", self._progress)
@@ -171,7 +180,14 @@ class BlameSearch:
             batches=self._batches,
             is_random=self._is_random,
             is_complete=self._is_complete,
+            output_count=len(self._editable.model.outputs),
+            notes=(*self._lost_write_notes(), *unapplied_rounding(self._editable.model.graph)),
         )
+
+    def _lost_write_notes(self) -> Iterator[str]:
+        for finding in self._lost_writes:
+            place = place_text(finding.id, finding.name, finding.module)
+            yield f"No figure for a tensor includes this error, at {place}: {finding.message}"
 
     def _survey(self, batches: object, kept: KeptBatches) -> None:
         model, whole = self._editable.model, self._whole
@@ -252,7 +268,8 @@ class BlameSearch:
         by_kind: dict[CauseKind, dict[Rounding, Remedy]] = {}
         every = self._evidence_of(suspect.decision)
         for evidence in every:
-            for remedy in remedies(evidence, [each for each in every if each is not evidence]):
+            sharing = [other for other in every if other is not evidence]
+            for remedy in remedies(evidence, sharing, self._overflows.get(evidence.tensor.id)):
                 by_kind.setdefault(remedy.kind, {})[evidence.rounding] = remedy
         return [by_kind[kind] for kind in sorted(by_kind, key=lambda kind: kind == "bits")]
 
@@ -269,6 +286,7 @@ class BlameSearch:
     def _entry(self, decision: Decision, suspect: _Suspect | None, is_listed: bool) -> BlamedTensor:
         tensors = [self._editable.model.graph.tensor[id] for id in decision.ids]
         worst, loss = self._evidence_of(decision)[0], self._estimates.loss(decision)
+        score = suspect.alone.score if suspect else None
         sqnr = suspect.alone.worst("sqnr") if suspect else None
         kind, cause = (
             suspect.cause()
@@ -288,7 +306,7 @@ class BlameSearch:
             kind="weight" if tensors[0].is_weight else "activation",
             encoding=encoding_text(decision.roundings[0].written),
             alone_sqnr_db=sqnr.value if sqnr else None,
-            alone=suspect.alone.score if suspect else None,
+            alone=score,
             estimated_sqnr_db=decibels(1, loss)
             if loss is not None and self._scores is None
             else None,
@@ -301,6 +319,7 @@ class BlameSearch:
             plan_entry=own,
             reader_entries=tuple(entry for entry in readers if entry != own),
             converted_name=entries.converted_name(tensors[0]),
+            output=score.output if score and len(self._editable.model.outputs) > 1 else "",
         )
 
     def _explained(self, without: OutputMetric | None) -> float | None:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgraphviz.ir import is_float
+from torchgraphviz.dialects.qnn import may_be_qualcomms
+from torchgraphviz.ir import Finding, is_float
 from torchgraphviz.ir.text import counted, dtype_text, number_text, range_text
 from torchgraphviz.results.blame import CauseKind
 from torchgraphviz.results.measurement import clipping_advice, share_text
@@ -44,27 +45,36 @@ class Remedy(NamedTuple):
         return self.requantize(rounded.values, rounded.restored, grid) if grid else rounded.restored
 
 
-def remedies(evidence: ValueStatistics, sharing: Sequence[ValueStatistics]) -> Iterator[Remedy]:
-    """The most particular first. `sharing` holds the other tensors that have this scale."""
+def remedies(
+    evidence: ValueStatistics, sharing: Sequence[ValueStatistics], overflow: Finding | None
+) -> Iterator[Remedy]:
+    """The most particular first.
+
+    `sharing` holds the other tensors that have this scale, and `overflow` is what `check` says of
+    stored numbers that have wrapped.
+    """
     if (grid := evidence.grid) is None:
         return
     if invalid := _invalid(grid, is_shared=bool(sharing)):
         yield invalid
         return
-    found = [_mismatch(evidence), _clipping(evidence, grid)]
+    found = [_mismatch(evidence, overflow), _clipping(evidence, grid)]
     if not is_float(grid.encoding.dtype):
         if grid.encoding.scheme == "per-tensor":
             found.insert(1, _stretched(evidence, grid, sharing))
         group, outliers = _group(evidence, grid), _outliers(evidence, grid)
         # A weight can simply be given more scales, which an activation cannot.
         found += [group, outliers]
-    yield from filter(None, [*found, _bits(grid)])
+    yield from filter(None, [*found, _bits(grid, evidence.tensor.is_weight)])
 
 
-def _mismatch(evidence: ValueStatistics) -> Remedy | None:
+def _mismatch(evidence: ValueStatistics, overflow: Finding | None) -> Remedy | None:
     if evidence.off_grid_noise <= evidence.with_masks.local.noise / 4 < math.inf:
         return None
-    if evidence.rounding.read != evidence.rounding.written:
+    advice = ""
+    if overflow:
+        seen, advice = overflow.summary, overflow.message.removeprefix(f"{overflow.summary}. ")
+    elif evidence.rounding.read != evidence.rounding.written:
         seen = "Its dequantize has other parameters than its quantize"
     elif evidence.rounding.source is None:
         seen = "Its stored numbers are not those that its float values round to"
@@ -72,7 +82,11 @@ def _mismatch(evidence: ValueStatistics) -> Remedy | None:
         seen = (
             "The dequantize does not give back what the encoding says, as its dtype is too narrow"
         )
-    return Remedy("mismatch", seen, "Exact rounding", lambda values, _, grid: grid.nearest(values))
+
+    def exact(values: Tensor, _: Tensor, grid: Grid) -> Tensor:
+        return grid.nearest(values)
+
+    return Remedy("mismatch", seen, "Exact rounding", exact, advice)
 
 
 def _invalid(grid: Grid, is_shared: bool) -> Remedy | None:
@@ -251,7 +265,7 @@ def _group(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
     return Remedy("group", seen, change, regrouped)
 
 
-def _bits(grid: Grid) -> Remedy:
+def _bits(grid: Grid, is_weight: bool) -> Remedy:
     bits = grid.encoding.bits or 8
     more = 8 if bits < 8 else 2 * bits
 
@@ -266,7 +280,12 @@ def _bits(grid: Grid) -> Remedy:
     seen = f"Too few bits: it is {dtype_text(grid.encoding)}"
     if grid.encoding.scheme == "per-block":
         seen += f" in groups of {math.prod(grid.encoding.block_shape(grid.shape) or ()):,}"
-    advice = "XNNPACK has no 16 bits; there, leave the op in float." if more == 16 else ""
+    advice = ""
+    if more == 16 and not is_weight:
+        advice = "A plan's action int16 gives an op that many"
+        # Qualcomm's HTP has 16 bits, and refuses an op in float among quantized ones.
+        has_16_bits = may_be_qualcomms(grid.encoding)
+        advice += "." if has_16_bits else ", if the backend has them; if not, use float."
     return Remedy("bits", seen, f"Using {more} bits", finer, advice)
 
 

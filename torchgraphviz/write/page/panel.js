@@ -31,7 +31,8 @@ const HELP = [
   ["/", "search"],
 ];
 
-function measuredSection({ data, baseline, metrics, outputs, weights_not_measured: weights }) {
+function measuredSection(measured) {
+  const { data, baseline, metrics, outputs, notes, weights_not_measured: weights } = measured;
   const isSeveral = new Set(metrics.map(([, output]) => output).filter(Boolean)).size > 1;
   const figures = metrics.map(([label, output, value]) => [
     label,
@@ -45,6 +46,7 @@ function measuredSection({ data, baseline, metrics, outputs, weights_not_measure
     ["against", metrics.length + outputs.length > 0 && baseline],
     ["on", data],
     ["not measured", weights > 0 && `${counted(weights, "weight")}, for lack of float values`],
+    ["note", notes.length > 0 && notes.join(" ")],
   ];
   return section("Measured error", facts([...figures, ...totals, ...context]));
 }

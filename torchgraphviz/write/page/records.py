@@ -67,6 +67,7 @@ def measurement_record(measurement: Measurement) -> Record:
         ],
         "good_db": GOOD_DB,
         "bad_db": BAD_DB,
+        "notes": measurement.notes,
         "unmatched": measurement.unmatched,
         "weights_not_measured": measurement.weights_not_measured,
     }
