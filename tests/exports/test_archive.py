@@ -305,6 +305,17 @@ def test_dump_is_the_listing_and_loads_nothing_heavy():
     assert done.stdout == f"{tgv.read(recipes.built('pt2e_per_channel_ep'))}\nset()\n"
 
 
+def test_an_aotinductor_package_is_named_whatever_its_version():
+    """These are the members of a real one. That of an older torch has no archive_version."""
+    members = {"archive_format": "pt2", "data/aotinductor/model/c1.wrapper.so": ""}
+    for version in ({}, {"archive_version": "0"}):
+        with zipfile.ZipFile("model.pt2", "w") as archive:
+            for name, text in (members | version).items():
+                archive.writestr(f"model/{name}", text)
+        with pytest.raises(ReadError, match="is an AOTInductor package"):
+            tgv.read("model.pt2")
+
+
 @pytest.mark.parametrize(
     ("cause", "save"),
     [

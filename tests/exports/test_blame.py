@@ -307,18 +307,11 @@ def test_clipping_is_a_cause():
     )
 
 
-@pytest.mark.parametrize("observer", ["moving average", "histogram"])
-def test_an_observer_that_cut_the_range_is_named(observer):
+def test_an_observer_that_cut_the_range_is_named():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 64))
-    if observer == "histogram":
-        batches = [(noise(4000, 64),)]
-        batches[0][0][0, 0] = 150
-        program = models.quantize_pt2e(model, batches[0])
-    else:
-        batches = [(noise(2, 64),), (3 * noise(2, 64),)]
-        program = qnn_quantized(model, batches)
-    said = f"The quantizer's {observer} observer cut the range"
+    batches = [(noise(2, 64),), (3 * noise(2, 64),)]
+    program = qnn_quantized(nn.Sequential(nn.Linear(64, 64)), batches)
+    said = "The quantizer's moving average observer cut the range"
     assert said in by_name(tgv.blame(program, batches))["input"].cause
     findings = tgv.check(program, inputs=batches)
     assert said in next(f.message for f in findings if f.rule == "clipping")

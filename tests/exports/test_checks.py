@@ -87,7 +87,8 @@ CASES = {
         "skipped layer": fault(
             "warning", lambda: f.xnnpack(f.three_layers(), only="ac"), "float weight", "linear_1"
         ),
-        "matmul": fault("warning", lambda: f.xnnpack(f.attention()), "no quantized", "matmul"),
+        "matmul": fault("warning", f.one_product_skipped, "no quantized", "matmul_1"),
+        "no product of activations is covered": quiet(lambda: f.xnnpack(f.attention())),
         "island": fault(
             "info", lambda: f.xnnpack(f.three_layers(lambda x: x.exp().sin())), "(exp, sin)"
         ),
@@ -133,7 +134,12 @@ CASES = {
         "large per tensor": quiet(lambda: f.qnn(f.one(f.dense(bias=5e3)), per_channel=False)),
     },
     "moved-encoding": {
-        "slice": fault("warning", lambda: f.qnn(f.sliced()), "slice changes"),
+        "slice": fault("info", lambda: f.qnn(f.sliced()), "slice changes"),
+        "transpose": fault(
+            "warning",
+            lambda: f.exported(Fn(lambda m, x: f.round_trip(f.round_trip(x, 0.1).t(), 0.2))),
+            "t changes",
+        ),
         "requantize": fault(
             "info",
             lambda: f.exported(Fn(lambda m, x: f.round_trip(f.round_trip(x, 0.1), 0.2))),
@@ -237,6 +243,7 @@ def test_every_rule_is_tested_and_documented():
 
 
 EXPECTED_ON_RECIPES = {
+    "executorch_manager": {"not-delegated"},  # it is quantized, and has met no partitioner
     "pt2e_prepared_uncalibrated_gm": {"uncalibrated"},
     "cond_qdq_inside_ep": {"channel-axis"},  # it multiplies by the weight without transposing it
 }

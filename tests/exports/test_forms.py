@@ -15,6 +15,7 @@ from evidence import (
     tensor_rows,
     workbook_parameters,
 )
+from qnn_blocks import compiled_scales
 from recipes import RECIPES, built
 
 import torchgraphviz as tgv
@@ -49,9 +50,17 @@ def inside_subclass(recipe):
     return expected
 
 
-def from_observers():
+def from_fake_quantizers():
     modules = built("pt2e_qat_prepared_gm").children()
-    return {parameters(*m.calculate_qparams()) for m in modules if hasattr(m, "calculate_qparams")}
+    return {parameters(m.scale, m.zero_point) for m in modules if hasattr(m, "fake_quant_enabled")}
+
+
+def as_qualcomm_compiles():
+    with compiled_scales() as compiled:
+        r.qnn_wrappers(r.qnn_edge(**r.BLOCK))
+    blocks = torch.from_numpy(compiled[0].ravel())
+    others = {found for found in qnn_block() if len(found[0]) != len(blocks)}
+    return others | {parameters(blocks, torch.zeros(len(blocks)))}
 
 
 def from_buffers():
@@ -108,7 +117,6 @@ int4_groups = inside_subclass("ao_8da4w_ep")
 A8, A16, RUN_TIME = {(TENSOR, 8)}, {(TENSOR, 16)}, {(DYNAMIC, 8)}
 CONVNET = {"conv.weight": (CHANNEL, 8), "fc.weight": (CHANNEL, 8)}
 CONVNET_PER_TENSOR = dict.fromkeys(CONVNET, (TENSOR, 8))
-QAT = {"conv.weight (computed)": (CHANNEL, 8), "fc.weight": (CHANNEL, 8)}
 W8, W4_GROUPS = {"0.weight": (CHANNEL, 8)}, {"0.weight": (BLOCK, 4)}
 BRANCHES = {f"conv{n}.{k}": (CHANNEL, b) for n in (1, 2) for k, b in (("weight", 8), ("bias", 32))}
 TWO_LAYERS = {f"{m}.{k}": (TENSOR, b) for m in "ab" for k, b in (("weight", 8), ("bias", 32))}
@@ -129,8 +137,8 @@ FORMS = {
         {(UNREADABLE, 8)},
         set,
     ),
-    "pt2e_qat_prepared_gm": (QAT, A8, from_observers),
-    "pt2e_qat_prepared_ep": (QAT, A8, from_buffers),
+    "pt2e_qat_prepared_gm": (CONVNET, A8, from_fake_quantizers),
+    "pt2e_qat_prepared_ep": (CONVNET, A8, from_buffers),
     "pt2e_qat_converted_gm": (CONVNET, A8, running("pt2e_qat_converted_gm", r.convnet)),
     "pt2e_per_tensor_gm": (CONVNET_PER_TENSOR, A8, running("pt2e_per_tensor_gm", r.convnet)),
     "pt2e_per_tensor_ep": (CONVNET_PER_TENSOR, A8, running("pt2e_per_tensor_ep", r.convnet)),
@@ -240,11 +248,7 @@ FORMS = {
     ),
     "qnn_block_gm": (QNN_BLOCK, A16, qnn_block),
     "qnn_block_annotated_ep": (QNN_BLOCK, A16, qnn_block),
-    "qnn_block_wrappers": (
-        {"fc.weight": (UNREADABLE, None), "fc.bias": (CHANNEL, 32)},
-        A16,
-        lambda: {found for found in qnn_block() if len(found[0]) != 8 * 2},
-    ),
+    "qnn_block_wrappers": (QNN_BLOCK, A16, as_qualcomm_compiles),
     "qnn_multi_output_annotated_ep": (
         {"input_proj.weight": (CHANNEL, 8), "input_proj.bias": (CHANNEL, 32)}
         | dict.fromkeys(["_frozen_param2", "aten_view_copy_default"], (TENSOR, 8)),
@@ -307,6 +311,8 @@ def assert_each_tensor_has_its_own(recipe, graph, book):
     for id, found in workbook_parameters(book, key="id"):
         listed[graph.tensor[id].name].add(found)
         listed[graph.tensor[id].node].add(found)
+    if "qat_prepared" in recipe:  # It rounds the weight after multiplying the norm into it.
+        listed["mul"] = listed["conv.weight"]
     values = set().union(*listed.values())
     pairs = [pair for pair in stated.named_parameters(built(recipe)) if pair[1] in values]
     if "reference" in recipe:  # its scales are spelled as arithmetic, so the plain form names them
@@ -351,4 +357,6 @@ def test_the_pictures_draw_the_programs_own_ops(recipe):
         return {name for name, _ in ops if ids[name] and ids[name] <= words}
 
     assert drawn("raw") == {name for name, _ in ops}
-    assert drawn("full") >= {name for name, target in ops if ALWAYS_DRAWN.search(target)}
+    # In training, a batch norm only imitates its folding into the convolution before it.
+    real = [(name, target) for name, target in ops if "qat" not in recipe or "norm" not in target]
+    assert drawn("full") >= {name for name, target in real if ALWAYS_DRAWN.search(target)}

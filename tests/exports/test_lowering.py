@@ -8,6 +8,7 @@ import torch
 from evidence import reaching_dequantize, row_named, sheets, svg_text, workbook_parameters
 from executorch.exir import EdgeCompileConfig, to_edge
 from recipes import built
+from tiny import named
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import torchgraphviz as tgv
@@ -98,7 +99,7 @@ def test_a_packed_embedding_is_shown_unpacked():
 def test_stale_shapes_are_repaired():
     module = built("pt2e_qat_prepared_gm")
     assert next(n for n in module.graph.nodes if n.name == "div_1").meta["val"].shape[0] == 1
-    assert row_named(book_of(module), "div_1")["shape"] == "[2, 4, 2, 2]"
+    assert named(tgv.read(module), "div_1").shape == (2, 4, 2, 2)
 
 
 def test_an_observer_without_data_is_shown_as_such():

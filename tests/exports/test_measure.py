@@ -141,7 +141,7 @@ def test_unmatched_tensors_are_listed_and_none_matching_is_an_error():
     assert found.unmatched == (by_name(found)["cos"].id,)
     assert by_name(found)["cos"].total_sqnr_db is None
     with pytest.raises(tgv.TorchGraphvizError, match="has a counterpart in the reference"):
-        measure_function(quantized, x, reference=lambda m, x: x.exp())
+        tgv.measure(export(Fn(quantized), (x,)), (x,), reference=nn.Linear(4, 4))
     with pytest.raises(tgv.TorchGraphvizError, match="The reference takes other inputs"):
         reference = export(interpreted.cnn()[0], (models.images(2, 32),))
         tgv.measure(quantized_cnn(), IMAGES, reference=reference)

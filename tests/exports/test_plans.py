@@ -383,7 +383,7 @@ def test_a_goal_out_of_reach_is_said_so_and_a_failed_lowering_too():
     assert (plan.reached, plan.proved) == (False, "simulation")
     assert {change.action for change in plan.changes} == {"range"}
     assert plan.after.value > plan.before.value + 10
-    for text in ("NOT reached", "the search used too", "FAILED: RuntimeError: no such kernel"):
+    for text in ("NOT reached", "search used too", "FAILED", "RuntimeError: no such kernel"):
         assert text in str(plan)
 
 

@@ -236,8 +236,9 @@ def test_each_result_of_a_split_is_judged_by_itself():
         parts = rounded(x, 0.1).chunk(3, -1)
         return [rounded(part, scale) for part, scale in zip(parts, (0.1, 0.2, 0.4), strict=True)]
 
-    found = [(f.rule, f.name) for f in tgv.check(program(run))]
-    assert found == [("moved-encoding", "chunk.1"), ("moved-encoding", "chunk.2")]
+    (found,) = tgv.check(program(run))
+    assert (found.rule, found.name) == ("moved-encoding", "chunk.1")
+    assert "as in 1 other place" in found.message
 
 
 def test_a_prepared_qnn_bias_is_only_uncalibrated():

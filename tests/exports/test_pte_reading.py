@@ -52,12 +52,15 @@ def test_our_field_table_is_executorchs(name):
         assert stored == SCALARS[theirs[enum][2]]
         assert numbered.items() <= members.items()
     for table, fields in ours.tables.items():
+        if "Target" in table and table not in theirs:
+            continue  # ExecuTorch 1.6 is the first to compile for several chips.
         slot, slots = -1, {}
         pattern = r"(\w+)\s*:\s*(\[?)(?:\w+\.)?(\w+)(\]?)\s*(?:=\s*([\w-]+))?[^;]*;"
         for field, opening, type, closing, default in re.findall(pattern, theirs[table][3]):
             slot += 2 if theirs.get(type, [""])[0] == "union" else 1
             slots[field] = slot, opening + SCALARS.get(type, type) + closing, default
-        assert fields.items() <= slots.items(), table
+        known = {key: f for key, f in fields.items() if key != "target_options" or key in slots}
+        assert known.items() <= slots.items(), table
 
 
 @pytest.mark.parametrize("library", ["portable/functions.yaml", "quantized/quantized.yaml"])

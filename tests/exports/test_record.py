@@ -159,10 +159,9 @@ def test_the_backends_own_rounding_of_scales_is_listed_and_is_no_move(run):
 def test_a_finding_is_placed_at_the_stage_that_brought_it(run):
     found = [row for row in rows(run, "Findings", "qnn") if row["rule"] == "moved-encoding"]
     # QNN's quantizer splits GLU into two slices, and observes each apart from the whole.
-    assert [(row["name"], row["stage"]) for row in found] == [
-        ("slice_1", stage(run, "qnn", "prepared")),
-        ("slice_2", stage(run, "qnn", "prepared")),
-    ]
+    (row,) = found
+    assert (row["name"], row["stage"]) == ("slice_1", stage(run, "qnn", "prepared"))
+    assert "as in 1 other place" in row["message"]
 
 
 SOFTMAX = "XNNPACK: dim must be the last dim, got dim = 0 for tensor of rank 2"

@@ -315,7 +315,7 @@ def test_each_line_of_an_input_list_is_a_batch(difference):
         ("left:=a.raw left:=a.raw", "names 'left' twice"),
         ("a.raw b.bin a.raw b.bin", "has 4 files"),
         ("a.raw", "Input right is missing"),
-        ("", "no batches"),
+        ("", "is empty"),
     ],
 )
 def test_a_bad_input_list_is_explained(difference, text, message):

@@ -155,6 +155,11 @@ def test_a_dump_of_another_file_or_a_damaged_one_gets_one_line():
         assert "bug" not in command("dump model.pte --etdump damaged.etdump").stderr
 
 
+def test_a_dump_in_place_of_the_model_is_named():
+    dump = dumped(lowered(export(nn.ReLU(), SIGNAL)), SIGNAL)
+    assert "is an ETDump" in (said := command(f"draw {dump}").stderr) and "--etdump" in said
+
+
 def test_a_dump_finds_its_method_and_counts_only_the_branch_that_ran():
     branching = Net(lambda m, x: torch.cond(x.abs().sum() > 0, torch.erf, torch.sign, (x,)))
     methods = {"one": export(branching, SIGNAL), "two": export(Net(lambda m, x: x.cos()), SIGNAL)}

@@ -1,7 +1,6 @@
 """Qualcomm's real compiler and its emulator. `make test-qnn` installs them and runs these."""
 
 import copy
-import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import models
 import pytest
 import torch
 from evidence import sheets, svg_text
+from qualcomm_suite import from_llama_script
 from spoiling import spoiling
 from tiny import Net, qnn_quantizer
 from torch import nn
@@ -155,19 +155,14 @@ def test_integer_ports_take_their_scales_from_the_program():
     assert f"s {quantizes[0].args[1]:.4g}" in str(tgv.verify(path, program, inputs))
 
 
-def test_the_caches_of_qualcomms_llama_get_the_scales_that_its_script_states(monkeypatch):
-    # The package imports every model that it can convert, and those need further libraries.
-    name = "executorch.examples.qualcomm.oss_scripts.llama"
-    package = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    monkeypatch.setitem(sys.modules, name, package)
+def test_the_caches_of_qualcomms_llama_get_the_scales_that_its_script_states():
     from executorch.examples.models.llama.model_args import ModelArgs
-    from executorch.examples.qualcomm.oss_scripts.llama.model.static_llama import LlamaModel
 
     torch.manual_seed(0)
     sizes = {"dim": 32, "n_layers": 2, "n_heads": 2, "vocab_size": 64, "max_seq_len": 12}
     config = ModelArgs(**sizes, max_batch_size=1, max_context_len=12, use_kv_cache=True)
     config.kv_io_bit_width, config.enable_masked_softmax = 8, False
-    model = LlamaModel(config, ar_len=2).eval()
+    model = from_llama_script("model.static_llama").LlamaModel(config, ar_len=2).eval()
     tokens, mask, positions, keys, values = model.get_example_inputs()
     inputs = (tokens, *mask, positions, *keys, *values)
     program = models.quantize_for_qnn(model, inputs)

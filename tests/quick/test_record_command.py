@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import openpyxl
 import pytest
@@ -93,6 +94,20 @@ def test_the_script_gets_a_signal_once(send):
     with started("job.py", str(signal.SIGINT.value)) as process:
         send(process.pid, signal.SIGINT)
     assert process.returncode == 1
+
+
+def test_ctrl_c_on_windows_is_left_to_the_console(monkeypatch):
+    """There the console tells the script too, and passing it on raises ValueError."""
+    from torchgraphviz.recording import reporting
+
+    monkeypatch.setattr(
+        reporting, "sys", SimpleNamespace(platform="win32", executable=sys.executable)
+    )
+    passed_on, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    with reporting._signals_left_to(SimpleNamespace(send_signal=passed_on.append)):
+        signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+    assert not passed_on
 
 
 def test_a_second_recording_in_one_folder_is_refused():

@@ -55,7 +55,7 @@ def test_opens_after_an_editor_or_git(encoding):
 def test_version_1_becomes_the_latest_without_loss(name):
     old = tgv.read(committed.snapshot(name))
     new = tgv.read(path := saved.snapshot(old))
-    assert json.loads(path.read_text())["version"] == 3
+    assert json.loads(path.read_text())["version"] == 4
     assert saved.every_field(new) == saved.every_field(old)
     assert tgv.check(new) == tgv.check(old)
 
@@ -117,7 +117,7 @@ def test_a_rule_newer_than_the_snapshot_says_so_and_is_no_difference(revision):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 4', "version 4.*Upgrade"),
+        ('"version": 1', '"version": 5', "version 5.*Upgrade"),
         ('"qmin": -128', '"qmin": "low"', r"got `str` - at `..tensors\[6\].encodings\[0\].qmin"),
         ('"qmin": -128', '"q_min": -128', "unknown field `q_min`"),
         ('"scales": [0.1]', '"scales": []', r"length >= 1 - at `..tensors\[6\]"),

@@ -39,6 +39,18 @@ class Net(nn.Module):
         return self.last(self.fc(self.middle(self.conv(x).relu().flatten(1))))
 
 
+class Residual(Net):
+    """Arm rescales the operands of the addition to int32, which moves no scale."""
+
+    def __init__(self, middle):
+        super().__init__(middle)
+        self.branch = nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        y = self.conv(x).relu()
+        return self.fc(self.middle((y + self.branch(y)).flatten(1)))
+
+
 class Dense(nn.Module):
     def __init__(self):
         super().__init__()
@@ -116,7 +128,8 @@ def arm():
     specification = TosaCompileSpec("TOSA-1.0+INT")
     quantizer = TOSAQuantizer(specification)
     quantizer.set_global(get_symmetric_quantization_config(is_per_channel=True))
-    program = export(converted("arm", Net(middle=lambda x: x.topk(144).values), quantizer), IMAGE)
+    model = Residual(middle=lambda x: x.topk(144).values)
+    program = export(converted("arm", model, quantizer), IMAGE)
     save("arm", to_edge_transform_and_lower(program, partitioner=[TOSAPartitioner(specification)]))
 
 

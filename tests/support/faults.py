@@ -172,6 +172,13 @@ def attention():
     return Fn(lambda m, x: m.fc(x).exp() @ x.cos().T, fc=dense())
 
 
+def one_product_skipped():
+    def run(m, x):
+        return round_trip(round_trip(x, 0.1) @ round_trip(x.T, 0.1), 0.2), x.exp() @ x.cos().T
+
+    return exported(Fn(run))
+
+
 def masked_softmax(fill):
     mask = torch.zeros(16, 8)
     mask[:, 5:] = fill

@@ -175,8 +175,20 @@ def no_errors(case):
     # Under QNN, a layer that is called twice has one bias for two input scales, which is a fault.
     is_called_twice = len({step[1] for step in case.model.steps}) < len(case.model.steps)
     for finding in tgv.check(case.graph):
+        if finding.rule == "lost-write" and has_no_effect(finding.name, case):
+            continue
         if finding.severity == "error" and not (is_called_twice and finding.rule == "bias-scale"):
             yield str(finding)
+
+
+def has_no_effect(write, case):
+    """Whether every later value is the same without the node that has this name."""
+    program = copy.deepcopy(case.program)
+    (node,) = (node for node in program.graph.nodes if node.name == write)
+    node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    seen = run_flat(program, case.inputs)
+    values = ((each.name, value) for each, value in seen.items() if each is not node)
+    return all(is_same(x, case.by_name[name]) for name, x in values if torch.is_tensor(x))
 
 
 @invariant

@@ -49,7 +49,7 @@ def edited(path, edit, member="models/model.json"):
     return zipped({**contents, member: json.dumps(document)})
 
 
-_OF_A_SNAPSHOT = "record", "unstated", "constant_methods"
+_OF_A_SNAPSHOT = "record", "unstated", "constant_methods", "float_values"
 
 
 def every_field(value):

@@ -57,7 +57,7 @@ OBSTACLES = {
         ),
         "Qualcomm's least scale is so large that the fault does not arise": (
             r"snapshot\[bias-overflow-(positive|negative)|transposed_3d_convolution|"
-            r"16_to_8_bits|is_named\[moving average"
+            r"16_to_8_bits|cut_the_range_is_named"
         ),
         "the library builds another graph than the test spells out": (
             r"afresh.*\[(ao_float8|ao_int8_dynamic|ao_int8_weight_only_ep|executorch_xnnpack|"

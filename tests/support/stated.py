@@ -68,6 +68,8 @@ def _on_node(node, value_of):
     held = value_of(node)
     if hasattr(held, "qdata"):
         yield node.name, parameters(held.scale, getattr(held, "zero_point", None))
+    elif hasattr(held, "fake_quant_enabled"):
+        yield _name(node.args[0]), parameters(held.scale, held.zero_point)
     elif hasattr(held, "calculate_qparams"):
         yield _name(node.args[0]), parameters(*held.calculate_qparams())
     elif node.op == "call_function" and _QUANTIZES.search(node.target.__name__):
