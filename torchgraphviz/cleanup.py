@@ -11,7 +11,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_WAIT_AND_CLEAN_UP = 'read line; test -z "$1" || kill -s KILL -- "$1"; test -z "$2" || rm -rf "$2"'
+LAST_WORDS = "stderr.txt"
+"""Should we die, a file of this name in the folder is printed, as it may hold the cause."""
+_WAIT_AND_CLEAN_UP = f"""
+read line
+test -z "$1" || kill -s KILL -- "$1" 2>/dev/null
+test -z "$2" && exit
+test -f "$2/{LAST_WORDS}" && cat "$2/{LAST_WORDS}" >&2
+rm -rf "$2"
+"""
 
 
 @contextlib.contextmanager
@@ -27,7 +35,6 @@ def not_outliving_us(process: int | None = None, folder: str = "") -> Iterator[N
         ["/bin/sh", "-c", _WAIT_AND_CLEAN_UP, "torchgraphviz", str(process or ""), folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
         env={"PATH": "/usr/bin:/bin"},
         # A signal to our whole group, such as a terminal sends, must spare it.
         start_new_session=True,

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import types
 from pathlib import Path
@@ -20,7 +21,7 @@ from torch import nn
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
-from torchgraphviz.run import lowering, runtime
+from torchgraphviz.run import logs, lowering, runtime
 
 
 def wait_until(is_so, seconds=60):
@@ -126,6 +127,48 @@ def test_locate_relays_the_compilers_line_and_the_place_without_folders(platform
     error = tgv.locate(tiny.program(lambda m, x: x.sin()), complains).error
     assert "AttributeError in test_processes.py:" in error
     assert error.endswith("The compiler printed: no model.bin.")
+
+
+@pytest.mark.parametrize(
+    ("printed", "published"),
+    [
+        ("reading /tmp/x.bin failed for input/output 3", "reading x.bin failed for input/output 3"),
+        ("no /opt/qnn/libA.so or /opt/qnn/libB.so", "no libA.so or libB.so"),
+        ("in '/home/o'brien/secret/model.py' and ~/secret/a.py", "in 'model.py' and a.py"),
+        ("at {here}/Ann Lee/gone/model.py: 1 / 2 of in/out", "at model.py: 1 / 2 of in/out"),
+        (r"at C:\Users\ann\model.py:3", "at model.py:3"),
+        ("see https://pytorch.org/executorch/x.html", "see https://pytorch.org/executorch/x.html"),
+    ],
+)
+def test_a_compilers_line_loses_its_folders_and_none_of_its_words(printed, published):
+    os.mkdir("Ann Lee")
+    assert logs.without_folders(printed.format(here=Path.cwd())) == published
+
+
+def test_what_a_compiler_prints_before_it_aborts_is_not_lost():
+    script = (
+        "import os\n"
+        "from torchgraphviz.run.logs import overheard\n"
+        "with overheard():\n"
+        "    os.write(2, b'the real cause'); os.kill(os.getpid(), 9)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr == "the real cause"
+
+
+def test_threads_that_listen_at_once_leave_the_standard_error_as_it_was():
+    def listen(seconds):
+        with logs.overheard():
+            time.sleep(seconds)
+
+    before = os.fstat(2).st_ino
+    threads = [threading.Thread(target=listen, args=(seconds,)) for seconds in (0.1, 0.2)]
+    for thread in threads:
+        thread.start()
+        time.sleep(0.02)
+    for thread in threads:
+        thread.join()
+    assert os.fstat(2).st_ino == before
 
 
 def standing_in(script, monkeypatch):

@@ -7,8 +7,10 @@ import contextlib
 import os
 import re
 import sys
-import tempfile
+import threading
 from collections.abc import Iterator
+
+from torchgraphviz.cleanup import LAST_WORDS, temporary_folder
 
 STANDARD_ERROR = 2
 _LOGGED = re.compile(
@@ -22,13 +24,29 @@ _SAYS_NOTHING = re.compile(
     r"Failed to validate op|Supported I/O datatype sets|Please refer to"
 )
 """QNN follows each refusal with these lines, which are the same whatever its cause."""
-_FOLDERS = re.compile(r"""(?<![\w.])(?:[A-Za-z]:)?[\\/](?! )(?:[^\\/:'"]+[\\/])+""")
+_URL_OR_ROOT = re.compile(r"https?://\S+|(?<![\w.])(?P<root>(?:~|[A-Za-z]:)?[\\/]+)")
+_FOLDER = re.compile(r'[^\\/:"]+[\\/]+')
 _MOST_LINES, LONGEST_LINE = 4, 300
+_LISTENING = threading.RLock()
 
 
 def without_folders(text: str) -> str:
     """Absolute paths become file names, since reports get published."""
-    return _FOLDERS.sub("", text)
+    position = 0
+    while found := _URL_OR_ROOT.search(text, position):
+        start, position = found.span()
+        if found["root"] and (end := _end_of_folders(text, start, position)) > position:
+            text, position = text[:start] + text[end:], start
+    return text
+
+
+def _end_of_folders(text: str, start: int, end: int) -> int:
+    while folder := _FOLDER.match(text, end):
+        # Only the disk can tell a folder with a space in its name from the words after a path.
+        if " " in folder[0] and not os.path.isdir(os.path.expanduser(text[start : folder.end()])):
+            break
+        end = folder.end()
+    return end
 
 
 def lines_of(log: bytes) -> list[str]:
@@ -55,7 +73,12 @@ def overheard() -> Iterator[list[str]]:
     if sys.__stderr__ is None:  # The process has no standard error, as under pythonw.
         yield heard
         return
-    with open(os.dup(STANDARD_ERROR), "wb") as original, tempfile.TemporaryFile() as log:
+    with (
+        _LISTENING,  # Threads share one standard error.
+        open(os.dup(STANDARD_ERROR), "wb") as original,
+        temporary_folder() as folder,
+        open(folder / LAST_WORDS, "w+b") as log,
+    ):
         os.dup2(log.fileno(), STANDARD_ERROR)
         try:
             yield heard
