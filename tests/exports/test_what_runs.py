@@ -12,7 +12,7 @@ import qnn_blocks
 import recipes
 import torch
 from interpreted import sqnr
-from tiny import Net, alarms, named, qnn_quantizer, quantized, shown, xnnpack_quantizer
+from tiny import Net, alarms, named, qnn_quantizer, quantized, xnnpack_quantizer
 from torch import nn
 from torch.export import export
 from torch.nn import functional as F
@@ -142,12 +142,92 @@ def test_the_batch_norm_of_training_is_part_of_its_convolution(layer, bias):
         *copy.deepcopy(model).eval(), transpose=layer is nn.ConvTranspose2d
     )
     graph = tgv.read(trained)
-    assert [op.precision for op in graph.ops if op.is_shown] == ["quantized"], shown(graph)
-    assert not alarms(graph) and not [tensor for tensor in graph.tensors if tensor.role == "state"]
+    # This quantizer keeps the count of batches, through conversion too.
+    assert [op.precision for op in graph.ops if op.is_shown] == ["integer", "quantized"]
+    assert not alarms(graph)
     for name, expected in folded.named_parameters():
         if bias or name == "weight":
             found = named(graph, f"0.{name}").load()
             np.testing.assert_allclose(found, expected.detach(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("backend", ["qnn", "xnnpack"])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_converting_a_trained_batch_norm_adds_and_removes_no_op(backend, rank):
+    layers = (nn.Conv1d, nn.BatchNorm1d) if rank == 1 else (nn.Conv2d, nn.BatchNorm2d)
+    model, x = nn.Sequential(layers[0](2, 4, 3), layers[1](4)), torch.randn(4, 2, *[6] * rank)
+    model[1].bias.data = torch.randn(4)
+    quantizer = xnnpack_quantizer(is_qat=True)
+    if backend == "qnn":
+        from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+
+        quantizer = QnnQuantizer()
+        quantizer.set_default_quant_config(QuantDtype.use_8a8w, is_qat=True)
+    trained = in_training(model, x, quantizer)
+    difference = tgv.diff(trained, convert_pt2e(copy.deepcopy(trained)))
+    assert not difference.added and not difference.removed
+    if (backend, rank) == ("xnnpack", 2):  # Only here does conversion drop the count of batches.
+        assert not [tensor for tensor in tgv.read(trained).tensors if tensor.role == "state"]
+    trained.apply(pt2e.disable_observer)
+    pt2e.move_exported_model_to_eval(trained)
+    for row in tgv.measure(trained, (x,), reference=model.eval()).tensors:
+        assert row.total_sqnr_db is None or row.total_sqnr_db > 10, row.name
+
+
+def test_reading_leaves_an_observers_own_lists_alone():
+    class Collects(pt2e.MinMaxObserver):
+        def forward(self, x):
+            self.seen = [x.max()]
+            return super().forward(x)
+
+        def calculate_qparams(self):
+            self.max_val = self.seen.pop()
+            return super().calculate_qparams()
+
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8)
+    prepared = prepare_pt2e(export(model, (x,)).module(), xnnpack_quantizer(model))
+    prepared.activation_post_process_0 = observer = Collects()
+    prepared(x)
+    scales = next(t.encodings[0].scales for t in tgv.read(prepared).tensors if t.role == "input")
+    assert scales.tolist() == observer.calculate_qparams()[0].tolist()
+
+
+def test_a_quantized_embedding_counts_as_in_its_file():
+    from executorch.exir import ExecutorchBackendConfig
+    from torchao import quantization as ao
+
+    model = nn.Sequential(nn.Embedding(32, 64), nn.Linear(64, 64))
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(), lambda layer, _: layer is model[0])
+    ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)))
+    program = export(model, (torch.randint(32, (2, 4)),))
+    fusing = ExecutorchBackendConfig(do_quant_fusion_and_const_prop=True)
+    Path("model.pte").write_bytes(models.lower_to_xnnpack(program).to_executorch(fusing).buffer)
+    assert coverage_of(tgv.read(program)).ops == coverage_of(tgv.read("model.pte")).ops == (2, 2)
+
+
+def test_blocks_after_a_signed_activation_are_not_said_to_be_qualcomms():
+    from torchao import quantization as ao
+
+    model = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 8))
+    ao.quantize_(model[1], ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))
+    quantizer = xnnpack_quantizer(model).set_filter_function(lambda node: node.name != "linear_1")
+    x = torch.randn(2, 64)
+    prepared = prepare_pt2e(export(model, (x,)).run_decompositions({}).module(), quantizer)
+    prepared(x)
+    converted = convert_pt2e(prepared)
+    assert not of_rule("block-scales", converted) and not tgv.measure(converted, (x,)).notes
+
+
+def test_a_method_that_no_delegate_took_is_named_beside_one_that_was_taken():
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    methods = {name: quantized(nn.Sequential(nn.Linear(64, 8))) for name in ("taken", "left")}
+    partitioners = {"taken": [XnnpackPartitioner()], "left": []}
+    final = to_edge_transform_and_lower(methods, partitioner=partitioners).to_executorch()
+    (finding,) = of_rule("not-delegated", final)
+    assert "any op of left, so 1 quantized layer" in finding.message
+    assert "Arm" not in finding.message
 
 
 def test_calibration_does_not_change_the_share_that_is_quantized():
@@ -306,6 +386,28 @@ def over_the_state(m, x):
     return m.last(m.kept)
 
 
+def into_a_reshape(m, x):
+    y = m.first(x)
+    y.reshape(2, 2, 4)[:, 0].mul_(5)
+    return m.last(y)
+
+
+def into_a_reshape_that_copies(m, x):
+    y = m.first(x)
+    return m.last(y.t().reshape(2, 8).relu_()) + y
+
+
+def whose_shape_alone_is_read(m, x):
+    y = m.first(x)
+    return m.last(y.view(16).relu_().view_as(y).type_as(y)) + torch.ones_like(y)
+
+
+def that_changes_no_value(m, x):
+    y = m.first(x)
+    part = F.dropout(y[:, :4].unsqueeze_(0), training=False, inplace=True)
+    return m.last(y) + part.sum()
+
+
 @pytest.mark.parametrize("backend", ["qnn", "xnnpack"])
 @pytest.mark.parametrize(
     "run",
@@ -317,6 +419,10 @@ def over_the_state(m, x):
         into_the_whole,
         into_a_part_that_is_read_alone,
         over_the_state,
+        into_a_reshape,
+        into_a_reshape_that_copies,
+        whose_shape_alone_is_read,
+        that_changes_no_value,
     ],
 )
 def test_a_write_is_called_lost_just_where_the_output_shows_it(run, backend):

@@ -3,38 +3,51 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from torchgraphviz.analysis.cost import has_delegate
 from torchgraphviz.checks.context import Answer, Context, Fault, Layer, for_each, layers
 from torchgraphviz.dialects.qnn import may_be_qualcomms
 from torchgraphviz.dialects.tosa import has_float_bias_for_arm
 from torchgraphviz.ir import is_real
+from torchgraphviz.ir.families import CONVOLUTIONS
 from torchgraphviz.ir.flow import read_as
 from torchgraphviz.ir.text import counted
 
 
 def not_delegated(context: Context) -> Iterator[Answer]:
+    graph = context.graph
+    delegating = {scope.method for scope in graph.scopes if scope.kind == "delegate"}
+    for method in graph.methods:
+        if method not in delegating:
+            of_method = f" of {method}" if len(graph.methods) > 1 else ""
+            if fault := _nothing_taken(method, f"No delegate took any op{of_method}", context):
+                yield Answer("", fault)
+
+
+def _nothing_taken(method: str, seen: str, context: Context) -> Fault | None:
     """A program shows that a backend has had its turn only by being final, or by its reasons."""
     graph = context.graph
-    computing = [op for op in context.ops if op.role == "compute"]
-    if has_delegate(graph) or any(op.spec.is_kernel or op.spec.scales for op in computing):
-        return
+    computing = [op for op in context.ops if op.role == "compute" and graph.method_of(op) == method]
+    if any(op.spec.is_kernel or op.spec.scales for op in computing):
+        return None
     if reasons := Counter(op.fallback_reason for op in computing if op.fallback_reason):
         reason = reasons.most_common(1)[0][0].rstrip(".")
-        advice = f"The most common reason is: {reason}."
-        yield Answer("", Fault("warning", "No delegate took any op", advice))
-    elif graph.stage in ("final", "file") and (static := list(_static_layers(context))):
-        seen = f"No delegate took any op, so {counted(len(static), 'quantized layer')} will run "
-        seen += "in float, between a dequantize and a quantize"
-        advice = "Lower it with the partitioner of the backend that it was quantized for."
-        if any(_has_float_bias_beside_int8(layer, context) for layer in static):
-            advice += " If that was Arm's, note that it refuses a float bias, as there is here."
-        advice += " `torchgraphviz record` gives a backend's reasons."
-        yield Answer("", Fault("warning", seen, advice))
+        return Fault("warning", seen, f"The most common reason is: {reason}.")
+    if graph.stage not in ("final", "file"):
+        return None
+    if not (static := list(_static_layers(method, context))):
+        return None
+    seen += f", so {counted(len(static), 'quantized layer')} will run in float, between a "
+    seen += "dequantize and a quantize"
+    advice = "Lower it with the partitioner of the backend that it was quantized for."
+    convolutions = (layer for layer in static if layer.op.family in CONVOLUTIONS)
+    if any(_has_float_bias_beside_int8(layer, context) for layer in convolutions):
+        advice += " If that was Arm's, note that it refuses a float bias, as there is here."
+    return Fault("warning", seen, f"{advice} `torchgraphviz record` gives a backend's reasons.")
 
 
-def _static_layers(context: Context) -> Iterator[Layer]:
+def _static_layers(method: str, context: Context) -> Iterator[Layer]:
     for layer in layers(context):
-        if (read := read_as(layer.input, context.graph)) and read.is_static:
+        read = read_as(layer.input, context.graph)
+        if read and read.is_static and context.graph.method_of(layer.op) == method:
             yield layer
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from torchgraphviz.dialects import backend_named
-from torchgraphviz.dialects.qnn import QNN
+from torchgraphviz.dialects.qnn import QNN, may_be_qualcomms
 from torchgraphviz.ir import Encoding, Graph, Op, Operand
 from torchgraphviz.ir.encoding import frozen_numbers
 from torchgraphviz.ir.families import PRODUCTS
@@ -79,18 +79,14 @@ def as_compiled(fact: Fact, evidence: Evidence) -> Fact:
 
 
 def awaiting_rounding(graph: Graph) -> Iterator[tuple[Op, Operand]]:
-    """The layers, each with its weight, whose block scales Qualcomm's builder has yet to round.
-
-    Of ExecuTorch's backends, only Qualcomm's runs blocks on an input that has a fixed scale.
-    """
+    """The layers, each with its weight, whose block scales Qualcomm's builder has yet to round."""
     for op in graph.ops if graph.stage == "program" else ():
         weight, input = (op.operand("weight"), op.operand("input")) if op.is_shown else (None, None)
         if op.family not in PRODUCTS or graph.scope[op.scope].backend or not (weight and input):
             continue
-        if weight.encoding and weight.encoding.scheme == "per-block":
-            read = read_as(input, graph)
-            if read and read.scheme == "per-tensor":
-                yield op, weight
+        has_blocks = weight.encoding and weight.encoding.scheme == "per-block"
+        if has_blocks and may_be_qualcomms(read_as(input, graph)):
+            yield op, weight
 
 
 def unapplied_rounding(graph: Graph) -> list[str]:

@@ -117,7 +117,8 @@ class _Judge:
         varying = [each for each in op.factors if not graph.tensor[each.tensor].is_static]
         multiplies_activations = op.family in PRODUCTS and len(varying) > 1
         if self._is_for_xnnpack and op.role == "compute":
-            has_kernel = op.family in (XNNPACK.quantized_families or ())
+            # ExecuTorch has a kernel of its own for a quantized embedding.
+            has_kernel = op.family in {"embedding", *(XNNPACK.quantized_families or ())}
             return multiplies_activations or not has_kernel or op.kind in XNNPACK.float_kinds
         if multiplies_activations and op.kind in ("matmul", "einsum"):
             # A quantizer that covers such a product puts a dequantize right before it.

@@ -93,10 +93,14 @@ def _facts(found: _Scaffolding, evidence: Evidence) -> Iterator[Fact]:
 
 
 def _batch_counter(norm: Op, evidence: Evidence) -> Iterator[Fact]:
-    """Conversion drops the count of batches that the norm has seen."""
+    """Conversion drops the `count += 1` of a BatchNorm2d, unless a quantizer has rewritten it."""
     variance = norm.arguments["running_var"]
     assert isinstance(variance, Ref)
-    name = evidence.graph.tensor[variance.id].name.replace("running_var", BATCH_COUNT)
-    for id in evidence.mutated:
-        if evidence.graph.tensor[id].name == name:
-            yield from (Conversion("same", id, op.id) for op in evidence.readers(id) if op.results)
+    tensors = evidence.graph.tensor
+    if len(tensors[norm.results[0]].shape or ()) != 4:
+        return
+    name = tensors[variance.id].name.replace("running_var", BATCH_COUNT)
+    for count in (id for id in evidence.mutated if tensors[id].name == name):
+        for op in evidence.readers(count):
+            if op.results and op.arguments.get("other") == 1:
+                yield Conversion("same", count, op.id)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from torchgraphviz.dialects import metadata_fields
 from torchgraphviz.dialects.tosa import ARM_MARK
@@ -341,20 +341,17 @@ def _rounds_by_its_buffers(module: Any) -> bool:
     return owner in ("FakeQuantize", "FusedMovingAvgObsFakeQuantize")
 
 
-def _private(module: Any) -> Any:
-    """A copy with tensors of its own. It shares all else, which may hold on to a whole graph."""
-    private = copy.copy(module)
-    for name, value in vars(module).items():
-        if name in ("_buffers", "_parameters") or isinstance(value, torch.Tensor):
-            vars(private)[name] = tree_map_only(torch.Tensor, _detached_copy, value)
-    private._modules = {name: inner and _private(inner) for name, inner in module._modules.items()}
-    if hasattr(module, "obs_or_fqs"):
-        private.obs_or_fqs = [_private(source) for source in module.obs_or_fqs]
-    return private
-
-
-def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone()
+def _private(value: Any) -> Any:
+    """A deep copy, but for nodes and functions, which may hold on to a whole graph."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, Node | torch.fx.Graph | GraphModule):
+        return value
+    if isinstance(value, torch.nn.Module):
+        private = copy.copy(value)
+        vars(private).update(tree_map(_private, vars(value)))
+        return private
+    return value if callable(value) else copy.deepcopy(value)
 
 
 def _saw_no_data(module: Any) -> bool:

@@ -258,7 +258,10 @@ class _Meter:
         key = tensor.id, tensor.encodings.index(rounded.rounding.read)
         if not rounded.is_first or (tensor.is_static and key in self._sums):
             return
-        if tensor.is_stored and tensor.role != "state":
+        maker = self._model.graph.producer(rounded.rounding.source or "")
+        if tensor.is_stored and maker and maker.family == "zeros":
+            truth = None  # Training rounds zeros in place of a bias, which it adds in float.
+        elif tensor.is_stored and tensor.role != "state":
             truth = self._floats.in_reference(tensor)
         else:
             # In a loop, each turn has its own.
