@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchgraphviz.errors import UnsupportedProgramError
 from torchgraphviz.readers.assemble import Assembly
-from torchgraphviz.readers.fx import is_observer
+from torchgraphviz.readers.fx_scales import is_observer
 
 ID = "torchgraphviz_id"
 """The key of a node's id in its `meta`."""
