@@ -2,12 +2,15 @@
 
 import copy
 
+import openpyxl
 import pte_recipes
 import pytest
 import saved
 import torch
 from executorch.backends.transforms.addmm_mm_to_linear import AddmmToLinearTransform
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge
+from executorch.exir.backend.backend_api import to_backend
 from invariants import sqnr
 from pte_recipes import partitioned, shipped
 from tiny import Net, precisions, program, quantized, rounded, xnnpack_quantizer
@@ -18,6 +21,8 @@ from torchao.quantization.pt2e import move_exported_model_to_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torchgraphviz as tgv
+from torchgraphviz.analysis.cost import op_costs, total_cost
+from torchgraphviz.analysis.coverage import coverage_of
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +127,42 @@ def test_a_weight_that_two_methods_share_counts_once():
     # One float table of 65,536 bytes, and two int8 weights of 32,768 with 256 scales each.
     for source in (lowered.save(), lowered.manager):
         assert "51% of weight bytes" in tgv.draw_graph(source, "g.md").headline
+
+
+def three_times(m, ids):
+    x = m.table(ids + m.offsets)
+    for _ in range(3):
+        # XNNPACK has no cumsum, so each use of the layer is in a delegate of its own.
+        x = m.shared(x).cumsum(1)
+    return m.last(x)
+
+
+def test_a_weight_that_several_delegates_share_counts_once():
+    layers = {name: nn.Linear(64, 64, bias=False) for name in ("shared", "last")}
+    model = Net(three_times, table=nn.Embedding(32, 64), **layers)
+    model.register_buffer("offsets", torch.zeros(1, 512, dtype=torch.int64))
+    ids = (torch.randint(32, (1, 512)),)
+    exported = quantized(model, ids, is_per_channel=True)
+    lowered = shipped(exported, ids)
+    assert len(lowered.manager.executorch_program.execution_plan[0].delegates) >= 3
+    integers, scales, table = 2 * 64 * 64, 2 * 64 * 4, 32 * 64 * 4
+    for source in (exported, partitioned(exported), lowered.manager, lowered.save()):
+        files = tgv.draw_graph(source, "g", formats=["xlsx", "json"]).files
+        for graph in (tgv.read(source), tgv.read(files["json"])):
+            assert coverage_of(graph).weight_bytes == (integers + scales, integers + scales + table)
+            assert total_cost(op_costs(graph).values()).parameter_bytes["int8"] == integers
+        summary = openpyxl.load_workbook(files["xlsx"])["Summary"]
+        rows = {row[0]: row[1:3] for row in summary.values}
+        assert rows["int8"] == (2, integers)
+        assert rows["weights in use"][0] == integers + scales + table
+
+
+def test_two_delegates_with_other_weights_under_one_name_count_both():
+    x = (torch.randn(2, 8),)
+    edges = (to_edge(export(nn.Linear(8, 8, bias=False), x)) for _ in range(2))
+    first, second = (to_backend("XnnpackBackend", e.exported_program(), []) for e in edges)
+    both = export(Net(lambda m, x: m.second(m.first(x)), first=first, second=second), x)
+    assert coverage_of(tgv.read(both)).weight_bytes == (0, 2 * 8 * 8 * 4)
 
 
 def test_the_norm_whose_eps_was_reset_is_the_first_to_depart():

@@ -36,8 +36,9 @@ def op_costs(graph: Graph, only: Container[str] | None = None) -> dict[str, Cost
         stored: Counter[str] = Counter()
         for tensor in (graph.tensor[operand.tensor] for operand in op.operands):
             is_parameter = tensor.is_stored and tensor.role != "state"
-            if is_parameter and tensor.id not in counted and tensor.dtype and tensor.nbytes:
-                counted.add(tensor.id)
+            weight_id = graph.first_copy(tensor.id)
+            if is_parameter and weight_id not in counted and tensor.dtype and tensor.nbytes:
+                counted.add(weight_id)
                 stored[tensor.dtype] += tensor.nbytes
         macs = macs_of(op, graph)
         uncounted = int(macs is None and may_multiply(op))

@@ -71,27 +71,22 @@ def used_weights(graph: Graph) -> list[Tensor]:
         tensor
         for tensor in graph.tensors
         if tensor.is_static and not (tensor.is_folded or tensor.is_unused)
-        if (tensor.encodings or tensor.role == "parameter")
+        if (tensor.encodings or _is_learned(tensor))
         and any(made_into.isdisjoint(op.results) for op in graph.consumers(tensor.id))
     ]
-    return _once_for_all_methods(weights, graph) if len(graph.methods) > 1 else weights
-
-
-def _once_for_all_methods(weights: list[Tensor], graph: Graph) -> list[Tensor]:
-    """A file stores equal weights of several methods once."""
-    parts = {id: part for part in graph.parts if part.kind == "weights" for id in part.tensors}
-    owners: dict[object, str] = {}
-    kept = []
+    each_once: dict[str, Tensor] = {}
     for weight in weights:
-        # Before there is a file, the same numbers under one shape are the same weight.
-        key = parts.get(weight.id) or (weight.shape, weight.encodings, weight.stats or weight.id)
-        if owners.setdefault(key, graph.method_of(weight)) == graph.method_of(weight):
-            kept.append(weight)
-    return kept
+        each_once.setdefault(graph.first_copy(weight.id), weight)
+    return list(each_once.values())
+
+
+def _is_learned(tensor: Tensor) -> bool:
+    """A .pte does not tell its parameters from other constants, but none is an index or a mask."""
+    return tensor.role == "parameter" and tensor.dtype not in ("int64", "bool")
 
 
 def packed_size(graph: Graph) -> int | None:
-    """The packed bytes of all weights, each copy counted. None if any is unknown or hidden."""
+    """The packed bytes of all weights. None if any is unknown or hidden."""
     sizes = [packed_bytes(weight) for weight in used_weights(graph)]
     return None if None in sizes or _hides_weights(graph) else sum(filter(None, sizes))
 

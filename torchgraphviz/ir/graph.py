@@ -1,7 +1,7 @@
 """A whole program: one flat list of ops and tensors across its methods, branches and delegates."""
 
 import difflib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -167,6 +167,32 @@ class Graph:
     def returned(self) -> frozenset[str]:
         """The ids of the tensors that leave the program, or become its new state."""
         return frozenset(output.operand.tensor for output in self.outputs if output.operand)
+
+    @cached_property
+    def _first_copies(self) -> Mapping[str, str]:
+        parts = {id: part for part in self.parts if part.kind == "weights" for id in part.tensors}
+        weights = [t for t in self.tensors if t.is_static and not (t.is_folded or t.is_unused)]
+        namesakes = Counter((weight.name, weight.dtype) for weight in weights)
+        first_with: dict[object, str] = {}
+        found = {}
+        for weight in weights:
+            data: object = parts.get(weight.id)
+            # Before there is a file, the numbers tell. Reading them takes time, so it is done
+            # only where lowering can have made a copy.
+            may_be_copy = namesakes[weight.name, weight.dtype] > 1 or len(self.methods) > 1
+            if data is None and may_be_copy:
+                data = weight.stats
+            if data is not None:
+                key = data, weight.dtype, weight.shape, weight.encodings
+                found[weight.id] = first_with.setdefault(key, weight.id)
+        return found
+
+    def first_copy(self, tensor_id: str) -> str:
+        """The id under which a weight is counted.
+
+        Lowering gives each delegate and method a tensor of its own for a weight that they share.
+        """
+        return self._first_copies.get(tensor_id, tensor_id)
 
     def method_of(self, item: Op | Tensor | Output) -> str:
         return self.scope[item.scope].method

@@ -169,7 +169,8 @@ def _top(counts: Counter[str]) -> Iterator[tuple[str, int]]:
 def _sizes(tables: Tables) -> list[Sequence[object]]:
     tensors: Counter[str] = Counter()
     nbytes: Counter[str] = Counter()
-    for tensor in {e.tensor.id: e.tensor for e in tables.weights if e.tensor.is_stored}.values():
+    stored = (entry.tensor for entry in tables.weights if entry.tensor.is_stored)
+    for tensor in {tables.graph.first_copy(each.id): each for each in stored}.values():
         label = str(tensor.dtype)
         first = next(iter(tensor.encodings), None)
         if first and first.bits and (held := dtype_text(first)) != label:
