@@ -9,11 +9,11 @@ and the scales are drawn at random, so that the weights themselves need no memor
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 import torchgraphviz as tgv
 from torchgraphviz.ir import Encoding

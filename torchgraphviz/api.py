@@ -1,10 +1,12 @@
 """`draw_graph`: from a program to its files."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.checks import run_checks
@@ -227,7 +229,7 @@ def _led_by(metric: Metric, measurement: object) -> Measurement:
         raise OptionError(f"The measurement has no {name}. Pass metric= to measure() as well.")
     chosen.sort(key=lambda each: each.goodness)
     others = (each for each in measurement.metrics if each.name != name)
-    return replace(measurement, metrics=(*chosen, *others))
+    return dataclasses.replace(measurement, metrics=(*chosen, *others))
 
 
 def _reusable(formats: str | Iterable[str] | None) -> str | list[str] | None:

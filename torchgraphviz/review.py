@@ -1,11 +1,13 @@
 """`check`, `diff` and `verify`: what a reviewer asks of a program. Each is imported when used."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from numbers import Real
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.checks import run_checks
@@ -97,7 +99,9 @@ def diff(
         )
         if isinstance(old, Graph) and old is not new:
             unseen = shared_weights(old, difference.new)
-            difference = replace(difference, not_compared=(*difference.not_compared, *unseen))
+            difference = dataclasses.replace(
+                difference, not_compared=(*difference.not_compared, *unseen)
+            )
     else:
         require_torch()
         from torchgraphviz.run.judging import judged_difference
@@ -106,7 +110,11 @@ def diff(
         difference = judged_difference(old, new, inputs, *options)
     # Two files' names say more than a model's class does. Their folders may be private.
     names = [Path(each).name for each in (old, new) if isinstance(each, str | os.PathLike)]
-    return replace(difference, title=" → ".join(names)) if len(set(names)) == 2 else difference
+    return (
+        dataclasses.replace(difference, title=" → ".join(names))
+        if len(set(names)) == 2
+        else difference
+    )
 
 
 def write_diff(
@@ -135,7 +143,7 @@ def write_diff(
     if not isinstance(title, str | None):
         raise OptionError(f"title must be text, not {title!r}.")
     paths = output_paths(path, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)
-    difference = replace(difference, title=title or difference.title)
+    difference = dataclasses.replace(difference, title=title or difference.title)
     headline, selected = difference.headline, None
     if focus is not None:
         selected = select(difference.new, focus)

@@ -7,7 +7,6 @@ import sys
 import warnings
 import zipfile
 from collections import OrderedDict
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import pytest
 import recipes
 import saved
 import torch
+from msgspec.structs import replace
 from recipes import Fn
 from safetensors.torch import save_file
 from torch import nn

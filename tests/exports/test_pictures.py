@@ -1,7 +1,6 @@
 """A picture tells no untruth, says each thing once, and opens what matters."""
 
 import re
-from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
@@ -14,6 +13,7 @@ import torch.ao.quantization.fx._decomposed
 from drawings import assert_every_form_is_sound, drawn
 from evidence import sheets, svg_text
 from executorch.exir import to_edge
+from msgspec.structs import replace
 from recipes import Fn
 from torch import nn
 from torch.export import export

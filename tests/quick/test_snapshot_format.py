@@ -1,6 +1,5 @@
 """The snapshot format: its versions, what is judged again on reading, and damage."""
 
-import dataclasses
 import json
 import math
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import committed
 import pytest
 import saved
+from msgspec.structs import replace
 
 import torchgraphviz as tgv
 from torchgraphviz.errors import ReadError
@@ -62,14 +62,14 @@ def test_version_1_becomes_the_latest_without_loss(name):
 
 def test_the_fields_of_version_2_come_back():
     graph = tgv.read(committed.snapshot("xnnpack_manager"))
-    change, (method, delegate) = dataclasses.replace, graph.scopes
+    method, delegate = graph.scopes
     first, *tensors = graph.tensors
     told = {"lineage": ("conv2d", "conv"), "debug_handle": 0, "fallback_reason": "no kernel"}
-    graph = change(
+    graph = replace(
         graph,
-        ops=tuple(change(op, **told) for op in graph.ops),
-        tensors=(change(first, dim_order=(0, 2, 3, 1)), *tensors),
-        scopes=(method, change(delegate, size=640, compile_specs=(("soc", "SM8650"),))),
+        ops=tuple(replace(op, **told) for op in graph.ops),
+        tensors=(replace(first, dim_order=(0, 2, 3, 1)), *tensors),
+        scopes=(method, replace(delegate, size=640, compile_specs=(("soc", "SM8650"),))),
         parts=(Part("m.pte", "weights", 108, tensors=(first.id,)), Part("m.pte", "padding", 20)),
         memory=MemoryPlan(
             (Arena("forward", 1, 512),), (Slot(first.id, "forward", 1, 0, 96, 0, 2),)

@@ -1,6 +1,5 @@
 """Saves programs, alters the files, and runs the command line in a process of its own."""
 
-import dataclasses
 import json
 import os
 import subprocess
@@ -10,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from torchgraphviz.checks import record_checks
 from torchgraphviz.ir import Encoding, Values
@@ -57,13 +58,10 @@ def every_field(value):
     if isinstance(value, Values):
         return every_field(value.stats)
     if isinstance(value, Encoding):
-        fields = {**vars(value), "summary": value.summary}
-        return every_field({name: each for name, each in fields.items() if name[0] != "_"})
-    if dataclasses.is_dataclass(value):
-        names = [
-            field.name for field in dataclasses.fields(value) if field.name not in _OF_A_SNAPSHOT
-        ]
-        return {name: every_field(getattr(value, name)) for name in names}
+        return every_field({**asdict(value), "summary": value.summary})
+    if isinstance(value, Struct):
+        fields = asdict(value).items()
+        return {name: every_field(each) for name, each in fields if name not in _OF_A_SNAPSHOT}
     if isinstance(value, Mapping):
         return [(name, every_field(item)) for name, item in value.items()]
     if isinstance(value, tuple | np.ndarray):

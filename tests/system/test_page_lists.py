@@ -3,13 +3,13 @@
 import operator
 import random
 from collections import OrderedDict
-from dataclasses import replace
 
 import committed
 import numpy as np
 import pytest
 import recipes
 import torch
+from msgspec.structs import replace
 from page_kit import (
     QUANTIZED,
     address,

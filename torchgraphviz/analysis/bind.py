@@ -3,9 +3,10 @@
 import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from torchgraphviz.errors import OptionError, ReadError
 from torchgraphviz.ir import Encoding, Graph, Operand, Size, Tensor

@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from itertools import accumulate
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph, Op, Size
 from torchgraphviz.ir.families import CONVOLUTIONS, MAY_MULTIPLY, axes_of
@@ -16,8 +18,7 @@ Shape = tuple[Size, ...]
 NOT_PLANNED = "A delegate's own memory is not in the plan"
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(Struct, frozen=True):
     """`macs` is an expression when sizes are symbolic, and None when there are none to count."""
 
     macs: Size | None = None

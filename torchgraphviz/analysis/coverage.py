@@ -3,10 +3,11 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.cost import has_delegate, macs_of, may_multiply
 from torchgraphviz.ir import Finding, Graph, Op, Tensor
@@ -27,8 +28,7 @@ class Share(NamedTuple):
         return f"{min(max(percent, 1), 99) if 0 < self.quantized < self.total else percent}%"
 
 
-@dataclass(frozen=True)
-class Coverage:
+class Coverage(Struct, frozen=True):
     ops: Share
     unknown_ops: int
     weight_bytes: Share

@@ -1,7 +1,8 @@
 """What makes an op a layer, and the widths and scales that it computes with."""
 
 from collections import Counter
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from torchgraphviz.analysis.cost import macs_of, may_multiply
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Tensor, is_float
@@ -77,8 +78,7 @@ def width_text(encoding: Encoding | None) -> str:
     return f"{'f' if is_float(encoding.dtype) else ''}{encoding.bits or '?'}"
 
 
-@dataclass(frozen=True)
-class LayerScales:
+class LayerScales(Struct, frozen=True):
     """The encodings around a layer, or around a product of two activations."""
 
     op: Op

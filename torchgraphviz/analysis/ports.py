@@ -1,14 +1,14 @@
 """What an application hands to each method and gets back, and the scale of each."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from torchgraphviz.ir import Encoding, Graph, Tensor, is_real
 from torchgraphviz.ir.flow import read_as
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(Struct, frozen=True):
     method: str
     role: Literal["input", "output", "state"]
     index: int

@@ -1,6 +1,6 @@
 """The commands that show one model: `draw` and `dump`."""
 
-from dataclasses import replace
+import dataclasses
 from typing import Any
 
 import click
@@ -112,7 +112,11 @@ def draw_command(
     click.echo(printable(f"{report.graph.name}: {report.headline}"))
     groups = alike(report.findings)
     for group in groups[:_MOST_FINDINGS]:
-        show_finding(replace(group[0], message=f"{group[0].message} {others_text(group)}".strip()))
+        show_finding(
+            dataclasses.replace(
+                group[0], message=f"{group[0].message} {others_text(group)}".strip()
+            )
+        )
     if rest := sum(map(len, groups[_MOST_FINDINGS:])):
         click.echo(f"... and {rest:,} more, which `torchgraphviz check` lists.")
     for path in report.files.values():
@@ -164,7 +168,7 @@ def dump_command(
 
         timing = profile(graph, etdump=etdump)
         ops = tuple(op for op in timing.ops if not shown.isdisjoint((op.id, *op.inner)))
-        click.echo(replace(timing, ops=ops).text())
+        click.echo(dataclasses.replace(timing, ops=ops).text())
         return
     rows = listing(graph, shown)
     click.echo(_with_costs(rows, graph, shown) if cost else aligned(rows))

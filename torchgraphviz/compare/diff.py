@@ -1,10 +1,11 @@
 """`diff` as a policy over the ledger: every change, and the findings that came and went."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.coverage import packed_size
 from torchgraphviz.checks import record_checks
@@ -107,7 +108,7 @@ def focused(difference: Difference, ids: Collection[str]) -> Difference:
     )
     places = {(t.name, t.module) for t in difference.new.tensors if t.id in ids}
     modules = {module for _, module in places if module}
-    return replace(
+    return dataclasses.replace(
         difference,
         added=added,
         removed=removed,

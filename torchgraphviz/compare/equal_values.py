@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchgraphviz.compare.arguments import is_same_setting, settings
 from torchgraphviz.compare.pairing import (

@@ -1,8 +1,8 @@
 """The account of a comparison. Each thing on either side is different until a check settles it."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from torchgraphviz.compare.pairing import Correspondence, Side
@@ -138,7 +138,7 @@ def change_of(
 
 def _turned(change: Change, new: Side) -> Change:
     item = (new.graph.op if change.kind == "op" else new.graph.tensor).get(change.old_id)
-    change = replace(change, name=item.name if item else change.name)
-    return replace(
+    change = dataclasses.replace(change, name=item.name if item else change.name)
+    return dataclasses.replace(
         change, old_id=change.new_id, new_id=change.old_id, old=change.new, new=change.old
     )

@@ -1,7 +1,7 @@
 """What no check has settled: it stays different, unless there is a reason why it proves nothing."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Literal
 
 from torchgraphviz.compare.ledger import Ledger, Subject
@@ -124,7 +124,9 @@ def list_the_rest(ledger: Ledger, side: Side, subjects: Iterable[Subject]) -> No
             if output.operand:
                 tensor = side.graph.tensor[output.operand.tensor]
                 text = f"{tensor.name} {_tensor_text(tensor)}"
-                change = replace(one_sided(tensor, text, "output", is_new, near), name=name)
+                change = dataclasses.replace(
+                    one_sided(tensor, text, "output", is_new, near), name=name
+                )
             ledger.settle_on(side, "output", "different", name, change=change)
 
 
@@ -153,7 +155,7 @@ def one_sided(
 ) -> Change:
     kind: _Kind = "op" if isinstance(item, Op) else "tensor"
     change = _lone_change(kind, item.name, item.module, item.id, text, gist, is_new)
-    return replace(change, near_id=near.get(item.id, ""))
+    return dataclasses.replace(change, near_id=near.get(item.id, ""))
 
 
 def _lone_change(

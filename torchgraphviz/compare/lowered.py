@@ -10,9 +10,9 @@ stays unpaired, as an island. No pair is trusted here: `trust.py` decides that.
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.compare.arguments import is_same_setting, settings
 from torchgraphviz.compare.pairing import Correspondence, correspondence, paired_inputs_of

@@ -1,8 +1,9 @@
 """Gives a .pte, or QNN's op wrappers, the module paths, weight names and source lines it lost."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.ports import Port, ports_of
 from torchgraphviz.compare import correspond

@@ -5,11 +5,12 @@ stricter one makes progress. Ids play no part.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from torchgraphviz.compare.steps import Island, Link, Step, grouped, link_between, steps_of
 from torchgraphviz.compare.views import Views, literals
@@ -56,8 +57,7 @@ _RULES = (
 _GETTERS = {traits: itemgetter(*traits.split(), "method") for traits in (_SAME_LINE, *dict(_RULES))}
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(Struct, frozen=True, dict=True):
     """One graph, and what its tensors and ops are in the other."""
 
     graph: Graph
@@ -98,8 +98,7 @@ class Side:
         return all(backend.is_fully_described for backend in backends)
 
 
-@dataclass(frozen=True)
-class Correspondence:
+class Correspondence(Struct, frozen=True):
     old: Side
     new: Side
     links: tuple[Link, ...]

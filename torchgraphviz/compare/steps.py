@@ -10,10 +10,11 @@ These are only compared within one graph, so it does no harm if the other is fro
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from torchgraphviz.compare.arguments import in_aten_terms, numbers_in
 from torchgraphviz.compare.views import Views, filling, is_fixed
@@ -33,8 +34,7 @@ class Number(NamedTuple):
     value: float
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
+class Step(Struct, frozen=True, eq=False, dict=True):
     """One op, or the pieces of one."""
 
     ops: tuple[Op, ...]

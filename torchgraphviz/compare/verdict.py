@@ -4,9 +4,11 @@ Closeness to a reference ranks two programs only if both are that reference, qua
 else, such as a retraining, can be ranked by labels alone.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.finding import place_text
@@ -28,8 +30,7 @@ _CLEAR_LOSS_DB = 3.0
 _RETRAINED = "The two float models differ, as after retraining"
 
 
-@dataclass(frozen=True)
-class RunResults:
+class RunResults(Struct, frozen=True):
     """What the runs showed. A side that cannot be run has no measurement."""
 
     old: Measurement | None
@@ -65,8 +66,11 @@ def verdict_of(difference: Difference, results: RunResults, asked: str | None) -
         obstacle, remark = f"{remark} {_cure(results)}".strip(), ""
     return Verdict(
         metrics=(
-            *(replace(metric, is_ranked=results.labels_can_decide) for metric in accuracies),
-            *(replace(metric, is_ranked=metric in ranked) for metric in closenesses),
+            *(
+                dataclasses.replace(metric, is_ranked=results.labels_can_decide)
+                for metric in accuracies
+            ),
+            *(dataclasses.replace(metric, is_ranked=metric in ranked) for metric in closenesses),
         ),
         basis=_basis(results, metrics),
         chosen=ACCURACY if by_labels else asked,

@@ -1,7 +1,7 @@
 """`verify` as a policy over the ledger: all that it can tell without running anything."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
@@ -146,11 +146,11 @@ class Audit:
         id = change.new_id if change else entry.new_id
         finding = self._finding(rule, id, Fault("error", seen, advice))
         if change and change.aspect == "removed":
-            finding = replace(finding, name=change.name)
+            finding = dataclasses.replace(finding, name=change.name)
         # Of the ops that a backend has fused, only the program can say which one it is.
         is_lone = not (entry.old_id and entry.new_id)
         if place and (entry.subject == "op" or is_lone or not finding.module):
-            return replace(finding, module=place.module, source=str(place.source or ""))
+            return dataclasses.replace(finding, module=place.module, source=str(place.source or ""))
         return finding
 
     def _finding(self, rule: str, id: str, fault: Fault) -> Finding:

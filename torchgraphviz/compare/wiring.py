@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct, field
 
 from torchgraphviz.compare.arguments import (
     UNBOUNDED,
@@ -45,8 +45,7 @@ class Mismatch(NamedTuple):
     """It is a difference only if these pairs of tensors are right."""
 
 
-@dataclass
-class LinkEvidence:
+class LinkEvidence(Struct):
     """What was found of a link, or of an output."""
 
     is_same_op: bool = True

@@ -8,9 +8,10 @@ whose `BACKENDS` say what it may change and what it refuses.
 import importlib
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any
+
+from msgspec.structs import replace
 
 from torchgraphviz.dialects.rows import TORCH_NAMESPACES, Backend, plain_name
 from torchgraphviz.ir import Argument, Graph, Op

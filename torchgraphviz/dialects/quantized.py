@@ -1,8 +1,7 @@
 """torch's and torchao's quantize ops and packed kernels, and ExecuTorch's portable ones."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.dialects.rows import (
     TORCH_NAMESPACES,

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Argument, Op
 from torchgraphviz.ir.families import RESULT, OpSpec, ScaleArguments
@@ -94,8 +96,7 @@ def restated(op: Op, family: str = "", /, *dropped: str, **arguments: Argument) 
     return replace(op, spec=spec, arguments=kept | arguments)
 
 
-@dataclass(frozen=True)
-class Backend:
+class Backend(Struct, frozen=True):
     """What a backend does to a program, and what it refuses."""
 
     name: str = ""

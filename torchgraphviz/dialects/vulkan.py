@@ -1,6 +1,6 @@
 """Vulkan's fused ops. Weights are flattened, and padded to whole texels as their scales are."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from torchgraphviz.dialects.rows import (
     RELU,

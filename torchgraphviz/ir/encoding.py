@@ -3,19 +3,19 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.ir.dtypes import Array, is_float, storage_bits
 
 Scheme = Literal["per-tensor", "per-channel", "per-block", "dynamic", "unreadable"]
 
 
-@dataclass(frozen=True)
-class ScaleSummary:
+class ScaleSummary(Struct, frozen=True):
     """The digest is equal exactly when the scales, as float32, and the zero points are."""
 
     count: int
@@ -28,8 +28,7 @@ class ScaleSummary:
     digest: str
 
 
-@dataclass(frozen=True, eq=False)
-class Encoding:
+class Encoding(Struct, frozen=True, eq=False, dict=True):
     """`scales` and `zero_points` are flat, read-only and in row-major order of channels or blocks.
 
     They are None for dynamic and unreadable encodings, and where a snapshot kept only a summary.

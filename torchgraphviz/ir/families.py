@@ -5,8 +5,9 @@ and `tosa.CONV2D` are all `convolution`. Code asks for an op's family, and never
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from torchgraphviz.ir.dtypes import Array
 
@@ -15,8 +16,7 @@ RESULT = "result"
 """Stands for the op's result where an argument's name is expected."""
 
 
-@dataclass(frozen=True)
-class Packing:
+class Packing(Struct, frozen=True):
     """How a kernel stores several values in a byte, along the last axis."""
 
     dtype: str
@@ -24,8 +24,7 @@ class Packing:
     """Where in the byte each value lies, offset to be unsigned. None if that is not known."""
 
 
-@dataclass(frozen=True)
-class ScaleArguments:
+class ScaleArguments(Struct, frozen=True):
     """The arguments of an op that hold the encoding of one of its tensors."""
 
     tensor: str
@@ -41,10 +40,9 @@ class ScaleArguments:
     """From the scale argument and the number of channels to plain scales and zero points."""
 
 
-@dataclass(frozen=True)
-class OpSpec:
+class OpSpec(Struct, frozen=True):
     family: str
-    operands: Mapping[OperandRole, int] = field(default_factory=dict, hash=False)
+    operands: Mapping[OperandRole, int] = field(default_factory=dict)
     """The position of each role. An argument that is named after the role comes first."""
     weight_layout: str | None = None
     """O marks output channels and I input channels. `*` is any number of other axes, and `?` an

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 from torchgraphviz.ir.text import counted, listed, printable
 
 Severity = Literal["error", "warning", "info"]
@@ -57,8 +59,7 @@ def others_text(group: Sequence[Finding]) -> str:
     return f"The same at {counted(len(others), 'more place')}{f' ({places})' if places else ''}."
 
 
-@dataclass(frozen=True)
-class CheckRecord:
+class CheckRecord(Struct, frozen=True):
     """What the checks said while the weights were at hand, for a snapshot to repeat."""
 
     findings: tuple[Finding, ...]

@@ -3,12 +3,15 @@
 import difflib
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import CheckRecord
+from torchgraphviz.ir.frozen import PartlyCompared
 from torchgraphviz.ir.op import Argument, Op, Operand, id_order
 from torchgraphviz.ir.sizes import Symbol
 from torchgraphviz.ir.tensor import Tensor, Values
@@ -26,8 +29,7 @@ COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
 _WIDEST_ALIGNED = 44
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True):
     """Bytes of one file. The parts of a file add up to its length."""
 
     file: str
@@ -40,8 +42,7 @@ class Part:
     """Ids of the tensors that it holds or scales. Equal tensors can share one part."""
 
 
-@dataclass(frozen=True)
-class Arena:
+class Arena(Struct, frozen=True):
     """A buffer that the application provides for a method."""
 
     method: str
@@ -49,8 +50,7 @@ class Arena:
     bytes: int
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(Struct, frozen=True):
     """A tensor's place in an arena, from instruction `first` to `last` of its method."""
 
     tensor: str
@@ -62,16 +62,14 @@ class Slot:
     last: int
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
+class MemoryPlan(Struct, frozen=True):
     """What a delegate allocates for itself is not in the plan."""
 
     arenas: tuple[Arena, ...]
     slots: tuple[Slot, ...]
 
 
-@dataclass(frozen=True)
-class Instruction:
+class Instruction(Struct, frozen=True):
     """A portable op or a delegate's call in a .pte, which is what the runtime traces."""
 
     method: str
@@ -86,8 +84,7 @@ class Instruction:
     """The id of the portable op, or of the call."""
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(Struct, frozen=True):
     """A method, or a subgraph run by the op `caller`. Its ops refer to outer tensors directly."""
 
     name: str
@@ -108,12 +105,13 @@ class Scope:
 
     def __post_init__(self) -> None:
         if not self.method:
-            object.__setattr__(self, "method", self.name.partition("/")[0])
+            force_setattr(self, "method", self.name.partition("/")[0])
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(PartlyCompared, frozen=True):
     """A result of a method, or the new value of a buffer. `tensor` is None for a literal."""
+
+    NOT_COMPARED = ("keys",)
 
     name: str
     role: Literal["output", "state"]
@@ -121,13 +119,14 @@ class Output:
     tensor: str | None
     literal: str = ""
     operand: Operand | None = None
-    keys: tuple[str, ...] | None = field(default=None, compare=False)
+    keys: tuple[str, ...] | None = None
     """Those of the dicts that it is returned in, from the outermost. None if they are not known."""
 
 
-@dataclass(frozen=True, repr=False)
-class Graph:
+class Graph(PartlyCompared, frozen=True, dict=True):
     """Plain frozen data; `print(graph)` gives the listing."""
+
+    NOT_COMPARED = ("record", "stage", "unstated", "instructions", "files", "constant_methods")
 
     name: str
     ops: tuple[Op, ...]
@@ -135,17 +134,17 @@ class Graph:
     outputs: tuple[Output, ...]
     scopes: tuple[Scope, ...]
     symbols: tuple[Symbol, ...] = ()
-    record: CheckRecord | None = field(default=None, compare=False)
-    stage: GraphStage = field(default="program", compare=False)
-    unstated: frozenset[Unstated] = field(default=frozenset(), compare=False)
+    record: CheckRecord | None = None
+    stage: GraphStage = "program"
+    unstated: frozenset[Unstated] = frozenset()
     """What the snapshot that it was read from had no place for."""
     parts: tuple[Part, ...] = ()
     """Of the file that ships, if the graph was read from one."""
     memory: MemoryPlan | None = None
-    instructions: tuple[Instruction, ...] = field(default=(), compare=False)
-    files: tuple[str, ...] = field(default=(), compare=False)
+    instructions: tuple[Instruction, ...] = ()
+    files: tuple[str, ...] = ()
     """The paths of the .pte that it was read from, and of the .ptd files that this needs."""
-    constant_methods: tuple[tuple[str, Constants], ...] | None = field(default=None, compare=False)
+    constant_methods: tuple[tuple[str, Constants], ...] | None = None
     """Each method that only returns constants. Only a .pte and a program manager can say."""
 
     @cached_property

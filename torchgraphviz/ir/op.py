@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
 
+from msgspec import Struct
+
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.families import UNKNOWN, OperandRole, OpSpec
+from torchgraphviz.ir.frozen import PartlyCompared
 
 OpRole = Literal["compute", "layout", "mismatch", "folded", "size", "noise", "call"]
 """`mismatch` is a DQ that disagrees with its Q; `call` runs a delegate or region exactly once."""
@@ -16,8 +18,7 @@ UNREAD = "(unread)"
 """The value of an argument that the program has, and does not let us read."""
 
 
-@dataclass(frozen=True, slots=True)
-class Ref:
+class Ref(Struct, frozen=True):
     """An argument that is a tensor of the graph."""
 
     id: str
@@ -81,8 +82,7 @@ class Miswiring(NamedTuple):
     """What the other side of the edge takes it for, or what the node writes."""
 
 
-@dataclass(frozen=True, slots=True)
-class Operand:
+class Operand(Struct, frozen=True):
     """A tensor as an op reads it, once Q and DQ are folded."""
 
     name: str
@@ -96,8 +96,7 @@ class Operand:
     """The tensor's other encodings that it is rounded to on its way, before `encoding`."""
 
 
-@dataclass(frozen=True, slots=True)
-class Parameters:
+class Parameters(Struct, frozen=True):
     """What a program says about an encoding. Numbers may be literals, arrays or a `Ref`."""
 
     scale: object = None
@@ -118,8 +117,7 @@ class Parameters:
     """The reason, if the numbers are out of reach."""
 
 
-@dataclass(frozen=True, slots=True)
-class Annotation:
+class Annotation(Struct, frozen=True):
     """Parameters that an observer or a backend attached to a node.
 
     They describe result `index`, for the `consumer` node alone if one is named, or the tensors in
@@ -132,9 +130,10 @@ class Annotation:
     argument: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Op:
+class Op(PartlyCompared, frozen=True):
     """`arguments` are as in the program, by schema name; `operands` are those after folding."""
+
+    NOT_COMPARED = ("spec", "lineage", "debug_handle", "is_for_arm")
 
     id: str
     name: str
@@ -149,16 +148,16 @@ class Op:
     source: Source | None = None
     role: OpRole = "compute"
     precision: Precision | None = None
-    operands: tuple[Operand, ...] = field(default=(), repr=False)
-    spec: OpSpec = field(default=UNKNOWN, compare=False, repr=False)
-    lineage: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    operands: tuple[Operand, ...] = ()
+    spec: OpSpec = UNKNOWN
+    lineage: tuple[str, ...] = ()
     """The names of the nodes that it came from in earlier stages of a lowering, the oldest last."""
-    debug_handle: int | None = field(default=None, compare=False, repr=False)
+    debug_handle: int | None = None
     fallback_reason: str = ""
     """Why a backend refused it, in the backend's words, if that was recorded."""
     miswiring: Miswiring | None = None
     """Of an op in a live delegate, whose blob has no ops of its own in the graph."""
-    is_for_arm: bool = field(default=False, compare=False, repr=False)
+    is_for_arm: bool = False
     """Arm's quantizer has annotated it. No other quantizer leaves a trace in the program."""
 
     @property

@@ -5,10 +5,11 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache, partial, reduce
 from typing import Any
+
+from msgspec import Struct
 
 from torchgraphviz.errors import ReadError
 
@@ -60,8 +61,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Symbol:
+class Symbol(Struct, frozen=True):
     """A size that varies between runs. `value` is set once the user has bound it."""
 
     name: str

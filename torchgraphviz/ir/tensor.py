@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct, field
 
 from torchgraphviz.ir.dtypes import Array, storage_bits, widened
 from torchgraphviz.ir.encoding import Encoding
+from torchgraphviz.ir.frozen import PartlyCompared
 from torchgraphviz.ir.sizes import Size, element_count
 
 SAMPLE_COUNT = 6
@@ -18,8 +19,7 @@ _GOLDEN_RATIO = 0.6180339887
 TensorRole = Literal["input", "parameter", "buffer", "constant", "state", "activation"]
 
 
-@dataclass(frozen=True)
-class Stats:
+class Stats(Struct, frozen=True):
     """The extremes of a constant, and values from all over it, as stored."""
 
     low: float
@@ -27,8 +27,7 @@ class Stats:
     samples: tuple[float, ...]
 
 
-@dataclass(frozen=True)
-class Subclass:
+class Subclass(Struct, frozen=True):
     """A tensor subclass: inner tensors by name, and its plain attributes."""
 
     name: str
@@ -36,8 +35,7 @@ class Subclass:
     attributes: Mapping[str, object] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False)
-class Values:
+class Values(Struct, frozen=True, eq=False, dict=True):
     """`load` gives a view of the data, never to be written to, or None if there is no data."""
 
     load: Callable[[], Array | None] = lambda: None
@@ -84,9 +82,10 @@ def _in_storage_order(array: Array) -> Array:
     return ordered.reshape(-1) if ordered.flags.c_contiguous else ordered
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(PartlyCompared, frozen=True):
     """An input, a constant or the result of an op. An unknown dtype or shape is None."""
+
+    NOT_COMPARED = ("values", "float_values")
 
     id: str
     name: str
@@ -108,8 +107,8 @@ class Tensor:
     is_unused: bool = False
     original: str | None = None
     """The id of the float tensor that this weight was quantized from, if it is still there."""
-    values: Values | None = field(default=None, compare=False, repr=False)
-    float_values: Values | None = field(default=None, compare=False, repr=False)
+    values: Values | None = None
+    float_values: Values | None = None
     """The values of that float tensor, which a converted module keeps outside its graph."""
     dim_order: tuple[int, ...] | None = None
     """Its axes from the outermost in memory, where the program fixes that: (0, 2, 3, 1) is NHWC."""

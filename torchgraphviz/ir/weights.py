@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.ir.dtypes import Array, is_real, storage_bits, widened
 from torchgraphviz.ir.families import PRODUCTS, axes_of

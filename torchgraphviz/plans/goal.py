@@ -2,16 +2,16 @@
 
 import math
 import time
-from dataclasses import dataclass
 from numbers import Real
+
+from msgspec import Struct
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.text import number_text
 from torchgraphviz.results.measurement import Metric, OutputMetric
 
 
-@dataclass(frozen=True)
-class Goal:
+class Goal(Struct, frozen=True):
     metric: Metric
     target: float | None
     max_bytes: float | None

@@ -7,10 +7,10 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
@@ -113,8 +113,7 @@ _FREE = ("observer", "range")
 _NEGLIGIBLE = 1.02
 
 
-@dataclass(frozen=True)
-class PlanTrial:
+class PlanTrial(Struct, frozen=True):
     """A plan that was applied, converted and run."""
 
     changes: PlanChanges

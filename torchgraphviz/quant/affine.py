@@ -5,9 +5,10 @@ the scale is `s` and the zero point `-low / s`. A step that does not fit ends th
 """
 
 import math
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Argument, Encoding, Op, Ref, Tensor, is_float, is_real
 from torchgraphviz.ir.dtypes import full_range
@@ -23,8 +24,7 @@ _LOST_RANGE = "the integer range is no longer in the graph"
 _NEARLY_WHOLE = 1e-4
 
 
-@dataclass(frozen=True)
-class Affine:
+class Affine(Struct, frozen=True):
     """Both terms are in the shape of `source`. Without a scale, it is 1."""
 
     source: Tensor

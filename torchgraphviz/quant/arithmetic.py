@@ -5,8 +5,9 @@ Only what is proved counts: `clamp(round(x / s) + zp)`, `(q - zp) * s` in any or
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Argument, Op, Ref, Tensor, element_count, is_real
 from torchgraphviz.ir.dtypes import is_narrow

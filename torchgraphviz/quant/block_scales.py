@@ -5,9 +5,9 @@ are. The program inside the delegate still has the old scales, which are not the
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.dialects import backend_named
 from torchgraphviz.dialects.qnn import QNN, may_be_qualcomms

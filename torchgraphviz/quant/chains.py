@@ -5,14 +5,15 @@ Folding hides these nodes, and a run needs them back, to watch or to switch off 
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Encoding, Graph, is_real
 from torchgraphviz.quant.evidence import Conversion, Fact, Stated
 
 
-@dataclass(eq=False)
-class Rounding:
+class Rounding(Struct, eq=False):
     """One tensor under one encoding. All ids but `tensor` may be those of folded nodes."""
 
     tensor: str

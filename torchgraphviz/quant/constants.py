@@ -6,10 +6,11 @@ They are followed through views as tiles. Scales of shape [8, 2, 1] that multipl
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Array, Op, Ref, Tensor, widened
 from torchgraphviz.ir.dtypes import numpy_dtype
@@ -23,8 +24,7 @@ _ARITHMETIC = {"mul": np.multiply, "div": np.divide, "add": np.add, "sub": np.su
 _DEEPEST = 32
 
 
-@dataclass(frozen=True)
-class Tiles:
+class Tiles(Struct, frozen=True):
     shape: Sizes
     counts: Sizes
     """How many numbers there are along each axis. Each divides the axis."""

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from torchgraphviz.ir import Argument, Encoding, Graph, Op, Ref, Tensor, Values
 from torchgraphviz.ir.families import FILLS, REARRANGING, SELECTIONS
@@ -13,8 +14,7 @@ _NOT_MUTATING = ("detach_", "requires_grad_")
 _VIEWS = SELECTIONS | {"reshape", "transpose"}
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(Struct, frozen=True):
     """`result` is `source` in another form. A fake quantize goes there and back in one step."""
 
     direction: Literal["quantize", "dequantize", "fake_quantize", "same"]
@@ -27,8 +27,7 @@ class Conversion:
     """Ids of the views that lie between the two."""
 
 
-@dataclass(frozen=True)
-class Stated:
+class Stated(Struct, frozen=True):
     """`tensor` is read under `encoding`: by the op with the name `consumer`, or else by all."""
 
     tensor: str
@@ -36,8 +35,7 @@ class Stated:
     consumer: str | None = None
 
 
-@dataclass(frozen=True)
-class Unpacked:
+class Unpacked(Struct, frozen=True):
     """A stored tensor is really `tensor`, with another dtype, shape or name than it reports."""
 
     tensor: Tensor

@@ -6,7 +6,9 @@ Before: `%3 = dequantize(%0, scales=%1)` and `%4 = linear(%2, %3)`. After: `%0` 
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Ref, Tensor
 from torchgraphviz.ir.dtypes import SCALAR_TYPES
@@ -20,8 +22,7 @@ from torchgraphviz.quant.training import BATCH_COUNT
 _NEVER_HIDDEN = LAYERS | {"attention", "control", "delegate", "unknown"}
 
 
-@dataclass(frozen=True, slots=True)
-class _Reading:
+class _Reading(Struct, frozen=True):
     """What a tensor of the program is, in terms of the tensors that remain."""
 
     tensor: str

@@ -3,9 +3,8 @@
 It is the exact one where that follows from a neighbour's, and otherwise `unreadable`.
 """
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Tensor, element_count, is_float, is_real
 from torchgraphviz.ir.dtypes import full_range, is_narrow, is_short_integer

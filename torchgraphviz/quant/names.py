@@ -3,7 +3,8 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph, Op, Operand, Tensor
 from torchgraphviz.ir.weights import FloatOriginals, is_quantized_from

@@ -1,11 +1,11 @@
 """Builds an encoding from what a program says about it, or from what a torchao subclass holds."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Array, Encoding, Ref, Size, Tensor
 from torchgraphviz.ir.dtypes import full_range

@@ -5,9 +5,9 @@ An application needs them, so ExecuTorch's passes state them in methods that ret
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Encoding, Graph, Operand, Tensor, id_order
 from torchgraphviz.ir.dtypes import full_range, is_short_integer

@@ -1,7 +1,8 @@
 """Decides how each op computes. It counts as quantized only on evidence."""
 
-from dataclasses import replace
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from torchgraphviz.dialects import backend_running, identified
 from torchgraphviz.dialects.qnn import may_be_qualcomms

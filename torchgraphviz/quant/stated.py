@@ -1,10 +1,10 @@
 """Encodings that are stated outright: in the arguments of a Q, DQ or kernel, or in a note."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Array, Op, Size, Tensor, Values, element_count, is_real
 from torchgraphviz.ir.dtypes import storage_bits

@@ -8,8 +8,9 @@ Here the weight and the bias get their folded values, and all but the convolutio
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Argument, Array, Op, Operand, Ref, Tensor, Values, widened
 from torchgraphviz.ir.families import CONVOLUTIONS

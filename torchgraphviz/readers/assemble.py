@@ -3,8 +3,10 @@
 import keyword
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from torchgraphviz.dialects import identify, kind_of, named
 from torchgraphviz.errors import ReadError
@@ -17,8 +19,7 @@ from torchgraphviz.readers.raw import RawGraph, RawNode, RawValue
 MAX_SUBGRAPH_DEPTH = 32
 
 
-@dataclass(frozen=True)
-class _Calling:
+class _Calling(Struct, frozen=True):
     """How a higher-order op passes the arguments after its last subgraph to its subgraphs."""
 
     kind: ScopeKind
@@ -39,8 +40,7 @@ _CALLING = {
 }
 
 
-@dataclass
-class Assembly:
+class Assembly(Struct):
     """A graph whose quantization is not recognised yet, with the evidence for doing so."""
 
     graph: Graph

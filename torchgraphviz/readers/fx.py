@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 

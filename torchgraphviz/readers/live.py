@@ -2,9 +2,10 @@
 
 import copy
 import sys
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from torchgraphviz.errors import UnsupportedProgramError
 from torchgraphviz.ir import Values

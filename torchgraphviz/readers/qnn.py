@@ -5,8 +5,9 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from torchgraphviz.dialects import spec_of
 from torchgraphviz.errors import ReadError

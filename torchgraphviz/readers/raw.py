@@ -4,10 +4,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct, field
 
 from torchgraphviz.ir import Ref, Size, Values
 from torchgraphviz.ir.op import Annotation, Miswiring, ModuleCall, Source, bare_code
@@ -34,8 +35,7 @@ class RawValue(NamedTuple):
     is_bounded: bool = False
 
 
-@dataclass(slots=True)
-class RawNode:
+class RawNode(Struct):
     """An op when `role` is activation, otherwise an input or a constant known as `target`."""
 
     name: str
@@ -69,8 +69,7 @@ class RawOutput(NamedTuple):
     keys: tuple[str, ...] | None = None
 
 
-@dataclass
-class RawGraph:
+class RawGraph(Struct):
     nodes: list[RawNode]
     outputs: list[RawOutput]
     backend: str | None = None

@@ -7,9 +7,12 @@ root to a leaf. A backend's form of one delegate hangs beside the path:
                                                    ↘ qnn, qnn, …
 """
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.compare.diff import FindingChanges
@@ -23,8 +26,7 @@ from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Change
 from torchgraphviz.results.lowering import Appearance, Fallback, Lowering, Move, Place, Stage, Track
 
 
-@dataclass(frozen=True)
-class Transition:
+class Transition(Struct, frozen=True):
     """What one stage did to one method."""
 
     earlier: dict[str, str]
@@ -118,7 +120,9 @@ def _with_its_record(named: Graph, graph: Graph) -> Graph:
 
 def _renamed(finding: Finding, graph: Graph) -> Finding:
     tensor = graph.tensor.get(finding.id)
-    return replace(finding, name=tensor.name, module=tensor.module) if tensor else finding
+    return (
+        dataclasses.replace(finding, name=tensor.name, module=tensor.module) if tensor else finding
+    )
 
 
 class History:
@@ -168,7 +172,7 @@ class History:
         titles = Counter(lowering.title for lowering in lowerings)
         for lowering in lowerings:
             ending = f", to {lowering.stages[-1].name}" if titles[lowering.title] > 1 else ""
-            yield replace(lowering, title=lowering.title + ending)
+            yield dataclasses.replace(lowering, title=lowering.title + ending)
 
     def _is_aside(self, path: list[Place], paths: list[list[Place]]) -> bool:
         """Whether it only exports or transforms what another path goes on to lower.
@@ -228,7 +232,9 @@ def _from_whole(step: Transition, ids: Mapping[str, str]) -> Transition:
     return replace(
         step,
         earlier={new: ids[old] for new, old in step.earlier.items() if old in ids},
-        moves=[replace(change, old_id=ids.get(change.old_id, "")) for change in step.moves],
+        moves=[
+            dataclasses.replace(change, old_id=ids.get(change.old_id, "")) for change in step.moves
+        ],
         gone=[],
     )
 

@@ -8,9 +8,10 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from torchgraphviz.recording import watchers as w
 from torchgraphviz.recording.journal import Failure, error_text, read_journal, script_line

@@ -10,12 +10,12 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from types import FrameType
 
 import msgspec
+from msgspec import Struct, field
 
 from torchgraphviz.ir.op import Source, bare_code
 from torchgraphviz.results.lowering import HookUse, Stage
@@ -36,8 +36,7 @@ Frames = Iterable[tuple[FrameType, int]]
 """The innermost first, each with its line number."""
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Struct, frozen=True):
     error: str
     line: str
     call: str = ""
@@ -45,8 +44,7 @@ class Failure:
     was_caught: bool = True
 
 
-@dataclass
-class Journal:
+class Journal(Struct):
     folder: str
     """Where the snapshots go."""
     scratch: str

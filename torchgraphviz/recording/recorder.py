@@ -7,10 +7,11 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, field
+from msgspec.structs import replace
 from torch import fx
 from torch.export import ExportedProgram
 from torch.utils.weak import WeakIdKeyDictionary
@@ -34,8 +35,7 @@ def backend_in(module: str) -> str | None:
     return _BACKENDS.get(module.removeprefix("executorch.backends.").partition(".")[0])
 
 
-@dataclass
-class Refusals:
+class Refusals(Struct):
     """What backends said of one method. It holds no node, which would keep its program alive."""
 
     asked: dict[str, bool] = field(default_factory=dict)
@@ -93,8 +93,7 @@ def _call_key(node: Any) -> Hashable:
     return call and (*call, first_name, node.meta.get("stack_trace"))
 
 
-@dataclass
-class StageCall:
+class StageCall(Struct):
     """A call of the script's that makes a stage."""
 
     name: str

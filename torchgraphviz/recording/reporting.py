@@ -1,6 +1,7 @@
 """Runs the script in a Python of its own, and makes the reports from what it left."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import subprocess
@@ -8,8 +9,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.coverage import headline
 from torchgraphviz.checks import findings_of, record_checks
@@ -61,7 +63,7 @@ def record(
                 problems.append(f"The earlier recording in {folder} was left as it is.")
         if home not in (None, folder):
             problems.append(f"Other files have the names of its stages, so it went into {home}.")
-    return replace(recording, warnings=(*recording.warnings, *problems)), home
+    return dataclasses.replace(recording, warnings=(*recording.warnings, *problems)), home
 
 
 def _write_reports(recording: Recording, draft: Path) -> None:

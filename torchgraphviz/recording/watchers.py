@@ -5,15 +5,16 @@ own names. It yields once, while the call runs, and is sent the result. If the c
 closed instead.
 """
 
+import dataclasses
 import logging
 import tempfile
 from collections.abc import Generator
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from torchgraphviz.compare import correspond
 from torchgraphviz.compare.names import with_block_scales
@@ -93,7 +94,7 @@ def _read_calibrated(recorder: Recorder, model: Any) -> None:
         # Copies of one prepared model may each be calibrated on other data.
         is_taken = any(place in each.sources.values() for each in stages.values())
         number = recorder.next_number() if is_taken else stage.number
-        recorder.add(replace(stage, number=number, note="", is_calibrated=True), model)
+        recorder.add(dataclasses.replace(stage, number=number, note="", is_calibrated=True), model)
 
 
 def _step(recorder: Recorder, name: str, given: Any, before: StageKind, after: StageKind) -> Watch:
@@ -161,7 +162,7 @@ def to_executorch(recorder: Recorder, manager: Any, /, *_: Any, **__: Any) -> Wa
             graph = read(path)
             if any(op.family == "delegate" and op.is_shown for op in graph.ops):
                 graph = _with_what_was_compiled(graph, read(final))
-                stage = replace(
+                stage = dataclasses.replace(
                     stage, note="Each delegate shows the graph that its compiler was given"
                 )
             recorder.write(stage, graph)

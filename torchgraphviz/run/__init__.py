@@ -10,9 +10,10 @@ import importlib.util
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Graph
@@ -174,8 +175,7 @@ def require_torch() -> None:
         )
 
 
-@dataclass(frozen=True)
-class BatchSource:
+class BatchSource(Struct, frozen=True):
     """Batches that can only be read or drawn once the model is open, as a command's are."""
 
     make: Callable[["Runnable"], object]

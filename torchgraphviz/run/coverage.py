@@ -6,8 +6,8 @@ the values that were compared, and the noise of rounding did not drown them.
 
 import math
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from torch import Tensor
 
 from torchgraphviz.compare.pairing import Correspondence, Side
@@ -20,8 +20,7 @@ FEW_INTEGERS = 32
 """Fewer class indices or flags than this may agree by chance."""
 
 
-@dataclass
-class _Spread:
+class _Spread(Struct):
     """The values of one place, over all calls in which it agreed."""
 
     is_integer: bool

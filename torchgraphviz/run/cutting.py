@@ -8,10 +8,11 @@ cut there, its result becomes an output, and its readers get a new input with th
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
@@ -28,8 +29,7 @@ from torchgraphviz.run.schedule import Memory, needed_nodes
 from torchgraphviz.run.signature import Inputs
 
 
-@dataclass(frozen=True, eq=False)
-class Piece:
+class Piece(Struct, frozen=True, eq=False):
     op: Op
     """The first of its ops that computes."""
     end: Node
@@ -43,8 +43,7 @@ class Piece:
         return str(self.end.meta[ID])
 
 
-@dataclass(frozen=True)
-class ProgramPart:
+class ProgramPart(Struct, frozen=True):
     program: ExportedProgram
     inputs: list[Node]
     """For each of its inputs, the node of the whole program that has its value."""

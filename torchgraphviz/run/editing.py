@@ -7,11 +7,11 @@ outputs = model.run(inputs, changes=changes, state=editable.fresh_state())
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from torchgraphviz.errors import OptionError
@@ -31,8 +31,7 @@ from torchgraphviz.run.roundings import (
 from torchgraphviz.run.tallies import widen
 
 
-@dataclass
-class Rounded:
+class Rounded(Struct, dict=True):
     """A tensor at the moment that a run rounds it."""
 
     rounding: Rounding

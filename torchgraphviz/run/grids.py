@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -15,8 +16,7 @@ _ROUNDING = 0.501
 """Steps beyond the range that cost no more than rounding. Symmetric schemes put values there."""
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(Struct, frozen=True):
     """The values that an encoding can hold. It works on tensors that have been through `split`."""
 
     encoding: Encoding

@@ -4,11 +4,11 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Array, Encoding, id_order
@@ -78,8 +78,7 @@ def keeping(ids: Collection[str], into: dict[str, list[Any]]) -> Visitor:
     return keep
 
 
-@dataclass(frozen=True)
-class Expectation:
+class Expectation(Struct, frozen=True):
     """`output` is set if the key names one. `id` is None for an output that is a literal."""
 
     key: str

@@ -1,8 +1,8 @@
 """Runs two programs on the same batches, so that `diff` can say which is better."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.compare.diff import difference_between
@@ -70,12 +70,12 @@ def judged_difference(
     trusted = None if results.doubts[0] else results.old, None if results.doubts[1] else results.new
     difference = difference_between(before, after, tolerance, trusted)
     asked = metric_name(metric) if callable(metric) else metric
-    verdict = replace(
+    verdict = dataclasses.replace(
         verdict_of(difference, results, asked),
         methods=tuple(map(str, by_method)) if len(by_method) > 1 else (),
         latencies=tuple(latency for _, latency in runs if latency),
     )
-    return replace(difference, verdict=verdict)
+    return dataclasses.replace(difference, verdict=verdict)
 
 
 def _reference_pair(reference: object) -> Sequence[object]:
@@ -143,7 +143,7 @@ def _results(
     for index, (number, side) in enumerate(zip(numbers, measured.sides, strict=True)):
         own, reference = side.measurement, references[index]
         metrics = (*accuracies[index : index + 1], *own.metrics)
-        measurements[number] = replace(own, method=name or own.method, metrics=metrics)
+        measurements[number] = dataclasses.replace(own, method=name or own.method, metrics=metrics)
         doubt = reference and doubt_about(models[index], reference, side, reference_count == 2)
         if doubt and is_named_twice and is_near_its_reference(side):
             remarks.append(

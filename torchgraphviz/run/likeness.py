@@ -1,8 +1,9 @@
 """Whether a program is its reference, quantized, and so can be ranked by its closeness to it."""
 
 import math
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.compare.pairing import without_constants

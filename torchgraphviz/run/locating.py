@@ -5,10 +5,10 @@ inputs. If the whole fails, or differs though no piece does, pieces are taken aw
 still does so in the same way.
 """
 
+import dataclasses
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -253,7 +253,7 @@ class Locator:
         return left
 
     def _update(self, **changes: Any) -> None:
-        self._result = replace(self._result, **changes)
+        self._result = dataclasses.replace(self._result, **changes)
 
     def _note(self, sentence: str) -> None:
         self._update(notes=(*self._result.notes, sentence))

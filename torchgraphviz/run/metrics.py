@@ -1,10 +1,10 @@
 """How far a model's outputs are from those expected, summed over batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from torchgraphviz.errors import OptionError
@@ -28,8 +28,7 @@ _LEAST_PROBABILITY = 1e-8
 """A quantized softmax gives zeros, each of which would make the divergence infinite."""
 
 
-@dataclass
-class _Mean:
+class _Mean(Struct):
     total: float = 0.0
     count: int = 0
 

@@ -8,12 +8,12 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from msgspec import Struct
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 
@@ -50,8 +50,7 @@ _LIBRARIES = {
 """The modules that register the ops of each namespace, the quickest to import first."""
 
 
-@dataclass(frozen=True)
-class LiveProgram:
+class LiveProgram(Struct, frozen=True):
     """`methods` holds an ExportedProgram or a GraphModule for each name."""
 
     methods: dict[str, Any]

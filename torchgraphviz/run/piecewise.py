@@ -14,11 +14,11 @@ tell. Otherwise the place departs.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from torchgraphviz.compare.ledger import Ledger
@@ -50,8 +50,7 @@ _TIE_DB = 10.0
 """The largest of many errors is about three times their mean."""
 
 
-@dataclass
-class Observation:
+class Observation(Struct):
     """A place or an output in one call."""
 
     id: str

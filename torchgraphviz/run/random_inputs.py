@@ -5,10 +5,10 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from msgspec import Struct, field
 from torch.utils._pytree import tree_leaves
 
 from torchgraphviz.errors import OptionError, TorchGraphvizError, UnsupportedProgramError
@@ -29,8 +29,7 @@ _LARGEST_DRAWN = 1e15
 _MOST_REFUSALS = 3
 
 
-@dataclass(frozen=True)
-class RandomBatches:
+class RandomBatches(Struct, frozen=True):
     """`ranges` gives the lowest and highest value of an input, both included."""
 
     model: Runnable

@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from torchgraphviz.ir import Graph, Op, is_real
 from torchgraphviz.ir.families import ACTIVATIONS, KEEPS_VALUES, PRODUCTS
@@ -53,8 +54,7 @@ def activation_bounds(graph: Graph, id: str) -> tuple[float, float]:
     return min(lows), max(highs)
 
 
-@dataclass(frozen=True, eq=False)
-class Decision:
+class Decision(Struct, frozen=True, eq=False):
     """One choice of a quantizer: a weight's encoding, or the one that some activations share."""
 
     roundings: tuple[Rounding, ...]

@@ -1,11 +1,11 @@
 """What a method takes, and whether a batch fits."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch.utils._pytree import TreeSpec, tree_leaves
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from torchgraphviz.ir import Graph, is_float
@@ -40,8 +41,7 @@ def energy(values: Tensor) -> float:
     return total if 1e-20 < total < 1e30 else float(values.double().square().sum())
 
 
-@dataclass
-class Ratio:
+class Ratio(Struct):
     """Signal to noise. `count` is the number of values seen."""
 
     signal: float = 0.0
@@ -79,8 +79,7 @@ def decibels(signal: float, noise: float) -> float:
     return 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf
 
 
-@dataclass
-class Extremes:
+class Extremes(Struct):
     """A tensor's range over all batches, and as a moving average would have seen it."""
 
     low: float | None = None

@@ -1,7 +1,7 @@
 """Runs one method of a file for `verify`, on the inputs given or its own."""
 
+import dataclasses
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -164,7 +164,7 @@ class MethodTrial:
             return []
         (measurement,) = measure_each([self._model], self._batches, progress=False, float16=True)
         record = record_checks(self._model.graph, measurement, only=["float16-overflow"])
-        return [replace(finding, id="") for finding in record.findings]
+        return [dataclasses.replace(finding, id="") for finding in record.findings]
 
     def departures(self) -> Iterator[Finding]:
         """The surest first, and those of the run in its order."""

@@ -5,12 +5,11 @@ granted of a graph, and a hand or a merge can break.
 """
 
 import graphlib
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir import (

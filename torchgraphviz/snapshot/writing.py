@@ -4,11 +4,11 @@ import json
 import math
 import re
 from collections import Counter
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.structs import asdict, replace
 
 from torchgraphviz.ir import (
     Argument,
@@ -170,7 +170,9 @@ def _encoding(encoding: Encoding) -> schema.Encoding:
         else:
             given["zero_points"] = _numbers(zero_points)
     elif summary := encoding.summary:
-        floats = {name: json_number(x) for name, x in vars(summary).items() if isinstance(x, float)}
+        floats = {
+            name: json_number(x) for name, x in asdict(summary).items() if isinstance(x, float)
+        }
         given["summary"] = _record(schema.Summary, summary, **floats)
     dtype = None if encoding.scale_dtype == "float32" else encoding.scale_dtype
     return _record(schema.Encoding, encoding, scale_dtype=dtype, float32=short is not None, **given)

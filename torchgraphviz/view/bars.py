@@ -4,10 +4,12 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from statistics import median
 from typing import NamedTuple, TypeGuard
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.layers import widths_text
 from torchgraphviz.ir import Graph
@@ -27,8 +29,7 @@ _MOST_BARS = 160
 _OTHER_WIDTHS: tuple[Tint, ...] = ("width 1", "width 2", "width 3")
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(Struct, frozen=True):
     """One block's share of a card, or one layer of a closed card."""
 
     name: str

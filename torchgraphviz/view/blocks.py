@@ -7,8 +7,9 @@ nothing leaves a stack and comes back to it, and its blocks can be drawn as one.
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby, pairwise
+
+from msgspec import Struct
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.op import enclosing_paths
@@ -21,8 +22,7 @@ from torchgraphviz.view.units import Unit
 _FEWEST_SIDE_BY_SIDE = 4
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(Struct, frozen=True):
     path: str
     """Its module, or nothing if it is none."""
     units: list[Unit]

@@ -1,7 +1,8 @@
 """The cards of the default picture, which give names and scales, and no shapes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph, Op, Operand, Tensor, id_order
 from torchgraphviz.ir.families import LAYERS, LAYOUT, NORMS, SOFTMAXES

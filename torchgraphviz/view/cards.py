@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.cost import has_delegate, may_multiply
 from torchgraphviz.analysis.layers import weight_of

@@ -7,8 +7,10 @@ the block `layers.3`. They need not be alike: the grid is there to show where th
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import groupby
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.layers import (
     is_layer_weight,
@@ -37,8 +39,7 @@ _WIDTH_COLOURS = ((2, "8F8CF0"), (4, "6AAEF7"), (7, "9CC7F8"), (8, "CFE3FB"), (m
 _Reading = tuple[Op, Operand]
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(Struct, frozen=True):
     text: str
     """Such as `W4A8`, `W8` if the layer's input stays float, or `float`."""
     bits: int | None
@@ -51,16 +52,14 @@ class Cell:
     """The id of the tensor that has it."""
 
 
-@dataclass(frozen=True)
-class GridRow:
+class GridRow(Struct, frozen=True):
     block: str
     """A module's path."""
     cells: tuple[Cell | None, ...]
     """None where the block lacks the layer."""
 
 
-@dataclass(frozen=True)
-class BlockGrid:
+class BlockGrid(Struct, frozen=True):
     path: str
     """Such as `model.layers.*`."""
     layers: tuple[str, ...]

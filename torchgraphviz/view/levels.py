@@ -3,8 +3,10 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import groupby
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.families import FILLS
@@ -26,8 +28,7 @@ _FEWEST_IN_PREAMBLE = 5
 _FEWEST_UNITS_WITH_PREAMBLE = 100
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(Struct, frozen=True):
     group: Group
     parent: Group | None
     picture: Picture

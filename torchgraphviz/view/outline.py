@@ -9,7 +9,8 @@ Ops join only where all of them feed one result, so the units never form a circl
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchgraphviz.analysis.layers import layer_path, weight_of
 from torchgraphviz.ir import Graph, Op, Operand, Output, Tensor, id_order, is_float

@@ -7,11 +7,13 @@ gives up its room before any layer does.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from itertools import groupby
 from math import ceil
 from operator import or_
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
@@ -30,8 +32,7 @@ _PLACES_IN_A_CLOSED_CARD = (5, 9)
 _CARDS_OF_A_FLAT_METHOD = (16, 8, 4)
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(Struct, frozen=True):
     """One way to draw the model, before its cards have rows."""
 
     cards: Sequence[Card]
@@ -43,8 +44,7 @@ class Form:
     """Past this height the next form is the better one."""
 
 
-@dataclass(frozen=True)
-class _Section:
+class _Section(Struct, frozen=True):
     """A stack, or the places between two stacks."""
 
     places: list[CardPlace]

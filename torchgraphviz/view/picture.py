@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
+
+from msgspec import Struct
 
 from torchgraphviz.ir import Finding, Graph
 
@@ -23,8 +24,7 @@ Tint = Tone | Literal["usual", "shown", "unusual", "float", "width 1", "width 2"
 """What the colour of a bar, and of the note that explains it, stands for."""
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(Struct, frozen=True):
     id: str
     tone: Tone
     text: str
@@ -71,8 +71,7 @@ def _finding_mark(finding: Finding) -> Mark:
     return Mark(finding.id, finding.severity, text, rule=finding.rule, seen=seen)
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(Struct, frozen=True):
     """A box around cards."""
 
     key: str
@@ -80,8 +79,7 @@ class Frame:
     title: str
 
 
-@dataclass(frozen=True)
-class Bar:
+class Bar(Struct, frozen=True):
     """One block of those that a card stands for, or one layer of a closed card."""
 
     name: str
@@ -94,8 +92,7 @@ class Bar:
     tint: Tint
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(Struct, frozen=True):
     key: str
     kind: CardKind
     title: str
@@ -133,8 +130,7 @@ class Card:
         return max((heat for heat in heats if heat is not None), default=None)
 
 
-@dataclass(frozen=True)
-class Edge:
+class Edge(Struct, frozen=True):
     source: str
     target: str
     span: int = 1
@@ -146,8 +142,7 @@ class Edge:
     is_on_spine: bool = False
 
 
-@dataclass(frozen=True)
-class Picture:
+class Picture(Struct, frozen=True):
     cards: tuple[Card, ...]
     edges: tuple[Edge, ...]
     notes: tuple[str, ...] = ()

@@ -1,7 +1,8 @@
 """The card of each place in the default picture, and the heading and edges of each stack."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import shortened

@@ -6,9 +6,10 @@ long, neighbouring places are closed into one.
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import groupby, pairwise
+
+from msgspec import Struct
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.op import unnumbered
@@ -18,8 +19,7 @@ from torchgraphviz.view.paths import common_path, is_within
 from torchgraphviz.view.units import Unit, called_function
 
 
-@dataclass(eq=False)
-class CardPlace:
+class CardPlace(Struct, eq=False):
     by_block: list[list[Unit]]
     """Its units in each block of its stack. Outside a stack there is one list."""
     path: str

@@ -1,9 +1,10 @@
 """Nests units by method, delegate, branch and module, for the pictures that show every op."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
+
+from msgspec import Struct, field
 
 from torchgraphviz.ir import Graph, Scope
 from torchgraphviz.ir.op import ModuleCall
@@ -13,8 +14,7 @@ _SMALL_PICTURE = 40
 GroupKind = Literal["module", "method", "delegate", "subgraph", "repeat", "run"]
 
 
-@dataclass(eq=False)
-class Group:
+class Group(Struct, eq=False, dict=True):
     """`title` is the class, backend or branch; `place` is the module path or the ids."""
 
     kind: GroupKind

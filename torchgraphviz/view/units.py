@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import pairwise, takewhile
+
+from msgspec import Struct, field
 
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Output, Tensor, id_order
 from torchgraphviz.ir.families import ACTIVATIONS
@@ -24,8 +25,7 @@ class Detail(IntEnum):
     MERGE_LAYOUT = 2
 
 
-@dataclass(eq=False)
-class Unit:
+class Unit(Struct, eq=False):
     """Ops that end in one result, or an input or state tensor, or an output."""
 
     key: str

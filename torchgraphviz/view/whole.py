@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from itertools import accumulate
+
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.view.compose import Composer, with_references

@@ -3,13 +3,13 @@
 import math
 import re
 import textwrap
-from dataclasses import dataclass
 from functools import cache
 from html import escape
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+from msgspec import Struct
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.styles import Alignment, Font, PatternFill
 
@@ -33,8 +33,7 @@ _INSIDE_ESCAPE = re.compile("(?<=_)(?=x[0-9A-Fa-f]{4}_)")
 _PLAIN_EXPONENTS = range(-4, 10)
 
 
-@dataclass(frozen=True)
-class CellLink:
+class CellLink(Struct, frozen=True):
     """A value that leads to a row of a sheet."""
 
     value: object
@@ -46,8 +45,7 @@ class CellLink:
         return f"'{self.sheet}'!A{self.row}"
 
 
-@dataclass(frozen=True)
-class Shaded:
+class Shaded(Struct, frozen=True):
     """A value, which may be a link, on a background given as RRGGBB."""
 
     value: object

@@ -1,8 +1,9 @@
 """What the writers are handed."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from torchgraphviz.ir import Finding, Graph
 from torchgraphviz.results.blame import Blame
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
     from torchgraphviz.results.difference import Difference
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(Struct, frozen=True):
     """One model or, with `difference`, what changed on the way to it."""
 
     graph: Graph

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.view.arrange import arranged, least_height
@@ -24,8 +26,7 @@ _LARGEST_BITMAP_SIDE = 32767 * 72 / 96
 _LAST_RESORT_SECONDS = 20
 
 
-@dataclass(frozen=True)
-class Drawing:
+class Drawing(Struct, frozen=True):
     source: str
     images: dict[str, bytes] = field(default_factory=dict)
 

@@ -3,9 +3,10 @@
 import html
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 
 import graphviz
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.ir.text import printable, shortened
 from torchgraphviz.view.picture import (
@@ -39,8 +40,7 @@ _SPINE_WEIGHT = "1000"
 """Graphviz keeps a frame narrow with a weight of 128, which must not bend the spine."""
 
 
-@dataclass(frozen=True)
-class Heading:
+class Heading(Struct, frozen=True):
     title: str
     headline: str
     figure: str = ""

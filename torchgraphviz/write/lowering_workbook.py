@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from torchgraphviz.ir.text import dtype_text, scheme_text
 from torchgraphviz.results.lowering import (
     Lowering,
@@ -172,7 +174,7 @@ def _encoding_rows(lowering: Lowering) -> _Rows:
                     "note": encoding.note,
                 }
                 if summary := encoding.summary:
-                    cells |= {**vars(summary), "scales": summary.count}
+                    cells |= {**asdict(summary), "scales": summary.count}
                 yield in_order(_ENCODINGS[1:], cells)
 
 

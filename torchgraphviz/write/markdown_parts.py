@@ -1,8 +1,8 @@
 """The pieces of a Markdown report. All text from the program goes through `text` or `code`."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from torchgraphviz.ir import Finding, Graph
@@ -103,7 +103,7 @@ def findings_blocks(title: str, findings: Sequence[Finding]) -> list[str]:
     minor.sort(key=lambda finding: finding.rule != "not-checked")
     groups = alike(serious)
     firsts = [
-        replace(group[0], message=f"{group[0].message} {others_text(group)}".strip())
+        dataclasses.replace(group[0], message=f"{group[0].message} {others_text(group)}".strip())
         for group in groups[:_MOST_OPEN]
     ]
     blocks = [f"### {title}", findings_table(firsts, 5_000)] if serious else []
@@ -112,7 +112,9 @@ def findings_blocks(title: str, findings: Sequence[Finding]) -> list[str]:
     ]
     # Their advice has been given above.
     told = {finding for group in groups[:_MOST_OPEN] for finding in group}
-    rest = [replace(f, message=f.summary or f.message) if f in told else f for f in rest]
+    rest = [
+        dataclasses.replace(f, message=f.summary or f.message) if f in told else f for f in rest
+    ]
     is_partial = any(finding.rule == "not-checked" for finding in minor)
     label = "Info, and what was not checked" if is_partial else "Info"
     return [

@@ -10,13 +10,13 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import chain, islice, repeat
 from numbers import Real
 from pathlib import Path
 from typing import IO, Any
 
+from msgspec import Struct
 from openpyxl import Workbook
 from openpyxl.formatting.rule import ColorScaleRule
 from openpyxl.utils import get_column_letter
@@ -66,8 +66,7 @@ _SQNR_STOPS = {
 }
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(Struct, frozen=True):
     name: str
     widest: int = 40
     """The most characters that it gives to a text. A number always gets the room that it needs."""
@@ -101,8 +100,7 @@ def in_order(columns: Sequence[Column], cells: Mapping[str, object]) -> list[obj
     return [cells.get(column.name) for column in columns]
 
 
-@dataclass(frozen=True)
-class SheetTable:
+class SheetTable(Struct, frozen=True):
     """A sheet that was added, with its rows for a chart to quote."""
 
     sheet: Any

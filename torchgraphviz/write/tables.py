@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
+
+from msgspec import Struct
 
 from torchgraphviz.analysis.cost import op_costs
 from torchgraphviz.analysis.coverage import used_weights
@@ -115,8 +116,7 @@ ROWS_PER_SHEET = MAX_ROWS - 1
 _FINDING_COLOURS = {"error": "FFC7CE", "warning": "FFF1CC"}
 
 
-@dataclass(frozen=True)
-class TensorRow:
+class TensorRow(Struct, frozen=True):
     """A row of Activations or Weights."""
 
     tensor: Tensor

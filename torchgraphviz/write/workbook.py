@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from torchgraphviz.view.grid import BlockGrid, Cell, block_grids, width_colour
 from torchgraphviz.write.cells import CellLink, Shaded

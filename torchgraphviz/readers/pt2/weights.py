@@ -12,11 +12,11 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import BinaryIO
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.errors import ReadError, TorchGraphvizWarning
 from torchgraphviz.ir import Array, Values

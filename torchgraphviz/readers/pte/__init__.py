@@ -7,7 +7,8 @@ each blob to its backend's reader. Weights stay in the file until they are asked
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchgraphviz.dialects.xnnpack import XNNPACK
 from torchgraphviz.ir import Ref

@@ -8,12 +8,12 @@ import re
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir import Array, Values

@@ -6,9 +6,9 @@ number, and says where one of its values lies in a second file. A profile event 
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct, field
 
 from torchgraphviz.errors import ReadError
 from torchgraphviz.ir import Array
@@ -43,8 +43,7 @@ class Trace:
         return np.ndarray(tensor["sizes"], dtype, span.view(), strides=strides)
 
 
-@dataclass
-class TimedCall:
+class TimedCall(Struct):
     """One call of a method. Times are in the ticks of the runner's clock, by instruction."""
 
     total: int = 0

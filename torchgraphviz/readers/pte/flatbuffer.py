@@ -6,10 +6,11 @@ or 0 for a field at its default. A string, vector or table in a field is a dista
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct, field
 
 from torchgraphviz.readers.limits import DamageError
 from torchgraphviz.readers.pte.spans import Span
@@ -31,8 +32,7 @@ class Field(NamedTuple):
     default: str
 
 
-@dataclass
-class Schema:
+class Schema(Struct):
     tables: dict[str, dict[str, Field]] = field(default_factory=dict)
     enums: dict[str, tuple[str, dict[int, str]]] = field(default_factory=dict)
     """The type that each is stored as, and its members by number."""

@@ -8,8 +8,9 @@ They are flat, so `cond` and loops are recovered from their jumps:
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from torchgraphviz.ir import Ref
 from torchgraphviz.ir.graph import Instruction

@@ -5,9 +5,9 @@ import mmap
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from torchgraphviz.errors import ReadError, TorchGraphvizWarning
 from torchgraphviz.ir import Array, Values
@@ -19,8 +19,7 @@ _SMALLEST_MAPPED = 1 << 20
 _MOST_ELEMENTS = 1 << 48
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(Struct, frozen=True):
     """Holds no file open, so a graph neither locks its file nor uses up descriptors."""
 
     path: str

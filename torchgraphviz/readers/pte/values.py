@@ -6,9 +6,11 @@ A view is no instruction: it is a value that nothing writes, at the address of a
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchgraphviz.dialects import spec_of
 from torchgraphviz.ir import Ref
@@ -85,8 +87,7 @@ def _overloads() -> dict[str, dict[str, Sequence[str]]]:
     return found
 
 
-@dataclass(frozen=True)
-class PlanTensor:
+class PlanTensor(Struct, frozen=True):
     """A dynamic shape is stored as its upper bound."""
 
     dtype: str | None
@@ -103,8 +104,7 @@ class PlanTensor:
         return byte_count(self.dtype, self.shape)
 
 
-@dataclass(frozen=True)
-class Indices:
+class Indices(Struct, frozen=True):
     """A list of other values. A negative index is an absent tensor."""
 
     items: tuple[int, ...]

@@ -1,8 +1,9 @@
 """Turns values that are read and written by index into nodes that refer to each other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from torchgraphviz.ir import Ref
 from torchgraphviz.readers.pte.container import Container
@@ -10,8 +11,7 @@ from torchgraphviz.readers.pte.values import Indices, Lifetimes, PlanTensor, Pla
 from torchgraphviz.readers.raw import Namer, RawGraph, RawNode, RawOutput
 
 
-@dataclass
-class Body:
+class Body(Struct):
     """The method, or a branch or loop in it, which takes what it needs from around it."""
 
     parent: "Body | None" = None

@@ -5,12 +5,13 @@ cheap estimate, this file measures the worst by real runs (`trials.py`), and `ca
 a remedy for each thing that `evidence.py` saw, which further runs test.
 """
 
+import dataclasses
 import math
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from functools import partial
 
+from msgspec import Struct, field
 from torch import Tensor
 
 from torchgraphviz.analysis.plan_entries import PlanEntries
@@ -52,8 +53,7 @@ _EXPLAINED, _HALVED = 4.0, 2.0
 """By what factor a remedy must shrink the damage: to end the search, and to count at all."""
 
 
-@dataclass
-class _Suspect:
+class _Suspect(Struct):
     """A decision that gets real runs."""
 
     decision: Decision
@@ -142,7 +142,9 @@ class BlameSearch:
             kept = KeptBatches(file)
             self._survey(batches, kept)
             if self._reference and (departure := self._reference.departure()):
-                self._departure = replace(departure, has_lost_write=bool(self._lost_writes))
+                self._departure = dataclasses.replace(
+                    departure, has_lost_write=bool(self._lost_writes)
+                )
             while shortlist := self._shortlist():
                 trials = [self._suspect(decision).alone for decision in shortlist]
                 run_trials(trials, self._editable, kept, "Confirming", self._progress)

@@ -5,10 +5,10 @@ The evidence only proposes a cause. It is given once a run with its remedy has s
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from torchgraphviz.dialects.qnn import may_be_qualcomms

@@ -8,9 +8,10 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.ir import Graph
@@ -42,8 +43,7 @@ class Topology(NamedTuple):
     row_counts: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Boxes:
+class Boxes(Struct, frozen=True, eq=False):
     shape: Topology
     widths: Sequence[int]
     heights: Sequence[int]

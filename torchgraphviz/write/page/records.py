@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 
 import numpy as np
+from msgspec import structs
 
 from torchgraphviz.ir import Array, Encoding, Finding, Graph, Tensor
 from torchgraphviz.ir.dtypes import normal_range
@@ -90,7 +91,7 @@ def _grid_record(grid: BlockGrid) -> Record:
 
 
 def _cell_record(cell: Cell) -> Record:
-    return present(asdict(cell) | {"sqnr_db": number(cell.sqnr_db)})
+    return present(structs.asdict(cell) | {"sqnr_db": number(cell.sqnr_db)})
 
 
 def blame_record(blame: Blame) -> Record:
@@ -151,7 +152,9 @@ def encoding_record(encoding: Encoding, is_whole: bool) -> Record:
     summary, others = encoding.summary, encoding.without_nan.summary
     if not summary or not others:
         return present(record)
-    record |= {name: number(value) for name, value in vars(summary).items() if name != "digest"}
+    record |= {
+        name: number(value) for name, value in structs.asdict(summary).items() if name != "digest"
+    }
     for name in ("scale_min", "scale_max", "real_min", "real_max"):
         record[name] = number(getattr(others, name))
     faults = _faults(encoding, summary)
