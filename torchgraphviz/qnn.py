@@ -14,7 +14,8 @@ from torchgraphviz.ir import Graph, Tensor
 from torchgraphviz.loading import read
 from torchgraphviz.readers.qnn import listed_tensors
 from torchgraphviz.write.cells import MAX_CELL_CHARACTERS
-from torchgraphviz.write.sheets import Book, Column
+from torchgraphviz.write.columns import Column
+from torchgraphviz.write.sheets import Book
 
 __all__ = ["DrawGraph"]
 

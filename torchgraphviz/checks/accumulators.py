@@ -12,7 +12,6 @@ from torchgraphviz.checks.context import (
     Layer,
     channels_text,
     for_each,
-    layers,
     numbers_of,
     output_axis,
     single_scale,
@@ -36,7 +35,7 @@ MULTIPLIER_LIMIT = XNNPACK.largest_multiplier
 
 
 def _biased_layers(context: Context) -> Iterator[tuple[str, tuple[Layer, Operand]]]:
-    return ((x.bias.tensor, (x, x.bias)) for x in layers(context) if x.bias)
+    return ((x.bias.tensor, (x, x.bias)) for x in context.layers if x.bias)
 
 
 def _input_scale(layer: Layer, context: Context) -> float | None:
@@ -146,7 +145,7 @@ def _has_own_observer(layer: Layer, tensor: Tensor, encoding: Encoding, context:
     return bool(peak / scales[0] >= 0.49 * step_count(encoding))
 
 
-@for_each(lambda context: ((layer.op.results[0], layer) for layer in layers(context)))
+@for_each(lambda context: ((layer.op.results[0], layer) for layer in context.layers))
 def multiplier(layer: Layer, context: Context) -> Fault | None:
     output = written_as(layer.op, context.graph)
     input_scale = _input_scale(layer, context)

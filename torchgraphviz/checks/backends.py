@@ -18,7 +18,6 @@ from torchgraphviz.checks.context import (
     channels_text,
     for_each,
     have_same_numbers,
-    layers,
     numbers_of,
     output_axis,
     summary_of,
@@ -70,7 +69,7 @@ def _ops(context: Context) -> Iterator[tuple[str, Op]]:
 
 def _layers(context: Context) -> Iterator[tuple[str, Layer]]:
     scopes = context.graph.scope
-    inside = (layer for layer in layers(context) if scopes[layer.op.scope].backend == XNNPACK.name)
+    inside = (layer for layer in context.layers if scopes[layer.op.scope].backend == XNNPACK.name)
     return ((layer.weight.tensor, layer) for layer in inside)
 
 

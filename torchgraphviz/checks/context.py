@@ -54,6 +54,10 @@ class Context:
         return [e for e in every if shared.first(e.tensor.id, e.encoding)[0] == e.tensor.id]
 
     @cached_property
+    def layers(self) -> list["Layer"]:
+        return list(_layers(self))
+
+    @cached_property
     def maskable(self) -> set[str]:
         return maskable(self.graph)
 
@@ -204,7 +208,7 @@ class Layer(NamedTuple):
         return is_transposed and self.op.arguments.get("groups", 1) != 1
 
 
-def layers(context: Context) -> Iterator[Layer]:
+def _layers(context: Context) -> Iterator[Layer]:
     tensors = context.graph.tensor
     for op in context.ops:
         if op.family not in PRODUCTS or len(pair := op.factors) != 2 or op.family == "einsum":

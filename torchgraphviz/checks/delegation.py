@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from torchgraphviz.checks.context import Answer, Context, Fault, Layer, for_each, layers
+from torchgraphviz.checks.context import Answer, Context, Fault, Layer, for_each
 from torchgraphviz.dialects.qnn import may_be_qualcomms
 from torchgraphviz.dialects.tosa import has_float_bias_for_arm
 from torchgraphviz.ir import is_real
@@ -45,7 +45,7 @@ def _nothing_taken(method: str, seen: str, context: Context) -> Fault | None:
 
 
 def _static_layers(method: str, context: Context) -> Iterator[Layer]:
-    for layer in layers(context):
+    for layer in context.layers:
         read = read_as(layer.input, context.graph)
         if read and read.is_static and context.graph.method_of(layer.op) == method:
             yield layer
@@ -58,7 +58,7 @@ def _has_float_bias_beside_int8(layer: Layer, context: Context) -> bool:
     return is_float and not may_be_qualcomms(read_as(layer.input, context.graph))
 
 
-@for_each(lambda context: ((layer.op.results[0], layer) for layer in layers(context)))
+@for_each(lambda context: ((layer.op.results[0], layer) for layer in context.layers))
 def float_bias_for_arm(layer: Layer, context: Context) -> Fault | None:
     if not has_float_bias_for_arm(layer.op, context.graph):
         return None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchgraphviz.checks.context import Answer, CannotCheck, Context, Fault, layers
+from torchgraphviz.checks.context import Answer, CannotCheck, Context, Fault
 from torchgraphviz.checks.weights import peak_steps
 from torchgraphviz.dialects.qnn import may_be_qualcomms
 from torchgraphviz.ir import Array, Encoding, Tensor
@@ -21,7 +21,7 @@ def block_scales(context: Context) -> Iterator[Answer]:
     graph = context.graph
     waiting = {op.id for op, _ in awaiting_rounding(graph)}
     mild: dict[str, float] = {}
-    for layer in layers(context):
+    for layer in context.layers:
         if layer.op.id not in waiting and layer.encoding.note != ROUNDED:
             continue
         weight = graph.tensor[layer.weight.tensor]
@@ -69,7 +69,7 @@ def _typical_move(factors: Array) -> float:
 
 
 def depthwise_transposed(context: Context) -> Iterator[Answer]:
-    for layer in layers(context):
+    for layer in context.layers:
         if not (layer.is_grouped_transposed and layer.encoding.scheme == "per-channel"):
             continue
         is_depthwise = (context.graph.tensor[layer.weight.tensor].shape or ())[1:2] == (1,)

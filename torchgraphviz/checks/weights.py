@@ -15,7 +15,6 @@ from torchgraphviz.checks.context import (
     Layer,
     channels_text,
     for_each,
-    layers,
     numbers_of,
     output_axis,
     step_count,
@@ -28,6 +27,7 @@ from torchgraphviz.ir.text import number_text
 from torchgraphviz.ir.weights import FloatOriginals
 
 FLOORS = (2.0**-23, 2.0**-20, 2.0**-16, 2.0**-14, 2.0**-12, 1e-6, 1e-4 / 255, 1e-4 / 65535)
+_ABOVE_EVERY_FLOOR = max(FLOORS) * 1.001
 FLOOR_CHANNEL_SHARE, FLOOR_RANGE_SHARE = 0.1, 1 / 16
 STARVED_CHANNEL_SHARE, STARVED_RANGE_SHARE = 0.25, 1 / 32
 _CHUNK_ELEMENTS = 1 << 22
@@ -35,13 +35,15 @@ _CHUNK_ELEMENTS = 1 << 22
 
 def on_floor(scales: Array) -> Array:
     found = np.zeros(scales.shape, bool)
+    if not (scales <= _ABOVE_EVERY_FLOOR).any():
+        return found
     for floor in FLOORS:
         found |= (scales >= floor * (1 - 1e-6)) & (scales <= floor * (1 + 1e-6))
     return found
 
 
 def _layer_weights(context: Context) -> Iterator[tuple[str, Layer]]:
-    return ((layer.weight.tensor, layer) for layer in layers(context))
+    return ((layer.weight.tensor, layer) for layer in context.layers)
 
 
 @for_each(stored_encodings)
@@ -49,7 +51,7 @@ def scale_floor(item: Encoded, context: Context) -> Fault | None:
     tensor, encoding = item
     if (encoding.bits or 0) > 16 or is_float(encoding.dtype):
         return None
-    if summary_of(encoding).scale_min > max(FLOORS) * 1.001:
+    if summary_of(encoding).scale_min > _ABOVE_EVERY_FLOOR:
         return None
     scales = numbers_of(encoding)[0]
     floored = on_floor(scales)
@@ -230,7 +232,7 @@ def invalid_value(context: Context) -> Iterator[Answer]:
                 yield Answer(tensor.id, Fault("error", seen, advice))
 
 
-@for_each(lambda context: ((layer.weight.tensor, layer) for layer in layers(context)))
+@for_each(_layer_weights)
 def computed_weight(layer: Layer, context: Context) -> Fault | None:
     weight, summary = context.graph.tensor[layer.weight.tensor], layer.encoding.summary
     maker = context.graph.producer(weight.id)

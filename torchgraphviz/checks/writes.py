@@ -37,10 +37,10 @@ def lost_write(context: Context) -> Iterator[Answer]:
         return
     # We do not know strides, so both answers are tried for a reshape that may copy in float too.
     with_views = _Memory(graph, copies=())
+    if not (writes := list(filter(with_views.loses, writes))):
+        return
     with_copies = _Memory(graph, copies={op.id for op in graph.ops if _may_copy(op, graph)})
     for write in writes:
-        if not with_views.loses(write):
-            continue
         if not with_copies.loses(write):
             yield Answer(write.results[0], None)
             continue

@@ -114,7 +114,8 @@ def unwrapped(op: Op) -> Op:
     return replace(op, arguments=given, operands=tuple(ordered))
 
 
-def metadata_fields() -> dict[str, dict[str, str]]:
+@cache
+def metadata_fields() -> Mapping[str, Mapping[str, str]]:
     """The keys of a node's `meta` that hold its encoding, with the names of the fields there."""
     return dict(_gathered("METADATA"))
 

@@ -34,10 +34,12 @@ def storage_bits(dtype: str | None) -> int | None:
     return int(found[1]) if found else None
 
 
+@cache
 def is_float(dtype: str | None) -> bool:
     return dtype is not None and dtype.startswith(("float", "bfloat", "complex"))
 
 
+@cache
 def is_real(dtype: str | None) -> bool:
     """Whether values of this dtype mean what they say. Those in float8 need a scale."""
     return is_float(dtype) and not is_narrow(dtype)
@@ -48,6 +50,7 @@ def normal_range(dtype: str) -> tuple[float, float]:
     return _NORMAL_RANGES.get(dtype, _NORMAL_RANGES["float32"])
 
 
+@cache
 def is_narrow(dtype: str | None) -> bool:
     """Whether the dtype is one that quantized values are stored in, and little else."""
     return dtype != "bool" and (storage_bits(dtype) or 64) <= 8

@@ -120,17 +120,20 @@ class Encoding(Struct, frozen=True, eq=False, dict=True):
         scales, zero_points = self.scales, self.zero_points
         if scales is None or zero_points is None:
             return self.recorded_summary
-        zero_min, zero_max = float(zero_points.min()), float(zero_points.max())
-        scale_min, scale_max = float(scales.min()), float(scales.max())
-        # With one zero point the extreme scales decide the range, which spares a large array.
+        (zero_min, zero_max), (scale_min, scale_max) = _extremes(zero_points), _extremes(scales)
         uniform = zero_min == zero_max
         zeros = (zero_points[:1] if uniform else zero_points).astype("<f8") + 0.0
         real_min = real_max = None
         with np.errstate(all="ignore"):
             if self.qmin is not None and self.qmax is not None:
-                factors = np.array([scale_min, scale_max]) if uniform else scales
-                if uniform or len(zeros) == len(factors):
-                    ends = np.array([(end - zeros) * factors for end in (self.qmin, self.qmax)])
+                ends = None
+                if uniform:
+                    # With one zero point the extreme scales decide, which spares a large array.
+                    steps = self.qmin - zero_min, self.qmax - zero_min
+                    ends = np.array([n * scale for n in steps for scale in (scale_min, scale_max)])
+                elif len(zeros) == len(scales):
+                    ends = np.array([(end - zeros) * scales for end in (self.qmin, self.qmax)])
+                if ends is not None:
                     real_min, real_max = float(ends.min()) + 0.0, float(ends.max()) + 0.0
             digest = hashlib.sha256(np.ascontiguousarray(scales, "<f4").data)
         digest.update(zeros.data)
@@ -150,10 +153,18 @@ class Encoding(Struct, frozen=True, eq=False, dict=True):
         return hash(self._identity)
 
 
+def _extremes(numbers: Array) -> tuple[float, float]:
+    """Most arrays here hold one number, or repeat it, and numpy is slow to start a search."""
+    if numbers.size == 1 or numbers.strides == (0,):
+        return float(numbers.flat[0]), float(numbers.flat[0])
+    return float(numbers.min()), float(numbers.max())
+
+
 def frozen_numbers(scales: Array, zero_points: Array) -> tuple[Array, Array]:
     """Flat read-only copies, so that training on does not change a graph already read."""
     scales = scales.flatten()
-    if zero_points.size in (1, scales.size) and zero_points.min() == zero_points.max():
+    fits = scales.size > 1 and zero_points.size in (1, scales.size)
+    if fits and zero_points.min() == zero_points.max():
         zero_points = np.broadcast_to(zero_points.flat[0], scales.shape)
     else:
         zero_points = zero_points.flatten()

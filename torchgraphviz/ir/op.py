@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
@@ -182,15 +183,20 @@ class Op(PartlyCompared, frozen=True):
         """Which argument is the input, the weight or the bias."""
         if role in self.arguments:
             return role
-        position, names = self.spec.operands.get(role), list(self.arguments)
-        return names[position] if position is not None and position < len(names) else None
+        position = self.spec.operands.get(role)
+        if position is None or position >= len(self.arguments):
+            return None
+        return list(self.arguments)[position]
 
     def argument(self, role: OperandRole) -> Argument:
         return self.arguments.get(self.argument_name(role) or "")
 
     def operand(self, role: OperandRole) -> Operand | None:
         name = self.argument_name(role)
-        return next((operand for operand in self.operands if operand.name == name), None)
+        for operand in self.operands:
+            if operand.name == name:
+                return operand
+        return None
 
     @property
     def factors(self) -> tuple[Operand, ...]:
@@ -201,7 +207,13 @@ class Op(PartlyCompared, frozen=True):
 
     def references(self) -> list[tuple[str, str]]:
         """Argument name and tensor id, for every tensor among the arguments."""
-        return [(name, ref.id) for name, value in self.arguments.items() for ref in refs_in(value)]
+        found = []
+        for name, value in self.arguments.items():
+            if type(value) is Ref:
+                found.append((name, value.id))
+            elif type(value) is tuple:
+                found += [(name, ref.id) for ref in refs_in(value)]
+        return found
 
 
 def wrapped_target(target: str, arguments: Mapping[str, Argument]) -> str | None:
@@ -222,10 +234,10 @@ def refs_in(argument: Argument) -> Iterator[Ref]:
                 yield from refs_in(item)
 
 
-def enclosing_paths(module: str) -> list[str]:
+@lru_cache(maxsize=4096)
+def enclosing_paths(module: str) -> tuple[str, ...]:
     """`a`, `a.b` and `a.b.c` for `a.b.c`."""
-    parts = module.split(".")
-    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+    return tuple(accumulate(module.split("."), "{}.{}".format))
 
 
 def id_order(id: str) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Literal
 
 import numpy as np
@@ -14,7 +14,9 @@ from torchgraphviz.ir.frozen import PartlyCompared
 from torchgraphviz.ir.sizes import Size, element_count
 
 SAMPLE_COUNT = 6
-_CHUNK_ELEMENTS = 1 << 22
+_CHUNK_BYTES = 1 << 19
+"""So few stay in the processor's cache between the search for the lowest and for the highest."""
+_CHUNKS_MAPPED = 8
 _GOLDEN_RATIO = 0.6180339887
 TensorRole = Literal["input", "parameter", "buffer", "constant", "state", "activation"]
 
@@ -49,9 +51,10 @@ class Values(Struct, frozen=True, eq=False, dict=True):
         if array is None or array.size == 0 or array.dtype.kind == "c":
             return self.recorded_stats
         samples = widened(np.asarray(array.flat[sample_positions(array.size)]))
-        extremes = np.array([(chunk.min(), chunk.max()) for chunk in self._chunks(array)])
-        low, high = extremes[:, 0].min(), extremes[:, 1].max()
-        return Stats(float(low), float(high), tuple(map(float, samples)))
+        lows, highs = zip(*((c.min(), c.max()) for c in self._chunks(array)), strict=True)
+        # Unlike `min`, numpy's gives NaN if any is.
+        low, high = reduce(np.minimum, lows), reduce(np.maximum, highs)
+        return Stats(float(low), float(high), tuple(map(float, samples.tolist())))
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle keeps the statistics alone, as a snapshot does, since weights are large."""
@@ -62,22 +65,30 @@ class Values(Struct, frozen=True, eq=False, dict=True):
 
     def _chunks(self, array: Array) -> Iterator[Array]:
         rows = _in_storage_order(array)
-        step = max(1, _CHUNK_ELEMENTS * len(rows) // rows.size)
-        for start in range(0, len(rows), step):
+        step = max(1, _CHUNK_BYTES * len(rows) // rows.nbytes)
+        for number, start in enumerate(range(0, len(rows), step), 1):
             # Mapping the file afresh gives back the pages already read.
-            if start and self.is_mapped and (fresh := self.load()) is not None:
+            is_due = self.is_mapped and number % _CHUNKS_MAPPED == 0
+            if is_due and (fresh := self.load()) is not None:
                 rows = _in_storage_order(fresh)
             yield widened(rows[start : start + step])
 
 
-def sample_positions(size: int, count: int = SAMPLE_COUNT) -> list[int]:
+@lru_cache(maxsize=256)
+def sample_positions(size: int, count: int = SAMPLE_COUNT) -> Array:
     """Flat positions spread over a tensor, unevenly so as not to follow a column or diagonal."""
     if size <= count:
-        return list(range(size))
-    return [math.floor((i + i * _GOLDEN_RATIO % 1) * size / count) for i in range(count)]
+        positions = np.arange(size)
+    else:
+        shares = (i + i * _GOLDEN_RATIO % 1 for i in range(count))
+        positions = np.array([math.floor(share * size / count) for share in shares])
+    positions.flags.writeable = False
+    return positions
 
 
 def _in_storage_order(array: Array) -> Array:
+    if array.flags.c_contiguous:
+        return array.reshape(-1)
     ordered = array.transpose(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
     return ordered.reshape(-1) if ordered.flags.c_contiguous else ordered
 

@@ -105,18 +105,21 @@ def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
     if index is None:
         return None
     with np.errstate(all="ignore"):
+        found = widened(stored[position])
         steps = widened(real[position]).astype(float) / encoding.scales[index]
         expected = steps + encoding.zero_points[index]
         is_all_clipped = False
         if encoding.qmin is not None and encoding.qmax is not None:
-            is_all_clipped = ((expected < encoding.qmin - 1) | (expected > encoding.qmax + 1)).all()
-            expected = expected.clip(encoding.qmin, encoding.qmax)
-        # In float32 the highest int32 is 2^31, which torch then stores as the lowest.
-        has_wrapped = (stored[position] == -(2.0**31)) & (expected > 0.999 * 2**31)
-        expected = np.where(has_wrapped, -expected, expected)
+            clipped = np.minimum(np.maximum(expected, encoding.qmin), encoding.qmax)
+            is_all_clipped, expected = (abs(expected - clipped) > 1).all(), clipped
+        if found.dtype.itemsize >= 4:
+            # In float32 the highest int32 is 2^31, which torch then stores as the lowest.
+            has_wrapped = (found == -(2.0**31)) & (expected > 0.999 * 2**31)
+            expected = np.where(has_wrapped, -expected, expected)
         # float8 rounds by up to a sixteenth of the value, and float32 division a little too.
         slack = 1e-2 if stored.dtype.kind in "iu" else 0.13
-        agrees = bool(np.allclose(widened(stored[position]), expected, rtol=slack, atol=0.51))
+        is_near = abs(found - expected) <= 0.51 + slack * abs(expected)
+        agrees = bool((is_near & np.isfinite(expected)).all())
     # Clipped, any large number would pass for any other.
     return None if agrees and is_all_clipped else agrees
 

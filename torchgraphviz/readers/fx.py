@@ -112,6 +112,7 @@ class _FxReader:
         self._nodes: dict[str, RawNode] = {}
         self._meanings: dict[Node, Any] = {}
         self._stacks: dict[tuple[Any, ...], tuple[ModuleCall, ...]] = {}
+        self._signatures: dict[object, tuple[str, list[str]]] = {}
 
     def read(self) -> RawGraph:
         outputs = []
@@ -138,7 +139,7 @@ class _FxReader:
         if role == "input":
             # A final program states the order that its file will, which strides may leave open.
             planned = getattr(node.meta.get("spec"), "dim_order", None)
-            result = result._replace(dim_order=tuple(planned) if planned else dim_order(value))
+            result = replace(result, dim_order=tuple(planned) if planned else dim_order(value))
         raw = RawNode(node.name, name, [result], role)
         raw.values, raw.handle, raw.annotations = values, node, backend_annotations(node, ())
         self._nodes[node.name], self._meanings[node] = raw, Ref(node.name)
@@ -179,7 +180,9 @@ class _FxReader:
         return True
 
     def _add_op(self, node: Node) -> None:
-        target, names = _signature(node)
+        if node.target not in self._signatures:
+            self._signatures[node.target] = _signature(node)
+        target, names = self._signatures[node.target]
         positions = [*names[: len(node.args)], *map(str, range(len(names), len(node.args)))]
         given = dict(zip(positions, node.args, strict=True)) | dict(node.kwargs)
         order = [name for name in names if name in given] + [n for n in given if n not in names]

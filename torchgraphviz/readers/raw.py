@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,7 @@ _TRACING_WRAPPER = re.compile(
 )
 
 
-class RawValue(NamedTuple):
+class RawValue(Struct, frozen=True):
     """A `Ref` to `key` means this value. Sizes are numbers or sympy's `srepr`."""
 
     key: str
@@ -168,13 +169,16 @@ def named_outputs(outputs: list[RawOutput], nesting: Nesting | None) -> list[Raw
 
 def module_calls(stack: Iterable[tuple[str, str, str]]) -> tuple[ModuleCall, ...]:
     """From the key, path and class of each `nn_module_stack` entry. The root has an empty path."""
-    calls = []
-    for key, path, class_name in stack:
-        if not _TRACING_WRAPPER.search(class_name):
-            repeat = re.search(r"@(\d{1,9})$", key)
-            call = int(repeat[1]) if repeat else 0
-            calls.append(ModuleCall(_plain_path(path), class_name.rpartition(".")[2], call))
-    return tuple(calls)
+    return tuple(filter(None, starmap(_module_call, stack)))
+
+
+@lru_cache(maxsize=4096)
+def _module_call(key: str, path: str, class_name: str) -> ModuleCall | None:
+    if _TRACING_WRAPPER.search(class_name):
+        return None
+    repeat = re.search(r"@(\d{1,9})$", key)
+    call = int(repeat[1]) if repeat else 0
+    return ModuleCall(_plain_path(path), class_name.rpartition(".")[2], call)
 
 
 @lru_cache(maxsize=4096)

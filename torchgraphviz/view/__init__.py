@@ -5,6 +5,7 @@ The default picture starts in `overview`:
     outline             ops become units: layers, scales, and the work between them
     blocks, repeats     units become stacks of like blocks, by module paths or by their order
     places              the units that do the same work in each block become one place
+    structure           holds those three results, which the workbook needs too
     place_cards, ports  each place gets a card (`brief`) with a bar for each block (`bars`)
     arrange             each card gets a row
 

@@ -10,11 +10,10 @@ from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.families import FILLS
-from torchgraphviz.view.blocks import find_stacks
 from torchgraphviz.view.compose import Composer, with_references
-from torchgraphviz.view.outline import Outline
 from torchgraphviz.view.paths import distinct_parts
 from torchgraphviz.view.picture import Picture
+from torchgraphviz.view.structure import Structure
 from torchgraphviz.view.tree import Group, Item, build_tree, groups_in, units_in
 from torchgraphviz.view.units import Detail, Unit, units_of
 
@@ -65,12 +64,9 @@ def levels_of(graph: Graph) -> list[Level]:
 
 def _stacks_of(graph: Graph) -> dict[str, tuple[int, int]]:
     """By an op's id, the numbers of its stack and of its block, as in the default picture."""
-    units = [unit for unit in Outline(graph).merged() if unit.ops]
-    methods = groupby(units, lambda unit: graph.scope[unit.scope].method)
-    stacks = [stack for _, own in methods for stack in find_stacks(list(own), graph)]
     blocks = {
         op.id: (stack_number, block_number)
-        for stack_number, stack in enumerate(stacks)
+        for stack_number, stack in enumerate(Structure(graph).stacks)
         for block_number, block in enumerate(stack)
         for unit in block.units
         for op in (*unit.ops, *unit.views, *unit.inner_views)

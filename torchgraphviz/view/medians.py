@@ -1,30 +1,24 @@
 """Each scale against the median of the same place in like blocks, as the picture's bars have it."""
 
 from collections.abc import Hashable, Sequence
+from itertools import chain
 
 from torchgraphviz.ir import Encoding, Graph
 from torchgraphviz.view.bars import over_median, unit_widths
-from torchgraphviz.view.blocks import find_stacks
 from torchgraphviz.view.layers import largest_scale
-from torchgraphviz.view.outline import Outline
-from torchgraphviz.view.places import stacked_places
+from torchgraphviz.view.structure import Structure
 from torchgraphviz.view.units import Unit
 
 ScaleRatios = dict[tuple[str, Encoding], float]
 """By a tensor's id and one of its encodings."""
 
 
-def scale_ratios(graph: Graph) -> ScaleRatios:
+def scale_ratios(structure: Structure) -> ScaleRatios:
     """For the results and weights of repeated blocks. Too few blocks give no median."""
-    if not any(tensor.encodings for tensor in graph.tensors):
-        return {}
     ratios: ScaleRatios = {}
-    units = Outline(graph).merged()
-    for method in graph.methods:
-        own = [unit for unit in units if unit.ops and graph.scope[unit.scope].method == method]
-        for stack in find_stacks(own, graph):
-            for place in stacked_places(stack, graph):
-                ratios |= _of_place(place.units, graph)
+    if any(tensor.encodings for tensor in structure.graph.tensors):
+        for place in chain.from_iterable(structure.places):
+            ratios |= _of_place(place.units, structure.graph)
     return ratios
 
 

@@ -58,6 +58,10 @@ class Outline:
     def merged(self) -> list[Unit]:
         return self._units(self._main_ops(with_masks=False), is_merged=True)
 
+    def leaves_out_any(self, ids: Collection[str]) -> bool:
+        """Whether an op among these is left out because nothing reads it."""
+        return not (self._chosen.keys() & ids) <= {op.id for op in self._ops}
+
     @property
     def compute_count(self) -> int:
         return sum(op.role != "layout" for op in self._ops)

@@ -7,7 +7,7 @@ gives up its room before any layer does.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import groupby
 from math import ceil
 from operator import or_
@@ -17,12 +17,12 @@ from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
-from torchgraphviz.view.blocks import Stack, find_stacks
-from torchgraphviz.view.outline import Outline
+from torchgraphviz.view.blocks import Stack
 from torchgraphviz.view.picture import CHANGES, NOTABLE_HEAT, Card, Frame, Mark, marks_by_holder
 from torchgraphviz.view.place_cards import CardMaker, place_names
-from torchgraphviz.view.places import CardPlace, closed_between_layers, closed_to, stacked_places
+from torchgraphviz.view.places import CardPlace, closed_between_layers, closed_to
 from torchgraphviz.view.ports import with_ports
+from torchgraphviz.view.structure import Structure, by_method
 from torchgraphviz.view.units import Unit
 
 MAX_WIDTH, GOOD_HEIGHT, MAX_HEIGHT = 700, 1600, 2600
@@ -52,28 +52,33 @@ class _Section(Struct, frozen=True):
 
 
 class Overview:
+    """`whole` is the structure of the whole graph, if the caller has it anyway."""
+
     def __init__(
-        self, graph: Graph, marks: Sequence[Mark] = (), selected: Collection[str] | None = None
+        self,
+        graph: Graph,
+        marks: Sequence[Mark] = (),
+        selected: Collection[str] | None = None,
+        whole: Structure | None = None,
     ) -> None:
         self._graph = graph
         self._marks = marks_by_holder(marks, graph)
         self._maker = CardMaker(graph, self._marks)
         kept = {id for id, found in self._marks.items() if any(m.tone != "info" for m in found)}
-        self._outline = Outline(graph, selected, kept)
-
-    @cached_property
-    def _units(self) -> list[Unit]:
-        return self._outline.merged()
+        if whole and selected is None and not whole.outline.leaves_out_any(kept):
+            self._structure = whole
+        else:
+            self._structure = Structure(graph, selected, kept)
 
     def forms(self) -> Iterator[Form]:
-        graph = self._graph
+        graph, outline = self._graph, self._structure.outline
         # A unit has at most a layer, its bias, a batch norm and an activation.
-        if self._outline.compute_count <= 4 * _MOST_UNITS_SHOWN_WHOLE * len(graph.methods):
-            whole = self._outline.every_op()
+        if outline.compute_count <= 4 * _MOST_UNITS_SHOWN_WHOLE * len(graph.methods):
+            whole = outline.every_op()
             counts = Counter(graph.scope[unit.scope].method for unit in whole if unit.ops)
             if max(counts.values(), default=0) <= _MOST_UNITS_SHOWN_WHOLE:
                 yield self._form(whole, self._sections(whole, finds_stacks=False))
-        units = self._units
+        units = self._structure.units
         sections = self._sections(units, finds_stacks=True)
         yield replace(self._form(units, sections), tallest=GOOD_HEIGHT)
         for keeps_modules in (True, False):
@@ -91,21 +96,20 @@ class Overview:
     def _flat_form(self, count: int) -> Form:
         sections = [
             _Section(closed_to(section.places, ceil(len(section.places) / count)))
-            for section in self._sections(self._units, finds_stacks=False)
+            for section in self._sections(self._structure.units, finds_stacks=False)
         ]
-        return self._form(self._units, sections)
+        return self._form(self._structure.units, sections)
 
     def _sections(self, units: Sequence[Unit], finds_stacks: bool) -> list[_Section]:
-        graph, sections = self._graph, []
-        for method in graph.methods:
-            own = [u for u in units if u.ops and graph.scope[u.scope].method == method]
-            stacks = find_stacks(own, graph) if finds_stacks else []
-            numbers = {u: n for n, stack in enumerate(stacks) for b in stack for u in b.units}
+        stacks = self._structure.stacks if finds_stacks else []
+        numbers = {u: n for n, stack in enumerate(stacks) for b in stack for u in b.units}
+        sections = []
+        for own in by_method(units, self._graph):
             for number, run in groupby(own, numbers.get):
                 if number is None:
                     sections.append(_Section([CardPlace([[unit]], unit.path) for unit in run]))
                 else:
-                    sections.append(_Section(stacked_places(stacks[number], graph), stacks[number]))
+                    sections.append(_Section(self._structure.places[number], stacks[number]))
         return sections
 
     def _closed(

@@ -1,13 +1,12 @@
 """What goes into a cell: text stays text, and each number reads as people write it."""
 
-import math
 import re
 import textwrap
-from functools import cache
+from collections.abc import Iterable
 from html import escape
+from math import floor, isfinite, log10
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
-from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 from openpyxl.cell import WriteOnlyCell
@@ -31,6 +30,7 @@ _LETTERS_A_DIGIT = 1.08
 _CUT_MARK = " … (cut)"
 _INSIDE_ESCAPE = re.compile("(?<=_)(?=x[0-9A-Fa-f]{4}_)")
 _PLAIN_EXPONENTS = range(-4, 10)
+_TOO_LONG_IN_FULL = 10.0**_PLAIN_EXPONENTS.stop
 
 
 class CellLink(Struct, frozen=True):
@@ -55,30 +55,40 @@ class Shaded(Struct, frozen=True):
 def storable(value: object) -> Any:
     """A cell cannot hold inf, NaN, control characters or very long text."""
     if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(value)
-    if isinstance(value, Real):
-        return int(value) if isinstance(value, Integral) else storable(float(value))
-    text = "" if value is None else printable(str(value))
+        return float(value) if isfinite(value) else str(value)
+    if isinstance(value, str) or not isinstance(value, Real):
+        return storable_text("" if value is None else str(value)) or None
+    return int(value) if isinstance(value, Integral) else storable(float(value))
+
+
+def storable_text(text: str) -> str:
+    text = printable(text)
     if len(text) > MAX_CELL_CHARACTERS:
         return text[: MAX_CELL_CHARACTERS - len(_CUT_MARK)] + _CUT_MARK
-    return text or None
+    return text
 
 
-def number_format(number: float, digits: int = 4) -> tuple[str, int]:
-    """The format that shows so many significant digits, and the most characters that it takes."""
-    if not number % 1 and abs(number) < 10**_PLAIN_EXPONENTS.stop:
-        return "0", len(str(int(number)))
-    return _format_at(math.floor(math.log10(abs(number))), digits)
+def magnitudes(numbers: Iterable[float]) -> list[int | None]:
+    """The power of ten of each finite number, or None for a whole one that is shown in full."""
+    return [
+        floor(log10(abs(number))) if number % 1 or abs(number) >= _TOO_LONG_IN_FULL else None
+        for number in numbers
+    ]
 
 
-@cache
-def _format_at(exponent: int, digits: int) -> tuple[str, int]:
-    if exponent not in _PLAIN_EXPONENTS:
+def number_format(magnitude: int | None, digits: int = 4) -> tuple[str, int]:
+    """The format that shows so many significant digits, and the most characters that it takes.
+
+    A whole number takes as many as it has, which is not counted here.
+    """
+    if magnitude is None:
+        return "0", 0
+    if magnitude not in _PLAIN_EXPONENTS:
         return f"0.0{'#' * (digits - 2)}E+00", digits + len("-.E+00")
-    decimals = digits - 1 - exponent
+    decimals = digits - 1 - magnitude
     if decimals <= 0:
-        return "0", exponent + 2
-    return f"0.0{'#' * (decimals - 1)}", max(exponent, 0) + decimals + len("-0.")
+        return "0", magnitude + 2
+    return f"0.0{'#' * (decimals - 1)}", max(magnitude, 0) + decimals + len("-0.")
 
 
 def length_in(fixed_format: str, number: float) -> int:
@@ -97,12 +107,15 @@ def height_for(text: str, width: int) -> int:
     return min(_LINE_HEIGHT * lines, _TALLEST_ROW)
 
 
-def text_xml(text: str) -> str:
-    """Excel would read `_x0041_` as `A`, but not if it is split over two runs."""
-    parts = _INSIDE_ESCAPE.split(escape(text, quote=False))
-    texts = [f'<t xml:space="preserve">{p}</t>' if " " in p else f"<t>{p}</t>" for p in parts]
-    content = texts[0] if len(texts) == 1 else "".join(f"<r>{text}</r>" for text in texts)
-    return f"<is>{content}</is>"
+def text_cell(text: str, style_id: int) -> str:
+    """The XML of a cell. Excel would read `_x0041_` as `A`, unless it is split over two runs."""
+    text = escape(text, quote=False)
+    start = '<t xml:space="preserve">' if " " in text else "<t>"
+    if "_x" in text:
+        content = "".join(f"<r>{start}{part}</t></r>" for part in _INSIDE_ESCAPE.split(text))
+    else:
+        content = f"{start}{text}</t>"
+    return f'<c s="{style_id}" t="inlineStr"><is>{content}</is></c>'
 
 
 class Style(NamedTuple):
@@ -114,21 +127,11 @@ class Style(NamedTuple):
     wraps: bool = False
 
 
-_STYLES: "WeakKeyDictionary[Any, dict[Style, Any]]" = WeakKeyDictionary()
-"""By workbook, openpyxl's form of each style. Making one takes as long as a hundred cells."""
-
-
-def cell(sheet: Any, value: object, style: Style) -> Any:
-    """One of openpyxl's cells, for any value."""
-    made: Any = WriteOnlyCell(sheet, storable(value))
-    if made.data_type in ("f", "e"):
-        made.data_type = "s"
-    known = _STYLES.setdefault(sheet.parent, {})
-    if style not in known:
-        made.font, made.number_format = _FONTS[style.font], style.number_format
-        made.alignment = Alignment(style.side, "top", wrap_text=style.wraps, indent=style.indent)
-        if style.colour:
-            made.fill = PatternFill("solid", style.colour)
-        known[style] = made._style
-    made._style = known[style]
-    return made
+def register_style(sheet: Any, style: Style) -> int:
+    """The number by which the cells of the sheet's workbook refer to the style."""
+    made: Any = WriteOnlyCell(sheet)
+    made.font, made.number_format = _FONTS[style.font], style.number_format
+    made.alignment = Alignment(style.side, "top", wrap_text=style.wraps, indent=style.indent)
+    if style.colour:
+        made.fill = PatternFill("solid", style.colour)
+    return int(made.style_id)

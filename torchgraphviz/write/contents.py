@@ -1,6 +1,7 @@
 """What the writers are handed."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -11,12 +12,13 @@ from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.picture import Mark
+from torchgraphviz.view.structure import Structure
 
 if TYPE_CHECKING:
     from torchgraphviz.results.difference import Difference
 
 
-class Contents(Struct, frozen=True):
+class Contents(Struct, frozen=True, dict=True):
     """One model or, with `difference`, what changed on the way to it."""
 
     graph: Graph
@@ -35,3 +37,7 @@ class Contents(Struct, frozen=True):
     all_channels: bool = False
     timeout: float = 60
     more_sheets: Sequence[Callable[[Any], object]] = ()
+
+    @cached_property
+    def structure(self) -> Structure:
+        return Structure(self.graph)

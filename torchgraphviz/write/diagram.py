@@ -17,7 +17,7 @@ from torchgraphviz.view.whole import whole_picture
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.dot import Heading, dot_source
 from torchgraphviz.write.files import write_file
-from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, render, svg_size
+from torchgraphviz.write.layout import LayoutError, LayoutTimeoutError, Meanwhile, render, svg_size
 
 _ROW_WIDTHS = (650, 480, 300)
 _MOST_EDGES = 160
@@ -40,10 +40,13 @@ class Drawing(Struct, frozen=True):
 
 
 def write_pictures(
-    contents: Contents, paths: Mapping[str, Path]
+    contents: Contents, paths: Mapping[str, Path], meanwhile: Meanwhile
 ) -> tuple[dict[str, Path], str | None]:
-    """The files written, and the SVG. If layout fails, the DOT is written with a warning."""
-    drafter = _Drafter(contents, [name for name in ("png", "pdf") if name in paths])
+    """The files written, and the SVG. If layout fails, the DOT is written with a warning.
+
+    The work for `meanwhile` gets done in any case, and no picture is written if it fails.
+    """
+    drafter = _Drafter(contents, [name for name in ("png", "pdf") if name in paths], meanwhile)
     selected = contents.selected
     try:
         if contents.view != "auto" or (selected and len(selected) <= _LARGEST_FOCUS_IN_FULL):
@@ -51,9 +54,11 @@ def write_pictures(
         else:
             drawing = drafter.best_fitting()
     except LayoutError as error:
+        meanwhile.finish()
         drawing = Drawing(drafter.first_source)
         paths = {"dot": paths.get("dot") or next(iter(paths.values())).with_suffix(".dot")}
         _warn(f"{error}. No picture was drawn; its source is in {paths['dot']}.")
+    meanwhile.finish()
     if "png" in paths and (side := max(drawing.size)) > _LARGEST_BITMAP_SIDE:
         _warn(
             f"{paths['png']} was shrunk to {_LARGEST_BITMAP_SIDE / side:.0%} to fit a bitmap "
@@ -65,9 +70,10 @@ def write_pictures(
 
 
 class _Drafter:
-    def __init__(self, contents: Contents, bitmaps: Sequence[str]) -> None:
+    def __init__(self, contents: Contents, bitmaps: Sequence[str], meanwhile: Meanwhile) -> None:
         self._contents, self._formats = contents, ["svg", *bitmaps]
         self._heading = _heading(contents)
+        self._meanwhile = meanwhile
         self.first_source = ""
 
     def whole(self, needs_layout: bool) -> Drawing:
@@ -86,7 +92,7 @@ class _Drafter:
     def best_fitting(self, notes: Sequence[str] = ()) -> Drawing:
         """The first form that fits a PR, or else the one that comes nearest."""
         c = self._contents
-        overview = Overview(c.graph, c.marks, c.selected)
+        overview = Overview(c.graph, c.marks, c.selected, None if c.selected else c.structure)
         drawings: list[Drawing] = []
         try:
             for form in overview.forms():
@@ -127,7 +133,7 @@ class _Drafter:
         self.first_source = self.first_source or source
         for keeps_clusters in (True, False):
             try:
-                return Drawing(source, render(source, formats, timeout))
+                return Drawing(source, render(source, formats, timeout, meanwhile=self._meanwhile))
             except LayoutTimeoutError:
                 raise
             except LayoutError:

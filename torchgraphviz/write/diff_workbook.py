@@ -8,7 +8,8 @@ from torchgraphviz.ir import Encoding, Tensor
 from torchgraphviz.ir.text import counted, dtype_text, scheme_text
 from torchgraphviz.results.difference import Change, Difference, findings_by_rule
 from torchgraphviz.write.cells import CellLink
-from torchgraphviz.write.sheets import Column, Row, in_order, new_workbook, path_column
+from torchgraphviz.write.columns import Column, Row, in_order, path_column
+from torchgraphviz.write.sheets import new_workbook
 from torchgraphviz.write.summary_sheet import SummarySheet
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, FINDING_COLUMNS, encoding_cells
 
@@ -74,7 +75,7 @@ def write_diff_workbook(path: Path, difference: Difference, heading: str) -> Non
         for row, change in enumerate(members, 2)
     }
     with new_workbook(path) as book:
-        summary = SummarySheet(book.create_sheet("Summary"))
+        summary = SummarySheet(book.add_sheet("Summary"))
         summary.add_title(difference.title, heading)
         _fill_summary(summary, difference, links)
         remarks = _remarks(difference, sum(listed.values()), total)

@@ -51,16 +51,22 @@ def write_formats(
     contents: Contents, paths: Mapping[str, Path]
 ) -> tuple[dict[str, Path], str | None]:
     """The files written, by format, and the SVG if a picture was laid out."""
-    for name, path in paths.items():
-        if name in _WRITERS:
-            _WRITERS[name](path, contents)
+
+    def write_others() -> None:
+        for name, path in paths.items():
+            if name in _WRITERS:
+                _WRITERS[name](path, contents)
+
     drawn: dict[str, Path] = {}
     svg = None
     # The pictures share one layout, so one call writes them all.
     if pictures := {name: path for name, path in paths.items() if name in _PICTURES}:
         from torchgraphviz.write.diagram import write_pictures
+        from torchgraphviz.write.layout import Meanwhile
 
-        drawn, svg = write_pictures(contents, pictures)
+        drawn, svg = write_pictures(contents, pictures, Meanwhile(write_others))
+    else:
+        write_others()
     # The Markdown comes last, since it may show only a picture that was really drawn.
     if "md" in paths:
         _markdown(paths["md"], contents, drawn.get("svg") or drawn.get("png"))

@@ -6,8 +6,7 @@ from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import encoding_text, listed, shape_text
 from torchgraphviz.view.rows import integer_dtype
 from torchgraphviz.write.cells import CellLink
-from torchgraphviz.write.sheets import (
-    Book,
+from torchgraphviz.write.columns import (
     Column,
     Row,
     decibel_column,
@@ -15,6 +14,7 @@ from torchgraphviz.write.sheets import (
     path_column,
     scale_column,
 )
+from torchgraphviz.write.sheets import Book
 from torchgraphviz.write.tables import Tables, encoding_cells
 from torchgraphviz.write.tensor_facts import DECIBEL_COLUMNS, PLAN_ENTRY, VS_MEDIAN
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchgraphviz.cleanup import not_outliving_us
@@ -30,8 +30,34 @@ class LayoutTimeoutError(LayoutError):
     """Graphviz was stopped at the time limit."""
 
 
+class Meanwhile:
+    """Other work, to be done once. It is best done while Graphviz runs on another core."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work: Callable[[], object] | None = work
+        self._error: Exception | None = None
+
+    def attempt(self) -> None:
+        """An error is kept for `finish`, so that it is not taken for one of Graphviz's."""
+        work, self._work = self._work, None
+        try:
+            if work:
+                work()
+        except Exception as error:
+            self._error = error
+
+    def finish(self) -> None:
+        self.attempt()
+        if self._error:
+            raise self._error
+
+
 def render(
-    source: str, formats: Sequence[str], timeout: float, prefer_library: bool = False
+    source: str,
+    formats: Sequence[str],
+    timeout: float,
+    prefer_library: bool = False,
+    meanwhile: Meanwhile | None = None,
 ) -> dict[str, bytes]:
     """Uses `dot` if it is on PATH and works, and otherwise the library in PyGraphviz's wheel."""
     has_library = importlib.util.find_spec("pygraphviz") is not None
@@ -44,7 +70,7 @@ def render(
     failures = []
     for command in commands:
         try:
-            return _run(command, source, formats, timeout)
+            return _run(command, source, formats, timeout, meanwhile)
         except LayoutTimeoutError:
             raise
         except LayoutError as error:
@@ -53,12 +79,16 @@ def render(
 
 
 def _run(
-    command: list[str], source: str, formats: Sequence[str], timeout: float
+    command: list[str],
+    source: str,
+    formats: Sequence[str],
+    timeout: float,
+    meanwhile: Meanwhile | None,
 ) -> dict[str, bytes]:
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             Path(folder, "graph.dot").write_bytes(source.encode())
-            status, said = _wait_for(command, folder, timeout)
+            status, said = _wait_for(command, folder, timeout, meanwhile)
             # A failed run may still leave a picture, with parts missing.
             if status:
                 last_words = said.decode(errors="replace").strip().splitlines()[-2:]
@@ -71,7 +101,9 @@ def _run(
         raise LayoutError(f"Graphviz could not be run: {error.strerror}") from error
 
 
-def _wait_for(command: list[str], folder: str, timeout: float) -> tuple[int, bytes]:
+def _wait_for(
+    command: list[str], folder: str, timeout: float, meanwhile: Meanwhile | None
+) -> tuple[int, bytes]:
     """Its exit status, and what it wrote to standard error."""
     nothing = subprocess.DEVNULL
     with subprocess.Popen(
@@ -79,6 +111,8 @@ def _wait_for(command: list[str], folder: str, timeout: float) -> tuple[int, byt
     ) as graphviz:
         try:
             with not_outliving_us(graphviz.pid, folder):
+                if meanwhile:
+                    meanwhile.attempt()
                 _, said = graphviz.communicate(timeout=timeout)
         finally:
             graphviz.kill()

@@ -16,14 +16,8 @@ from torchgraphviz.results.lowering import (
     source_names,
 )
 from torchgraphviz.write.cells import Shaded
-from torchgraphviz.write.sheets import (
-    Book,
-    Column,
-    in_order,
-    new_workbook,
-    path_column,
-    scale_column,
-)
+from torchgraphviz.write.columns import Column, in_order, path_column, scale_column
+from torchgraphviz.write.sheets import Book, new_workbook
 
 _Rows = Iterator[list[object]]
 _MOVED = "FFE7D1"

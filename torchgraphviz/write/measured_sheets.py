@@ -15,16 +15,15 @@ from torchgraphviz.results.blame import Blame, BlamedTensor, Histogram
 from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement, TensorError
 from torchgraphviz.write.charts import BLUE, RED, add_chart, column_range, series
-from torchgraphviz.write.sheets import (
-    Book,
+from torchgraphviz.write.columns import (
     Column,
     Row,
-    SheetTable,
     decibel_column,
     in_order,
     path_column,
     scale_column,
 )
+from torchgraphviz.write.sheets import Book, SheetTable
 from torchgraphviz.write.tensor_facts import PLAN_ENTRY
 
 _ERROR_COLUMNS = (

@@ -22,8 +22,8 @@ from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.results.timing import Timing
 from torchgraphviz.write.charts import BLUE, add_chart, cell_range, series
+from torchgraphviz.write.columns import Row
 from torchgraphviz.write.contents import Contents
-from torchgraphviz.write.sheets import Row
 from torchgraphviz.write.standouts import standout_rows
 from torchgraphviz.write.summary_sheet import CHART_COLUMN, SummarySheet
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables

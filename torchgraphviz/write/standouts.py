@@ -10,8 +10,8 @@ from torchgraphviz.results.measurement import decibels_text
 from torchgraphviz.view.bars import UNUSUAL, over_median
 from torchgraphviz.view.layers import largest_scale
 from torchgraphviz.write.cells import CellLink
+from torchgraphviz.write.columns import Row
 from torchgraphviz.write.contents import Contents
-from torchgraphviz.write.sheets import Row
 from torchgraphviz.write.tables import Tables
 
 _MOST = 10

@@ -20,7 +20,8 @@ from torchgraphviz.ir.graph import MemoryPlan, Part
 from torchgraphviz.ir.text import counted, type_text
 from torchgraphviz.write.cells import COUNT, SHARE
 from torchgraphviz.write.charts import BLUE, GREY, add_chart, column_range, series
-from torchgraphviz.write.sheets import Book, Column, SheetTable, path_column
+from torchgraphviz.write.columns import Column, path_column
+from torchgraphviz.write.sheets import Book, SheetTable
 
 _PARTS_CHARTED = 15
 _NO_REASON = "none was recorded"

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import repeat
+from operator import neg
 
 from msgspec import Struct
 
@@ -16,8 +16,10 @@ from torchgraphviz.ir.text import arguments_text, samples_text, shape_text
 from torchgraphviz.ir.weights import packed_bytes
 from torchgraphviz.view.rows import integer_dtype
 from torchgraphviz.write.cells import COUNT, CellLink, Shaded
+from torchgraphviz.write.columns import Column, Row, in_order, path_column, scale_column
 from torchgraphviz.write.contents import Contents
-from torchgraphviz.write.sheets import MAX_ROWS, Column, Row, in_order, path_column, scale_column
+from torchgraphviz.write.sheets import MAX_ROWS
+from torchgraphviz.write.table_rows import ROWS_AT_ONCE, Batch
 from torchgraphviz.write.tensor_facts import DECIBEL_COLUMNS, PLAN_ENTRY, VS_MEDIAN, TensorFacts
 
 NO_ENCODING = "none"
@@ -129,6 +131,20 @@ class TensorRow(Struct, frozen=True):
             return 0
         return self.encoding.summary.count
 
+    def channels(self, indices: range) -> Batch:
+        """Some of its rows on Channels."""
+        encoding, count = self.encoding, len(indices)
+        assert encoding and encoding.scales is not None and encoding.zero_points is not None
+        scales = encoding.scales[indices.start : indices.stop].tolist()
+        zeros = encoding.zero_points[indices.start : indices.stop].tolist()
+        if encoding.zero_points.dtype.kind not in "iu":
+            zeros = list(map(_whole, zeros))
+        offsets = list(map(neg, zeros))
+        # A faulty encoding has fewer zero points than scales.
+        missing = [None] * (count - len(zeros))
+        names = [self.tensor.id] * count, [self.tensor.name] * count
+        return *names, indices, scales, zeros + missing, offsets + missing
+
 
 def filter_of(entries: Sequence[TensorRow]) -> tuple[str, str] | None:
     """The rows to open a sheet without. Those of a float model all stay."""
@@ -220,16 +236,13 @@ class Tables:
                 ranges.append((entry.tensor, low, high))
         return ranges
 
-    def channel_rows(self) -> Iterator[tuple[object, ...]]:
+    def channel_batches(self, start: int, stop: int) -> Iterator[Batch]:
+        """The rows of the listed channels between two positions, which count from 0."""
         for entry in self._channel_entries:
-            tensor, encoding = entry.tensor, entry.encoding
-            if encoding and encoding.scales is not None and encoding.zero_points is not None:
-                scales, count = encoding.scales.tolist(), len(encoding.scales)
-                zeros: list[float | None] = list(map(_whole, encoding.zero_points[:count].tolist()))
-                zeros += [None] * (count - len(zeros))
-                offsets = [zero and -zero for zero in zeros]
-                names = repeat(tensor.id), repeat(tensor.name)
-                yield from zip(*names, range(count), scales, zeros, offsets, strict=False)
+            first = self.listed[entry.tensor.id, entry.encoding]
+            indices = range(max(start - first, 0), min(stop - first, entry.channel_count))
+            for at in range(0, len(indices), ROWS_AT_ONCE):
+                yield entry.channels(indices[at : at + ROWS_AT_ONCE])
 
     def op_rows(self) -> Iterator[Row]:
         costs = op_costs(self.graph)

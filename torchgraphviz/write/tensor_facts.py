@@ -6,8 +6,8 @@ from functools import cached_property
 from torchgraphviz.analysis.plan_entries import PlanEntries
 from torchgraphviz.ir import Encoding
 from torchgraphviz.view.medians import scale_ratios
+from torchgraphviz.write.columns import Column, decibel_column
 from torchgraphviz.write.contents import Contents
-from torchgraphviz.write.sheets import Column, decibel_column
 
 VS_MEDIAN = Column("vs_median", digits=3, colour_scale=True)
 PLAN_ENTRY = Column("plan_entry", 110)
@@ -23,7 +23,7 @@ class TensorFacts:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         self.entries = PlanEntries(contents.graph)
-        self.ratios = scale_ratios(contents.graph)
+        self.ratios = scale_ratios(contents.structure)
 
     def cells(self, id: str, encoding: Encoding | None) -> dict[str, float | None]:
         """By the names of `VS_MEDIAN` and `DECIBEL_COLUMNS`."""

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from torchgraphviz.view.grid import BlockGrid, Cell, block_grids, width_colour
 from torchgraphviz.write.cells import CellLink, Shaded
+from torchgraphviz.write.columns import Column, decibel_column, path_column
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.layer_sheets import add_layers_sheet, add_ports_sheet
 from torchgraphviz.write.model_summary import fill_summary
-from torchgraphviz.write.sheets import Column, decibel_column, new_workbook, path_column
+from torchgraphviz.write.sheets import new_workbook
 from torchgraphviz.write.storage_sheets import add_storage_sheets
 from torchgraphviz.write.summary_sheet import SummarySheet
 from torchgraphviz.write.tables import (
@@ -31,17 +31,16 @@ from torchgraphviz.write.tables import (
 def write_workbook(path: Path, contents: Contents) -> None:
     graph, tables = contents.graph, Tables(contents)
     with new_workbook(path) as book:
-        summary = SummarySheet(book.create_sheet("Summary"))
+        summary = SummarySheet(book.add_sheet("Summary"))
         add_layers_sheet(book, tables)
         rows = tables.activation_rows()
         book.add_table("Activations", ACTIVATION_COLUMNS, rows, 3, filter_of(tables.activations))
         rows = tables.weight_rows()
         book.add_table("Weights", WEIGHT_COLUMNS, rows, 3, filter_of(tables.weights))
         add_ports_sheet(book, graph)
-        channels = tables.channel_rows()
         for start in range(0, tables.channel_total, ROWS_PER_SHEET):
-            page = islice(channels, ROWS_PER_SHEET)
-            book.add_table(channel_sheet(start)[0], CHANNEL_COLUMNS, page)
+            batches = tables.channel_batches(start, start + ROWS_PER_SHEET)
+            book.add_batches(channel_sheet(start)[0], CHANNEL_COLUMNS, batches)
         book.add_table("Ops", OP_COLUMNS, tables.op_rows())
         book.add_table("Findings", FINDING_COLUMNS, tables.finding_rows())
         for number, grid in enumerate(block_grids(graph, contents.measurement), 1):

@@ -90,7 +90,7 @@ def read_program(
         elif kind == "token":
             node.role = "constant"
         if node.role != "input":
-            node.results = [node.results[0]._replace(dim_order=None)]
+            node.results = [replace(node.results[0], dim_order=None)]
     specified = []
     for kind, fields in map(chosen, signature.output_specs):
         is_update = kind.endswith("_mutation")
@@ -116,7 +116,7 @@ class _GraphReader:
             value = self._value(given, f"input {index}")
             if "as_tensor" in given:
                 meta = _entry(self._graph.tensor_values, given["as_tensor"].name)
-                value = value._replace(dim_order=_dim_order(meta))
+                value = replace(value, dim_order=_dim_order(meta))
             nodes.append(RawNode(value.key, value.key, [value], "input"))
         for node in self._graph.nodes:
             nodes += self._ops(node)

@@ -6,6 +6,7 @@ one field, whose name says which kind of value it is.
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 import msgspec
@@ -246,9 +247,12 @@ class UnknownSchemaError(Exception):
     """The archive uses something from a later schema, which the message names."""
 
 
+_decoder = cache(msgspec.json.Decoder)
+
+
 def decoded(data: bytes | str, kind: type[_T]) -> _T:
     try:
-        return msgspec.json.decode(data, type=kind)
+        return _decoder(kind).decode(data)  # type: ignore[arg-type, no-any-return]
     except (msgspec.DecodeError, UnicodeError) as error:
         raise DamageError(str(error)[:200]) from None
     except RecursionError:

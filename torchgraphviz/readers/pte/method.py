@@ -308,7 +308,7 @@ class Delegates:
             nodes += [RawNode(name, name, [outer if bridge else inner], "input"), *bridge]
         if any(described(inputs[place]).is_bounded for place, _ in opened.inputs):
             for node in (each for each in opened.nodes if each.role == "activation"):
-                node.results = [result._replace(is_bounded=True) for result in node.results]
+                node.results = [replace(result, is_bounded=True) for result in node.results]
         nodes += opened.nodes
         for index, inner in zip(outputs, opened.outputs, strict=True):
             outer = described(index)

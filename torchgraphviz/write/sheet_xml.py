@@ -1,0 +1,53 @@
+"""A sheet whose cells we write as XML, to splice into the file that openpyxl writes around them.
+
+openpyxl's own cells take ten times as long, and would round a scale to 16 digits. Ours have no
+address, so each row lists its empty cells too.
+"""
+
+import shutil
+from collections.abc import Callable
+from typing import IO, Any
+
+from torchgraphviz.write.cells import CellLink, Style
+
+_MAX_LINKS = 65_000
+_BYTES_AT_ONCE = 1 << 18
+
+
+class SheetXml:
+    def __init__(self, sheet: Any, style_id: Callable[[Style], int], file: IO[bytes]) -> None:
+        self.sheet, self.style_id = sheet, style_id
+        """openpyxl's sheet, which takes the settings and the charts."""
+        self.heading_row = ""
+        """It goes before the other rows, although it is known last."""
+        self._file = file
+        self._columns: list[str] = []
+        self._links: list[str] = []
+        sheet.page_setup.orientation, sheet.page_setup.fitToHeight = "landscape", 0
+        sheet.sheet_properties.pageSetUpPr.fitToPage = True
+
+    def add_column(self, width: int, is_hidden: bool = False) -> None:
+        number, hidden = len(self._columns) + 1, ' hidden="1"' if is_hidden else ""
+        place = f'min="{number}" max="{number}"'
+        self._columns.append(f'<col {place} width="{width}" customWidth="1"{hidden}/>')
+
+    def add_rows(self, xml: str) -> None:
+        self._file.write(xml.encode())
+
+    def add_link(self, address: str, link: CellLink) -> None:
+        if len(self._links) < _MAX_LINKS:
+            self._links.append(f'<hyperlink ref="{address}" location="{link.location}"/>')
+
+    def splice(self, around: bytes, into: IO[bytes]) -> None:
+        """`around` is the sheet as openpyxl has written it, without rows."""
+        head, rest = around.decode().split("<sheetData", 1)
+        # With lxml the empty element has an end tag, and without it has none.
+        tail = rest.partition(">")[2].removeprefix("</sheetData>")
+        if self._links:
+            links = f"<hyperlinks>{''.join(self._links)}</hyperlinks>"
+            tail = tail.replace("<pageMargins", f"{links}<pageMargins")
+        columns = f"<cols>{''.join(self._columns)}</cols>"
+        into.write(f"{head}{columns}<sheetData>{self.heading_row}".encode())
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, into, _BYTES_AT_ONCE)
+        into.write(f"</sheetData>{tail}".encode())
