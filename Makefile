@@ -49,7 +49,7 @@ lint: .venv/dev.installed node_modules/.package-lock.json
 	npm run --silent lint
 
 benchmark: .venv/dev.installed system-tools
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/goals.py
 
 pictures: .venv/examples.installed
 	$(BIN)/python docs/pictures.py

@@ -1,11 +1,10 @@
-"""The cases of run.py that need a model in memory. Prints median seconds and added megabytes."""
+"""The cases that need a model in memory. Prints median seconds and added megabytes."""
 
 import ctypes
 import gc
 import json
 import statistics
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import models  # noqa: E402
 import psutil  # noqa: E402
 import torch  # noqa: E402
 import torch.ao.quantization.fx._decomposed  # noqa: E402
+from clock import memory_of  # noqa: E402
 
 import torchgraphviz as tgv  # noqa: E402
 
@@ -31,23 +31,16 @@ def linears(count, width, is_pickled=False):
 SAVED = {
     "large": lambda: linears(8, 8192),
     "pickled": lambda: linears(32, 4096, is_pickled=True),
-    "resnet18": lambda: models.quantize_pt2e(*models.resnet18()),
-    **{
-        f"llama{n}": lambda n=n: models.quantize_pt2e(*models.llama(n), linears_only=True)
-        for n in (8, 22, 80)
-    },
-    "llama80_other": lambda: models.quantize_pt2e(*models.llama(80, seed=1), linears_only=True),
+    "llama22": lambda: models.quantize_pt2e(*models.llama(22), linears_only=True),
 }
 
 
 def model_named(name):
-    if name == "smollm2":
-        return models.quantize_8da4w(*models.smollm2())
     if name == "resnet18_qnn":
         import recipes
 
         return recipes.qnn_wrappers(recipes.qnn_edge(models.resnet18))
-    return torch.export.load(f"{name}.pt2")
+    return torch.export.load(f"{name}.pt2" if name in SAVED else f"{name}/model.pt2")
 
 
 def fx_graph(program):
@@ -85,26 +78,23 @@ def main(job, model, repeats):
     gc.collect()
     if sys.platform == "linux":  # or the job would reuse what building the model has freed
         ctypes.CDLL(None).malloc_trim(0)
-    process, done = psutil.Process(), threading.Event()
-    sizes, seconds = [process.memory_info().rss], []
-
-    def watch():
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    for _ in range(int(repeats)):
-        started = time.perf_counter()
-        JOBS[job](subject)
-        seconds.append(time.perf_counter() - started)
-    done.set()
-    print(json.dumps({"seconds": statistics.median(seconds), "mb": (max(sizes) - sizes[0]) / 1e6}))
+    seconds = []
+    with memory_of(psutil.Process(), with_children=False) as sizes:
+        for _ in range(int(repeats)):
+            started = time.perf_counter()
+            JOBS[job](subject)
+            seconds.append(time.perf_counter() - started)
+    print(json.dumps({"seconds": statistics.median(seconds), "mb": max(sizes) - sizes[0]}))
 
 
-if sys.argv[1] == "build":
-    for name, build in SAVED.items():
+def build():
+    for name, program in SAVED.items():
         if not Path(f"{name}.pt2").exists():
-            torch.export.save(build(), f"{name}.pt2")
-    tgv.draw_graph("llama22.pt2", "llama22.json")
-else:
-    main(*sys.argv[1:])
+            torch.export.save(program(), f"{name}.pt2")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "build":
+        build()
+    else:
+        main(*sys.argv[1:])

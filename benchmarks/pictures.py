@@ -9,12 +9,12 @@ import sys
 import time
 from functools import partial
 
-import run
+import clock
 import torch
 from torch import nn
 
-sys.path.insert(0, str(run.HERE.parent / "examples"))
-sys.path.insert(0, str(run.HERE.parent / "tests" / "support"))
+sys.path.insert(0, str(clock.HERE.parent / "examples"))
+sys.path.insert(0, str(clock.HERE.parent / "tests" / "support"))
 
 import architectures
 import models
@@ -96,8 +96,8 @@ def saved(name, build):
 
 
 def main(words):
-    (run.FOLDER / "pictures").mkdir(parents=True, exist_ok=True)
-    os.chdir(run.FOLDER / "pictures")
+    (clock.FOLDER / "pictures").mkdir(parents=True, exist_ok=True)
+    os.chdir(clock.FOLDER / "pictures")
     print("| Model | Picture, points | Seconds from file to SVG |\n|---|--:|--:|")
     for name, build in (PRETRAINED | OTHERS).items():
         if words and not any(word in name for word in words):

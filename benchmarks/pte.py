@@ -16,9 +16,9 @@ sys.path.extend(str(Path(__file__).parent.parent / name) for name in ("examples"
 import models
 import numpy as np
 import torch
+from clock import CLI, FOLDER, REPEATS, measured, whole_process
 from pte_evidence import compare_xnnpack_scales
 from pte_recipes import Net, qd, rounded
-from run import CLI, FOLDER, REPEATS, measured, whole_process
 
 import torchgraphviz as tgv
 

@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from run import CLI, FOLDER, measured
+from clock import CLI, FOLDER, measured
 
 REPEATS = int(os.environ.get("REPEATS", "3"))
 TINY_LLAMA = {"dim": 64, "multiple_of": 32, "n_heads": 4, "n_layers": 2, "vocab_size": 256}

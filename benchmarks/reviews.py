@@ -13,7 +13,7 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import models
 import torch
-from run import FOLDER
+from clock import FOLDER
 
 import torchgraphviz as tgv
 

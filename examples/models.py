@@ -199,10 +199,8 @@ def llama(layers, seed=0):
     return Selecting(LlamaForCausalLM(config), "logits").eval(), (torch.randint(256, (1, 8)),)
 
 
-def quantize_pt2e(model, inputs, batches=None, linears_only=False, dynamic_shapes=None, **config):
-    """Static int8 with XNNPACK's quantizer, calibrated on `batches`, and exported again."""
+def xnnpack_quantizer(linears_only=False, **config):
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     config = xnnpack.get_symmetric_quantization_config(**{"is_per_channel": True, **config})
     quantizer = xnnpack.XNNPACKQuantizer()
@@ -212,6 +210,14 @@ def quantize_pt2e(model, inputs, batches=None, linears_only=False, dynamic_shape
         quantizer.transform_for_annotation = lambda module: module
     else:
         quantizer.set_global(config)
+    return quantizer
+
+
+def quantize_pt2e(model, inputs, batches=None, linears_only=False, dynamic_shapes=None, **config):
+    """Static int8 with XNNPACK's quantizer, calibrated on `batches`, and exported again."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    quantizer = xnnpack_quantizer(linears_only, **config)
     exported = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
     prepared = prepare_pt2e(exported.module(), quantizer)
     with torch.no_grad():

@@ -1,10 +1,9 @@
 """`draw_graph`: from a program to its files."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
@@ -13,17 +12,19 @@ from torchgraphviz.checks import run_checks
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import DataFiles, collector_paused, data_paths, read
-from torchgraphviz.results.blame import Blame
-from torchgraphviz.results.localization import Localization
-from torchgraphviz.results.measurement import Measurement, Metric, metric_name
+from torchgraphviz.results.measurement import Measurement, Metric
 from torchgraphviz.results.report import Report
-from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.focus import select
 from torchgraphviz.view.picture import finding_marks
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.files import output_paths, refuse_overwriting
 from torchgraphviz.write.formats import FORMATS as FORMATS
 from torchgraphviz.write.formats import write_formats
+
+if TYPE_CHECKING:
+    from torchgraphviz.results.blame import Blame
+    from torchgraphviz.results.localization import Localization
+    from torchgraphviz.results.timing import Timing
 
 DEFAULT_FORMATS = ("svg", "xlsx")
 VIEWS = ("auto", "full", "raw")
@@ -44,7 +45,7 @@ def draw_graph(
     reference: object = None,
     method: str | None = None,
     metric: Metric | None = None,
-    measurement: Measurement | Blame | Localization | Timing | None = None,
+    measurement: "Measurement | Blame | Localization | Timing | None" = None,
     title: str | None = None,
     names: object = None,
     weights: DataFiles = (),
@@ -93,20 +94,19 @@ def draw_graph(
 
         program, weights = open_runnable(program, method, weights, names), ()
     graph = read(program, sizes=sizes, names=names, weights=weights)
+    shown: dict[str, Any] = {}
     if inputs is not None:
-        measurement = measure(program, inputs, reference=reference, metric=metric)
+        shown = {"measurement": measure(program, inputs, reference=reference, metric=metric)}
     elif measurement is not None:
-        _require_measurement_of(graph, measurement)
-        if metric is not None:
-            measurement = _led_by(metric, measurement)
+        from torchgraphviz.results.attaching import by_keyword, led_by, require_result_of
+
+        require_result_of(graph, measurement)
+        shown = by_keyword(measurement if metric is None else led_by(metric, measurement))
     return write_report(
         graph,
         path,
         formats,
-        measurement=measurement if isinstance(measurement, Measurement) else None,
-        blame=measurement if isinstance(measurement, Blame) else None,
-        located=measurement if isinstance(measurement, Localization) else None,
-        timing=measurement if isinstance(measurement, Timing) else None,
+        **shown,
         view=view,
         focus=focus,
         channels=channels,
@@ -123,9 +123,9 @@ def write_report(
     formats: str | Iterable[str] | None = None,
     *,
     measurement: Measurement | None = None,
-    blame: Blame | None = None,
-    located: Localization | None = None,
-    timing: Timing | None = None,
+    blame: "Blame | None" = None,
+    located: "Localization | None" = None,
+    timing: "Timing | None" = None,
     view: str = "auto",
     focus: str | int | None = None,
     channels: str = "auto",
@@ -188,48 +188,6 @@ def write_report(
     )
     paths, svg = write_formats(contents, paths)
     return Report(paths, graph, findings, summary, measurement, svg)
-
-
-def _require_measurement_of(graph: Graph, measurement: object) -> None:
-    """Errors are placed by id, so those of another program would land on the wrong tensors."""
-    if isinstance(measurement, Localization):
-        ops = (*measurement.ops, *measurement.reproducer_ops)
-        if any(op.id not in graph.op or graph.op[op.id].name != op.name for op in ops):
-            raise OptionError("That result is of another program. Pass the one given to locate.")
-        return
-    if isinstance(measurement, Timing):
-        calls = {each.op for each in graph.instructions}
-        if any(
-            op.id not in calls or not (op.backend or graph.op[op.id].title == op.name)
-            for op in measurement.ops
-        ):
-            raise OptionError("Those times are of another file. Pass the one given to profile.")
-        return
-    if not isinstance(measurement, Measurement | Blame):
-        given = type(measurement).__name__
-        raise OptionError(
-            f"measurement= takes the result of measure, blame, locate or profile, not a {given}."
-        )
-    for error in measurement.tensors:
-        tensor = graph.tensor.get(error.id)
-        index = getattr(error, "encoding_index", 0)
-        if not tensor or tensor.name != error.name or index >= len(tensor.encodings):
-            raise OptionError(
-                f"The measurement is of another program: this one has no quantized tensor "
-                f"{error.id} {error.name}. Measure this one, or pass inputs=."
-            )
-
-
-def _led_by(metric: Metric, measurement: object) -> Measurement:
-    if not isinstance(measurement, Measurement):
-        raise OptionError("The ranking has its metric already. Pass metric= to blame() instead.")
-    name = metric_name(metric)
-    chosen = [each for each in measurement.metrics if each.name == name]
-    if not chosen:
-        raise OptionError(f"The measurement has no {name}. Pass metric= to measure() as well.")
-    chosen.sort(key=lambda each: each.goodness)
-    others = (each for each in measurement.metrics if each.name != name)
-    return dataclasses.replace(measurement, metrics=(*chosen, *others))
 
 
 def _reusable(formats: str | Iterable[str] | None) -> str | list[str] | None:

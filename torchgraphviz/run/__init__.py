@@ -20,13 +20,13 @@ from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
 from torchgraphviz.loading import DataFiles, data_paths, read
 from torchgraphviz.readers.files import ONLY_FOR_PTE
-from torchgraphviz.results.blame import Blame
-from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement, Metric
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from torchgraphviz.results.blame import Blame
+    from torchgraphviz.results.localization import Localization
     from torchgraphviz.run.file_model import Runnable
 
 __all__ = ["blame", "extract", "locate", "measure", "measure_each"]
@@ -109,7 +109,7 @@ def blame(
     top: int = 10,
     method: str | None = None,
     progress: bool | None = None,
-) -> Blame:
+) -> "Blame":
     """Rank the quantized activations and weights by what each does to the output, and say why.
 
     Args:
@@ -142,7 +142,7 @@ def locate(
     method: str | None = None,
     time_limit: float | None = None,
     progress: bool | None = None,
-) -> Localization:
+) -> "Localization":
     """Name the ops that a backend computes differently, or shrink a program that it fails on.
 
     Args:

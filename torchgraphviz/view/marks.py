@@ -7,10 +7,8 @@ from torchgraphviz.results.difference import Change, Difference
 from torchgraphviz.results.measurement import Measurement, TensorError, decibels_text
 from torchgraphviz.results.scale_shift import distance
 from torchgraphviz.results.timing import Timing
-from torchgraphviz.view.picture import Mark, finding_marks
+from torchgraphviz.view.picture import BAD_DB, GOOD_DB, Mark, finding_marks
 
-GOOD_DB, BAD_DB = 40.0, 10.0
-"""Eight bits give a bell-shaped tensor about 40 dB; at 10 dB a third of the amplitude is noise."""
 _NOTABLE_CLIPPING = 0.001
 _NOTABLE_TIME = 0.02
 

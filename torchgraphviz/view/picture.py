@@ -13,6 +13,8 @@ Tone = Literal["error", "warning", "added", "changed", "removed", "info"]
 TONES: tuple[Tone, ...] = ("error", "warning", "added", "changed", "removed", "info")
 """Most pressing first: a folded card carries the first that it holds."""
 CHANGES: frozenset[Tone] = frozenset({"added", "changed", "removed"})
+GOOD_DB, BAD_DB = 40.0, 10.0
+"""Eight bits give a bell-shaped tensor about 40 dB; at 10 dB a third of the amplitude is noise."""
 NOTABLE_HEAT = 0.5
 """From this heat on, a figure stands out."""
 CardKind = Literal[

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from torchgraphviz.ir import Finding, Graph
-from torchgraphviz.results.blame import Blame
-from torchgraphviz.results.localization import Localization
 from torchgraphviz.results.measurement import Measurement
-from torchgraphviz.results.timing import Timing
 from torchgraphviz.view.picture import Mark
 from torchgraphviz.view.structure import Structure
 
 if TYPE_CHECKING:
+    from torchgraphviz.results.blame import Blame
     from torchgraphviz.results.difference import Difference
+    from torchgraphviz.results.localization import Localization
+    from torchgraphviz.results.timing import Timing
 
 
 class Contents(Struct, frozen=True, dict=True):
@@ -26,9 +26,9 @@ class Contents(Struct, frozen=True, dict=True):
     marks: Sequence[Mark] = ()
     findings: Sequence[Finding] = ()
     measurement: Measurement | None = None
-    blame: Blame | None = None
-    located: Localization | None = None
-    timing: Timing | None = None
+    blame: "Blame | None" = None
+    located: "Localization | None" = None
+    timing: "Timing | None" = None
     difference: "Difference | None" = None
     view: str = "auto"
     focus: str | int | None = None

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.view.arrange import arranged, least_height
-from torchgraphviz.view.marks import BAD_DB, GOOD_DB
 from torchgraphviz.view.overview import MAX_HEIGHT, MAX_WIDTH, Form, Overview
-from torchgraphviz.view.picture import Picture
+from torchgraphviz.view.picture import BAD_DB, GOOD_DB, Picture
 from torchgraphviz.view.whole import whole_picture
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.dot import Heading, dot_source

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from openpyxl.chart import LineChart
 
@@ -18,15 +18,17 @@ from torchgraphviz.ir import Encoding, Graph
 from torchgraphviz.ir.finding import place_text
 from torchgraphviz.ir.text import counted, dtype_text, shortened
 from torchgraphviz.results import BRIEF
-from torchgraphviz.results.blame import Blame
 from torchgraphviz.results.measurement import Measurement
-from torchgraphviz.results.timing import Timing
 from torchgraphviz.write.charts import BLUE, add_chart, cell_range, series
 from torchgraphviz.write.columns import Row
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.standouts import standout_rows
 from torchgraphviz.write.summary_sheet import CHART_COLUMN, SummarySheet
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables
+
+if TYPE_CHECKING:
+    from torchgraphviz.results.blame import Blame
+    from torchgraphviz.results.timing import Timing
 
 SummaryBlock = tuple[Sequence[str], list[Sequence[object]]]
 _MOST_LISTED = 40
@@ -57,7 +59,7 @@ def fill_summary(summary: SummarySheet, contents: Contents, tables: Tables) -> N
     _add_ranges(summary, tables, chart_row)
 
 
-def _blame_sentences(blame: Blame) -> Iterator[str]:
+def _blame_sentences(blame: "Blame") -> Iterator[str]:
     if blame.departure:
         yield str(blame.departure)
     yield from blame.opening()
@@ -93,7 +95,7 @@ def _quality(measurement: Measurement | None) -> Iterator[SummaryBlock]:
         yield ("Output", "value"), rows
 
 
-def _slowest(timing: Timing | None) -> Iterator[SummaryBlock]:
+def _slowest(timing: "Timing | None") -> Iterator[SummaryBlock]:
     if timing:
         rows: list[Sequence[object]] = [
             (shortened(place_text(op.id, op.name, op.module), 44), op.ms, f"{op.share:.1%}")

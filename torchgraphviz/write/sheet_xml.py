@@ -1,7 +1,7 @@
 """A sheet whose cells we write as XML, to splice into the file that openpyxl writes around them.
 
-openpyxl's own cells take ten times as long, and would round a scale to 16 digits. Ours have no
-address, so each row lists its empty cells too.
+openpyxl's own cells take ten times as long, and would round a scale to 16 digits. Our rows and
+cells have no address, so the empty ones are listed too.
 """
 
 import shutil

@@ -13,8 +13,9 @@ from msgspec import Struct
 from openpyxl import Workbook
 from openpyxl.formatting.rule import ColorScaleRule
 from openpyxl.utils import get_column_letter
+from openpyxl.writer.excel import ExcelWriter
 
-from torchgraphviz.view.marks import BAD_DB, GOOD_DB
+from torchgraphviz.view.picture import BAD_DB, GOOD_DB
 from torchgraphviz.write.cells import (
     HEADER_COLOUR,
     Style,
@@ -118,7 +119,8 @@ class Book(Workbook):
         return xml.sheet
 
     def write(self, path: Path) -> None:
-        self.save(package := io.BytesIO())
+        # `save` would compress all that we are about to unpack.
+        ExcelWriter(self, zipfile.ZipFile(package := io.BytesIO(), "w")).save()
         filled = {xml.sheet.path.lstrip("/"): xml for xml in self._filled}
         with (
             zipfile.ZipFile(package) as source,
@@ -150,7 +152,7 @@ def _lay_out(xml: SheetXml, body: TableRows, frozen: int) -> None:
     sheet.auto_filter.ref = f"A1:{writers[-1].letter}{last_row}"
     if body.filtered_column is not None:
         sheet.auto_filter.add_filter_column(body.filtered_column, sorted(body.shown_values))
-    xml.heading_row = f'<row r="1">{"".join(headings)}</row>'
+    xml.heading_row = f"<row>{''.join(headings)}</row>"
 
 
 @contextlib.contextmanager

@@ -80,7 +80,7 @@ class SummarySheet:
                 value, style = value.value, style._replace(font="link")
             texts.append(self._cell(value, style))
         settings = f' ht="{height}" customHeight="1"' if height else ""
-        self._xml.add_rows(f'<row r="{row}"{settings}>{"".join(texts)}</row>')
+        self._xml.add_rows(f"<row{settings}>{''.join(texts)}</row>")
         self.next_row += 1
 
     def _cell(self, given: object, style: Style) -> str:

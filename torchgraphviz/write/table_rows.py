@@ -174,30 +174,31 @@ class TableRows:
     def extend(self, batch: Batch) -> None:
         first_row = self.last_row + 1
         self.last_row += len(batch[0])
-        numbered = enumerate(self._row_settings(batch), first_row)
-        starts = [f'<row r="{number}"{settings}>' for number, settings in numbered]
         columns = zip(self.writers, batch, strict=True)
         cells = [writer.cells(values, first_row) for writer, values in columns]
-        pieces: list[Iterable[str]] = [starts]
+        pieces: list[Iterable[str]] = []
         # Neighbouring cells that are the same in every row are joined once, and not in each.
-        for kind, neighbours in groupby([*cells, "</row>"], type):
+        for kind, neighbours in groupby([self._row_starts(batch), *cells, "</row>"], type):
             if kind is str:
-                pieces.append(repeat("".join(map(str, neighbours))))
+                pieces.append(repeat("".join(map(str, neighbours)), len(batch[0])))
             else:
                 pieces.extend(neighbours)
-        self._sheet.add_rows("".join(chain.from_iterable(zip(*pieces, strict=False))))
+        self._sheet.add_rows("".join(chain.from_iterable(zip(*pieces, strict=True))))
 
-    def _row_settings(self, batch: Batch) -> list[str]:
-        settings = [""] * len(batch[0])
-        if self.filtered_column is not None:
-            values = batch[self.filtered_column]
-            self.shown_values |= set(map(str, values)) - {self._hidden_value}
-            settings = [' hidden="1"' if value == self._hidden_value else "" for value in values]
+    def _row_starts(self, batch: Batch) -> str | list[str]:
+        """The tag that opens each row, or just one if no row is hidden or higher than usual."""
         heights = [
             [height_for(str(value or ""), writer.column.widest) for value in values]
             for writer, values in zip(self.writers, batch, strict=True)
             if writer.column.wraps
         ]
+        if self.filtered_column is None and not heights:
+            return "<row>"
+        settings = [""] * len(batch[0])
+        if self.filtered_column is not None:
+            values = batch[self.filtered_column]
+            self.shown_values |= set(map(str, values)) - {self._hidden_value}
+            settings = [' hidden="1"' if value == self._hidden_value else "" for value in values]
         for row, of_row in enumerate(zip(*heights, strict=True)):
             settings[row] += f' ht="{max(of_row)}" customHeight="1"'
-        return settings
+        return [f"<row{each}>" for each in settings]

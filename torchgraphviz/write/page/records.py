@@ -16,7 +16,7 @@ from torchgraphviz.ir.text import dtype_text, printable, shape_text
 from torchgraphviz.results.blame import Blame, BlamedTensor
 from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.view.grid import LEGEND, BlockGrid, Cell, block_grids
-from torchgraphviz.view.marks import BAD_DB, GOOD_DB
+from torchgraphviz.view.picture import BAD_DB, GOOD_DB
 
 Record = dict[str, object]
 _MOST_SCALES_IN_FULL = 250_000
