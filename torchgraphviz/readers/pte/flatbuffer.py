@@ -22,7 +22,9 @@ _CODES = {"bool": "?", "f32": "f", "f64": "d"} | {
     for sign in "iu"
     for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))
 }
+_UNPACK = {type: struct.Struct(f"<{code}").unpack_from for type, code in _CODES.items()}
 _PYTHON_TYPES: dict[str, type] = {"bool": bool, "f32": float, "f64": float}
+_PAST_THE_END = "an offset points past the end, as when a file is cut short"
 _T = TypeVar("_T")
 
 
@@ -60,17 +62,34 @@ class Budget:
 class _Buffer:
     def __init__(self, span: Span, schema: Schema, budget: Budget) -> None:
         self.span, self.data, self.schema, self.budget = span, span.view(), schema, budget
+        self._vtables: dict[int, tuple[int, ...]] = {}
 
-    def numbers(self, code: str, position: int, count: int = 1) -> tuple[Any, ...]:
+    def number(self, type: str, position: int) -> Any:
         try:
-            if position >= 0:
-                return struct.unpack_from(f"<{count}{code}", self.data, position)
+            return _UNPACK[type](self.data, position)[0]
         except struct.error:
-            pass
-        raise DamageError("an offset points past the end, as when a file is cut short")
+            raise DamageError(_PAST_THE_END) from None
+
+    def numbers(self, code: str, position: int, count: int) -> tuple[Any, ...]:
+        try:
+            return struct.unpack_from(f"<{count}{code}", self.data, position)
+        except struct.error:
+            raise DamageError(_PAST_THE_END) from None
 
     def follow(self, position: int) -> int:
-        return int(position + self.numbers("I", position)[0])
+        distance: int = self.number("u32", position)
+        return position + distance
+
+    def field_offsets(self, position: int) -> tuple[int, ...]:
+        """Of the table there. Tables that have the same fields share a vtable."""
+        vtable = position - self.number("i32", position)
+        if vtable not in self._vtables:
+            # No other distance leads back, and `struct` would count it from the end.
+            if vtable < 0:
+                raise DamageError(_PAST_THE_END)
+            count = min(max(self.number("u16", vtable) // 2 - 2, 0), 32)
+            self._vtables[vtable] = self.numbers("H", vtable + 4, count)
+        return self._vtables[vtable]
 
 
 class Table:
@@ -84,9 +103,7 @@ class Table:
     def __init__(self, buffer: _Buffer, position: int, table: str, kind: str = "") -> None:
         self._buffer, self._position, self.kind = buffer, position, kind or table
         self._fields = buffer.schema.tables.get(table, {})
-        vtable = position - buffer.numbers("i", position)[0]
-        count = min(max(buffer.numbers("H", vtable)[0] // 2 - 2, 0), 32)
-        self._offsets = buffer.numbers("H", vtable + 4, count)
+        self._offsets = buffer.field_offsets(position)
         buffer.budget.spend(4)
 
     @property
@@ -106,11 +123,12 @@ class Table:
         slot, type, default = self._fields[name]
         buffer, position = self._buffer, self._place(slot)
         if type in _CODES:
-            stored = buffer.numbers(_CODES[type], position)[0] if position else int(default or 0)
-            return _PYTHON_TYPES.get(type, int)(stored)
+            if position:
+                return buffer.number(type, position)
+            return _PYTHON_TYPES.get(type, int)(int(default or 0))
         if type in buffer.schema.enums:
             stored, members = buffer.schema.enums[type]
-            number = buffer.numbers(_CODES[stored], position)[0] if position else 0
+            number = buffer.number(stored, position) if position else 0
             return default if default and not position else members.get(number, f"unknown{number}")
         if type == "string":
             return self._text(position)
@@ -121,7 +139,7 @@ class Table:
         if type not in buffer.schema.unions:
             return Table(buffer, buffer.follow(position), type)
         # Which member it is stands in the slot before.
-        tag = buffer.numbers("B", place)[0] if (place := self._place(slot - 1)) else 0
+        tag = buffer.number("u8", place) if (place := self._place(slot - 1)) else 0
         choices = buffer.schema.unions[type]
         kind, table = choices[tag - 1] if 0 < tag <= len(choices) else (f"unknown{tag}", "")
         return Table(buffer, buffer.follow(position), table, kind)
@@ -135,9 +153,11 @@ class Table:
         if not position:
             return 0, 0
         start = self._buffer.follow(position)
-        return start + 4, self._buffer.numbers("I", start)[0]
+        return start + 4, self._buffer.number("u32", start)
 
     def _text(self, position: int) -> str:
+        if not position:
+            return ""
         data: bytes = self._buffer.numbers("s", *self._extent(position))[0]
         self._buffer.budget.spend(len(data) // 8)
         return data.decode(errors="replace")
