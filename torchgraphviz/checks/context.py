@@ -98,7 +98,7 @@ class Context:
 
         In a snapshot it stops the rule instead, whose answer from the real values was recorded.
         """
-        if tensor.values and tensor.values.load() is not None:
+        if tensor.peek() is not None:
             return True
         if self.graph.record and tensor.is_stored:
             raise CannotCheck

@@ -99,7 +99,7 @@ def _underused(item: Encoded, context: Context) -> Array:
 
 def _float_original(tensor: Tensor) -> Tensor | None:
     original = replace(tensor, dtype="float32", values=tensor.float_values)
-    return None if original.load() is None else original
+    return None if original.peek() is None else original
 
 
 @for_each(_layer_weights)
@@ -159,7 +159,7 @@ def duplicate_weight(context: Context) -> Iterator[Answer]:
             continue
         try:
             if (twin := in_float.get(tensor.id)) is None:
-                if encoding.scales is None or tensor.load() is None or candidates[0].load() is None:
+                if encoding.scales is None or tensor.peek() is None or candidates[0].peek() is None:
                     raise CannotCheck
                 twin = originals.by_values(tensor)
         except CannotCheck:

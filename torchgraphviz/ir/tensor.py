@@ -44,6 +44,8 @@ class Values(Struct, frozen=True, eq=False, dict=True):
     subclass: Subclass | None = None
     is_mapped: bool = False
     recorded_stats: Stats | None = None
+    peek: Callable[[], Array | None] | None = None
+    """As `load`, where that would read all of the data first to check it."""
 
     @cached_property
     def stats(self) -> Stats | None:
@@ -149,6 +151,10 @@ class Tensor(PartlyCompared, frozen=True):
     def load(self) -> Array | None:
         """Its stored values, if they are at hand. They must never be written to."""
         return self.values.load() if self.values else None
+
+    def peek(self) -> Array | None:
+        """As `load`, for one who will look at only a few of the values."""
+        return (self.values.peek or self.values.load)() if self.values else None
 
     @property
     def nbytes(self) -> int | None:

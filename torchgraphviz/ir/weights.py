@@ -82,7 +82,7 @@ def _thirds(whole: Tensor, weight: Tensor) -> Iterator[Tensor]:
 
 def _signs(tensor: Tensor, zero_low: float = 0, zero_high: float = 0) -> Array:
     """Zeros, which agree with anything, where there is no data."""
-    values = tensor.load()
+    values = tensor.peek()
     if values is None or not values.size:
         return np.zeros(_PROBES, int)
     probes = widened(np.asarray(values.flat[sample_positions(values.size, _PROBES)]))
@@ -93,7 +93,7 @@ def _signs(tensor: Tensor, zero_low: float = 0, zero_high: float = 0) -> Array:
 
 def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
     """Whether samples of the original round to the weight's. None if they cannot tell."""
-    stored, real = (t.load() for t in (weight, original))
+    stored, real = weight.peek(), original.peek()
     encoding = weight.encodings[0]
     if stored is None or real is None or encoding.scales is None or encoding.zero_points is None:
         return None

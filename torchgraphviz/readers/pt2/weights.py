@@ -81,14 +81,16 @@ class Zip:
             self._verify(info, len(data), zlib.crc32(data))
         return data
 
-    def view(self, name: str) -> bytes | memoryview:
+    def view(self, name: str, checks_sum: bool = True) -> bytes | memoryview:
         """The member's bytes. A large one is mapped for as long as the result is kept."""
         if not self.is_mapped(name):
             return self.read(name)
         info = self.members[name]
         with self._opened_at(info) as file:
             start = file.tell()
-            if name not in self._verified:
+            if info.compress_size != info.file_size:
+                raise self._damaged(name)
+            if checks_sum and name not in self._verified:
                 checksum = 0
                 for left in range(info.file_size if info.CRC else 0, 0, -_SMALLEST_MAPPED):
                     checksum = zlib.crc32(file.read(min(left, _SMALLEST_MAPPED)), checksum)
@@ -180,10 +182,14 @@ class Weights:
         ]
         fetch = self._inflated if self._archive.is_compressed(member) else self._archive.view
 
-        def load() -> Array:
-            return np.ndarray(shape, dtype, fetch(member), offset * dtype.itemsize, steps)
+        def array(data: bytes | memoryview) -> Array:
+            return np.ndarray(shape, dtype, data, offset * dtype.itemsize, steps)
 
-        return Values(partial(self._if_unchanged, load), is_mapped=self._archive.is_mapped(member))
+        load = partial(self._if_unchanged, lambda: array(fetch(member)))
+        if not self._archive.is_mapped(member):
+            return Values(load)
+        peek = partial(self._if_unchanged, lambda: array(self._archive.view(member, False)))
+        return Values(load, is_mapped=True, peek=peek)
 
     def pickled_together(self, data: bytes) -> Callable[[str], Values | None]:
         """Looks up the tensors of a pickled state dict. One that it does not hold gives None."""
