@@ -140,20 +140,18 @@ class Locator:
         return wrong
 
     def _shrink(self, pieces: Sequence[Piece], sought: str) -> None:
-        """Delta debugging: keeps a run of pieces that suffices, or else drops a spare one."""
-        count = 2
-        while len(pieces) > 1:
-            size = math.ceil(len(pieces) / count)
-            starts = range(0, len(pieces), size)
-            runs = [pieces[start : start + size] for start in starts]
-            rests = [[*pieces[:start], *pieces[start + size :]] for start in starts if count > 2]
-            smaller = next((each for each in runs + rests if self._still_shows(each, sought)), None)
-            if smaller is not None:
-                pieces, count = smaller, 2 if len(smaller) <= size else max(count - 1, 2)
-            elif size == 1:
+        """Drops ever shorter runs of pieces, for as long as the fault shows without them."""
+        size, tried = len(pieces), set[tuple[Piece, ...]]()
+        while len(before := pieces) > 1:
+            size = math.ceil(min(size, len(pieces)) / 2)
+            for start in reversed(range(0, len(before), size)):
+                rest = (*pieces[:start], *pieces[start + size :])
+                if rest and rest not in tried:
+                    tried.add(rest)
+                    if self._still_shows(rest, sought):
+                        pieces = rest
+            if size == 1 and pieces is before:
                 return
-            else:
-                count = min(2 * count, len(pieces))
 
     def _still_shows(self, pieces: Sequence[Piece], sought: str) -> bool:
         try:
