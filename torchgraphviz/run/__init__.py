@@ -214,6 +214,10 @@ def open_runnable(
     `names` gives a .pte the scales of its integer inputs and outputs.
     """
     require_torch()
+    if is_pte(program):
+        from torchgraphviz.run.runtime import start_early
+
+        start_early()
     from torchgraphviz.run.file_model import FileModel
     from torchgraphviz.run.isolation import plain_torch
     from torchgraphviz.run.model import open_model

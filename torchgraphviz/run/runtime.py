@@ -30,6 +30,7 @@ from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import bytes_text, listed
 from torchgraphviz.readers.pte.etdump import Trace, read_traces
 from torchgraphviz.run.logs import LONGEST_LINE, complaints, lines_of, tidied
+from torchgraphviz.run.runtime_child import Receiver, Sender
 
 _NO_LIBRARY = re.compile(r"cannot open|dlopen|shared object|library", re.IGNORECASE)
 """The runtime lists a backend such as QNN whether or not the library that it calls is there."""
@@ -76,9 +77,9 @@ class _Child:
         self.log.seek(0)
         self.log.truncate()
         try:
-            pickle.dump(request, self.process.stdin)
+            Sender(self.process.stdin, pickle.HIGHEST_PROTOCOL).dump(request)
             self.process.stdin.flush()
-            reply: tuple[bool, Any] = pickle.load(self.process.stdout)
+            reply: tuple[bool, Any] = Receiver(self.process.stdout).load()
         except (OSError, EOFError, pickle.UnpicklingError):
             self.process.wait()
             return None
@@ -126,7 +127,7 @@ def is_installed() -> bool:
 
 
 def start_early() -> None:
-    """Lets a child import while the caller lowers."""
+    """Lets a child import while the caller imports or lowers."""
     if is_installed():
         with contextlib.suppress(OSError):  # `Runtime` tries again, and reports it.
             _idle.append(_idle_child() or _Child())

@@ -21,6 +21,32 @@ _OPTIONAL_KERNELS = {
 _IDLE_SECONDS = 60
 
 
+class Sender(pickle.Pickler):
+    """Sends a tensor's memory as it is. torch's own way takes ten times as long."""
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        torch = sys.modules.get("torch")
+        if torch is None or type(value) is not torch.Tensor:
+            return None
+        if not value.is_cpu or value.is_quantized or value.layout != torch.strided:
+            return None
+        import numpy as np
+
+        plain = value.resolve_conj().resolve_neg()
+        memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(plain.untyped_storage())
+        place = plain.storage_offset(), plain.shape, plain.stride()
+        return np.from_dlpack(memory), plain.dtype, *place
+
+
+class Receiver(pickle.Unpickler):
+    def persistent_load(self, sent: tuple[Any, ...]) -> Any:
+        import torch
+
+        memory, dtype, *place = sent
+        storage = torch.tensor(memory, device="cpu").untyped_storage()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *place)
+
+
 class Session:
     def __init__(self, runtime: Any) -> None:
         self._runtime = runtime
@@ -62,12 +88,12 @@ class Session:
 
 def serve(session: Session, requests: IO[bytes], replies: IO[bytes]) -> None:
     while True:
-        name, *arguments = pickle.load(requests)
+        name, *arguments = Receiver(requests).load()
         try:
             reply = True, None if name == "end" else getattr(session, name)(*arguments)
         except Exception as error:  # The runtime raises all kinds.
             reply = False, str(error)
-        pickle.dump(reply, replies)
+        Sender(replies, pickle.HIGHEST_PROTOCOL).dump(reply)
         replies.flush()
         if name == "end":
             return
