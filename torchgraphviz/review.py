@@ -13,7 +13,7 @@ from torchgraphviz.analysis.bind import Sizes
 from torchgraphviz.checks import run_checks
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Finding, Graph
-from torchgraphviz.loading import DataFiles, read
+from torchgraphviz.loading import DataFiles, collector_paused, read
 from torchgraphviz.results.difference import DEFAULT_TOLERANCE, Difference
 from torchgraphviz.results.measurement import Metric
 from torchgraphviz.results.verification import Verification
@@ -60,7 +60,9 @@ def check(
     if inputs is not None:
         program, weights = open_runnable(program, method, weights, names), ()
         (measurement,) = measure_each([program], inputs, reference=reference, float16=float16)
-    return run_checks(read(program, sizes=sizes, names=names, weights=weights), ignore, measurement)
+    with collector_paused():
+        graph = read(program, sizes=sizes, names=names, weights=weights)
+        return run_checks(graph, ignore, measurement)
 
 
 def diff(
@@ -94,9 +96,9 @@ def diff(
     if inputs is None:
         from torchgraphviz.compare.diff import difference_between, shared_weights
 
-        difference = difference_between(
-            read(old, sizes=sizes), read(new, sizes=sizes), float(tolerance)
-        )
+        with collector_paused():
+            graphs = read(old, sizes=sizes), read(new, sizes=sizes)
+            difference = difference_between(*graphs, float(tolerance))
         if isinstance(old, Graph) and old is not new:
             unseen = shared_weights(old, difference.new)
             difference = dataclasses.replace(
@@ -117,6 +119,7 @@ def diff(
     )
 
 
+@collector_paused()
 def write_diff(
     difference: Difference,
     path: str | os.PathLike[str] = "diff",

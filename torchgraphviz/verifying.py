@@ -64,9 +64,10 @@ def verify_file(
         )
     ignoring(ignore, shipped, RULES_OF_VERIFY)  # A mistyped rule fails before the slow part.
     if not run:
-        verifier = _Verifier(shipped, read(program), [method] if method else [], ignore)
-        verifier.leave_unrun("It was only read, and only a run can pass it.")
-        return verifier.verdict()
+        with collector_paused():
+            verifier = _Verifier(shipped, read(program), [method] if method else [], ignore)
+            verifier.leave_unrun("It was only read, and only a run can pass it.")
+            return verifier.verdict()
     with Runtime(shipped, timeout) as runtime:
         try:
             require_torch()
