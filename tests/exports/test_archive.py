@@ -175,6 +175,20 @@ def test_a_flipped_bit_in_a_weight_is_noticed(size):
         values_by_name(path)["w"].load()
 
 
+def test_a_look_at_a_large_weight_does_not_vouch_for_all_of_it():
+    weight = torch.arange(1 << 19, dtype=torch.float32) + 0.5
+    path = saved.archive(export(Fn(lambda m, x: x + m.w, w=weight), (torch.ones(1),)))
+    data = bytearray(path.read_bytes())
+    data[data.index(weight.numpy().tobytes()) + 100] ^= 1
+    path.write_bytes(data)
+    graph = tgv.read(path)
+    (stored,) = (tensor for tensor in graph.tensors if tensor.name == "w")
+    assert stored.peek()[-1] == weight[-1]
+    with pytest.raises(ReadError, match="fails its checksum"):
+        tgv.draw_graph(graph)
+    assert not list(Path().glob("graph.*"))
+
+
 def test_checksums_that_were_not_written():
     with zipfile.ZipFile("plain.pt2", "w") as opened:
         for name, data in saved.members(saved.archive("pt2e_per_channel_ep")).items():

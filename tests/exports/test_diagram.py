@@ -1,5 +1,6 @@
 """What the picture shows, and how it is laid out."""
 
+import errno
 import os
 import re
 import shutil
@@ -149,6 +150,25 @@ def test_a_failed_layout_still_gives_the_workbook_and_the_dot(monkeypatch):
     assert sheets(files["xlsx"])["Weights"]
     assert "svg" not in files
     assert Path("graph.svg").read_text() == "earlier"
+
+
+def test_the_workbook_is_written_while_graphviz_runs(monkeypatch):
+    """This `dot` ends only once the workbook is there."""
+    break_the_bundled_library(monkeypatch)
+    workbook = str(Path("graph.xlsx").absolute())
+    monkeypatch.setenv("PATH", fake_dot(f"while not os.path.exists({workbook!r}): time.sleep(0.1)"))
+    assert "conv1" in svg_text(tgv.draw_graph(cnn()).files["svg"])
+
+
+def test_a_workbook_that_cannot_be_written_is_not_blamed_on_graphviz(monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(shutil, "copyfileobj", full_disk)
+    Path("graph.svg").write_text("earlier")
+    with pytest.raises(tgv.TorchGraphvizError, match=r"graph\.xlsx.*No space left"):
+        tgv.draw_graph(cnn())
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"graph.svg": "earlier"}
 
 
 def test_trouble_with_clusters_is_retried_without_them(monkeypatch):

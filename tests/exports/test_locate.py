@@ -5,6 +5,8 @@ import os
 import pickle
 import signal
 import time
+from functools import reduce
+from pathlib import Path
 
 import models
 import openpyxl
@@ -86,6 +88,22 @@ def test_a_fault_that_needs_two_ops_is_shrunk_to_them():
     found = tgv.locate(chain(), fuses_wrongly)
     assert (found.outcome, any(op.differs for op in found.ops)) == ("differs", False)
     assert kinds(found.reproducer) == ["tanh", "linear"]
+
+
+def test_two_ops_far_apart_are_found_without_lowering_anything_twice():
+    names = "sin cos tanh exp neg abs relu sigmoid floor ceil round atan erf sinh cosh asinh"
+    ops = [getattr(torch, name) for name in names.split()]
+    program = export(Net(lambda m, x: reduce(lambda y, op: op(y), ops, x)), (torch.randn(2, 8),))
+    log = Path("lowered.txt").absolute()
+
+    def fails(program):
+        with log.open("a") as file:  # It runs in another process.
+            print(*kinds(program), file=file)
+        raise ValueError("clash" if {"tanh", "erf"} <= set(kinds(program)) else "another matter")
+
+    assert kinds(tgv.locate(program, fails).reproducer) == ["tanh", "erf"]
+    lowered = log.read_text().splitlines()
+    assert len(set(lowered)) == len(lowered) <= len(ops) + 1
 
 
 def test_a_file_that_does_not_load_is_shrunk():

@@ -1,6 +1,8 @@
 """No process or temporary folder of ours outlives a signal or a time limit."""
 
+import io
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -18,10 +20,12 @@ import torch
 from click.testing import CliRunner
 from executorch.exir import to_edge
 from torch import nn
+from torch.testing._internal.common_dtype import all_types_and_complex_and
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
 from torchgraphviz.run import logs, lowering, runtime
+from torchgraphviz.run.runtime_child import Receiver, Sender
 
 
 def wait_until(is_so, seconds=60):
@@ -205,6 +209,27 @@ def test_a_crash_with_a_status_of_windows_is_a_failure_of_the_file(monkeypatch):
     running._child.process.returncode = 0xC0000005
     with pytest.raises(runtime.FileFailure, match=r"it crashed \(exit status 0xC0000005\)"):
         running._ask("run", [])
+
+
+def sent(value):
+    Sender(pipe := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return Receiver(io.BytesIO(pipe.getvalue())).load()
+
+
+@pytest.mark.parametrize("dtype", all_types_and_complex_and(torch.bool, torch.half, torch.bfloat16))
+def test_a_tensor_reaches_the_runtime_as_it_is(dtype):
+    torch.manual_seed(0)
+    whole = torch.testing.make_tensor(2, 3, 4, 5, dtype=dtype, device="cpu")
+    tensors = {
+        "plain": whole,
+        "channels last": whole.contiguous(memory_format=torch.channels_last),
+        "with gaps": whole[1, :, 1::2],
+        "expanded": whole[0, 0, 0].expand(3, 5),
+        "scalar": whole[1, 1, 1, 1],
+        "empty": torch.empty(0, 3, dtype=dtype),
+        "conjugate": whole.conj(),
+    }
+    torch.testing.assert_close(sent(tensors), tensors, rtol=0, atol=0, check_stride=True)
 
 
 def test_inputs_in_a_form_that_is_easily_mistaken():

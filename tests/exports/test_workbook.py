@@ -10,6 +10,7 @@ import numpy as np
 import openpyxl
 import pytest
 import recipes as r
+import saved
 import torch
 import torch.ao.quantization.fx._decomposed
 from evidence import parameters, row_named, sheets, svg_text, workbook_parameters
@@ -140,6 +141,28 @@ def test_channels_takes_whole_tensors_and_says_what_it_left_out(monkeypatch):
     assert "60 scales of 1 tensor are left out" in summary
     assert listed(focus="0.")[0] == {"0.weight": 60, "2.weight": 30}
     assert listed(channels="all")[0] == {"0.weight": 60, "1.weight": 60, "2.weight": 30}
+
+
+def test_a_tensor_goes_on_where_a_sheet_of_channels_ends(monkeypatch):
+    monkeypatch.setattr(tables, "ROWS_PER_SHEET", 5000)
+    torch.manual_seed(0)
+    scales = torch.rand(11_000)
+    book = sheets(tgv.draw_graph(scaled(Scaled(scales)), "g.xlsx").files["xlsx"])
+    pages = {name: rows for name, rows in book.items() if name.startswith("Channels")}
+    lengths = {name: len(rows) for name, rows in pages.items()}
+    assert lengths == {"Channels": 5000, "Channels 2": 5000, "Channels 3": 1000}
+    listed = [(row["index"], row["scale"]) for rows in pages.values() for row in rows]
+    assert listed == list(enumerate(scales.tolist()))
+
+
+def test_the_cells_are_the_same_without_lxml():
+    """openpyxl writes the XML around our rows in another way if lxml is installed."""
+    path = saved.archive("pt2e_per_channel_ep")
+    for name, has_lxml in (("with.xlsx", "True"), ("without.xlsx", "False")):
+        done = saved.command_line("draw", path, "-o", name, env={"OPENPYXL_LXML": has_lxml})
+        assert done.returncode == 0, done.stderr
+    assert sheets("with.xlsx")["Channels"]
+    assert sheets("without.xlsx") == sheets("with.xlsx")
 
 
 @pytest.mark.parametrize("sheet", ["Activations", "Weights"])

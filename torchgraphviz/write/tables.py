@@ -236,7 +236,12 @@ class Tables:
                 ranges.append((entry.tensor, low, high))
         return ranges
 
-    def channel_batches(self, start: int, stop: int) -> Iterator[Batch]:
+    def channel_sheets(self) -> Iterator[tuple[str, Iterator[Batch]]]:
+        """The name and the rows of each."""
+        for start in range(0, self.channel_total, ROWS_PER_SHEET):
+            yield channel_sheet(start)[0], self._channel_batches(start, start + ROWS_PER_SHEET)
+
+    def _channel_batches(self, start: int, stop: int) -> Iterator[Batch]:
         """The rows of the listed channels between two positions, which count from 0."""
         for entry in self._channel_entries:
             first = self.listed[entry.tensor.id, entry.encoding]

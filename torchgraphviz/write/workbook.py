@@ -20,10 +20,8 @@ from torchgraphviz.write.tables import (
     CHANNEL_COLUMNS,
     FINDING_COLUMNS,
     OP_COLUMNS,
-    ROWS_PER_SHEET,
     WEIGHT_COLUMNS,
     Tables,
-    channel_sheet,
     filter_of,
 )
 
@@ -38,9 +36,8 @@ def write_workbook(path: Path, contents: Contents) -> None:
         rows = tables.weight_rows()
         book.add_table("Weights", WEIGHT_COLUMNS, rows, 3, filter_of(tables.weights))
         add_ports_sheet(book, graph)
-        for start in range(0, tables.channel_total, ROWS_PER_SHEET):
-            batches = tables.channel_batches(start, start + ROWS_PER_SHEET)
-            book.add_batches(channel_sheet(start)[0], CHANNEL_COLUMNS, batches)
+        for name, batches in tables.channel_sheets():
+            book.add_batches(name, CHANNEL_COLUMNS, batches)
         book.add_table("Ops", OP_COLUMNS, tables.op_rows())
         book.add_table("Findings", FINDING_COLUMNS, tables.finding_rows())
         for number, grid in enumerate(block_grids(graph, contents.measurement), 1):
