@@ -1,5 +1,6 @@
 """`draw_graph`: from a program to its files."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -93,27 +94,29 @@ def draw_graph(
         from torchgraphviz.run import measure, open_runnable
 
         program, weights = open_runnable(program, method, weights, names), ()
-    graph = read(program, sizes=sizes, names=names, weights=weights)
-    shown: dict[str, Any] = {}
-    if inputs is not None:
-        shown = {"measurement": measure(program, inputs, reference=reference, metric=metric)}
-    elif measurement is not None:
-        from torchgraphviz.results.attaching import by_keyword, led_by, require_result_of
+    # A run makes garbage that must be collected. Reading and drawing make none.
+    with collector_paused() if inputs is None else contextlib.nullcontext():
+        graph = read(program, sizes=sizes, names=names, weights=weights)
+        shown: dict[str, Any] = {}
+        if inputs is not None:
+            shown = {"measurement": measure(program, inputs, reference=reference, metric=metric)}
+        elif measurement is not None:
+            from torchgraphviz.results.attaching import by_keyword, led_by, require_result_of
 
-        require_result_of(graph, measurement)
-        shown = by_keyword(measurement if metric is None else led_by(metric, measurement))
-    return write_report(
-        graph,
-        path,
-        formats,
-        **shown,
-        view=view,
-        focus=focus,
-        channels=channels,
-        ignore=ignore,
-        timeout=timeout,
-        title=title,
-    )
+            require_result_of(graph, measurement)
+            shown = by_keyword(measurement if metric is None else led_by(metric, measurement))
+        return write_report(
+            graph,
+            path,
+            formats,
+            **shown,
+            view=view,
+            focus=focus,
+            channels=channels,
+            ignore=ignore,
+            timeout=timeout,
+            title=title,
+        )
 
 
 @collector_paused()

@@ -72,6 +72,7 @@ def full_range(dtype: str | None) -> tuple[int, int] | None:
     return (0, 2**bits - 1) if "uint" in dtype else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
+@cache
 def numpy_dtype(dtype: str) -> "np.dtype[Any] | None":
     """The numpy dtype with the same bytes, if there is one."""
     if dtype.startswith(("bfloat", "float8")):

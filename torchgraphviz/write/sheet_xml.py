@@ -4,9 +4,16 @@ openpyxl's own cells take ten times as long, and would round a scale to 16 digit
 cells have no address, so the empty ones are listed too.
 """
 
+import io
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, Any
+from zipfile import ZipFile
+
+from openpyxl import Workbook
+from openpyxl.drawing.spreadsheet_drawing import SpreadsheetDrawing
+from openpyxl.worksheet._writer import WorksheetWriter
+from openpyxl.writer.excel import ExcelWriter
 
 from torchgraphviz.write.cells import CellLink, Style
 
@@ -51,3 +58,22 @@ class SheetXml:
         self._file.seek(0)
         shutil.copyfileobj(self._file, into, _BYTES_AT_ONCE)
         into.write(f"</sheetData>{tail}".encode())
+
+
+class SplicingWriter(ExcelWriter):
+    """Writes a workbook with our rows in its sheets."""
+
+    def __init__(self, book: Workbook, archive: ZipFile, sheets: Iterable[SheetXml]) -> None:
+        super().__init__(book, archive)
+        self._zip, self._by_title = archive, {xml.sheet.title: xml for xml in sheets}
+
+    def write_worksheet(self, ws: Any) -> None:
+        """openpyxl's own takes each sheet through a file, and has no place to add rows."""
+        around = WorksheetWriter(ws, io.BytesIO())
+        around.write()
+        with self._zip.open(ws.path.lstrip("/"), "w") as entry:
+            self._by_title[ws.title].splice(around.read(), entry)
+        # The rest of the writer looks here for the sheet's charts.
+        ws._drawing, ws._rels = SpreadsheetDrawing(), around._rels  # type: ignore[attr-defined]
+        ws._drawing.charts = ws._charts
+        self.manifest.append(ws)

@@ -1,19 +1,17 @@
 """A workbook of tables, whose columns are as wide as their contents need."""
 
 import contextlib
-import io
-import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from msgspec import Struct
 from openpyxl import Workbook
 from openpyxl.formatting.rule import ColorScaleRule
 from openpyxl.utils import get_column_letter
-from openpyxl.writer.excel import ExcelWriter
 
 from torchgraphviz.view.picture import BAD_DB, GOOD_DB
 from torchgraphviz.write.cells import (
@@ -25,10 +23,12 @@ from torchgraphviz.write.cells import (
 )
 from torchgraphviz.write.columns import Column, Row
 from torchgraphviz.write.files import replacing
-from torchgraphviz.write.sheet_xml import SheetXml
+from torchgraphviz.write.sheet_xml import SheetXml, SplicingWriter
 from torchgraphviz.write.table_rows import Batch, TableRows, in_batches
 
 MAX_ROWS = 1_048_576
+_BYTES_IN_MEMORY = 1 << 19
+"""The rows of a longer sheet wait in a temporary file."""
 _SIZE_STOPS = {
     "start_type": "min",
     "start_color": "FFFFFF",
@@ -73,7 +73,7 @@ class Book(Workbook):
         self._style_ids: dict[Style, int] = {}
 
     def add_sheet(self, name: str) -> SheetXml:
-        file = self._scratch.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        file = self._scratch.enter_context(SpooledTemporaryFile(_BYTES_IN_MEMORY))  # noqa: SIM115
         self._filled.append(SheetXml(self.create_sheet(name), self._style_id, file))
         return self._filled[-1]
 
@@ -119,19 +119,8 @@ class Book(Workbook):
         return xml.sheet
 
     def write(self, path: Path) -> None:
-        # `save` would compress all that we are about to unpack.
-        ExcelWriter(self, zipfile.ZipFile(package := io.BytesIO(), "w")).save()
-        filled = {xml.sheet.path.lstrip("/"): xml for xml in self._filled}
-        with (
-            zipfile.ZipFile(package) as source,
-            zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as target,
-        ):
-            for name in source.namelist():
-                with target.open(name, "w") as entry:
-                    if name in filled:
-                        filled[name].splice(source.read(name), entry)
-                    else:
-                        entry.write(source.read(name))
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            SplicingWriter(self, archive, self._filled).write_data()
 
 
 def _lay_out(xml: SheetXml, body: TableRows, frozen: int) -> None:
@@ -161,16 +150,5 @@ def new_workbook(path: Path) -> Iterator[Book]:
     with replacing(path) as draft, contextlib.ExitStack() as scratch:
         draft.touch()  # so that an unwritable folder is found before the work is done
         book = Book(scratch)
-        try:
-            yield book
-            book.write(draft)
-        except Exception as error:
-            # openpyxl writes through lxml if that is installed, which reports a full disk so.
-            if type(error).__name__ == "SerialisationError":
-                raise OSError(str(error)) from error
-            raise
-        finally:
-            for sheet in book.worksheets:
-                # Each streams to a temporary file, and complains if it is just dropped.
-                with contextlib.suppress(Exception):
-                    sheet.close()
+        yield book
+        book.write(draft)
