@@ -110,11 +110,18 @@ class PlanEntries:
             )
             for method in graph.methods
         }
+        self._entries: dict[str, str] = {}
+        """By an op's id. A layer is asked about for its result, its weight and its bias."""
 
     def of_op(self, op: Op | None) -> str:
         """JSON, or nothing where no plan could change just this op."""
-        if op is None or op.id not in self._counted or not self._was_chosen(op):
+        if op is None or op.id not in self._counted:
             return ""
+        if op.id not in self._entries:
+            self._entries[op.id] = self._entry(op) if self._was_chosen(op) else ""
+        return self._entries[op.id]
+
+    def _entry(self, op: Op) -> str:
         if re.search("[*{}]", op.module):
             return ""  # A plan would read its module's name as a pattern.
         weight = weight_of(op, self._graph)

@@ -1,12 +1,12 @@
 """The rows of a table as XML. They are made a column at a time, since values repeat in columns."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain, filterfalse, groupby, islice, repeat
 from math import isfinite
 from numbers import Integral, Real
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from openpyxl.utils import get_column_letter
@@ -47,7 +47,7 @@ class ColumnWriter:
     def __init__(self, sheet: SheetXml, column: Column, letter: str) -> None:
         self._sheet, self.column, self.letter = sheet, column, letter
         self.longest_text = self.longest_number = 0
-        self._style = cache(self._new_style)
+        self._style = cache(partial(_style_id, sheet, column.wraps))
         self._recent: dict[object, str] = {}
         """The XML of the values that came last."""
         self._has_links = False
@@ -70,7 +70,7 @@ class ColumnWriter:
         cells: str | Iterable[str]
         if values.count(values[0]) == len(values):
             (cells,) = self._xml(values[:1])
-        elif set(map(type, values)) == {float}:
+        elif isinstance(values[0], float):
             cells = self._xml(values)  # Floats seldom repeat, so they are not worth looking up.
         else:
             recent = self._recent
@@ -141,13 +141,14 @@ class ColumnWriter:
         texts = msgspec.json.encode(numbers)[1:-1].decode().split(",")
         return [f"{starts[size]}{text}</v></c>" for size, text in zip(sizes, texts, strict=True)]
 
-    def _new_style(self, shown_as: str, side: str, is_link: bool, colour: str) -> int:
-        # LibreOffice drops the indent of a number that follows another, so numbers have none.
-        indent = 1 if shown_as == _TEXT else 0
-        style = Style(
-            side, shown_as, "link" if is_link else "plain", colour, indent, self.column.wraps
-        )
-        return self._sheet.style_id(style)
+
+def _style_id(
+    sheet: SheetXml, wraps: bool, shown_as: str, side: str, is_link: bool, colour: str
+) -> int:
+    # LibreOffice drops the indent of a number that follows another, so numbers have none.
+    indent = 1 if shown_as == _TEXT else 0
+    font: Literal["link", "plain"] = "link" if is_link else "plain"
+    return sheet.style_id(Style(side, shown_as, font, colour, indent, wraps))
 
 
 class TableRows:
