@@ -14,6 +14,7 @@ from openpyxl import Workbook
 from openpyxl.drawing.spreadsheet_drawing import SpreadsheetDrawing
 from openpyxl.worksheet._writer import WorksheetWriter
 from openpyxl.writer.excel import ExcelWriter
+from zlib_ng import zlib_ng
 
 from torchgraphviz.write.cells import CellLink, Style
 
@@ -72,6 +73,8 @@ class SplicingWriter(ExcelWriter):
         around = WorksheetWriter(ws, io.BytesIO())
         around.write()
         with self._zip.open(ws.path.lstrip("/"), "w") as entry:
+            # zipfile has no setting for this. zlib takes 2.5 times as long, for a larger file.
+            entry._compressor = zlib_ng.compressobj(2, wbits=-zlib_ng.MAX_WBITS)  # type: ignore[attr-defined]
             self._by_title[ws.title].splice(around.read(), entry)
         # The rest of the writer looks here for the sheet's charts.
         ws._drawing, ws._rels = SpreadsheetDrawing(), around._rels  # type: ignore[attr-defined]
