@@ -8,6 +8,7 @@ import contextlib
 import copy
 import io
 import logging
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -142,7 +143,10 @@ class QuantizerSearch(PlanSearch):
             is_repeat, program = self._last is not None, self.original.program
             # Quantizers write to the graph and even to constants, so they get a copy of both.
             module = program if isinstance(program, GraphModule) else program.module(False)
-            module = copy.deepcopy(module)
+            with warnings.catch_warnings():
+                # torch warns of its own LeafSpec whenever one is copied.
+                warnings.simplefilter("ignore", FutureWarning)
+                module = copy.deepcopy(module)
             quiet = _silenced() if is_repeat else contextlib.nullcontext()
             with quiet, quantizer_at_work(changes), torch.no_grad():
                 quantizer = PlannedQuantizer(self._fresh_quantizer(), changes)
