@@ -8,7 +8,7 @@ import json
 import re
 import warnings
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from torchgraphviz.errors import ReadError, TorchGraphvizWarning
 from torchgraphviz.ir import Values
@@ -28,6 +28,13 @@ _ALWAYS_INFLATED = 16 << 20
 _FLAT_PROGRAM = "serialized_exported_program.json"
 _RECORD_MARK = "ETRECORD_V0"
 _RECORDED_PROGRAM = re.compile(r"(edge_dialect_exported_program(?:/(.+))?)_state_dict")
+
+
+class _Parsed(NamedTuple):
+    text: bytes
+    program: schema.Program
+    version: str
+    """The start of a sentence that names it."""
 
 
 def read_archive(path: str, file: BinaryIO) -> dict[str, RawGraph]:
@@ -101,16 +108,16 @@ def _model_names(archive: Zip, root: str) -> list[str]:
 
 def _packaged_program(archive: Zip, weights: Weights, root: str, name: str) -> RawGraph:
     text = _json_bytes(archive, f"{root}models/{name}.json")
-    version = _checked_version(archive, text, (TORCH_SCHEMA,))
+    parsed = _parsed(archive, text, (TORCH_SCHEMA,))
     pickles = [f"{root}data/{kind}/{name}.pt" for kind in ("weights", "constants")]
     if pickles[0] in archive.members:  # as torch 2.8 wrote them
         values_of = _unpickled(weights, *map(archive.read, pickles))
-        return _program(archive, weights, text, version, values_of)
+        return _program(archive, weights, parsed, values_of)
     payloads: dict[str, tuple[str, schema.Payload]] = {}
     for kind in ("constants", "weights"):
         index = f"{root}data/{kind}/{name}_{kind}_config.json"
         if index not in archive.members:
-            raise ReadError(f"{version}, with no index of its {kind}. {_RESAVE}")
+            raise ReadError(f"{parsed.version}, with no index of its {kind}. {_RESAVE}")
         payloads |= _payloads(archive, index)
 
     def indexed_values(key: str) -> Values | None:
@@ -118,7 +125,7 @@ def _packaged_program(archive: Zip, weights: Weights, root: str, name: str) -> R
             raise DamageError(f"its index of weights lacks {key[:80]!r}")
         return weights.values(key, *payloads[key])
 
-    return _program(archive, weights, text, version, indexed_values)
+    return _program(archive, weights, parsed, indexed_values)
 
 
 def _payloads(archive: Zip, index: str) -> dict[str, tuple[str, schema.Payload]]:
@@ -141,9 +148,9 @@ def _recorded_programs(archive: Zip, weights: Weights) -> dict[str, RawGraph]:
 
 def _flat_program(archive: Zip, weights: Weights, member: str, *pickles: str) -> RawGraph:
     text = _strict(_json_bytes(archive, member), f"{member} in {archive.path}")
-    version = _checked_version(archive, text, (EXECUTORCH_SCHEMA, TORCH_SCHEMA))
+    parsed = _parsed(archive, text, (EXECUTORCH_SCHEMA, TORCH_SCHEMA))
     values_of = _unpickled(weights, *map(archive.read, pickles))
-    return _program(archive, weights, text, version, values_of)
+    return _program(archive, weights, parsed, values_of)
 
 
 def _strict(text: bytes | str, what: str) -> bytes:
@@ -156,9 +163,20 @@ def _unpickled(weights: Weights, state_dict: bytes, constants: bytes) -> ValuesO
     return lambda key: in_state(key) or in_constants(key)
 
 
-def _checked_version(archive: Zip, text: bytes, majors: tuple[int, ...]) -> str:
+def _parsed(archive: Zip, text: bytes, majors: tuple[int, ...]) -> _Parsed:
+    try:
+        program = schema.decoded(text, schema.SavedProgram)
+    except DamageError:
+        # It is no damage if the program is of another version.
+        _checked_version(archive, schema.decoded(text, schema.Header), majors)
+        raise
+    return _Parsed(text, program, _checked_version(archive, program, majors))
+
+
+def _checked_version(
+    archive: Zip, header: schema.Header | schema.SavedProgram, majors: tuple[int, ...]
+) -> str:
     """The start of a sentence that names the program's version, provided that we read it."""
-    header = schema.decoded(text, schema.Header)
     stated = header.schema_version
     major, minor = (stated, 0) if isinstance(stated, int) else (stated.major, stated.minor)
     writer = f", from torch {header.torch_version}" if header.torch_version else ""
@@ -169,10 +187,8 @@ def _checked_version(archive: Zip, text: bytes, majors: tuple[int, ...]) -> str:
     return version
 
 
-def _program(
-    archive: Zip, weights: Weights, text: bytes, version: str, values_of: ValuesOf
-) -> RawGraph:
-    program = schema.decoded(text, schema.Program)
+def _program(archive: Zip, weights: Weights, parsed: _Parsed, values_of: ValuesOf) -> RawGraph:
+    text, program, version = parsed
     if _may_have_lost_scales(program):
         warnings.warn(
             f"{archive.path} is an ExecuTorch edge program with no quantized activations. If a "

@@ -223,6 +223,13 @@ class Header(Struct):
     torch_version: str = ""
 
 
+class SavedProgram(Program):
+    """A program with the fields of its `Header`. One inside a delegate need not have them."""
+
+    schema_version: Version | int
+    torch_version: str = ""
+
+
 class Payload(Struct):
     path_name: str
     use_pickle: bool
