@@ -216,7 +216,7 @@ def array_of(tensor: torch.Tensor) -> Array | None:
     if dtype is None or has_no_data or tensor.layout != torch.strided:
         return None
     # A pass may call us under a fake or tracing mode, which must not see these calls.
-    with torch.utils._python_dispatch._disable_current_modes():
+    with _without_modes():
         plain = tensor.detach().cpu().resolve_conj().resolve_neg()
         if plain.is_floating_point() and dtype.itemsize in _SAME_WIDTH:
             plain = plain.view(_SAME_WIDTH[dtype.itemsize])
@@ -227,6 +227,13 @@ def array_of(tensor: torch.Tensor) -> Array | None:
             return None
     array.flags.writeable = False
     return array
+
+
+def _without_modes() -> contextlib.AbstractContextManager[object]:
+    """Suspending them takes longer than all else in `array_of`, and there seldom are any."""
+    if torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return torch.utils._python_dispatch._disable_current_modes()
+    return contextlib.nullcontext()
 
 
 def _attributes(tensor: Any) -> Mapping[str, object]:
