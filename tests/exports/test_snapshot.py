@@ -39,6 +39,7 @@ def test_round_trip(recipe):
     assert saved.every_field(stored) == saved.every_field(live)
     assert run_checks(stored) == run_checks(live)
     assert saved.snapshot(stored, "again.json").read_bytes() == path.read_bytes()
+    assert all(op.family == op.spec.family for op in (*live.ops, *stored.ops))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])

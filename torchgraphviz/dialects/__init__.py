@@ -24,7 +24,8 @@ _BARE_NAMESPACES = frozenset([*TORCH_NAMESPACES.split(), "qnn", "tosa", "xnnpack
 def identified(op: Op) -> Op:
     """The op with its kind and spec, and with names for arguments that were only numbered."""
     kind, spec = identify(op.target, op.arguments)
-    return replace(op, kind=kind, spec=spec, arguments=named(op.arguments, spec))
+    arguments = named(op.arguments, spec)
+    return replace(op, kind=kind, spec=spec, family=spec.family, arguments=arguments)
 
 
 def identify(target: str, arguments: Mapping[str, Argument]) -> tuple[str, OpSpec]:

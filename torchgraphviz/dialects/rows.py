@@ -93,7 +93,7 @@ def restated(op: Op, family: str = "", /, *dropped: str, **arguments: Argument) 
     """The op with another family, without some arguments and with others."""
     kept = {name: value for name, value in op.arguments.items() if name not in dropped}
     spec = replace(op.spec, family=family) if family else op.spec
-    return replace(op, spec=spec, arguments=kept | arguments)
+    return replace(op, spec=spec, family=spec.family, arguments=kept | arguments)
 
 
 class Backend(Struct, frozen=True):

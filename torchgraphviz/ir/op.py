@@ -134,7 +134,7 @@ class Annotation(Struct, frozen=True):
 class Op(PartlyCompared, frozen=True):
     """`arguments` are as in the program, by schema name; `operands` are those after folding."""
 
-    NOT_COMPARED = ("spec", "lineage", "debug_handle", "is_for_arm")
+    NOT_COMPARED = ("spec", "family", "lineage", "debug_handle", "is_for_arm")
 
     id: str
     name: str
@@ -151,6 +151,8 @@ class Op(PartlyCompared, frozen=True):
     precision: Precision | None = None
     operands: tuple[Operand, ...] = ()
     spec: OpSpec = UNKNOWN
+    family: str = UNKNOWN.family
+    """That of `spec`. It is asked for sixty times in a drawing, which a property would slow."""
     lineage: tuple[str, ...] = ()
     """The names of the nodes that it came from in earlier stages of a lowering, the oldest last."""
     debug_handle: int | None = None
@@ -160,10 +162,6 @@ class Op(PartlyCompared, frozen=True):
     """Of an op in a live delegate, whose blob has no ops of its own in the graph."""
     is_for_arm: bool = False
     """Arm's quantizer has annotated it. No other quantizer leaves a trace in the program."""
-
-    @property
-    def family(self) -> str:
-        return self.spec.family
 
     @property
     def module(self) -> str:

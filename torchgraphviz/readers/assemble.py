@@ -140,7 +140,7 @@ class _Assembler:
         inner_results = None
         place = len(self._ops)
         arguments = _with_subgraphs_apart(arguments)
-        if any(isinstance(value, RawGraph) for value in arguments.values()):
+        if RawGraph in map(type, arguments.values()):
             arguments, inner_results = self._add_subgraphs(id, node, arguments, scope, depth)
         if inner_results is not None:
             known.update(zip((value.key for value in node.results), inner_results, strict=False))
@@ -154,8 +154,9 @@ class _Assembler:
                 self._tensors.append(self._tensor(result, node, value, scope))
                 known[value.key] = Ref(result)
             # Whoever reads the memory that an out variant has filled reads its results.
-            filled = refs_in(node.arguments.get("out"))
-            known.update((ref.id, Ref(id)) for ref, id in zip(filled, results, strict=False))
+            if "out" in node.arguments:
+                filled = refs_in(node.arguments["out"])
+                known.update((ref.id, Ref(id)) for ref, id in zip(filled, results, strict=False))
         if node.role == "activation":
             kind, spec = identify(node.target, arguments)
             op = Op(
@@ -170,6 +171,7 @@ class _Assembler:
                 source=node.source,
                 role="compute" if inner_results is None else "call",
                 spec=spec,
+                family=spec.family,
                 lineage=node.lineage,
                 debug_handle=node.debug_handle,
                 miswiring=node.miswiring,
