@@ -29,9 +29,6 @@ def fx_drawer_capped(model):
 
 
 CASES = {
-    "resnet50 svg": lambda: in_process("svg", "resnet50"),
-    "resnet50 svg and xlsx": lambda: in_process("both", "resnet50"),
-    "resnet50 FxGraphDrawer": lambda: in_process("fx_drawer", "resnet50"),
     "resnet18 QNN ours": lambda: in_process("qnn_ours", "resnet18_qnn"),
     "resnet18 QNN DrawGraph": lambda: in_process("qnn_theirs", "resnet18_qnn"),
     "llama22 full svg": lambda: in_process("full_svg", "llama22"),
@@ -54,7 +51,7 @@ def picture_size():
 
 
 def main(words):
-    prepare("resnet50")
+    prepare()
     subprocess.run([sys.executable, HERE / "jobs.py", "build"], cwd=FOLDER, check=True)
     print("| Case | Seconds | Peak MB | Picture, points |\n|---|--:|--:|--:|")
     for name, case in CASES.items():
