@@ -1,6 +1,7 @@
 """What outside programs rely on. Names may be added here, and never removed or reordered."""
 
 import inspect
+import itertools
 
 import click
 import pytest
@@ -130,3 +131,18 @@ def test_attributes_of_a_graph():
         (tensor.encodings[0], "scheme dtype bits qmin qmax axis block note scales zero_points"),
     ):
         assert set(names.split()) <= set(dir(holder))
+
+
+def test_two_readings_of_a_program_are_equal_and_not_unequal():
+    program = r.convert_export(r.xnn_quantizer(is_per_channel=True), r.linear)
+
+    def parts():
+        graph = tgv.read(program)
+        encodings = [encoding for tensor in graph.tensors for encoding in tensor.encodings]
+        operands = [operand for op in graph.ops for operand in op.operands]
+        return graph, *graph.ops, *graph.tensors, *graph.outputs, *operands, *encodings
+
+    for first, second in zip(parts(), parts(), strict=True):
+        assert (first == second, first != second) == (True, False)
+    for first, second in itertools.product(parts(), parts()):
+        assert (first == second) is not (first != second)

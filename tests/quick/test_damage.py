@@ -20,7 +20,8 @@ import torchgraphviz as tgv
 from torchgraphviz.analysis.cost import op_costs, total_cost
 from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError, ReadError
-from torchgraphviz.ir import Tensor
+from torchgraphviz.readers import assemble
+from torchgraphviz.snapshot import reading
 
 SNAPSHOT = committed.SMALL_SNAPSHOT
 ARCHIVES = committed.ARCHIVES
@@ -124,7 +125,8 @@ def test_a_bug_of_ours_is_not_called_a_damaged_file(path, kind, monkeypatch):
     def fail(*arguments, **options):
         raise kind("a slip")
 
-    monkeypatch.setattr(Tensor, "__init__", fail)
+    for module in (assemble, reading):
+        monkeypatch.setattr(module, "Tensor", fail)
     with pytest.raises(kind, match=r"^'?a slip"):
         tgv.read(path)
 

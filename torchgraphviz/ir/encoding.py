@@ -149,6 +149,10 @@ class Encoding(Struct, frozen=True, eq=False, dict=True):
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Encoding) and self._identity == other._identity)
 
+    def __ne__(self, other: object) -> bool:
+        """A struct does not derive it from `__eq__`, as other classes do."""
+        return not self == other
+
     def __hash__(self) -> int:
         return hash(self._identity)
 

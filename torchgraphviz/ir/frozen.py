@@ -22,6 +22,10 @@ class PartlyCompared(Struct, frozen=True, eq=False):
             return True
         return isinstance(other, type(self)) and self._compared() == other._compared()
 
+    def __ne__(self, other: object) -> bool:
+        """A struct does not derive it from `__eq__`, as other classes do."""
+        return not self == other
+
     def __hash__(self) -> int:
         return hash(self._compared())
 
