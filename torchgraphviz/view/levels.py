@@ -44,22 +44,28 @@ def levels_of(graph: Graph) -> list[Level]:
     if not is_framed:
         # Many delegates would cut the modules to pieces, so they get levels on the side.
         tops += [group for group in groups_in(build_tree(graph, units)) if group.kind == "delegate"]
-
-    def walk(group: Group, parent: Group | None) -> Iterator[Level]:
-        opened = _opened(group)
-        picture = composer.compose(group, opened.__contains__, parent is not None)
-        items = {item.key: item for each in (group, *opened) for item in each.children}
-        yield Level(group, parent, _without_fans(picture, graph), items)
-        for child in group.children:
-            if isinstance(child, Group):
-                yield from walk(child, group)
-
     stacks = _stacks_of(graph)
     for top in tops:
         _fold_repeats(top, stacks)
         _bundle_preambles(top, graph)
         _bundle_long_groups(top)
-    return [level for top in tops for level in walk(top, None if top is root else root)]
+    return [
+        level
+        for top in tops
+        for level in _levels_from(top, None if top is root else root, composer, graph)
+    ]
+
+
+def _levels_from(
+    group: Group, parent: Group | None, composer: Composer, graph: Graph
+) -> Iterator[Level]:
+    opened = _opened(group)
+    picture = composer.compose(group, opened.__contains__, parent is not None)
+    items = {item.key: item for each in (group, *opened) for item in each.children}
+    yield Level(group, parent, _without_fans(picture, graph), items)
+    for child in group.children:
+        if isinstance(child, Group):
+            yield from _levels_from(child, group, composer, graph)
 
 
 def _stacks_of(graph: Graph) -> dict[str, tuple[int, int]]:

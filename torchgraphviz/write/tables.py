@@ -347,20 +347,20 @@ def _by_severity(value: object, severity: str) -> object:
 
 def _listed_arguments(op: Op, graph: Graph) -> dict[str, Argument]:
     """With the tensors that have rows in place of the results of Q and DQ, which have none."""
-
-    def listed(argument: Argument, operands: Iterator[str]) -> Argument:
-        if isinstance(argument, tuple):
-            return tuple(listed(item, operands) for item in argument)
-        if not isinstance(argument, Ref) or graph.tensor[argument.id].size is not None:
-            return argument
-        id = next(operands, argument.id)
-        return "(part of an encoding)" if graph.tensor[id].is_folded else Ref(id)
-
     tensors = [each for each in op.operands if graph.tensor[each.tensor].size is None]
     return {
-        name: listed(value, (each.tensor for each in tensors if each.name == name))
+        name: _listed(value, (each.tensor for each in tensors if each.name == name), graph)
         for name, value in op.arguments.items()
     }
+
+
+def _listed(argument: Argument, operands: Iterator[str], graph: Graph) -> Argument:
+    if isinstance(argument, tuple):
+        return tuple(_listed(item, operands, graph) for item in argument)
+    if not isinstance(argument, Ref) or graph.tensor[argument.id].size is not None:
+        return argument
+    id = next(operands, argument.id)
+    return "(part of an encoding)" if graph.tensor[id].is_folded else Ref(id)
 
 
 def encoding_cells(encoding: Encoding) -> dict[str, object]:
