@@ -53,7 +53,8 @@ def _accumulator_scales(layer: Layer, input_scale: float, count: int, context: C
             raise CannotCheck
         if len(scales) != count and not layer.is_grouped_transposed:
             raise CannotCheck
-    return np.resize(np.where(scales > 0, scales * input_scale, np.nan), count)
+    found = np.where(scales > 0, scales * input_scale, np.nan)
+    return found if len(found) == count else np.resize(found, count)
 
 
 def _real_bias(tensor: Tensor, encoding: Encoding | None) -> Array:

@@ -5,6 +5,7 @@ and `tosa.CONV2D` are all `convolution`. Code asks for an op's family, and never
 """
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct, field
@@ -136,6 +137,7 @@ SAME_WORK = {
 """The families whose ops are matched with those of another."""
 
 
+@lru_cache(maxsize=256)
 def axes_of(letter: str, layout: str, rank: int) -> tuple[int, ...]:
     """The axes that a weight layout marks with the letter: (2,) for O in `*IO` at rank 3."""
     spelled = layout.replace("*", "." * (rank - len(layout) + 1))

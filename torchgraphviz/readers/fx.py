@@ -198,9 +198,7 @@ class _FxReader:
         if value is None and (out := node.kwargs.get("out")):
             # An out variant with a list of results returns nothing, and fills what it is given.
             value = map_arg(out, self._types.value)
-        calls_subgraph = any(isinstance(item, RawGraph) for item in raw.arguments.values())
-        is_unpacked = bool(node.users) and all(u.target is operator.getitem for u in node.users)
-        if is_sequence(value) or (value is None and calls_subgraph and is_unpacked):
+        if is_sequence(value) or (value is None and _is_unpacked_call(node, raw)):
             raw.returns_many = True
             raw.results = [described(f"{node.name}.{i}", v) for i, v in enumerate(value or ())]
             self._meanings[node] = tuple(Ref(result.key) for result in raw.results)
@@ -253,6 +251,13 @@ class _FxReader:
         # The text of an arbitrary object may hold its address, which would differ between runs.
         has_own_text = " at 0x" not in str(value) and not callable(value)
         return torch_name(value) if has_own_text else getattr(value, "__name__", "object")
+
+
+def _is_unpacked_call(node: Node, raw: RawNode) -> bool:
+    """Whether it calls a subgraph, and all that read it pick one of its results."""
+    calls_subgraph = any(isinstance(item, RawGraph) for item in raw.arguments.values())
+    is_unpacked = bool(node.users) and all(u.target is operator.getitem for u in node.users)
+    return calls_subgraph and is_unpacked
 
 
 def lineage_of(node: Node) -> tuple[str, ...]:

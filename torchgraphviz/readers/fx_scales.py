@@ -97,8 +97,9 @@ def backend_annotations(node: Node, argument_names: Sequence[str]) -> list[Annot
 
 def _by_index(notes: object) -> Mapping[int, Any]:
     """Other passes keep notes of their own under the same keys."""
-    items = notes.items() if isinstance(notes, Mapping) else ()
-    return {index: note for index, note in items if hasattr(note, "zp")}
+    if notes is None or not isinstance(notes, Mapping):
+        return {}
+    return {index: note for index, note in notes.items() if hasattr(note, "zp")}
 
 
 def _from_arm(given: Any) -> Parameters:

@@ -173,9 +173,11 @@ def symbol_facts(graph: Any, constraints: Mapping[Any, Any]) -> tuple[_Bounds, d
                     names.setdefault(str(symbol), given)
         for node in graph.find_nodes(op="placeholder"):
             for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+                if not isinstance(size, torch.SymInt):
+                    continue
                 # The root of a derived size such as `2*half` is named nowhere else.
                 given = symbols_in(given_names.get(f"L['{node.name}'].size()[{axis}]", 0))
-                if isinstance(size, torch.SymInt) and len(given) == 1:
+                if len(given) == 1:
                     for symbol in size.node.expr.free_symbols:
                         names.setdefault(str(symbol), given[0])
     bounds = {

@@ -6,6 +6,7 @@ from itertools import chain, filterfalse, groupby, islice, repeat
 from math import isfinite
 from numbers import Integral, Real
 from operator import attrgetter
+from types import NoneType
 from typing import Any, Literal
 
 import msgspec
@@ -90,7 +91,9 @@ class ColumnWriter:
         """Values of one type that follow each other are written together."""
         cells = []
         for kind, run in groupby(values, type):
-            if kind is Shaded:
+            if kind is NoneType:
+                cells += ["<c/>" for _ in run]
+            elif kind is Shaded:
                 for shade, alike in groupby(run, attrgetter("colour")):
                     cells += self._xml([shaded.value for shaded in alike], is_link, shade)
             elif kind is CellLink:
@@ -105,8 +108,7 @@ class ColumnWriter:
                     else:  # Infinity and NaN are text, which stands among numbers.
                         cells += self._texts_xml(map(str, numbers), "right", is_link, colour)
             else:
-                texts = ("" if value is None else str(value) for value in run)
-                cells += self._texts_xml(texts, "left", is_link, colour)
+                cells += self._texts_xml(map(str, run), "left", is_link, colour)
         return cells
 
     def _texts_xml(self, texts: Iterable[str], side: str, is_link: bool, colour: str) -> list[str]:
