@@ -10,7 +10,7 @@ demo: .venv/examples.installed
 quick: .venv/quick.installed
 	$(BIN)/python -m pytest -n 2 -q tests/quick $(ARGS)
 
-# The tests start hundreds of processes. Where Python keeps no bytecode, each would compile us anew.
+# The tests start many processes. Where Python keeps no bytecode, each would compile us anew.
 test: .venv/dev.installed node_modules/.package-lock.json system-tools
 	$(BIN)/python -m compileall -q torchgraphviz
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup -q $(ARGS)

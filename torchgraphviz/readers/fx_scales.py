@@ -97,6 +97,7 @@ def backend_annotations(node: Node, argument_names: Sequence[str]) -> list[Annot
 
 def _by_index(notes: object) -> Mapping[int, Any]:
     """Other passes keep notes of their own under the same keys."""
+    # Most nodes have none, and the test for a Mapping is slow.
     if notes is None or not isinstance(notes, Mapping):
         return {}
     return {index: note for index, note in notes.items() if hasattr(note, "zp")}
