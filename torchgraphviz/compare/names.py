@@ -6,7 +6,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from torchgraphviz.analysis.ports import Port, ports_of
-from torchgraphviz.compare import correspond
+from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.compare.pairing import Correspondence
 from torchgraphviz.compare.steps import Link
 from torchgraphviz.errors import OptionError
@@ -14,7 +14,7 @@ from torchgraphviz.ir import Encoding, Graph, Op, Tensor, element_count
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import own_encoding
 from torchgraphviz.ir.op import ModuleCall
-from torchgraphviz.ir.text import counted, dtype_text, type_text
+from torchgraphviz.ir.text import counted, dtype_text, listed, type_text
 from torchgraphviz.quant.block_scales import in_layout_of_qnn, rounded
 from torchgraphviz.quant.port_scales import lacks_its_scale, with_missing_scales
 
@@ -24,9 +24,41 @@ _LEAST_SHARE_OF_LAYERS = 0.9
 
 
 def with_names(graph: Graph, source: Graph) -> Graph:
-    pairs = correspond(source, graph)
-    _require_one_model(pairs)
+    if len(source.methods) == 1 and len(graph.methods) > 1:
+        pairs = _pairs_with_its_method(graph, source)
+    else:
+        pairs = correspond(source, graph)
+    if cause := _why_another_model(pairs):
+        raise OptionError(
+            f"The names are from another model than {graph.name}. {cause}. Give the ETRecord or "
+            "the program that it was lowered from."
+        )
     return named_after(pairs)
+
+
+def _pairs_with_its_method(graph: Graph, source: Graph) -> Correspondence:
+    """A program with one method stands for whichever of the graph's methods it differs least from."""
+    (own_name,) = source.methods
+    # Export calls every method `forward`, so only another name says which one is meant.
+    if own_name != "forward" and own_name in graph.methods:
+        return correspond(source, graph)
+    candidates = {name: correspond(source, graph, {own_name: name}) for name in graph.methods}
+    fitting = [name for name, pairs in candidates.items() if not _why_another_model(pairs)]
+    if len(fitting) > 1:
+        differences = {name: _count_differences(candidates[name]) for name in fitting}
+        fitting = [name for name in fitting if differences[name] == min(differences.values())]
+    if not fitting or own_name in fitting:
+        return candidates.get(own_name) or candidates[graph.methods[0]]
+    if len(fitting) > 1:
+        raise OptionError(
+            f"The names fit several methods of {graph.name}: {listed(fitting)}. Say which they "
+            f"are for, as in names={{{fitting[0]!r}: program}}."
+        )
+    return candidates[fitting[0]]
+
+
+def _count_differences(pairs: Correspondence) -> int:
+    return sum(entry.state == "different" for entry in ledger_of(pairs).entries)
 
 
 def named_after(pairs: Correspondence) -> Graph:
@@ -113,21 +145,20 @@ def _has_one_size(link: Link, source: Graph, graph: Graph) -> bool:
     return len(counts - {None}) < 2
 
 
-def _require_one_model(pairs: Correspondence) -> None:
+def _why_another_model(pairs: Correspondence) -> str:
     """Layers with weights decide. Other ops may have been split up or fused on the way."""
     graph, links = pairs.new.graph, _links(pairs)
+    methods = [method for _, method in pairs.methods] or graph.methods
     ops = [op for op in graph.ops if op.role == "compute" and op.family != "delegate"]
+    ops = [op for op in ops if graph.method_of(op) in methods]
     weights = ((op, op.operand("weight")) for op in ops if op.family in LAYERS)
     layers = [op for op, weight in weights if weight and graph.tensor[weight.tensor].is_stored]
     noun, share = ("layers", _LEAST_SHARE_OF_LAYERS) if layers else ("ops", _LEAST_SHARE_OF_OPS)
-    cause = _other_ends(pairs) if graph.stage == "file" else ""
-    if (paired := sum(op.id in links for op in layers or ops)) < share * len(layers or ops):
-        cause = f"Only {paired:,} of its {len(layers or ops):,} {noun} are in them"
-    if cause:
-        raise OptionError(
-            f"The names are from another model than {graph.name}. {cause}. Give the ETRecord or "
-            "the program that it was lowered from."
-        )
+    deciding = layers or ops
+    paired = sum(op.id in links for op in deciding)
+    if paired < share * len(deciding):
+        return f"Only {paired:,} of its {len(deciding):,} {noun} are in them"
+    return _other_ends(pairs) if graph.stage == "file" else ""
 
 
 def _other_ends(pairs: Correspondence) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from torchgraphviz.readers.assemble import Assembly, assemble
 from torchgraphviz.readers.qnn import read_wrappers
 
 _ACCEPTED = (
-    "Pass an ExportedProgram, an fx GraphModule, an ExecuTorch program manager, "
-    "a list of QNN op wrappers, or the path of a .pt2 archive, a .pte or a .json snapshot."
+    "Pass an ExportedProgram, a dict of them by method name, an fx GraphModule, an ExecuTorch "
+    "program manager, a list of QNN op wrappers, or the path of a .pt2 archive, a .pte or a .json "
+    "snapshot."
 )
 _HOLDERS = (
     "original_module",  # a LoweredBackendModule
@@ -33,36 +35,51 @@ def read_live(program: Any) -> Assembly:
     if is_list and all(hasattr(item, "GetOpWrapper") for item in program):
         return assemble({"forward": read_wrappers(program)}, "wrappers")
     # Without torch loaded, the object cannot be one of torch's.
-    if torch := sys.modules.get("torch"):
-        from torchgraphviz.readers.fx import read_exported, read_module
+    methods = methods_of(program) if "torch" in sys.modules else {}
+    if not methods:
+        raise UnsupportedProgramError(_why_unreadable(program))
+    from torch.fx import GraphModule
 
-        if methods := methods_of(program):
-            is_module = {
-                name: isinstance(each, torch.fx.GraphModule) for name, each in methods.items()
-            }
-            raw = {
-                n: (read_module if is_module[n] else read_exported)(m) for n, m in methods.items()
-            }
-            if backend := getattr(program, "backend_id", None):
-                raw = {name: replace(graph, backend=backend) for name, graph in raw.items()}
-            assembly = assemble(raw)
-            assembly.graph = replace(assembly.graph, constant_methods=_constant_methods(program))
-            return assembly
-        if isinstance(program, torch.nn.Module):
-            raise UnsupportedProgramError(
-                f"{type(program).__name__} is an nn.Module, which has no graph yet. "
-                "Pass the ExportedProgram from torch.export.export(model, example_inputs)."
+    from torchgraphviz.readers.fx import read_exported, read_module
+
+    raw = {
+        name: read_module(method) if isinstance(method, GraphModule) else read_exported(method)
+        for name, method in methods.items()
+    }
+    if backend := getattr(program, "backend_id", None):
+        raw = {name: replace(graph, backend=backend) for name, graph in raw.items()}
+    assembly = assemble(raw)
+    assembly.graph = replace(assembly.graph, constant_methods=_constant_methods(program))
+    return assembly
+
+
+def _why_unreadable(program: Any) -> str:
+    kind, torch = type(program).__name__, sys.modules.get("torch")
+    if torch and isinstance(program, torch.nn.Module):
+        return (
+            f"{kind} is an nn.Module, which has no graph yet. "
+            "Pass the ExportedProgram from torch.export.export(model, example_inputs)."
+        )
+    if hasattr(program, "pre_autograd_graph_module"):
+        return f"The {kind} has no graph yet. Call its export() first."
+    if isinstance(program, list | Mapping) and not program:
+        return f"Cannot read an empty {kind} as a program. {_ACCEPTED}"
+    for name, entry in _entries(program).items():
+        if not isinstance(name, str):
+            return f"The keys of the {kind} must be the names of methods, and {name!r} is no text."
+        count = len(methods_of(entry)) if torch else 0
+        if count != 1:
+            problem = f"has {count} methods" if count else f"is of type {type(entry).__name__}"
+            return (
+                f"Cannot read the {kind} as a program, because its entry {name!r} {problem}. "
+                "Each entry must be the ExportedProgram of one method."
             )
-        if hasattr(program, "pre_autograd_graph_module"):
-            raise UnsupportedProgramError(
-                f"The {type(program).__name__} has no graph yet. Call its export() first."
-            )
-    what = "an empty list" if isinstance(program, list) and not program else type(program).__name__
-    raise UnsupportedProgramError(f"Cannot read {what} as a program. {_ACCEPTED}")
+    return f"Cannot read {kind} as a program. {_ACCEPTED}"
 
 
 def _constant_methods(program: Any) -> tuple[tuple[str, Constants], ...] | None:
     """Those of a program manager, as its file will have them."""
+    program = _only_component(program)
     manager = getattr(program, "export_program", None) or getattr(program, "edge_manager", program)
     if not hasattr(manager, "_config_methods"):
         return None
@@ -93,16 +110,42 @@ def methods_of(program: Any) -> dict[str, Any]:
     from torch.export import ExportedProgram
     from torch.fx import Graph, GraphModule
 
+    program = _only_component(program)
     if isinstance(program, ExportedProgram | GraphModule):
         return {"forward": program}
     if isinstance(program, Graph):
         return {"forward": program.owning_module or GraphModule({}, copy.deepcopy(program))}
     if callable(held := getattr(program, "exported_program", None)) and hasattr(program, "methods"):
         return {name: held(name) for name in sorted(program.methods)}
+    if entries := _entries(program):
+        methods = {}
+        for name, entry in entries.items():
+            inner = list(methods_of(entry).values())
+            if not isinstance(name, str) or len(inner) != 1:
+                return {}
+            methods[name] = inner[0]
+        # ExecuTorch sorts them too, so the ids are the same as in its program manager.
+        return dict(sorted(methods.items()))
     for name in _HOLDERS:
         held = getattr(program, name, None)
-        if isinstance(held, dict) and held:
-            return dict(sorted(held.items()))
         if held is not None and (methods := methods_of(held)):
             return methods
     return {}
+
+
+def _entries(program: Any) -> Mapping[Any, Any]:
+    """The programs in a dict of methods, or in the `ExportedModel` of transformers, by name."""
+    if isinstance(program, Mapping):
+        return program
+    components = getattr(program, "components", None)
+    if isinstance(components, Mapping):
+        return {name: getattr(part, "program", part) for name, part in components.items()}
+    return {}
+
+
+def _only_component(program: Any) -> Any:
+    """An `ExportedModel` of one graph is that program, whose method is `forward` once lowered."""
+    entries = list(_entries(program).values())
+    if len(entries) == 1 and not isinstance(program, Mapping) and methods_of(entries[0]):
+        return entries[0]
+    return program

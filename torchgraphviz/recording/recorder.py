@@ -200,8 +200,7 @@ class Recorder:
 
     def take_sources(self, call: StageCall, programs: Any, kind: StageKind) -> None:
         """One that we have not seen, as from `torch.export.load`, first becomes a stage itself."""
-        methods = programs if isinstance(programs, Mapping) else methods_of(programs)
-        for method, program in methods.items():
+        for method, program in methods_of(programs).items():
             if not self.place_of(program):
                 note = f"As it was given to {call.name}"
                 self.add(Stage(self.next_number(), kind, "", call.line, note=note), program)
