@@ -23,3 +23,9 @@ class WriteError(TorchGraphvizError, OSError):
 
 class TorchGraphvizWarning(UserWarning):
     """The job was done, with a shortfall that the message explains."""
+
+
+def require_inputs(inputs: object, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None and inputs is None:
+            raise OptionError(f"{name}= is for running the program. Pass inputs= as well.")

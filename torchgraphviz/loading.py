@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.analysis.cost import with_scale_parts
+from torchgraphviz.argument_types import DataFiles, Program
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph
 from torchgraphviz.quant import recognise
@@ -16,17 +17,19 @@ from torchgraphviz.readers.files import ONLY_FOR_PTE, read_file
 from torchgraphviz.readers.live import read_live
 from torchgraphviz.snapshot.reading import read_snapshot
 
-DataFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-
 
 def read(
-    program: object, *, sizes: Sizes | None = None, names: object = None, weights: DataFiles = ()
+    program: Program,
+    *,
+    sizes: Sizes | None = None,
+    names: Program | None = None,
+    weights: DataFiles = (),
 ) -> Graph:
     """Read a program into plain frozen data. `print(graph)` gives the listing with ids.
 
     Args:
-        program: A live program, a list of QNN op wrappers, a graph, a report, or the path of a
-            `.pt2`, a `.pte`, a `.ptd`, an ETRecord or a snapshot.
+        program: A live program, a dict of them by method name, a list of QNN op wrappers, a
+            graph, a report, or the path of a `.pt2`, a `.pte`, a `.ptd`, an ETRecord or a snapshot.
         sizes: Values for symbolic sizes by name, as `{"batch": 4}`, or shapes by input name.
         names: For a `.pte` or QNN's wrappers, the program that they were lowered from, or its
             ETRecord. It gives them module paths, weight names and source lines.

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torchgraphviz.api import DEFAULT_FORMATS, draw_graph
 from torchgraphviz.errors import TorchGraphvizWarning
-from torchgraphviz.results.report import Report
+from torchgraphviz.jobs.draw import DEFAULT_FORMATS, draw_graph
+from torchgraphviz.jobs.draw.result import Report
 from torchgraphviz.write.files import output_paths
 from torchgraphviz.write.formats import FORMATS
 

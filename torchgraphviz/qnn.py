@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from graphviz import Digraph
 
-from torchgraphviz.api import write_report
+from torchgraphviz.argument_types import Program
 from torchgraphviz.cleanup import temporary_folder
 from torchgraphviz.ir import Graph, Tensor
+from torchgraphviz.jobs.draw import write_report
 from torchgraphviz.loading import read
 from torchgraphviz.readers.qnn import listed_tensors
 from torchgraphviz.write.cells import MAX_CELL_CHARACTERS
 from torchgraphviz.write.columns import Column
+from torchgraphviz.write.overlay import Overlay
 from torchgraphviz.write.sheets import Book
 
 __all__ = ["DrawGraph"]
@@ -36,7 +38,7 @@ class DrawGraph:
         py_op_wrapper_list: Sequence[Any],
         dot_string: bool = False,
         *,
-        names: object = None,
+        names: Program | None = None,
     ) -> None:
         self.filename, self.directory = filename, directory
         self.py_op_wrapper_list, self.dot_string = py_op_wrapper_list, dot_string
@@ -50,9 +52,13 @@ class DrawGraph:
         # The extension keeps a filename such as "model.png" whole.
         path = os.path.join(self.directory, f"{self.filename}.svg")
         listed = listed_tensors(self.py_op_wrapper_list)
-        sheets = [partial(_add_list_sheets, graph=graph, listed=listed)]
         self.report = write_report(
-            named, path, formats, channels="all", title=str(self.filename), more_sheets=sheets
+            named,
+            path,
+            formats,
+            _ListSheets(graph, listed),
+            channels="all",
+            title=str(self.filename),
         )
 
     @cached_property
@@ -70,12 +76,18 @@ class DrawGraph:
         return self.dot
 
 
-def _add_list_sheets(book: Book, graph: Graph, listed: Mapping[str, bool]) -> None:
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
-    for position, (title, is_static) in enumerate([("Parameters", True), ("Scales", False)]):
-        rows = ([name, *_lists(tensors[name])] for name in listed if listed[name] == is_static)
-        book.add_table(title, _COLUMNS, rows, frozen_columns=1)
-        book.move_sheet(title, position - book.sheetnames.index(title))
+class _ListSheets(Overlay):
+    """The original's two sheets. `listed` tells for each tensor's name whether it is static."""
+
+    def __init__(self, wrappers: Graph, listed: Mapping[str, bool]) -> None:
+        self._tensors, self._listed = {tensor.name: tensor for tensor in wrappers.tensors}, listed
+
+    def add_sheets(self, book: Book, graph: Graph) -> None:
+        for position, (title, is_static) in enumerate([("Parameters", True), ("Scales", False)]):
+            names = [name for name in self._listed if self._listed[name] == is_static]
+            rows = ([name, *_lists(self._tensors[name])] for name in names)
+            book.add_table(title, _COLUMNS, rows, frozen_columns=1)
+            book.move_sheet(title, position - book.sheetnames.index(title))
 
 
 def _lists(tensor: Tensor) -> list[str]:

@@ -287,7 +287,7 @@ def test_a_final_program_with_a_portable_split_is_measured():
 
 
 def test_a_bug_of_ours_during_suggest_surfaces(monkeypatch):
-    from torchgraphviz.plans.annotations import Annotations
+    from torchgraphviz.jobs.suggest.annotations import Annotations
 
     model = linears(lambda m, x: m.b(F.gelu(m.a(x))), 16)
     model.a.weight.data[0] *= 300

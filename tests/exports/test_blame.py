@@ -23,10 +23,10 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
-from torchgraphviz.run.blaming import trials
-from torchgraphviz.run.editing import EditableModel
-from torchgraphviz.run.model import open_model
-from torchgraphviz.run.reference import match_reference
+from torchgraphviz.jobs.blame import trials
+from torchgraphviz.run.engine.editing import EditableModel
+from torchgraphviz.run.engine.model import open_model
+from torchgraphviz.run.engine.reference import match_reference
 
 
 def noise(*shape, seed=0):

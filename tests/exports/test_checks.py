@@ -24,8 +24,8 @@ from torchgraphviz.checks import weights as usage
 from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Encoding, Tensor, Values
-from torchgraphviz.review import check
-from torchgraphviz.run import measure
+from torchgraphviz.jobs.check import check
+from torchgraphviz.jobs.measure import measure
 
 INF, NAN = float("inf"), float("nan")
 FLOAT_MIN = torch.finfo(torch.float32).min

@@ -19,7 +19,7 @@ from torch import nn
 from torchgraphviz import draw_graph, read
 from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError
-from torchgraphviz.review import diff, write_diff
+from torchgraphviz.jobs.diff import diff, write_diff
 
 
 def summary(difference):

@@ -24,7 +24,7 @@ from torch.nn import functional as F
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError
-from torchgraphviz.run.runtime import _lack
+from torchgraphviz.run.runtime.process import _lack
 
 aten = torch.ops.aten
 

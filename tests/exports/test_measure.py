@@ -19,7 +19,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import torchgraphviz as tgv
-from torchgraphviz.view.marks import error_marks
+from torchgraphviz.jobs.measure.overlay import error_marks
 
 
 def by_name(measurement):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.export import Dim, export
 
 import torchgraphviz as tgv
-from torchgraphviz.run import measure_each
+from torchgraphviz.jobs.measure import measure_each
 
 
 def outputs_of(program, batches):

@@ -24,8 +24,9 @@ from torch.testing._internal.common_dtype import all_types_and_complex_and
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
-from torchgraphviz.run import logs, lowering, runtime
-from torchgraphviz.run.runtime_child import Receiver, Sender
+from torchgraphviz.run.runtime import logs, lowering
+from torchgraphviz.run.runtime import process as runtime
+from torchgraphviz.run.runtime.child import Receiver, Sender
 
 
 def wait_until(is_so, seconds=60):
@@ -152,7 +153,7 @@ def test_a_compilers_line_loses_its_folders_and_none_of_its_words(printed, publi
 def test_what_a_compiler_prints_before_it_aborts_is_not_lost():
     script = (
         "import os\n"
-        "from torchgraphviz.run.logs import overheard\n"
+        "from torchgraphviz.run.runtime.logs import overheard\n"
         "with overheard():\n"
         "    os.write(2, b'the real cause'); os.kill(os.getpid(), 9)\n"
     )

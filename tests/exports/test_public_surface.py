@@ -22,7 +22,7 @@ SIGNATURES = {
     tgv.diff: "old new tolerance sizes",
     tgv.write_diff: "difference path formats",
     tgv.extract: "program ids inputs",
-    tgv.measure: "program batches reference method progress",
+    tgv.measure: "program inputs reference method progress",
     tgv.DrawGraphPass: "path formats options",
     DrawGraph: "filename directory py_op_wrapper_list dot_string",
 }
@@ -34,12 +34,12 @@ ADDED_ARGUMENTS = {
     tgv.write_diff: "focus title",
     tgv.measure: "metric",
     DrawGraph: "names",
-    tgv.verify: "path program batches run weights method timeout ignore",
-    tgv.locate: "program lower batches method time_limit progress",
-    tgv.profile: "path batches names etdump method weights",
-    tgv.blame: "program batches reference metric top method progress",
+    tgv.verify: "path program inputs run weights method timeout ignore",
+    tgv.locate: "program lower inputs method time_limit progress",
+    tgv.profile: "path inputs names etdump method weights",
+    tgv.blame: "program inputs reference metric top method progress",
     tgv.suggest: (
-        "model quantizer batches target_db metric target max_bytes allow lower time_limit progress"
+        "model quantizer inputs target_db metric target max_bytes allow lower time_limit progress"
     ),
 }
 FLAGS = {
@@ -88,7 +88,7 @@ ADDED_COLUMNS = {
 
 def test_exported_names():
     classes = "Difference Finding Graph Measurement Report TorchGraphvizError TorchGraphvizWarning"
-    classes += " Blame Plan Verification Localization Timing"
+    classes += " Blame Plan Verification Localization Timing Op Tensor Encoding Program"
     functions = {each.__name__ for each in SIGNATURES | ADDED_ARGUMENTS} - {"DrawGraph"}
     assert set(tgv.__all__) == {*classes.split(), *functions}
 

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-import torch.ao.quantization.fx._decomposed
 from interpreted import sqnr
 from recipes import Fn
 from torch import nn
@@ -145,7 +144,7 @@ def test_a_fake_quantize_that_still_learns_keeps_the_scale_that_was_read(is_expo
 
 def test_blocks_that_do_not_divide_the_width_are_measured():
     from torchgraphviz.ir import Encoding
-    from torchgraphviz.run.grids import grid_of
+    from torchgraphviz.run.engine.grids import grid_of
 
     x, scales = noise(4, 80), torch.rand(4, 3) / 4 + 0.1
     numbers = scales.flatten().numpy(), torch.zeros(12).numpy()

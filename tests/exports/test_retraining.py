@@ -18,7 +18,7 @@ from torchao import quantization as ao
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
-from torchgraphviz.results.timing import Latency
+from torchgraphviz.jobs.diff.latency import Latency
 
 X = f.data(200, 16)
 Y = X[:, :10].argmax(1)

@@ -22,7 +22,7 @@ from torch.export import Dim, export
 
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
-from torchgraphviz.run.model import open_program
+from torchgraphviz.run.engine.model import open_program
 
 (IMAGE,) = IMAGES[0]
 

@@ -9,7 +9,6 @@ import pytest
 import recipes
 import saved
 import torch
-import torch.ao.quantization.fx._decomposed
 from torch import nn
 from torch.export import export
 

@@ -25,7 +25,7 @@ from torch.nn.utils.parametrize import remove_parametrizations
 import torchgraphviz as tgv
 from torchgraphviz.cli import main
 from torchgraphviz.errors import OptionError, ReadError
-from torchgraphviz.results.timing import Latency
+from torchgraphviz.jobs.diff.latency import Latency
 
 pytestmark = pytest.mark.xdist_group("time")
 SIGNAL = (torch.randn(1, 96, 40, generator=torch.Generator().manual_seed(0)),)

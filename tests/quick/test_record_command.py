@@ -98,7 +98,7 @@ def test_the_script_gets_a_signal_once(send):
 
 def test_ctrl_c_on_windows_is_left_to_the_console(monkeypatch):
     """There the console tells the script too, and passing it on raises ValueError."""
-    from torchgraphviz.recording import reporting
+    from torchgraphviz.jobs.record import reporting
 
     monkeypatch.setattr(
         reporting, "sys", SimpleNamespace(platform="win32", executable=sys.executable)

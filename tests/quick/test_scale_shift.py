@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from torchgraphviz.compare.scale_shift import ScaleShift
 from torchgraphviz.ir import Encoding
-from torchgraphviz.results.scale_shift import ScaleShift
 
 
 def encoding(scales, zero_points):

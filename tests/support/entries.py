@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 import torchgraphviz as tgv
-from torchgraphviz.plans.naming import Names
+from torchgraphviz.jobs.suggest.naming import Names
 
 ANNOTATION = "quantization_annotation"
 

@@ -13,7 +13,7 @@ from torchgraphviz import TorchGraphvizError
 _INSTALLED = [each.version for each in distributions(name="executorch")]
 EXECUTORCH = tuple(map(int, _INSTALLED[0].split(".")[:2])) if _INSTALLED else ()
 
-_WRAPPER = "torchgraphviz.plans.quantizer"
+_WRAPPER = "torchgraphviz.jobs.suggest.quantizer"
 _WEIGHT_ONLY = {
     "lowering refuses a weight-only layer": r"twin_passes\[weight_only|only_one_side_has"
 }

@@ -19,9 +19,9 @@ from torch import nn
 from torchgraphviz import Finding, draw_graph, read, write_diff
 from torchgraphviz.ir.finding import others_text
 from torchgraphviz.ir.text import printable
-from torchgraphviz.review import diff
-from torchgraphviz.run import measure
-from torchgraphviz.write.diff_text import diff_markdown
+from torchgraphviz.jobs.diff import diff
+from torchgraphviz.jobs.diff.markdown import diff_markdown
+from torchgraphviz.jobs.measure import measure
 from torchgraphviz.write.markdown_parts import code, table, text
 
 AWKWARD_NAMES = [

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from torchgraphviz.errors import OptionError, ReadError
 from torchgraphviz.ir import Encoding, Graph, Operand, Size, Tensor
-from torchgraphviz.ir.graph import near_matches
 from torchgraphviz.ir.sizes import Symbol, substitute, symbols_in
-from torchgraphviz.ir.text import shape_text
+from torchgraphviz.ir.text import near_matches, shape_text
 
 Sizes = Mapping[str, int | Sequence[int]]
 """A number for each symbol, or a shape for each input."""

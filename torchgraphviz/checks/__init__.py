@@ -29,10 +29,9 @@ from torchgraphviz.checks.context import Context, Fault, Rule, opaque_results
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Finding, Graph, id_order
 from torchgraphviz.ir.finding import SEVERITIES, CheckRecord
-from torchgraphviz.ir.graph import near_matches
+from torchgraphviz.ir.measured import Figures
 from torchgraphviz.ir.op import enclosing_paths
-from torchgraphviz.ir.text import counted, listed
-from torchgraphviz.results.measurement import Measurement
+from torchgraphviz.ir.text import counted, listed, near_matches
 
 RULES: Mapping[str, Rule] = {
     "ruined-output": measured.ruined_output,
@@ -82,7 +81,7 @@ _TENSORS_NAMED = 3
 
 
 def run_checks(
-    graph: Graph, ignore: Sequence[str] = (), measurement: Measurement | None = None
+    graph: Graph, ignore: Sequence[str] = (), measurement: Figures | None = None
 ) -> tuple[Finding, ...]:
     """Errors first. An item of `ignore` is RULE or RULE:GLOB."""
     is_ignored = ignoring(ignore, graph, [*RULES, NOT_CHECKED])
@@ -90,7 +89,7 @@ def run_checks(
 
 
 def record_checks(
-    graph: Graph, measurement: Measurement | None = None, only: Collection[str] = RULES
+    graph: Graph, measurement: Figures | None = None, only: Collection[str] = RULES
 ) -> CheckRecord:
     context = Context(graph, measurement)
     found: dict[tuple[str, str], Finding] = {}

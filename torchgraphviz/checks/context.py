@@ -9,10 +9,10 @@ import numpy as np
 from torchgraphviz.ir import Array, Encoding, Graph, Op, Operand, Severity, Tensor
 from torchgraphviz.ir.encoding import ScaleSummary, have_same_scales
 from torchgraphviz.ir.families import PRODUCTS
+from torchgraphviz.ir.measured import Figures, TensorError
 from torchgraphviz.ir.sharing import SharedScales, maskable
 from torchgraphviz.ir.text import listed
 from torchgraphviz.ir.weights import stored_axis
-from torchgraphviz.results.measurement import Measurement, TensorError
 
 _CHANNELS_NAMED = 4
 
@@ -42,7 +42,7 @@ class Encoded(NamedTuple):
 
 
 class Context:
-    def __init__(self, graph: Graph, measurement: Measurement | None) -> None:
+    def __init__(self, graph: Graph, measurement: Figures | None) -> None:
         self.graph, self.measurement = graph, measurement
         self.ops = [op for op in graph.ops if op.role in ("compute", "layout") and op.results]
 

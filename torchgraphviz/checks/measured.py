@@ -6,13 +6,8 @@ from collections.abc import Iterator
 from torchgraphviz.checks.context import Answer, Context, Fault
 from torchgraphviz.ir import Graph, Severity, id_order
 from torchgraphviz.ir.finding import place_text
+from torchgraphviz.ir.measured import Figures, clipping_advice, decibels_text, share_text
 from torchgraphviz.ir.text import number_text, range_text
-from torchgraphviz.results.measurement import (
-    Measurement,
-    clipping_advice,
-    decibels_text,
-    share_text,
-)
 
 RUINED_DB, POOR_DB = 3.0, 6.0
 """At 3 dB the noise has half the signal's energy. A usable 4-bit language model has about 8 dB."""
@@ -61,7 +56,7 @@ def ruined_output(context: Context) -> Iterator[Answer]:
         yield Answer(ids.get(output, ""), fault)
 
 
-def _first_loss(measurement: Measurement, graph: Graph) -> str:
+def _first_loss(measurement: Figures, graph: Graph) -> str:
     lost = [
         each
         for each in measurement.tensors

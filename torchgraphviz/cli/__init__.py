@@ -18,14 +18,10 @@ import click
 from torchgraphviz.cli.streams import complain, prepare_streams
 from torchgraphviz.errors import TorchGraphvizError, TorchGraphvizWarning
 
-COMMANDS = {
-    **dict.fromkeys(["draw", "dump"], "draw"),
-    **dict.fromkeys(["check", "diff", "verify"], "review"),
-    **dict.fromkeys(["extract", "run"], "run"),
-    **dict.fromkeys(["measure", "blame"], "measure"),
-    "record": "record",
-}
-"""The module of each."""
+COMMANDS = (
+    "draw", "dump", "check", "diff", "verify", "extract", "run", "measure", "blame", "record",
+)  # fmt: skip
+"""Each is in the module of its name."""
 _BRIEF_COMMANDS = ("draw", "dump", "check", "diff")
 """They hold one or two large graphs and make no garbage worth collecting."""
 _COULD_NOT, _INTERRUPTED = 2, 130
@@ -45,7 +41,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}")
+        module = importlib.import_module(f"{__name__}.{cmd_name}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 

@@ -9,8 +9,8 @@ import click
 from torchgraphviz.cli.streams import complain
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.text import printable, shortened
-from torchgraphviz.recording.reporting import record
-from torchgraphviz.results.lowering import Recording, firsts, numbered_lowerings, summary_lines
+from torchgraphviz.jobs.record.reporting import record
+from torchgraphviz.jobs.record.result import Recording, firsts, numbered_lowerings, summary_lines
 
 _FIRSTS = "first_move", "first_fallback", "first_finding"
 

@@ -1,4 +1,4 @@
-"""The commands that give a model's values: `run` and `extract`."""
+"""`torchgraphviz run`."""
 
 from itertools import islice
 from pathlib import Path
@@ -7,31 +7,24 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
-from torchgraphviz import profiling
-from torchgraphviz.analysis.bind import Sizes
-from torchgraphviz.cli.options import (
-    TRUST,
-    Ranges,
-    batches_for,
-    input_options,
-    load,
-    load_model,
-    names_option,
-    require_one_source,
-    size_options,
-    weights_option,
-)
+from torchgraphviz.cli.inputs import TRUST, InputOptions, input_options
+from torchgraphviz.cli.options import names_option, weights_option
 from torchgraphviz.cli.streams import progress
 from torchgraphviz.errors import OptionError
-from torchgraphviz.ir.graph import aligned
-from torchgraphviz.ir.text import counted, listed, number_text, printable, shape_text, type_text
-from torchgraphviz.loading import read
+from torchgraphviz.ir.text import (
+    aligned,
+    counted,
+    listed,
+    number_text,
+    printable,
+    shape_text,
+)
 from torchgraphviz.readers.files import with_listed_files
-from torchgraphviz.write.files import refuse_overwriting, replacing
+from torchgraphviz.write.files import refuse_overwriting
 
 if TYPE_CHECKING:
-    from torchgraphviz.run.file_model import Runnable
-    from torchgraphviz.run.inspecting import Expectation
+    from torchgraphviz.jobs.run.expectations import Expectation
+    from torchgraphviz.run.runtime.file_model import Runnable
 
 _SHOWN_VALUES = 6
 _SLOWEST_PRINTED = 20
@@ -66,12 +59,7 @@ _TOLERANCE = click.FloatRange(0)
 @weights_option
 def run_command(
     path: str,
-    files: list[Path],
-    is_random: bool,
-    seed: int,
-    ranges: Ranges,
-    method: str | None,
-    sizes: Sizes,
+    inputs: InputOptions,
     keys: list[str],
     output: Path | None,
     expect: Path | None,
@@ -90,24 +78,29 @@ def run_command(
       torchgraphviz run model.pt2 --random --range image=0..1 --profile
       torchgraphviz run model.pte --inputs x.npz --profile --names model.pt2
     """
-    require_one_source(files, is_random, ranges)
-    refuse_overwriting([output], [path, names, *weights, *with_listed_files([*files, expect])])
-    model = load_model(path, method, sizes, weights)
-    from torchgraphviz.run import arrays, inspecting
-    from torchgraphviz.run.model import Model
+    inputs.require_one_source()
+    refuse_overwriting(
+        [output], [path, names, *weights, *with_listed_files([*inputs.files, expect])]
+    )
+    model = inputs.open(path, weights)
+    from torchgraphviz.jobs.run.expectations import departure, expectations
+    from torchgraphviz.jobs.run.values import named_ids, run_keeping
+    from torchgraphviz.run.inputs import arrays
 
     if output:
         arrays.require_writable(output)
-    inputs, *more = islice(model.signature.batches(batches_for(model, files, 1, seed, ranges)), 2)
+    batch, *more = islice(model.signature.batches(inputs.batches(model, 1)), 2)
     if more:
         raise OptionError("run takes one batch. Give --inputs once, with one batch in it.")
-    named = inspecting.named_ids(model, keys)
-    expected = inspecting.expectations(expect, model) if expect else []
+    named = named_ids(model, keys)
+    expected = expectations(expect, model) if expect else []
     with progress("Running"):
-        wanted = {*named.values(), *(each.id for each in expected if each.id)}
-        outputs, values = inspecting.run_keeping(model, inputs, wanted)
-    if is_random:
-        click.echo(f"On random inputs (seed {seed}), so the values say little about real data.\n")
+        wanted = {*named.values(), *(golden.id for golden in expected if golden.id)}
+        outputs, values = run_keeping(model, batch, wanted)
+    if inputs.is_random:
+        click.echo(
+            f"On random inputs (seed {inputs.seed}), so the values say little about real data.\n"
+        )
     rows = [
         [out.tensor or "", name, *_described(value)]
         for out, (name, value) in zip(model.outputs, outputs.items(), strict=True)
@@ -120,28 +113,31 @@ def run_command(
         arrays.write_arrays(output, {key: values.get(id) for key, id in named.items()} | outputs)
     if profile:
         with progress("Timing"):
-            if isinstance(model, Model):
-                text = inspecting.profile_text(model, inputs)
-            else:
-                values_in_order = tuple(inputs.values())
-                timing = profiling.profile(
-                    model.graph, values_in_order, names=names, method=model.method
-                )
-                text = timing.text(_SLOWEST_PRINTED)
+            text = _times_text(model, batch, names)
         click.echo(f"\n{text}")
     if expect:
-        found = (outputs[e.output] if e.output else values.get(e.id or "") for e in expected)
-        verdicts = [
-            inspecting.departure(each, value, model, rtol, atol)
-            for each, value in zip(expected, found, strict=True)
-        ]
+        verdicts = []
+        for golden in expected:
+            value = outputs[golden.output] if golden.output else values.get(golden.id or "")
+            verdicts.append(departure(golden, value, model, rtol, atol))
         click.echo("\n" + "\n".join(map(printable, _comparison(model, expected, verdicts))))
         if any(verdicts):
             raise click.exceptions.Exit(1)
 
 
+def _times_text(model: "Runnable", batch: dict[str, Any], names: str | None) -> str:
+    from torchgraphviz.jobs.profile import profile
+    from torchgraphviz.jobs.run.times import profile_text
+    from torchgraphviz.run.engine.model import Model
+
+    if isinstance(model, Model):
+        return profile_text(model, batch)
+    timing = profile(model.graph, tuple(batch.values()), names=names, method=model.method)
+    return timing.text(_SLOWEST_PRINTED)
+
+
 def _described(value: Any) -> list[str]:
-    from torchgraphviz.run.arrays import as_array
+    from torchgraphviz.run.inputs.arrays import as_array
 
     if not hasattr(value, "dtype"):
         return [type(value).__name__, "", "", "", "", str(value)]
@@ -170,43 +166,3 @@ def _comparison(
     others = [expected[place].id or expected[place].key for place in later]
     rest = f"; after it {listed(others, 12)}" if others else ""
     return [*lines, f"{len(departing)} of {len(expected)} depart{rest}."]
-
-
-@click.command("extract", epilog=TRUST)
-@click.argument("model")
-@click.argument("ids", nargs=-1, required=True, metavar="ID...")
-@click.option("-o", "--output", required=True, type=Path, metavar="OUT.pt2", help="Where to save.")
-@click.option(
-    "--from",
-    "cuts",
-    multiple=True,
-    metavar="ID",
-    help="Cut at the top too, making this tensor an input. Repeatable.",
-)
-@size_options
-def extract_command(
-    model: str, ids: list[str], output: Path, cuts: list[str], sizes: Sizes
-) -> None:
-    """Cut out a runnable program that returns the given tensors.
-
-    Dynamic sizes stay dynamic, unless --set or --shape binds them.
-
-    \b
-    Examples:
-      torchgraphviz extract model.pt2 %42 -o head.pt2
-      torchgraphviz extract model.pt2 %42 --from %37 -o reproducer.pt2
-    """
-    refuse_overwriting([output], [model])
-    source = load(model)
-    import torch
-
-    from torchgraphviz.run.extraction import extract_part
-
-    with progress("Extracting"):
-        part = extract_part(source, ids, cuts, sizes)
-        with replacing(output) as draft, draft.open("wb") as file:
-            torch.export.save(part, file)
-    graph = read(part)
-    inputs = [f"{t.name}: {type_text(t)}" for t in graph.tensors if t.role == "input"]
-    results = [type_text(graph.tensor[out.tensor]) for out in graph.outputs if out.tensor]
-    click.echo(printable(f"{output}: ({'; '.join(inputs)}) -> ({'; '.join(results)})"))

@@ -16,6 +16,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from torchgraphviz.compare.backend_pairing import LoweredPairing
 from torchgraphviz.compare.encodings import compare_encodings
 from torchgraphviz.compare.ledger import Ledger, Subject
 from torchgraphviz.compare.leftovers import (
@@ -23,7 +24,6 @@ from torchgraphviz.compare.leftovers import (
     excuse_unpaired_values,
     list_the_rest,
 )
-from torchgraphviz.compare.lowered import LoweredPairing
 from torchgraphviz.compare.ops import compare_ops, note_forms
 from torchgraphviz.compare.pairing import Correspondence, Pairing, paired_methods
 from torchgraphviz.compare.values import compare_values

@@ -18,6 +18,7 @@ from torchgraphviz.compare.forms import (
 from torchgraphviz.compare.ledger import Ledger, State, change_of
 from torchgraphviz.compare.leftovers import one_sided
 from torchgraphviz.compare.pairing import Side
+from torchgraphviz.compare.scale_shift import ScaleShift
 from torchgraphviz.compare.steps import Link, grouped
 from torchgraphviz.compare.trust import link_key
 from torchgraphviz.ir import Encoding, Operand, Tensor
@@ -27,7 +28,6 @@ from torchgraphviz.ir.flow import fused_next
 from torchgraphviz.ir.text import encoding_text
 from torchgraphviz.ir.weights import as_rows
 from torchgraphviz.quant.block_scales import in_layout_of_qnn
-from torchgraphviz.results.scale_shift import ScaleShift
 
 _UNREADABLE = "The scales of {} cannot be read."
 _ONLY_A_SUMMARY = (

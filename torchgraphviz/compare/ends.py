@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from torchgraphviz.compare.change import Aspect, Change
 from torchgraphviz.compare.ledger import Ledger, State, Subject, change_of
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.symbols import Symbols
@@ -13,7 +14,6 @@ from torchgraphviz.ir import Operand, Output, Tensor, Values, element_count, is_
 from torchgraphviz.ir.graph import Constants, constant_text
 from torchgraphviz.ir.sizes import SYMBOL, substitute
 from torchgraphviz.ir.text import counted, layout_text, shape_text
-from torchgraphviz.results.difference import Aspect, Change
 
 NO_CONSTANTS = "Only a .pte or a program manager has constant methods, so {} could not be compared."
 _Fact = tuple[Aspect, str, str]

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchgraphviz.compare.change import Change
 from torchgraphviz.compare.ledger import Noteworthy, State, change_of
 from torchgraphviz.dialects import backend_running
 from torchgraphviz.dialects.rows import Backend
 from torchgraphviz.ir import Encoding, Graph, Tensor
 from torchgraphviz.ir.dtypes import rounded_to, storage_bits
 from torchgraphviz.ir.text import dtype_text, encoding_text, joined, range_text
-from torchgraphviz.results.difference import Change
 
 WIDENED = "The backend saturates {} only at the ends of their dtype."
 

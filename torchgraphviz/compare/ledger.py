@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
+from torchgraphviz.compare.change import Aspect, Change
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.ir import Op, Tensor
 from torchgraphviz.ir.text import counted, listed
-from torchgraphviz.results.difference import Aspect, Change
 
 State = Literal["equal", "explained", "hidden", "different"]
 """Compared and the same; changed as a named rule allows; out of reach; or anything else."""

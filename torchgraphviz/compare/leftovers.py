@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
+from torchgraphviz.compare.change import Change
 from torchgraphviz.compare.ledger import Ledger, Subject
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.views import holds_every_value
@@ -12,7 +13,6 @@ from torchgraphviz.ir import Op, Tensor
 from torchgraphviz.ir.families import HAS_WEIGHTS, LAYERS
 from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted, encoding_text, listed, shape_text, type_text
-from torchgraphviz.results.difference import Change
 
 _Kind = Literal["op", "tensor"]
 _NOT_FOUND = "The values of {} are in one of the two, and were not found in the other."

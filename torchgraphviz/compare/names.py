@@ -37,7 +37,7 @@ def with_names(graph: Graph, source: Graph) -> Graph:
 
 
 def _pairs_with_its_method(graph: Graph, source: Graph) -> Correspondence:
-    """A program with one method stands for whichever of the graph's methods it differs least from."""
+    """A program with one method stands for the graph's method that it differs least from."""
     (own_name,) = source.methods
     # Export calls every method `forward`, so only another name says which one is meant.
     if own_name != "forward" and own_name in graph.methods:

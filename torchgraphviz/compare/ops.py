@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from torchgraphviz.compare.change import NO_DELEGATE, Aspect, Change
 from torchgraphviz.compare.ends import compare_ends, paired_ends, tensor_facts
 from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, Subject, change_of
 from torchgraphviz.compare.steps import Link, Step, grouped
@@ -10,7 +11,6 @@ from torchgraphviz.compare.trust import link_key, trusted_pairs
 from torchgraphviz.compare.wiring import REWRITTEN, LinkEvidence, Mismatch, WiringCheck
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.text import listed
-from torchgraphviz.results.difference import NO_DELEGATE, Aspect, Change
 
 _SAME_OP = "The other side has {} under another name, or fused with its neighbours."
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, change_of
 from torchgraphviz.compare.order import aligned
+from torchgraphviz.compare.scale_shift import ScaleShift
 from torchgraphviz.compare.steps import Link, grouped
 from torchgraphviz.compare.trust import link_key
 from torchgraphviz.compare.views import CannotFollow
@@ -33,7 +34,6 @@ from torchgraphviz.ir.dtypes import is_float, normal_range, rounded_to, storage_
 from torchgraphviz.ir.flow import is_written_before_it_is_read
 from torchgraphviz.ir.text import counted, range_text
 from torchgraphviz.ir.weights import FoldedNorm, folded_norm, norm_after
-from torchgraphviz.results.scale_shift import ScaleShift
 
 NO_VALUES = "One side does not hold the values of {}."
 LEFT_UNSET = "The file leaves out the first value of {}."

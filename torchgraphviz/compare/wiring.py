@@ -15,6 +15,7 @@ from torchgraphviz.compare.arguments import (
     settings,
     without_scales,
 )
+from torchgraphviz.compare.change import Aspect
 from torchgraphviz.compare.order import OrderCheck
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.steps import Link, Number, Reading, Step, number_of
@@ -27,7 +28,6 @@ from torchgraphviz.ir.dtypes import rounded_to
 from torchgraphviz.ir.families import ACTIVATIONS, HAS_WEIGHTS, ONE_FUNCTION, PRODUCTS
 from torchgraphviz.ir.flow import result_bounds
 from torchgraphviz.ir.text import counted, listed, shape_text
-from torchgraphviz.results.difference import Aspect
 
 REWRITTEN = "Lowering has split, fused or respelled {}, in a way that reading cannot follow."
 COMPUTED = "Some arguments of {} are computed as they run."

@@ -1,12 +1,13 @@
 """What a check found."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
 
+from torchgraphviz.ir.printing import BRIEF, Printed, Section, sections_html
 from torchgraphviz.ir.text import counted, listed, printable
 
 Severity = Literal["error", "warning", "info"]
@@ -32,6 +33,30 @@ class Finding:
         head = f"{self.severity}: {self.rule}: " + (f"{place}: " if place else "")
         lines = head + self.message, self.source
         return "\n    ".join(printable(line) for line in lines if line)
+
+
+class Findings(Printed, tuple[Finding, ...]):
+    """A tuple of findings, errors first, that prints as `check` does on the command line."""
+
+    def contents(self, most: int | None) -> Iterator[Section]:
+        lines = [line for finding in self[:most] for line in str(finding).split("\n")]
+        yield Section(lines or ["No findings."])
+        yield self._rest(most)
+
+    def _repr_html_(self) -> str:
+        if not self:
+            return super()._repr_html_()
+        rows = [
+            (f.severity, f.rule, place_text(f.id, f.name, f.module), f.message, f.source)
+            for f in self[:BRIEF]
+        ]
+        heading = "severity", "rule", "tensor", "message", "source"
+        return sections_html([Section(table=[heading, *rows]), self._rest(BRIEF)])
+
+    def _rest(self, most: int | None) -> Section:
+        if most is None or len(self) <= most:
+            return Section()
+        return Section([f"… and {len(self) - most:,} more, which `text()` lists."])
 
 
 def place_text(id: str, name: str, module: str) -> str:

@@ -1,8 +1,7 @@
 """A whole program: one flat list of ops and tensors across its methods, branches and delegates."""
 
-import difflib
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -13,10 +12,19 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.finding import CheckRecord
 from torchgraphviz.ir.frozen import PartlyCompared
 from torchgraphviz.ir.op import Argument, Op, Operand, id_order
+from torchgraphviz.ir.printing import Section, sections_html
 from torchgraphviz.ir.sizes import Symbol
 from torchgraphviz.ir.tensor import Tensor, Values
-from torchgraphviz.ir.text import encoding_text, printable, shape_text, shortened
+from torchgraphviz.ir.text import (
+    aligned,
+    encoding_text,
+    near_matches,
+    printable,
+    shape_text,
+    shortened,
+)
 
+_ROWS_IN_A_NOTEBOOK = 30
 PartKind = Literal["weights", "scales", "state", "delegate", "graph", "other data", "padding"]
 ScopeKind = Literal["method", "delegate", "region", "branch", "loop"]
 GraphStage = Literal["program", "final", "file", "wrappers"]
@@ -26,7 +34,6 @@ Unstated = Literal[
 ]
 Constants: TypeAlias = "tuple[Argument | Values, ...]"
 COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
-_WIDEST_ALIGNED = 44
 
 
 class Part(Struct, frozen=True):
@@ -261,11 +268,13 @@ class Graph(PartlyCompared, frozen=True, dict=True):
     def __repr__(self) -> str:
         return f"<Graph {self.name}: {len(self.ops)} ops, {len(self.tensors)} tensors>"
 
-
-def near_matches(text: str, names: Iterable[str]) -> str:
-    """A sentence to end an error message with, or nothing if no name is close."""
-    close = difflib.get_close_matches(text, sorted(set(names)), n=4, cutoff=0.55)
-    return f" Did you mean {', '.join(close)}?" if close else ""
+    def _repr_html_(self) -> str:
+        heading, *rows = listing(self)
+        notes = listing_notes(self)
+        if len(rows) > _ROWS_IN_A_NOTEBOOK:
+            notes.append(f"… and {len(rows) - _ROWS_IN_A_NOTEBOOK:,} more, which `print` lists.")
+        table = Section(table=[heading, *rows[:_ROWS_IN_A_NOTEBOOK]], title=self.name)
+        return sections_html([table, Section(notes)])
 
 
 def listing(graph: Graph, ids: Container[str] | None = None) -> list[list[str]]:
@@ -335,15 +344,6 @@ def dim_order_text(tensor: Tensor) -> str:
     """Such as `dim order [0, 2, 3, 1]`, or nothing for a contiguous tensor."""
     order = tensor.dim_order or ()
     return "" if list(order) == sorted(order) else f"dim order {shape_text(order)}"
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Columns padded to a common width, which one very long cell does not get to set."""
-    widths = [
-        max((len(cell) for cell in column if len(cell) <= _WIDEST_ALIGNED), default=0)
-        for column in zip(*rows, strict=True)
-    ]
-    return "\n".join(printable("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
 
 
 def _described(tensor: Tensor) -> list[str]:

@@ -1,5 +1,6 @@
 """The short texts for numbers, shapes and encodings that every output shares."""
 
+import difflib
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -153,3 +154,25 @@ def layout_text(order: Sequence[int]) -> str:
         if tuple(order) == (0, *range(2, len(order)), 1)
         else f"dim order {list(order)}"
     )
+
+
+def ms_text(ms: float) -> str:
+    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms"
+
+
+_WIDEST_ALIGNED = 44
+
+
+def near_matches(text: str, names: Iterable[str]) -> str:
+    """A sentence to end an error message with, or nothing if no name is close."""
+    close = difflib.get_close_matches(text, sorted(set(names)), n=4, cutoff=0.55)
+    return f" Did you mean {', '.join(close)}?" if close else ""
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Columns padded to a common width, which one very long cell does not get to set."""
+    widths = [
+        max((len(cell) for cell in column if len(cell) <= _WIDEST_ALIGNED), default=0)
+        for column in zip(*rows, strict=True)
+    ]
+    return "\n".join(printable("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir import Graph, Op, id_order
-from torchgraphviz.ir.graph import near_matches
+from torchgraphviz.ir.text import near_matches
 
 _STEPS_AROUND = 2
 _MOST_CONSUMERS = 8

@@ -20,8 +20,8 @@ from torchgraphviz.analysis.layers import (
     widths_text,
 )
 from torchgraphviz.ir import Graph, Op, Operand, Tensor
+from torchgraphviz.ir.measured import Figures
 from torchgraphviz.ir.op import enclosing_paths
-from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.view.paths import (
     Blocks,
     block_families,
@@ -91,7 +91,7 @@ class BlockGrid(Struct, frozen=True):
         return runs
 
 
-def block_grids(graph: Graph, measurement: Measurement | None = None) -> list[BlockGrid]:
+def block_grids(graph: Graph, measurement: Figures | None = None) -> list[BlockGrid]:
     """One for each family of blocks that has something quantized, the largest first."""
     layers: dict[str, list[_Reading]] = defaultdict(list)
     for op in graph.ops:

@@ -169,3 +169,13 @@ def by_frame(cards: Iterable[Card], depth: int) -> tuple[list[Card], dict[Frame,
         else:
             loose.append(card)
     return loose, framed
+
+
+def label_on_card(id: str, name: str) -> str:
+    """A card holds several tensors, and shows the ids of its ops but not those of its weights."""
+    slot = name.rpartition(".")[2]
+    return slot if slot in ("weight", "bias") else id
+
+
+def heat_of(sqnr: float) -> float:
+    return min(max((GOOD_DB - sqnr) / (GOOD_DB - BAD_DB), 0.0), 1.0)

@@ -1,5 +1,6 @@
 """Charts that carry their own values, since a preview draws them without reading any cell."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -78,3 +79,8 @@ def add_chart(sheet: Any, chart: Any, title: str, anchor: str) -> None:
             text.overlay = False
     chart.x_axis.delete = chart.y_axis.delete = False
     sheet.add_chart(chart, anchor)
+
+
+def plotted(sqnr: float | None) -> float | None:
+    """A chart draws the text `inf` as 0 dB, which is right only for the worst of values."""
+    return None if sqnr is None or sqnr == math.inf else 0 if sqnr == -math.inf else sqnr

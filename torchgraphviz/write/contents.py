@@ -1,42 +1,35 @@
 """What the writers are handed."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from torchgraphviz.ir import Finding, Graph
-from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.view.picture import Mark
 from torchgraphviz.view.structure import Structure
-
-if TYPE_CHECKING:
-    from torchgraphviz.results.blame import Blame
-    from torchgraphviz.results.difference import Difference
-    from torchgraphviz.results.localization import Localization
-    from torchgraphviz.results.timing import Timing
+from torchgraphviz.write.overlay import Overlay
 
 
 class Contents(Struct, frozen=True, dict=True):
-    """One model or, with `difference`, what changed on the way to it."""
-
     graph: Graph
     headline: str
     marks: Sequence[Mark] = ()
     findings: Sequence[Finding] = ()
-    measurement: Measurement | None = None
-    blame: "Blame | None" = None
-    located: "Localization | None" = None
-    timing: "Timing | None" = None
-    difference: "Difference | None" = None
+    overlay: Overlay = field(default_factory=Overlay)
     view: str = "auto"
     focus: str | int | None = None
     selected: Collection[str] | None = None
     """The ids that `focus` stands for."""
     all_channels: bool = False
     timeout: float = 60
-    more_sheets: Sequence[Callable[[Any], object]] = ()
+
+    @property
+    def focused_headline(self) -> str:
+        """For a file that shows only the focus, while the headline is of the whole model."""
+        if self.focus is None:
+            return self.headline
+        return f"focus: {self.focus} · whole model: {self.headline}"
 
     @cached_property
     def structure(self) -> Structure:

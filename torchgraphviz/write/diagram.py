@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torchgraphviz.errors import TorchGraphvizWarning
 from torchgraphviz.view.arrange import arranged, least_height
 from torchgraphviz.view.overview import MAX_HEIGHT, MAX_WIDTH, Form, Overview
-from torchgraphviz.view.picture import BAD_DB, GOOD_DB, Picture
+from torchgraphviz.view.picture import Picture
 from torchgraphviz.view.whole import whole_picture
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.dot import Heading, dot_source
@@ -46,12 +46,8 @@ def write_pictures(
     The work for `meanwhile` gets done in any case, and no picture is written if it fails.
     """
     drafter = _Drafter(contents, [name for name in ("png", "pdf") if name in paths], meanwhile)
-    selected = contents.selected
     try:
-        if contents.view != "auto" or (selected and len(selected) <= _LARGEST_FOCUS_IN_FULL):
-            drawing = drafter.whole(needs_layout=set(paths) != {"dot"})
-        else:
-            drawing = drafter.best_fitting()
+        drawing = drafter.drawing(needs_layout=set(paths) != {"dot"})
     except LayoutError as error:
         meanwhile.finish()
         drawing = Drawing(drafter.first_source)
@@ -68,30 +64,55 @@ def write_pictures(
     return dict(paths), drawing.images["svg"].decode() if drawing.images else None
 
 
+def picture_svg(contents: Contents) -> str | None:
+    """The picture, with no file written. If layout fails, it is None, with a warning."""
+    try:
+        return _Drafter(contents, [], Meanwhile(lambda: None)).drawing().images["svg"].decode()
+    except LayoutError as error:
+        _warn(f"{error}. No picture was drawn.")
+        return None
+
+
 class _Drafter:
     def __init__(self, contents: Contents, bitmaps: Sequence[str], meanwhile: Meanwhile) -> None:
         self._contents, self._formats = contents, ["svg", *bitmaps]
-        self._heading = _heading(contents)
+        self._heading = Heading(
+            contents.graph.name, contents.focused_headline, contents.overlay.bar_meaning
+        )
         self._meanwhile = meanwhile
         self.first_source = ""
 
+    def drawing(self, needs_layout: bool = True) -> Drawing:
+        selected = self._contents.selected
+        is_small_focus = selected and len(selected) <= _LARGEST_FOCUS_IN_FULL
+        if self._contents.view != "auto" or is_small_focus:
+            return self.whole(needs_layout)
+        return self.best_fitting()
+
     def whole(self, needs_layout: bool) -> Drawing:
         """Every op or, if that takes too long, the best folded view."""
-        c = self._contents
-        picture = whole_picture(c.graph, c.marks, c.selected, is_raw=c.view == "raw")
+        contents = self._contents
+        picture = whole_picture(
+            contents.graph, contents.marks, contents.selected, is_raw=contents.view == "raw"
+        )
         if not needs_layout:
             return Drawing(dot_source(picture, self._heading))
         try:
             return self._draw(picture, self._formats)
         except LayoutTimeoutError as error:
-            note = f"{error} on view={c.view!r}, so this is a folded view."
+            note = f"{error} on view={contents.view!r}, so this is a folded view."
             _warn(f"{note} Raise the timeout, or draw a part with focus.")
             return self.best_fitting([note])
 
     def best_fitting(self, notes: Sequence[str] = ()) -> Drawing:
         """The first form that fits a PR, or else the one that comes nearest."""
-        c = self._contents
-        overview = Overview(c.graph, c.marks, c.selected, None if c.selected else c.structure)
+        contents = self._contents
+        overview = Overview(
+            contents.graph,
+            contents.marks,
+            contents.selected,
+            None if contents.selected else contents.structure,
+        )
         drawings: list[Drawing] = []
         try:
             for form in overview.forms():
@@ -104,7 +125,9 @@ class _Drafter:
                 drawings = [self._draw(_noted(overview.coarsest(), notes), ["svg"])]
             best = min(drawings, key=lambda drawing: drawing.excess(MAX_HEIGHT))
             if bitmaps := self._formats[1:]:
-                return Drawing(best.source, best.images | render(best.source, bitmaps, c.timeout))
+                return Drawing(
+                    best.source, best.images | render(best.source, bitmaps, contents.timeout)
+                )
             return best
         except LayoutTimeoutError as error:
             note = f"{error}, so this is the coarsest view."
@@ -149,21 +172,6 @@ class _Drafter:
 def _noted(form: Form, notes: Sequence[str], widest: float = _ROW_WIDTHS[0]) -> Picture:
     picture = arranged(form.cards, form.links, widest)
     return replace(picture, notes=(*form.notes, *notes), legend=form.legend)
-
-
-def _heading(contents: Contents) -> Heading:
-    headline, figure = contents.headline, ""
-    if contents.focus is not None and contents.difference is None:
-        headline = f"focus: {contents.focus} · whole model: {headline}"
-    if contents.difference is not None:
-        figure = "size of the change"
-    elif contents.timing:
-        figure = "time of the slowest op or delegate"
-    elif contents.blame:
-        figure = f"harm to the output, from {GOOD_DB:g} to {BAD_DB:g} dB"
-    elif contents.measurement:
-        figure = f"local error, from {GOOD_DB:g} to {BAD_DB:g} dB"
-    return Heading(contents.graph.name, headline, figure)
 
 
 def _warn(message: str) -> None:

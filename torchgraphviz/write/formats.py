@@ -1,6 +1,6 @@
 """Which writer makes which format. Each is imported when it is used, to start quickly."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torchgraphviz.checks import record_checks
@@ -9,14 +9,9 @@ from torchgraphviz.write.files import write_file
 
 
 def _workbook(path: Path, contents: Contents) -> None:
-    if contents.difference is None:
-        from torchgraphviz.write.workbook import write_workbook
+    from torchgraphviz.write.workbook import write_workbook
 
-        write_workbook(path, contents)
-    else:
-        from torchgraphviz.write.diff_workbook import write_diff_workbook
-
-        write_diff_workbook(path, contents.difference, contents.headline)
+    write_workbook(path, contents)
 
 
 def _page(path: Path, contents: Contents) -> None:
@@ -25,15 +20,10 @@ def _page(path: Path, contents: Contents) -> None:
     write_file(path, page_text(contents))
 
 
-def _markdown(path: Path, contents: Contents, picture: Path | None) -> None:
-    if contents.difference is None:
-        from torchgraphviz.write.markdown import model_markdown
+def _markdown(contents: Contents, picture: Path | None) -> str:
+    from torchgraphviz.write.markdown import model_markdown
 
-        write_file(path, model_markdown(contents, picture))
-    else:
-        from torchgraphviz.write.diff_text import diff_markdown
-
-        write_file(path, diff_markdown(contents.difference, contents.headline, picture))
+    return model_markdown(contents, picture)
 
 
 def _snapshot(path: Path, contents: Contents) -> None:
@@ -48,14 +38,20 @@ FORMATS = (*_PICTURES, "xlsx", "html", "md", "json")
 
 
 def write_formats(
-    contents: Contents, paths: Mapping[str, Path]
+    contents: Contents,
+    paths: Mapping[str, Path],
+    writers: Mapping[str, Callable[[Path, Contents], None]] = _WRITERS,
+    markdown: Callable[[Contents, Path | None], str] = _markdown,
 ) -> tuple[dict[str, Path], str | None]:
-    """The files written, by format, and the SVG if a picture was laid out."""
+    """Returns the files written, by format, and the SVG if a picture was laid out.
+
+    A job with a workbook and a Markdown of its own gives its `writers` and `markdown`.
+    """
 
     def write_others() -> None:
         for name, path in paths.items():
-            if name in _WRITERS:
-                _WRITERS[name](path, contents)
+            if name in writers:
+                writers[name](path, contents)
 
     drawn: dict[str, Path] = {}
     svg = None
@@ -69,5 +65,6 @@ def write_formats(
         write_others()
     # The Markdown comes last, since it may show only a picture that was really drawn.
     if "md" in paths:
-        _markdown(paths["md"], contents, drawn.get("svg") or drawn.get("png"))
-    return {n: p for n, p in paths.items() if n in drawn or n not in pictures} | drawn, svg
+        write_file(paths["md"], markdown(contents, drawn.get("svg") or drawn.get("png")))
+    written = {name: path for name, path in paths.items() if name in drawn or name not in pictures}
+    return written | drawn, svg

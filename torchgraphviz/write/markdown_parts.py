@@ -140,3 +140,7 @@ def document(blocks: Iterable[str]) -> str:
     """Folds that follow each other need no empty line between them."""
     joined = "\n\n".join(filter(None, blocks))
     return joined.replace("\n\n</details>\n\n<details>", "\n\n</details>\n<details>") + "\n"
+
+
+def decibels_cell(value: float | None) -> str:
+    return "" if value is None else f"{value:.1f}"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from openpyxl.chart import LineChart
 
@@ -17,52 +17,28 @@ from torchgraphviz.analysis.coverage import (
 from torchgraphviz.ir import Encoding, Graph
 from torchgraphviz.ir.finding import place_text
 from torchgraphviz.ir.text import counted, dtype_text, shortened
-from torchgraphviz.results import BRIEF
-from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.write.charts import BLUE, add_chart, cell_range, series
 from torchgraphviz.write.columns import Row
 from torchgraphviz.write.contents import Contents
+from torchgraphviz.write.overlay import SummaryTable
 from torchgraphviz.write.standouts import standout_rows
 from torchgraphviz.write.summary_sheet import CHART_COLUMN, SummarySheet
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, Tables
 
-if TYPE_CHECKING:
-    from torchgraphviz.results.blame import Blame
-    from torchgraphviz.results.timing import Timing
-
-SummaryBlock = tuple[Sequence[str], list[Sequence[object]]]
 _MOST_LISTED = 40
 
 
 def fill_summary(summary: SummarySheet, contents: Contents, tables: Tables) -> None:
     graph = contents.graph
     summary.add_title(graph.name, headline(graph, contents.findings))
-    if contents.blame:
-        for sentence in _blame_sentences(contents.blame):
-            summary.add_sentence(sentence)
-    for sentence in contents.measurement.notes if contents.measurement else ():
+    for sentence in (*contents.overlay.summary_sentences(), *_remarks(tables)):
         summary.add_sentence(sentence)
-    if contents.located:
-        summary.add_sentence(contents.located.headline)
-    for remark in _remarks(tables):
-        summary.add_sentence(remark)
     summary.add_sentences(("Stands out", "tensor", "why"), standout_rows(contents, tables))
     chart_row = summary.next_row + 1
-    sections = [
-        *_quality(contents.measurement),
-        *_slowest(contents.timing),
-        *_sections(tables),
-        *_storage(graph),
-    ]
+    sections = [*contents.overlay.summary_tables(), *_sections(tables), *_storage(graph)]
     for headings, rows in sections:
         summary.add_figures(headings, rows)
     _add_ranges(summary, tables, chart_row)
-
-
-def _blame_sentences(blame: "Blame") -> Iterator[str]:
-    if blame.departure:
-        yield str(blame.departure)
-    yield from blame.opening()
 
 
 def _remarks(tables: Tables) -> Iterator[str]:
@@ -84,27 +60,7 @@ def _remarks(tables: Tables) -> Iterator[str]:
         yield f"Channels lists all {tables.channel_total:,} per-channel and per-block scales."
 
 
-def _quality(measurement: Measurement | None) -> Iterator[SummaryBlock]:
-    if measurement:
-        rows: list[Sequence[object]] = [
-            (f"{each.label} of {each.output or 'the outputs'}", each.value_text)
-            for each in measurement.metrics[:_MOST_LISTED]
-        ]
-        if rows:
-            rows.append((f"Against {measurement.baseline_text}, on {measurement.data_text}.",))
-        yield ("Output", "value"), rows
-
-
-def _slowest(timing: "Timing | None") -> Iterator[SummaryBlock]:
-    if timing:
-        rows: list[Sequence[object]] = [
-            (shortened(place_text(op.id, op.name, op.module), 44), op.ms, f"{op.share:.1%}")
-            for op in timing.ops[:BRIEF]
-        ]
-        yield ("Slowest ops and delegates", "ms", "share"), [*rows, (f"{timing.headline}.",)]
-
-
-def _storage(graph: Graph) -> Iterator[SummaryBlock]:
+def _storage(graph: Graph) -> Iterator[SummaryTable]:
     yield ("File, by kind", "bytes"), list(bytes_by_kind(graph.parts))
     if graph.memory:
         yield (
@@ -114,7 +70,7 @@ def _storage(graph: Graph) -> Iterator[SummaryBlock]:
     yield ("Scratch memory that delegates state", "bytes"), list(scratch_bytes(graph).items())
 
 
-def _sections(tables: Tables) -> Iterator[SummaryBlock]:
+def _sections(tables: Tables) -> Iterator[SummaryTable]:
     graph = tables.graph
     coverage, ops = coverage_of(graph), compute_ops(graph)
     shares = {

@@ -1,12 +1,10 @@
 """The few tensors that a reviewer should look at first, each with the reason."""
 
-import math
 from collections.abc import Iterator
 from itertools import islice
 
 from torchgraphviz.ir import Encoding
 from torchgraphviz.ir.text import dtype_text, range_text, shortened
-from torchgraphviz.results.measurement import decibels_text
 from torchgraphviz.view.bars import UNUSUAL, over_median
 from torchgraphviz.view.layers import largest_scale
 from torchgraphviz.write.cells import CellLink
@@ -25,7 +23,7 @@ def standout_rows(contents: Contents, tables: Tables) -> list[Row]:
     reasons: dict[str, list[str]] = {}
     kinds = [
         _found(contents, "error"),
-        _measured(contents),
+        iter(contents.overlay.standouts()),
         _unlike_its_blocks(tables),
         _unlike_the_rest(tables),
         _found(contents, "warning"),
@@ -52,17 +50,6 @@ def _found(contents: Contents, severity: str) -> _Reasons:
     for finding in sorted(findings, key=lambda each: each is not firsts[each.rule]):
         seen = (finding.summary or finding.message).rstrip(".")
         yield finding.id, f"{severity.capitalize()} {finding.rule}: {seen}."
-
-
-def _measured(contents: Contents) -> _Reasons:
-    if contents.blame:
-        for entry in contents.blame.tensors:
-            yield entry.id, f"With only this quantized, the output has {entry.alone_text}."
-    elif contents.measurement:
-        for error in contents.measurement.tensors:
-            if error.local_sqnr_db is not None and error.local_sqnr_db < math.inf:
-                sqnr = decibels_text(error.local_sqnr_db)
-                yield error.id, f"Its own rounding leaves an SQNR of {sqnr}, among the lowest."
 
 
 def _unlike_its_blocks(tables: Tables) -> _Reasons:

@@ -163,7 +163,7 @@ class Tables:
     def __init__(self, contents: Contents) -> None:
         graph, findings = self.graph, self.findings = contents.graph, contents.findings
         self.facts = TensorFacts(contents)
-        self._ms = contents.timing.ms_by_id if contents.timing else {}
+        self._ms = contents.overlay.ms_by_id
         # Q, DQ and assertions have rows only if they were timed.
         self._ops = [
             op for op in graph.ops if op.is_shown or op.role == "call" or op.id in self._ms

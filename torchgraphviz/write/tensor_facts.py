@@ -1,6 +1,5 @@
 """What the sheets say of a quantized tensor beside its scales: median, error and plan entry."""
 
-from collections.abc import Iterator
 from functools import cached_property
 
 from torchgraphviz.analysis.plan_entries import PlanEntries
@@ -37,20 +36,6 @@ class TensorFacts:
     @cached_property
     def _errors(self) -> dict[_Key, dict[str, float | None]]:
         found: dict[_Key, dict[str, float | None]] = {}
-        for key, column, value in self._figures():
+        for key, column, value in self._contents.overlay.decibel_cells(self._contents.graph):
             found.setdefault(key, {})[column] = value
         return found
-
-    def _figures(self) -> Iterator[tuple[_Key, str, float | None]]:
-        tensors = self._contents.graph.tensor
-        if measurement := self._contents.measurement:
-            for error in measurement.tensors:
-                key = error.id, tensors[error.id].encodings[error.encoding_index]
-                yield key, "local_sqnr_db", error.local_sqnr_db
-                yield key, "total_sqnr_db", error.total_sqnr_db
-        if blame := self._contents.blame:
-            for entry in (*blame.tensors, *blame.others):
-                encoding = tensors[entry.id].encodings[entry.encoding_index]
-                yield (entry.id, encoding), "local_sqnr_db", entry.local_sqnr_db
-                for id in entry.ids:
-                    yield (id, encoding), "alone_sqnr_db", entry.alone_sqnr_db

@@ -27,7 +27,7 @@ from torchgraphviz.write.tables import (
 
 
 def write_workbook(path: Path, contents: Contents) -> None:
-    graph, tables = contents.graph, Tables(contents)
+    graph, overlay, tables = contents.graph, contents.overlay, Tables(contents)
     with new_workbook(path) as book:
         summary = SummarySheet(book.add_sheet("Summary"))
         add_layers_sheet(book, tables)
@@ -40,12 +40,11 @@ def write_workbook(path: Path, contents: Contents) -> None:
             book.add_batches(name, CHANNEL_COLUMNS, batches)
         book.add_table("Ops", OP_COLUMNS, tables.op_rows())
         book.add_table("Findings", FINDING_COLUMNS, tables.finding_rows())
-        for number, grid in enumerate(block_grids(graph, contents.measurement), 1):
+        for number, grid in enumerate(block_grids(graph, overlay.figures), 1):
             name = "Blocks" if number == 1 else f"Blocks {number}"
             book.add_table(name, _grid_columns(grid), _grid_rows(grid, tables.links), 1)
-        add_storage_sheets(book, graph, contents.timing.ms_by_id if contents.timing else {})
-        for add_sheet in contents.more_sheets:
-            add_sheet(book)
+        add_storage_sheets(book, graph, overlay.ms_by_id)
+        overlay.add_sheets(book, graph)
         fill_summary(summary, contents, tables)
 
 

@@ -20,26 +20,26 @@ from torchgraphviz.ir.text import printable
 from torchgraphviz.write.contents import Contents
 from torchgraphviz.write.page.drawings import drawing_records
 from torchgraphviz.write.page.nodes import node_records
-from torchgraphviz.write.page.records import blame_record, grid_records, measurement_record
+from torchgraphviz.write.page.records import grid_records
 
 _STYLES = ("page", "graph", "panel", "lists")
+_RECORDS_OF_JOBS = ("timed", "measured", "blame")
+"""The script shows each of these unless it is null."""
 _IMPORTS_AND_EXPORTS = re.compile(r"^import [^;]+;\n|^export ", re.MULTILINE)
 _IMPORTED = re.compile(r'"\./(\w+\.js)";$', re.MULTILINE)
 
 
 def page_text(contents: Contents) -> str:
     """Apart from the title, the program's text is in the page only as compressed data."""
-    graph, findings, measurement = contents.graph, contents.findings, contents.measurement
-    timing = contents.timing
+    graph, findings, overlay = contents.graph, contents.findings, contents.overlay
     model = {
         "name": printable(graph.name),
         "headline": printable(contents.headline),
         "findings": [{name: printable(text) for name, text in vars(f).items()} for f in findings],
-        **node_records(graph, findings, measurement, timing.ms_by_id if timing else {}),
-        "timed": timing and {"total_ms": timing.total_ms, "place": printable(timing.place)},
-        "measured": measurement and measurement_record(measurement),
-        "blame": contents.blame and blame_record(contents.blame),
-        **grid_records(graph, measurement),
+        **node_records(graph, findings, overlay.figures, overlay.ms_by_id),
+        **dict.fromkeys(_RECORDS_OF_JOBS),
+        **overlay.page_records(),
+        **grid_records(graph, overlay.figures),
         **drawing_records(graph, contents.timeout),
     }
     packed = zlib.compress(msgspec.json.encode(model))

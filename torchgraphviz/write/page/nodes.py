@@ -10,9 +10,9 @@ from torchgraphviz.analysis.coverage import compute_ops, fallback_ops
 from torchgraphviz.analysis.layers import is_layer_weight
 from torchgraphviz.ir import Argument, Encoding, Finding, Graph, Op, Operand, Ref, Tensor
 from torchgraphviz.ir.graph import backend_of, dim_order_text, opaque_delegate
+from torchgraphviz.ir.measured import Figures
 from torchgraphviz.ir.text import argument_text, encoding_text, printable, shape_text
 from torchgraphviz.ir.weights import packed_bytes
-from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.write.page.records import (
     Record,
     encoding_record,
@@ -88,7 +88,7 @@ class _Tensor(Struct, omit_defaults=True):
 def node_records(
     graph: Graph,
     findings: Sequence[Finding],
-    measurement: Measurement | None,
+    measurement: Figures | None,
     ms: Mapping[str, float],
 ) -> Record:
     needed = {operand.tensor for op in graph.ops if op.is_shown for operand in op.operands}

@@ -1,4 +1,4 @@
-"""Numbers, encodings and measured results, as the page's script reads them."""
+"""Numbers, encodings and grids of blocks, as the page's script reads them."""
 
 import base64
 import math
@@ -12,11 +12,9 @@ from msgspec import structs
 from torchgraphviz.ir import Array, Encoding, Finding, Graph, Tensor
 from torchgraphviz.ir.dtypes import normal_range
 from torchgraphviz.ir.encoding import ScaleSummary
+from torchgraphviz.ir.measured import Figures
 from torchgraphviz.ir.text import dtype_text, printable, shape_text
-from torchgraphviz.results.blame import Blame, BlamedTensor
-from torchgraphviz.results.measurement import Measurement
 from torchgraphviz.view.grid import LEGEND, BlockGrid, Cell, block_grids
-from torchgraphviz.view.picture import BAD_DB, GOOD_DB
 
 Record = dict[str, object]
 _MOST_SCALES_IN_FULL = 250_000
@@ -43,7 +41,7 @@ def present(record: Mapping[str, object]) -> Record:
     return {name: value for name, value in record.items() if value is not None}
 
 
-def error_records(measurement: Measurement | None) -> dict[str, list[Record]]:
+def error_records(measurement: Figures | None) -> dict[str, list[Record]]:
     """By the id of the tensor."""
     errors = defaultdict(list)
     for error in measurement.tensors if measurement else ():
@@ -52,29 +50,7 @@ def error_records(measurement: Measurement | None) -> dict[str, list[Record]]:
     return errors
 
 
-def measurement_record(measurement: Measurement) -> Record:
-    return {
-        "data": measurement.data_text,
-        "baseline": measurement.baseline_text,
-        "metrics": [
-            (printable(metric.label), printable(metric.output), metric.value_text)
-            for metric in measurement.metrics
-            # Each of `outputs` has its SQNR, and a link as well.
-            if metric.name != "sqnr" or not measurement.outputs
-        ],
-        "outputs": [
-            (output.id, printable(output.name), number(output.total_sqnr_db))
-            for output in measurement.outputs
-        ],
-        "good_db": GOOD_DB,
-        "bad_db": BAD_DB,
-        "notes": measurement.notes,
-        "unmatched": measurement.unmatched,
-        "weights_not_measured": measurement.weights_not_measured,
-    }
-
-
-def grid_records(graph: Graph, measurement: Measurement | None) -> Record:
+def grid_records(graph: Graph, measurement: Figures | None) -> Record:
     grids = [_grid_record(grid) for grid in block_grids(graph, measurement)]
     return {"grids": grids, "grid_legend": LEGEND}
 
@@ -92,36 +68,6 @@ def _grid_record(grid: BlockGrid) -> Record:
 
 def _cell_record(cell: Cell) -> Record:
     return present(structs.asdict(cell) | {"sqnr_db": number(cell.sqnr_db)})
-
-
-def blame_record(blame: Blame) -> Record:
-    entries = [_blamed_record(each, rank) for rank, each in enumerate(blame.tensors, 1)]
-    return {
-        "departure": printable(str(blame.departure or "")),
-        "opening": [*map(printable, blame.opening())],
-        "closing": [*map(printable, blame.closing())],
-        "entries": entries + [_blamed_record(each, None) for each in blame.others],
-    }
-
-
-def _blamed_record(entry: BlamedTensor, rank: int | None) -> Record:
-    histogram = entry.histogram
-    return present(
-        {
-            "rank": rank,
-            "id": entry.id,
-            "ids": entry.ids,
-            "name": printable(entry.name),
-            "names": [*map(printable, entry.names)],
-            "module": printable(entry.module),
-            "encoding": printable(entry.encoding),
-            "alone": printable(entry.alone_text),
-            "estimate": entry.estimate_text,
-            "cause": printable(entry.cause),
-            "cause_kind": entry.cause_kind,
-            "histogram": histogram and asdict(histogram) | {"caption": histogram.caption},
-        }
-    )
 
 
 def kept_in_full(tensors: Collection[Tensor], findings: Sequence[Finding]) -> set[Encoding]:

@@ -1,0 +1,152 @@
+"""Whether a new program's outputs are better or worse than an old one's."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torchgraphviz.ir.measured import ACCURACY, LEAST_ACCURACY_CHANGE, OutputMetric
+from torchgraphviz.ir.text import joined
+from torchgraphviz.jobs.diff.latency import Latency
+
+Outcome = Literal["better", "worse", "same", "mixed", "unknown"]
+_WORDS = {"better": "Better", "worse": "Worse", "same": "About the same", "unknown": "Not judged"}
+FLOAT_ROUNDING_DB = 90.0
+"""Above this, an SQNR tells only in which order floats were added."""
+
+
+@dataclass(frozen=True)
+class MetricChange:
+    """One metric of one output. A side that could not be run is None."""
+
+    old: OutputMetric | None
+    new: OutputMetric | None
+    is_ranked: bool = True
+    """False where the two figures say nothing about which side is better."""
+
+    @property
+    def sides(self) -> tuple[OutputMetric | None, OutputMetric | None]:
+        return self.old, self.new
+
+    @property
+    def known(self) -> OutputMetric:
+        known = self.new or self.old
+        assert known is not None
+        return known
+
+    @property
+    def gain(self) -> float:
+        """In units of the least change that counts: 0.2 dB, 5% of a KL, 2% of the predictions."""
+        if self.old is None or self.new is None:
+            return 0.0
+        old, new, name = self.old.goodness, self.new.goodness, self.new.name
+        if name == "sqnr":
+            old, new = min(old, FLOAT_ROUNDING_DB), min(new, FLOAT_ROUNDING_DB)
+        if old == new or not math.isfinite(new - old):
+            return 0.0 if old == new else new - old
+        size = max(abs(old), abs(new))
+        least = {"sqnr": 0.2, "kl": max(0.05 * size, 1e-9), "top1": 0.02, "agreement": 0.02}
+        least[ACCURACY] = LEAST_ACCURACY_CHANGE
+        return (new - old) / least.get(name, 0.001 * size)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.old is None or self.new is None or not self.is_ranked:
+            return "unknown"
+        return "same" if abs(self.gain) <= 1 else "better" if self.gain > 0 else "worse"
+
+    @property
+    def texts(self) -> tuple[str, str]:
+        old, new = (each.value_text if each else "?" for each in self.sides)
+        return old, new
+
+
+@dataclass(frozen=True)
+class Verdict:
+    metrics: tuple[MetricChange, ...]
+    basis: str
+    """What was measured, such as `4 batches, against the reference`."""
+    chosen: str | None = None
+    """The name of the metric that decides. Without one, all must agree."""
+    obstacle: str = ""
+    """Why the two sides cannot be judged against each other, if they cannot."""
+    methods: tuple[str, ...] = ()
+    """Those that were run, if there are several. Each output's name then starts with one."""
+    latencies: tuple[Latency, ...] = ()
+    """For two .pte files, that of each method."""
+    largest_loss: str = ""
+    """A sentence on the changed tensor whose own error grew most, if any did."""
+    remarks: tuple[str, ...] = ()
+    """Further sentences on how to read it."""
+    are_two_functions: bool = False
+    """With quantization off, the run has told the two apart."""
+
+    @property
+    def outcome(self) -> Outcome:
+        found = {m.outcome for m in self.metrics if self.chosen in (None, m.known.name)}
+        if self.obstacle or not found - {"unknown"}:
+            return "unknown"
+        if found >= {"better", "worse"}:
+            return "mixed"
+        return "better" if "better" in found else "worse" if "worse" in found else "same"
+
+    @property
+    def measures_disagree(self) -> bool:
+        return not self.obstacle and {m.outcome for m in self.metrics} >= {"better", "worse"}
+
+    @property
+    def word(self) -> str:
+        """Such as `Worse`, or `Better by KL, worse by SQNR`."""
+        if self.outcome == "same" and self.chosen:
+            # What decides has not moved, but a reviewer should still hear of what has.
+            worse = [self.label(each) for each in self.metrics if each.outcome == "worse"]
+            label = next(self.label(m) for m in self.metrics if m.known.name == self.chosen)
+            return f"About the same by {label}, worse by {worse[0]}" if worse else _WORDS["same"]
+        if not self.measures_disagree:
+            return _WORDS[self.outcome]
+        order = ("worse", "better") if self.outcome == "worse" else ("better", "worse")
+        parts = []
+        for outcome in order:
+            labels = [self.label(each) for each in self.metrics if each.outcome == outcome]
+            named = labels if len(labels) <= 3 else [*labels[:2], "others"]
+            parts.append(f"{outcome} by {joined(named)}")
+        text = ", ".join(parts)
+        return text[0].upper() + text[1:]
+
+    def label(self, metric: MetricChange) -> str:
+        """With the output's name, where there are several."""
+        has_several = len({each.known.output for each in self.metrics} - {""}) > 1
+        known = metric.known
+        return f"{known.label} of {known.output}" if has_several and known.output else known.label
+
+    @property
+    def figures(self) -> list[str]:
+        """For each metric, the output that moved most: `SQNR 16.1 dB → 10.0 dB`."""
+        moved_most: dict[str, MetricChange] = {}
+        # Beside a figure that ranks the two, those that do not would only mislead.
+        for each in [metric for metric in self.metrics if metric.is_ranked] or self.metrics:
+            best = moved_most.setdefault(each.known.name, each)
+            moved_most[each.known.name] = each if abs(each.gain) > abs(best.gain) else best
+        return [f"{self.label(each)} {' → '.join(each.texts)}" for each in moved_most.values()]
+
+    @property
+    def latency_texts(self) -> list[str]:
+        named = zip(self.methods or [""], self.latencies, strict=False)
+        return [f"{method} {latency}".strip() for method, latency in named]
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        for method in self.methods:
+            own = tuple(m for m in self.metrics if m.known.output.partition(" ")[0] == method)
+            chosen = self.chosen if any(m.known.name == self.chosen for m in own) else None
+            part = replace(self, metrics=own, methods=(), chosen=chosen)
+            notes.append(f"{method}: {part.word}: {' · '.join(part.figures)}".removesuffix(": "))
+        notes += [f"Measured on {self.basis}.", *self.remarks, self.obstacle]
+        if self.outcome in ("worse", "mixed"):
+            notes.append(self.largest_loss)
+        if self.measures_disagree:
+            notes.append("The measures disagree.")
+            outcomes = {each.known.name: each.outcome for each in self.metrics}
+            if {outcomes.get("sqnr"), outcomes.get("kl")} == {"better", "worse"}:
+                notes[-1] += " For logits, trust KL: SQNR counts an offset that softmax ignores."
+        return list(filter(None, notes))

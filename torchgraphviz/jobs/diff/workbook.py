@@ -1,0 +1,180 @@
+"""A difference as a workbook, with old and new side by side."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from torchgraphviz.analysis.coverage import headline
+from torchgraphviz.compare.change import Change
+from torchgraphviz.ir import Encoding, Tensor
+from torchgraphviz.ir.text import counted, dtype_text, scheme_text
+from torchgraphviz.jobs.diff.result import Difference, findings_by_rule
+from torchgraphviz.write.cells import CellLink
+from torchgraphviz.write.columns import Column, Row, in_order, path_column
+from torchgraphviz.write.sheets import new_workbook
+from torchgraphviz.write.summary_sheet import SummarySheet
+from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, FINDING_COLUMNS, encoding_cells
+
+_MOST_NOTABLE = 10
+
+
+def _both(name: str, digits: int = 4) -> tuple[Column, Column]:
+    return Column(f"old_{name}", digits=digits), Column(f"new_{name}", digits=digits)
+
+
+_PLACE = path_column("module"), path_column("name", 22)
+_RATIO, _SCALES = Column("ratio", digits=7), _both("scale", digits=5)
+_STRUCTURE = (
+    *_PLACE,
+    Column("aspect"),
+    Column("kind"),
+    Column("old", 42, wraps=True),
+    Column("new", 42, wraps=True),
+    *_both("id"),
+)
+_ENCODINGS = (
+    *_PLACE,
+    *_both("dtype"),
+    *_SCALES,
+    _RATIO,
+    Column("range_ratio"),
+    *_both("zero_point"),
+    Column("aspect"),
+    Column("change"),
+    Column("channels_changed"),
+    *_both("real_min"),
+    *_both("real_max"),
+    *_both("scheme"),
+    *_both("count"),
+    *_both("scale_min", digits=5),
+    *_both("scale_max", digits=5),
+    *_both("qmin"),
+    *_both("qmax"),
+    *_both("id"),
+)
+_CHANNELS = (
+    path_column("name", 60),
+    Column("index"),
+    _RATIO,
+    *_SCALES,
+    *_both("zero_point"),
+    *_both("id"),
+)
+_FINDINGS = Column("status"), *FINDING_COLUMNS
+
+
+def write_diff_workbook(path: Path, difference: Difference, heading: str) -> None:
+    changes = [change for section in difference.sections().values() for change in section]
+    encodings = [change for change in changes if any(change.encodings)]
+    structure = [change for change in changes if not any(change.encodings)]
+    listed, total = _channel_shares(encodings)
+    first_rows, row = {}, 2
+    for change, count in listed.items():
+        first_rows[change], row = row, row + count
+    links = {
+        change: (sheet, row)
+        for sheet, members in (("Structure", structure), ("Encodings", encodings))
+        for row, change in enumerate(members, 2)
+    }
+    with new_workbook(path) as book:
+        summary = SummarySheet(book.add_sheet("Summary"))
+        summary.add_title(difference.title, heading)
+        _fill_summary(summary, difference, links)
+        remarks = _remarks(difference, sum(listed.values()), total)
+        summary.add_sentences(["Notes"], [[remark] for remark in remarks])
+        book.add_table("Structure", _STRUCTURE, (in_order(_STRUCTURE, vars(c)) for c in structure))
+        encoding_rows = (_encoding_row(c, difference, first_rows.get(c)) for c in encodings)
+        book.add_table("Encodings", _ENCODINGS, encoding_rows)
+        book.add_table("Channels", _CHANNELS, _channel_rows(listed))
+        book.add_table("Findings", _FINDINGS, _finding_rows(difference))
+
+
+def _fill_summary(
+    summary: SummarySheet, difference: Difference, links: Mapping[Change, tuple[str, int]]
+) -> None:
+    """`links` has the sheet and the row of each change."""
+    verdict = difference.verdict
+    for sentence in (*(verdict.notes if verdict else ()), *difference.costs):
+        summary.add_sentence(sentence)
+    if verdict:
+        rows: list[Row] = []
+        for metric in verdict.metrics:
+            label = verdict.label(metric) + (", dB" if metric.known.name == "sqnr" else "")
+            rows.append([label, *(side and side.value for side in metric.sides), metric.outcome])
+        summary.add_figures(("Quality", "old", "new", "outcome"), rows)
+    summary.add_figures(("Size", "old", "new"), [("packed bytes", *difference.packed_bytes)])
+    for title, findings in (
+        ("New findings", difference.new_findings),
+        ("Fixed findings", difference.fixed_findings),
+    ):
+        summary.add_sentences([title], [[line] for line in findings_by_rule(findings)])
+    lines: list[object] = []
+    for group in difference.groups:
+        lines.append(group.text)
+        lines += [CellLink(f"    {c}", *links[c]) for c in group.notable[:_MOST_NOTABLE]]
+        if len(group.notable) > _MOST_NOTABLE:
+            lines.append(f"    … and {len(group.notable) - _MOST_NOTABLE:,} more")
+    summary.add_sentences(["Changes"], [[line] for line in lines])
+    summary.add_sentences(["Not compared"], [[sentence] for sentence in difference.not_compared])
+
+
+def _remarks(difference: Difference, listed: int, total: int) -> Iterator[str]:
+    yield from (f"Old: {headline(difference.old)}", f"New: {headline(difference.new)}")
+    yield "ratio is the new scale over the old; for a tensor with many, the one that moved most."
+    yield "range_ratio is the width of the new real range over that of the old."
+    if 0 < listed == total:
+        yield f"Channels lists every changed channel or block ({total:,})."
+    elif total:
+        yield (
+            f"Channels lists {listed:,} of {counted(total, 'changed channel')} or blocks: those "
+            "that moved most in each tensor. A higher tolerance leaves fewer."
+        )
+
+
+def _channel_shares(changes: Sequence[Change]) -> tuple[dict[Change, int], int]:
+    """How many rows each tensor gets, and how many all would need."""
+    wanted = {
+        change: change.shift.count
+        for change in changes
+        if change.shift and change.shift.count and change.shift.new.scheme != "per-tensor"
+    }
+    shares, room = dict(wanted), CHANNEL_ROW_LIMIT
+    for done, change in enumerate(sorted(wanted, key=wanted.__getitem__)):
+        shares[change] = min(wanted[change], room // (len(wanted) - done))
+        room -= shares[change]
+    return {change: share for change, share in shares.items() if share}, sum(wanted.values())
+
+
+def _encoding_row(change: Change, difference: Difference, channel_row: int | None) -> Row:
+    count = change.shift.count if change.shift else None
+    cells = {
+        **vars(change),
+        "change": change.gist,
+        "ratio": change.ratio,
+        "range_ratio": change.range_ratio,
+        "channels_changed": CellLink(count, "Channels", channel_row) if channel_row else count,
+    }
+    tensors = difference.old.tensor[change.old_id], difference.new.tensor[change.new_id]
+    for side, encoding, tensor in zip(("old", "new"), change.encodings, tensors, strict=True):
+        cells |= {f"{side}_{name}": value for name, value in _side_cells(encoding, tensor).items()}
+    return in_order(_ENCODINGS, cells)
+
+
+def _side_cells(encoding: Encoding | None, tensor: Tensor) -> dict[str, object]:
+    """A tensor that lacks the other side's second encoding still has its first."""
+    encoding = encoding or next(iter(tensor.encodings), None)
+    if encoding is None:
+        return {"dtype": tensor.dtype, "scheme": "none"}
+    form = {"dtype": dtype_text(encoding), "scheme": scheme_text(encoding)}
+    return encoding_cells(encoding) | form
+
+
+def _channel_rows(listed: dict[Change, int]) -> Iterator[Row]:
+    for change, count in listed.items():
+        for index, *numbers, ratio in change.shift.channels(count) if change.shift else ():
+            yield change.name, index, ratio, *numbers, change.old_id, change.new_id
+
+
+def _finding_rows(difference: Difference) -> Iterator[Row]:
+    for status, found in (("new", difference.new_findings), ("fixed", difference.fixed_findings)):
+        for finding in found:
+            yield status, *(getattr(finding, column.name) for column in FINDING_COLUMNS)

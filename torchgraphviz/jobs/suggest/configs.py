@@ -1,0 +1,120 @@
+"""Applies a plan to a config of torchao's `quantize_`, for each linear layer of the model."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torchao import quantization as ao
+from torchao.core.config import AOBaseConfig
+from torchao.quantization.quant_api import _is_linear
+from torchao.quantization.transform_module import register_quantize_module_handler
+
+from torchgraphviz.errors import OptionError
+from torchgraphviz.jobs.suggest.changes import CONFIG_ACTIONS, PlanChange
+
+_PLANNED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+@dataclass
+class PlannedConfig(AOBaseConfig):  # type: ignore[misc]
+    """It gets the whole model, since `FqnToConfig` ignores a name that matches nothing."""
+
+    config: Any
+    changes: tuple[PlanChange, ...]
+
+    def by_layer(self, model: nn.Module) -> dict[str, Any]:
+        """The config of each linear layer, or None to leave it in float."""
+        layers = linear_layers(model)
+        configs = dict.fromkeys(layers, self.config)
+        inside: dict[str, list[str]] = {}
+        for name in layers:
+            parts = name.split(".")
+            for length in range(len(parts) + 1):
+                inside.setdefault(".".join(parts[:length]), []).append(name)
+        for position, change in enumerate(self.changes):
+            matches = change.paths(position, inside, "module with a linear layer")
+            for name in (name for paths in matches for path in paths for name in inside[path]):
+                if change.group and (width := layers[name].in_features) % change.group:
+                    raise change.error(
+                        position, f"has groups of {change.group}, but {name} has {width} inputs."
+                    )
+                configs[name] = changed(configs[name] or self.config, change)
+        return configs
+
+
+@register_quantize_module_handler(PlannedConfig)  # type: ignore[untyped-decorator]
+def _quantized(model: nn.Module, planned: PlannedConfig) -> nn.Module:
+    _PLANNED.update(model.modules())
+    ao.quantize_(model, ao.FqnToConfig(OrderedDict(planned.by_layer(model))), filter_fn=None)
+    return model
+
+
+@dataclass
+class _WholeModelOnly(AOBaseConfig):  # type: ignore[misc]
+    """The default for each layer. It notices a caller that never hands over the whole model."""
+
+
+@register_quantize_module_handler(_WholeModelOnly)  # type: ignore[untyped-decorator]
+def _refused(layer: nn.Module, _: _WholeModelOnly, **options: object) -> nn.Module:
+    if layer not in _PLANNED:
+        raise OptionError(
+            "A plan needs the whole model, and from_pretrained quantizes one layer at a time. Load "
+            "the float model, then call quantize_(model, plan.apply(config), filter_fn=None)."
+        )
+    return layer
+
+
+def is_config(quantizer: object) -> bool:
+    return isinstance(quantizer, AOBaseConfig)
+
+
+def planned_config(config: Any, changes: Sequence[PlanChange]) -> Any:
+    if not hasattr(ao, "FqnToConfig"):
+        raise OptionError(
+            "A plan for quantize_ needs torchao's FqnToConfig, which 0.14 lacks. Upgrade torchao, "
+            "or use a PT2E quantizer."
+        )
+    granularity_field(config)
+    for position, change in enumerate(changes):
+        narrows = change.op not in (None, "linear") or (change.call, change.index) != (None, None)
+        if change.action not in CONFIG_ACTIONS or narrows:
+            raise change.error(
+                position,
+                "is for a PT2E quantizer. With quantize_, name only modules, and choose from "
+                f"{', '.join(CONFIG_ACTIONS)}.",
+            )
+    return ao.FqnToConfig(
+        OrderedDict({"": PlannedConfig(config, tuple(changes)), "_default": _WholeModelOnly()})
+    )
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """The layers that `quantize_` takes by default."""
+    return {name: module for name, module in model.named_modules() if _is_linear(module)}
+
+
+def changed(config: Any, change: PlanChange) -> Any:
+    """Int8 has a float32 scale for each channel, since XNNPACK runs no other."""
+    if change.action == "float":
+        return None
+    if change.action == "int8":
+        settings = {"weight_dtype": torch.int8, granularity_field(config): ao.PerAxis(0)}
+        scales = {
+            name: None for name in ("weight_scale_dtype", "scale_dtype") if hasattr(config, name)
+        }
+        return replace(config, **settings, **scales)
+    return replace(config, **{granularity_field(config): ao.PerGroup(change.group)})
+
+
+def granularity_field(config: Any) -> str:
+    for name in ("weight_granularity", "granularity"):
+        if hasattr(config, name) and "intx" in type(config).__name__.lower():
+            return name
+    raise OptionError(
+        f"A plan cannot change the bits and groups of {type(config).__name__}. Use "
+        "Int8DynamicActivationIntxWeightConfig or IntxWeightOnlyConfig."
+    )
