@@ -6,52 +6,17 @@ from msgspec import Struct
 
 from torchgraphviz.analysis.cost import macs_of, may_multiply
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Tensor, is_float
-from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS, PRODUCTS
-from torchgraphviz.ir.flow import last_fused, own_encoding, read_as, upstream
-
-
-def is_layer_weight(tensor: Tensor) -> bool:
-    """A matrix or kernel, as opposed to a bias, a norm's gains or a float table."""
-    is_learned = tensor.role == "parameter" or (tensor.is_weight and bool(tensor.encodings))
-    return is_learned and tensor.role != "state" and len(tensor.shape or ()) >= 2
-
-
-def weight_of(op: Op, graph: Graph) -> Operand | None:
-    """The matrix or kernel that makes the op a layer, before any view of it. None for other ops."""
-    if not op.results or (op.family not in LAYERS and op.family != "gather"):
-        return None
-    if op.family in ("matmul", "einsum", "gather"):
-        # With constants alone these make a position table or a weight, and are no layer.
-        if graph.tensor[op.results[0]].is_static:
-            return None
-        candidates = op.factors[::-1]
-        if op.family == "gather":
-            # Some backends look an embedding up so. Choosing among matrices is left to the product.
-            candidates = tuple(
-                o for o in op.operands[:1] if len(graph.tensor[o.tensor].shape or ()) == 2
-            )
-    else:
-        weight = op.operand("weight")
-        candidates = (weight,) if weight else op.operands
-    for operand in candidates:
-        for source in upstream(operand, graph, KEEPS_VALUES):
-            tensor = graph.tensor[source.tensor]
-            is_matrix = tensor.is_stored and tensor.role != "state" and len(tensor.shape or ()) > 1
-            is_multiplied = is_matrix and op.family != "gather"
-            has_values = source.encoding or (tensor.is_stored and is_float(tensor.dtype))
-            if is_multiplied or (is_layer_weight(tensor) and has_values):
-                return source
-    weight = op.operand("weight")
-    if weight and op.family not in ("matmul", "einsum") and graph.tensor[weight.tensor].is_static:
-        return weight
-    return None
+from torchgraphviz.ir.families import PRODUCTS
+from torchgraphviz.ir.flow import last_fused, own_encoding, read_as
+from torchgraphviz.ir.tensor import COMPUTED
+from torchgraphviz.ir.weight_kinds import weight_of
 
 
 def layer_path(weight: Tensor, op: Op) -> str:
     """The weight's own name tells apart the layers that one module runs, as in attention."""
     if op.family == "recurrent":
         return op.module
-    name = weight.name.removesuffix(" (computed)")
+    name = weight.name.removesuffix(COMPUTED)
     return name.removesuffix(".weight") if name.startswith(f"{op.module}.") else op.module
 
 

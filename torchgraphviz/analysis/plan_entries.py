@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from torchgraphviz.analysis.cost import has_delegate
-from torchgraphviz.analysis.layers import weight_of
 from torchgraphviz.dialects import kind_of, spec_of
 from torchgraphviz.ir import Encoding, Graph, Op, Tensor, is_real
 from torchgraphviz.ir.families import CONVERSIONS
 from torchgraphviz.ir.flow import fused_next
 from torchgraphviz.ir.op import ModuleCall
+from torchgraphviz.ir.weight_kinds import weight_of
 
 _WHOLE_MODEL = ("", 0)
 _OBSERVER = "activation_post_process"

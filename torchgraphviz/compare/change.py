@@ -34,7 +34,7 @@ class Change:
     shift: ScaleShift | None = field(default=None, compare=False, repr=False)
     near_id: str = field(default="", repr=False)
     """For what was removed, a tensor of the new program that was next to it."""
-    gist: str = field(default="", repr=False)
+    group_text: str = field(default="", repr=False)
     """What it has in common with others of its kind, such as `groups of 32 → 64`."""
 
     extent: str = field(default="", repr=False)

@@ -15,7 +15,7 @@ from torchgraphviz.compare.forms import (
     sharing_changes,
     width_changes,
 )
-from torchgraphviz.compare.ledger import Ledger, State, change_of
+from torchgraphviz.compare.ledger import Case, Ledger, Reason, State, change_of
 from torchgraphviz.compare.leftovers import one_sided
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.scale_shift import ScaleShift
@@ -36,7 +36,6 @@ _ONLY_A_SUMMARY = (
 )
 _NO_ORDER = "A snapshot of version 1 or 2 does not say in which order {} are rounded."
 NOT_FOUND = "The scales of {} are in one of the two, and were not found in the other."
-SHARED_OTHERWISE = "other values share a scale"
 
 
 class _LinkedOperands(NamedTuple):
@@ -177,7 +176,9 @@ class _EncodingComparison:
         if pairs.crosses_backend and (has_pieces or not self._pairs.is_fully_described):
             ledger.settle("encoding", "hidden", *ids, NOT_FOUND)
         elif link:
-            change = change_of("encoding", link.old.op, link.new.op, *texts, gist=link.new.op.title)
+            change = change_of(
+                "encoding", link.old.op, link.new.op, *texts, group_text=link.new.op.title
+            )
             ledger.settle("encoding", "different", *ids, change=change)
         else:
             ledger.add_change("encoding", change_of("encoding", first, second, *texts))
@@ -269,7 +270,7 @@ class _EncodingComparison:
 
     def _judge_one_sided(
         self, encoded: EncodedTensor, side: Side, is_placed: bool
-    ) -> tuple[State, str]:
+    ) -> tuple[State, Reason]:
         """Between a program and its file. Unless `is_placed`, it may lie elsewhere in the other."""
         encoding, source = encoded.encoding, side.views.source_of(Operand("", encoded.tensor.id))
         is_bias = (encoding.bits or 0) >= 32
@@ -314,17 +315,21 @@ class _EncodingComparison:
         if forms:
             first = form_text(before, {form.trait: form.old or "" for form in forms})
             second = form_text(after, {form.trait: form.new or "" for form in forms})
-            gist = ", ".join(map(str, forms))
-            change = change_of("encoding", *tensors, first, second, encodings=pair, gist=gist)
+            group_text = ", ".join(map(str, forms))
+            change = change_of(
+                "encoding", *tensors, first, second, encodings=pair, group_text=group_text
+            )
             if crosses_backend and not has_moved:
                 state, reason = judge_forms(program, lowered, forms)
             ledger.add_change("encoding", change, state, reason)
         elif has_moved:
-            gist = ""
+            group_text = ""
             if old.scale_dtype != new.scale_dtype:
-                gist = f"{old.scale_dtype} → {new.scale_dtype}"
+                group_text = f"{old.scale_dtype} → {new.scale_dtype}"
             texts = encoding_text(old), encoding_text(new)
-            change = change_of("scale", *tensors, *texts, encodings=pair, shift=shift, gist=gist)
+            change = change_of(
+                "scale", *tensors, *texts, encodings=pair, shift=shift, group_text=group_text
+            )
             if crosses_backend:
                 state, reason = judge_rounding(program, lowered)
             ledger.add_change("encoding", change, state, reason)
@@ -353,11 +358,11 @@ class _EncodingComparison:
             tensors.append(trail.source)
         if marks[0].shape == marks[1].shape and not np.array_equal(marks[0], marks[1]):
             texts = "its scales", "the same, shared by other values"
-            pair, gist = (old.encoding, new.encoding), SHARED_OTHERWISE
+            pair, group_text = (old.encoding, new.encoding), "other values share a scale"
             change = change_of(
-                "encoding", tensors[0], tensors[1], *texts, encodings=pair, gist=gist
+                "encoding", tensors[0], tensors[1], *texts, encodings=pair, group_text=group_text
             )
-            self._ledger.add_change("encoding", change)
+            self._ledger.add_change("encoding", change, reason=Case.SHARED_OTHERWISE)
 
 
 def _in_one_layout(before: EncodedTensor, after: EncodedTensor) -> tuple[Encoding, Encoding]:

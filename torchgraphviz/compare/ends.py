@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchgraphviz.compare.change import Aspect, Change
-from torchgraphviz.compare.ledger import Ledger, State, Subject, change_of
+from torchgraphviz.compare.ledger import Case, Ledger, State, Subject, change_of
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.symbols import Symbols
 from torchgraphviz.compare.wiring import WiringCheck
@@ -15,7 +15,6 @@ from torchgraphviz.ir.graph import Constants, constant_text
 from torchgraphviz.ir.sizes import SYMBOL, substitute
 from torchgraphviz.ir.text import counted, layout_text, shape_text
 
-NO_CONSTANTS = "Only a .pte or a program manager has constant methods, so {} could not be compared."
 _Fact = tuple[Aspect, str, str]
 
 
@@ -97,12 +96,14 @@ def _compare_constant_methods(ledger: Ledger) -> None:
     for name in before | after:
         ids = (name if name in before else "", name if name in after else "")
         if old is None or new is None:
-            ledger.settle("method", "hidden", *ids, NO_CONSTANTS)
+            ledger.settle("method", "hidden", *ids, Case.NO_CONSTANTS)
         elif all(ids) and _contents(before[name]) == _contents(after[name]):
             ledger.settle("method", "equal", *ids)
         else:
             texts = constant_text(before.get(name, ())), constant_text(after.get(name, ()))
-            change = Change("op", "values", f"{name}()", "", "", "", *texts, gist="constant method")
+            change = Change(
+                "op", "values", f"{name}()", "", "", "", *texts, group_text="constant method"
+            )
             ledger.settle("method", "different", *ids, change=change)
 
 
@@ -147,8 +148,8 @@ def _compare_output(name: str, old: Output, new: Output, ledger: Ledger) -> None
                 old.operand.tensor if old.operand else "",
                 new.operand.tensor if new.operand else "",
             )
-            change = Change("tensor", aspect, name, "", *ids, before, after, gist="output")
-            ledger.settle("output", "different", name, name, change=change)
+            change = Change("tensor", aspect, name, "", *ids, before, after, group_text="output")
+            ledger.settle("output", "different", name, name, Case.OTHER_OUTPUT, change)
 
 
 def _compare_port(old: Tensor, new: Tensor, ledger: Ledger, symbols: Symbols) -> None:

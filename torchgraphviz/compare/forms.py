@@ -6,14 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from torchgraphviz.compare.change import Change
-from torchgraphviz.compare.ledger import Noteworthy, State, change_of
+from torchgraphviz.compare.ledger import Case, Noteworthy, Reason, State, change_of
 from torchgraphviz.dialects import backend_running
 from torchgraphviz.dialects.rows import Backend
 from torchgraphviz.ir import Encoding, Graph, Tensor
 from torchgraphviz.ir.dtypes import rounded_to, storage_bits
 from torchgraphviz.ir.text import dtype_text, encoding_text, joined, range_text
-
-WIDENED = "The backend saturates {} only at the ends of their dtype."
 
 
 class EncodedTensor(NamedTuple):
@@ -88,7 +86,7 @@ def width_changes(old: Encoding, new: Encoding, crosses_backend: bool) -> Iterat
 
 def judge_forms(
     program: EncodedTensor, lowered: EncodedTensor, forms: list[FormChange]
-) -> tuple[State, str]:
+) -> tuple[State, Reason]:
     """What a backend may do to the form of an encoding whose numbers it has kept."""
     old, new, traits = program.encoding, lowered.encoding, {form.trait for form in forms}
     is_for_the_tensor = old.scheme == new.scheme == "dynamic" and old.block is None
@@ -100,11 +98,11 @@ def judge_forms(
         if is_wider and program.tensor.is_static:
             return "explained", "The values of {} are stored in a wider integer."
         if is_wider:
-            return "different", WIDENED
+            return "different", Case.WIDENED
     return "different", ""
 
 
-def judge_rounding(program: EncodedTensor, lowered: EncodedTensor) -> tuple[State, str]:
+def judge_rounding(program: EncodedTensor, lowered: EncodedTensor) -> tuple[State, Reason]:
     """A backend may keep scales in a narrower dtype than the program does."""
     old, new = program.encoding, lowered.encoding
     if storage_bits(new.scale_dtype) != 16 or not lowered.backend.narrows_scales:
@@ -178,4 +176,4 @@ def lone_encoding_change(
                 f"both {joined(distinct)}" if len(shown) == 2 else joined(distinct) or plain
             )
     pair = before.encoding if before else None, after.encoding if after else None
-    return change_of("encoding", old, new, *texts, encodings=pair, gist=" → ".join(forms))
+    return change_of("encoding", old, new, *texts, encodings=pair, group_text=" → ".join(forms))

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
+from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 from torchgraphviz.compare.change import Aspect, Change
@@ -16,6 +17,23 @@ Subject = Literal["op", "value", "encoding", "input", "output", "method"]
 _STATES: tuple[State, ...] = ("equal", "explained", "hidden", "different")
 
 
+class Case(Enum):
+    """The entries that a job treats in a way of their own. Each value is the entry's reason."""
+
+    NO_CONSTANTS = (
+        "Only a .pte or a program manager has constant methods, so {} could not be compared."
+    )
+    NO_VALUES = "One side does not hold the values of {}."
+    LEFT_UNSET = "The file leaves out the first value of {}."
+    WIDENED = "The backend saturates {} only at the ends of their dtype."
+    SHARED_OTHERWISE = "Other values of {} share a scale."
+    OTHER_OUTPUT = "The type or the value of {} differs."
+
+
+Reason = Case | str
+"""Why an entry has its state, as a sentence with `{}` where the things are to be named."""
+
+
 class Entry(NamedTuple):
     """One outcome. An id is that of an op or a tensor, or a name. It is empty on a side without."""
 
@@ -23,8 +41,7 @@ class Entry(NamedTuple):
     state: State
     old_id: str
     new_id: str
-    reason: str = ""
-    """Why it is explained or hidden, as a sentence with `{}` where the things are to be named."""
+    reason: Reason = ""
     change: Change | None = None
 
 
@@ -48,7 +65,7 @@ class Ledger:
         state: State,
         old_id: str,
         new_id: str,
-        reason: str = "",
+        reason: Reason = "",
         change: Change | None = None,
     ) -> None:
         self.entries.append(Entry(subject, state, old_id, new_id, reason, change))
@@ -61,7 +78,7 @@ class Ledger:
         subject: Subject,
         state: State,
         id: str,
-        reason: str = "",
+        reason: Reason = "",
         change: Change | None = None,
     ) -> None:
         """For a thing that only one side has."""
@@ -69,7 +86,7 @@ class Ledger:
         self.settle(subject, state, *ids, reason, change)
 
     def add_change(
-        self, subject: Subject, change: Change, state: State = "different", reason: str = ""
+        self, subject: Subject, change: Change, state: State = "different", reason: Reason = ""
     ) -> None:
         self.settle(subject, state, change.old_id, change.new_id, reason, change)
 
@@ -112,7 +129,8 @@ class Ledger:
         names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         for entry in entries:
             noun = "tensor" if entry.subject in ("value", "encoding") else entry.subject
-            names[entry.reason, noun][self._name(entry)] = None
+            reason = entry.reason.value if isinstance(entry.reason, Case) else entry.reason
+            names[reason, noun][self._name(entry)] = None
         return [
             reason.replace("{}", f"{counted(len(named), noun)} ({listed(named, 3)})")
             for (reason, noun), named in names.items()

@@ -151,19 +151,19 @@ def _list_op(op: Op, side: Side, ledger: Ledger, near: Mapping[str, str]) -> Non
 
 
 def one_sided(
-    item: Op | Tensor, text: str, gist: str, is_new: bool, near: Mapping[str, str]
+    item: Op | Tensor, text: str, group_text: str, is_new: bool, near: Mapping[str, str]
 ) -> Change:
     kind: _Kind = "op" if isinstance(item, Op) else "tensor"
-    change = _lone_change(kind, item.name, item.module, item.id, text, gist, is_new)
+    change = _lone_change(kind, item.name, item.module, item.id, text, group_text, is_new)
     return dataclasses.replace(change, near_id=near.get(item.id, ""))
 
 
 def _lone_change(
-    kind: _Kind, name: str, module: str, id: str, text: str, gist: str, is_new: bool
+    kind: _Kind, name: str, module: str, id: str, text: str, group_text: str, is_new: bool
 ) -> Change:
     if is_new:
-        return Change(kind, "added", name, module, "", id, "", text, gist=gist)
-    return Change(kind, "removed", name, module, id, "", text, "", gist=gist)
+        return Change(kind, "added", name, module, "", id, "", text, group_text=group_text)
+    return Change(kind, "removed", name, module, id, "", text, "", group_text=group_text)
 
 
 def _neighbours(side: Side) -> dict[str, str]:

@@ -14,6 +14,7 @@ from torchgraphviz.ir import Encoding, Graph, Op, Tensor, element_count
 from torchgraphviz.ir.families import LAYERS
 from torchgraphviz.ir.flow import own_encoding
 from torchgraphviz.ir.op import ModuleCall
+from torchgraphviz.ir.tensor import COMPUTED
 from torchgraphviz.ir.text import counted, dtype_text, listed, type_text
 from torchgraphviz.quant.block_scales import in_layout_of_qnn, rounded
 from torchgraphviz.quant.port_scales import lacks_its_scale, with_missing_scales
@@ -235,5 +236,5 @@ def _named_tensor(
     for op in pairs.new.graph.consumers(tensor.id):
         bias, module = op.operand("bias"), ops[op.id].module
         if bias and bias.tensor == tensor.id and module and op.id in paired:
-            return replace(tensor, name=f"{module}.bias (computed)", module=module)
+            return replace(tensor, name=f"{module}.bias{COMPUTED}", module=module)
     return tensor

@@ -48,7 +48,9 @@ def _settle_link(link: Link, evidence: LinkEvidence, ledger: Ledger) -> None:
     is_sure = evidence.is_same_op and link_key(link) in ledger.trusted
     known, reasons = _sorted_out(evidence, is_sure, ledger)
     for aspect, before, after in known:
-        change = change_of(aspect, evidence.changed_op or old, new, before, after, gist=new.title)
+        change = change_of(
+            aspect, evidence.changed_op or old, new, before, after, group_text=new.title
+        )
         ledger.add_change("op", change)
     for name in evidence.dropped:
         note = Noteworthy(f"The argument `{name}` of {{}} is dropped.")
@@ -124,8 +126,8 @@ def _form_changes(link: Link, ledger: Ledger) -> Iterator[Change]:
     if is_respelled and old.spec.is_kernel == new.spec.is_kernel and not pairs.crosses_backend:
         steps = link.old, link.new
         before, after = (listed(dict.fromkeys(op.title for op in step.ops)) for step in steps)
-        gist = f"{_title(link.old)} → {_title(link.new)}"
-        yield change_of("op", old, new, before, after, gist=gist)
+        group_text = f"{_title(link.old)} → {_title(link.new)}"
+        yield change_of("op", old, new, before, after, group_text=group_text)
     backends = _backend(link.old, pairs.old.graph), _backend(link.new, pairs.new.graph)
     if old.precision != new.precision and "compute" in (old.role, new.role):
         # Pieces pass floats to each other, as the whole op did within itself.
@@ -136,9 +138,13 @@ def _form_changes(link: Link, ledger: Ledger) -> Iterator[Change]:
             ledger.settle("op", "hidden", old.id, new.id, reason)
         elif {old.precision, new.precision} == {"float", "quantized"} and is_seen:
             texts, is_float = (str(old.precision), str(new.precision)), new.precision == "float"
-            yield change_of("precision", old, new, *texts, gist=new.title, is_fallback=is_float)
+            yield change_of(
+                "precision", old, new, *texts, group_text=new.title, is_fallback=is_float
+            )
     before, after = (backend or NO_DELEGATE for backend in backends)
-    yield change_of("backend", old, new, before, after, gist=new.title, is_fallback=not backends[1])
+    yield change_of(
+        "backend", old, new, before, after, group_text=new.title, is_fallback=not backends[1]
+    )
 
 
 def _title(step: Step) -> str:

@@ -12,6 +12,7 @@ from torchgraphviz.compare.views import CannotFollow, Trail, Views, is_fixed, wi
 from torchgraphviz.dialects import backend_defining
 from torchgraphviz.ir import Array, Op, Operand
 from torchgraphviz.ir.families import ALONG_AXES, LAYERS, PRODUCTS
+from torchgraphviz.ir.weight_kinds import is_weight_of
 from torchgraphviz.ir.weights import as_rows
 
 _IMAGE_RANK = 4
@@ -159,10 +160,6 @@ def aligned(
         elif not (op.family in LAYERS and operand == op.operand("bias")):
             wanted = with_channels_moved(wanted, layout)
     return (wanted.reshape(given.shape) if wanted.size == given.size else wanted), given
-
-
-def is_weight_of(op: Op, operand: Operand) -> bool:
-    return op.family in LAYERS and operand == op.operand("weight")
 
 
 def _result(link: Link, views: Views) -> tuple[int, ...]:

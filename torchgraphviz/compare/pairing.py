@@ -20,7 +20,7 @@ from torchgraphviz.ir.families import LAYOUT
 from torchgraphviz.ir.flow import upstream
 from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.op import unnumbered
-from torchgraphviz.ir.weights import is_used_weight
+from torchgraphviz.ir.weight_kinds import is_used_weight
 
 _Item = TypeVar("_Item")
 _ANYWHERE = None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchgraphviz.compare.ledger import Ledger, Noteworthy, State, change_of
+from torchgraphviz.compare.ledger import Case, Ledger, Noteworthy, Reason, State, change_of
 from torchgraphviz.compare.order import aligned
 from torchgraphviz.compare.scale_shift import ScaleShift
 from torchgraphviz.compare.steps import Link, grouped
@@ -35,8 +35,6 @@ from torchgraphviz.ir.flow import is_written_before_it_is_read
 from torchgraphviz.ir.text import counted, range_text
 from torchgraphviz.ir.weights import FoldedNorm, folded_norm, norm_after
 
-NO_VALUES = "One side does not hold the values of {}."
-LEFT_UNSET = "The file leaves out the first value of {}."
 _NO_SCALES = "One side does not hold the scales of {}."
 _FLOAT32_ERROR = 2.0**-21
 """Relative, for a few operations that lowering did in float32."""
@@ -46,7 +44,8 @@ _FLOAT8_ERROR = 2.0**-3
 
 
 class _CannotCompare(Exception):
-    """Its argument is the reason, for the ledger."""
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
 
 
 class _Numbers(NamedTuple):
@@ -113,7 +112,7 @@ class _ValueComparison:
             else:
                 before = range_text(old.stats.low, old.stats.high)
                 change = change_of("values", old, new, before, "unset")
-                ledger.add_change("value", change, reason=LEFT_UNSET)
+                ledger.add_change("value", change, reason=Case.LEFT_UNSET)
             return
         if old.shape != new.shape and not pairs.has_backend_form:
             ledger.settle("value", "different", old.id, new.id)  # Its shape is listed.
@@ -124,7 +123,7 @@ class _ValueComparison:
             if not pairs.has_backend_form and wanted.differs_from(given).any():
                 wanted, given = self._with_lone_norm(first, second) or (wanted, given)
         except _CannotCompare as error:
-            ledger.settle("value", "hidden", old.id, new.id, str(error))
+            ledger.settle("value", "hidden", old.id, new.id, error.reason)
             return
         self._judge(old, new, wanted, given, (old.id, new.id) in ledger.trusted)
 
@@ -151,7 +150,7 @@ class _ValueComparison:
                     filled = _Numbers(np.full_like(given.values, numbers[0]))
                     self._judge(first, second, filled, given, is_sure)
             except _CannotCompare as error:
-                self._ledger.settle("value", "hidden", first.id, second.id, str(error))
+                self._ledger.settle("value", "hidden", first.id, second.id, error.reason)
         if link.norm:
             self._compare_folded(link, link.norm)
 
@@ -250,7 +249,7 @@ class _ValueComparison:
                     given = _loaded(stored, operand.encoding, False)
                 self._judge(original, stored, wanted.computed(), given, True)
             except _CannotCompare as error:
-                self._ledger.settle("value", "hidden", original.id, stored.id, str(error))
+                self._ledger.settle("value", "hidden", original.id, stored.id, error.reason)
 
     def _with_lone_norm(self, old: Operand, new: Operand) -> tuple[_Numbers, _Numbers] | None:
         """Between two programs, with the batch norm folded in that only one has after the layer."""
@@ -314,7 +313,7 @@ def _loaded(tensor: Tensor, encoding: Encoding | None, is_exact: bool) -> _Numbe
     """The values under the encoding. Floats are rounded to it first."""
     stored = tensor.load()
     if stored is None:
-        raise _CannotCompare(NO_VALUES)
+        raise _CannotCompare(Case.NO_VALUES)
     if encoding is None or encoding.is_off:
         return _Numbers(widened(stored))
     scales, zero_points = _spread(encoding, stored.shape)
@@ -349,7 +348,7 @@ def _spread(encoding: Encoding, shape: tuple[int, ...]) -> tuple[Array, Array]:
 def _norm(norm: Op | None, graph: Graph) -> FoldedNorm:
     folded = folded_norm(norm, graph) if norm else None
     if folded is None:
-        raise _CannotCompare(NO_VALUES)
+        raise _CannotCompare(Case.NO_VALUES)
     return folded
 
 

@@ -27,8 +27,8 @@ from torchgraphviz.ir import (
     is_real,
 )
 from torchgraphviz.ir.dtypes import SCALAR_TYPES, full_range, rounded_to, storage_bits
-from torchgraphviz.ir.families import ALIASES, CONVERSIONS, FILLS, KEEPS_ORDER, KEEPS_VALUES
-from torchgraphviz.ir.flow import permutation, writes_in_place
+from torchgraphviz.ir.families import ALIASES, CONVERSIONS, FILLS, KEEPS_ORDER
+from torchgraphviz.ir.flow import last_rounded, permutation, writes_in_place
 from torchgraphviz.ir.op import refs_in
 from torchgraphviz.ir.sizes import substitute
 
@@ -171,15 +171,7 @@ class Views:
 
     def read_as(self, operand: Operand) -> Encoding | None:
         """The encoding that the operand's values were last rounded to, if they still lie on it."""
-        while not operand.encoding:
-            maker = self.graph.producer(operand.tensor)
-            if operand.tensor in self.viewed:
-                operand = self.viewed[operand.tensor]
-            elif maker and maker.family in KEEPS_VALUES and maker.operands:
-                operand = maker.operands[0]
-            else:
-                break
-        return operand.encoding
+        return last_rounded(operand, self.graph, self.viewed).encoding
 
     def roundings(self, operand: Operand) -> list[Encoding]:
         """All that the operand is rounded to on its way from its source, the latest first."""

@@ -28,6 +28,10 @@ class Finding:
     summary: str = field(default="", compare=False)
     """What was seen: the message without its advice."""
 
+    @property
+    def advice(self) -> str:
+        return self.message.removeprefix(self.summary).removeprefix(". ")
+
     def __str__(self) -> str:
         place = place_text(self.id, self.name, self.module)
         head = f"{self.severity}: {self.rule}: " + (f"{place}: " if place else "")
@@ -69,7 +73,7 @@ def alike(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Those of one severity and rule that give the same advice, and so have the same cure."""
     groups: dict[tuple[str, str, str], list[Finding]] = {}
     for finding in findings:
-        advice = re.sub(r"[%\d]\S*", "", finding.message.removeprefix(finding.summary))
+        advice = re.sub(r"[%\d]\S*", "", finding.advice)
         groups.setdefault((finding.severity, finding.rule, advice), []).append(finding)
     return list(groups.values())
 

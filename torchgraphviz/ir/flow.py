@@ -1,7 +1,7 @@
 """How values pass from op to op: through views, clamps and ops that run as one."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 from torchgraphviz.ir.encoding import Encoding
@@ -61,7 +61,26 @@ def last_fused(op: Op, graph: Graph, also: Collection[str] = ()) -> Op:
 
 def read_as(operand: Operand, graph: Graph) -> Encoding | None:
     """The operand's encoding, also where views lie between its DQ and the op."""
-    return next((o.encoding for o in upstream(operand, graph, KEEPS_VALUES) if o.encoding), None)
+    return last_rounded(operand, graph).encoding
+
+
+def last_rounded(
+    operand: Operand, graph: Graph, viewed: Mapping[str, Operand] | None = None
+) -> Operand:
+    """Walks back through the ops that keep values, to the first operand with an encoding.
+
+    Without any, it ends at one that has none. `viewed` has further steps to take: by a tensor's
+    id, the operand that it is a view of.
+    """
+    while not operand.encoding:
+        if viewed and operand.tensor in viewed:
+            operand = viewed[operand.tensor]
+            continue
+        maker = graph.producer(operand.tensor)
+        if not (maker and maker.family in KEEPS_VALUES and maker.operands):
+            break
+        operand = maker.operands[0]
+    return operand
 
 
 def upstream(operand: Operand, graph: Graph, through: Collection[str]) -> Iterator[Operand]:

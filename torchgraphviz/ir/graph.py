@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -18,6 +18,7 @@ from torchgraphviz.ir.tensor import Tensor, Values
 from torchgraphviz.ir.text import (
     aligned,
     encoding_text,
+    listed,
     near_matches,
     printable,
     shape_text,
@@ -33,6 +34,7 @@ Unstated = Literal[
     "dynamic blocks", "switches", "unreadable tensors", "size bounds", "earlier roundings"
 ]
 Constants: TypeAlias = "tuple[Argument | Values, ...]"
+_Item = TypeVar("_Item", Op, Tensor)
 COLUMNS = ("id", "op", "inputs", "dtype", "shape", "encoding", "module")
 
 
@@ -130,6 +132,20 @@ class Output(PartlyCompared, frozen=True):
     """Those of the dicts that it is returned in, from the outermost. None if they are not known."""
 
 
+class _ById(dict[str, _Item]):
+    """Ops or tensors by id. Brackets take a name too, while `in` and `get` know only ids."""
+
+    def __missing__(self, key: str) -> _Item:
+        named = [item for item in self.values() if item.name == key]
+        if len(named) == 1:
+            return named[0]
+        if named:
+            ids = listed((item.id for item in named), 8)
+            raise KeyError(f"{key} is the name of {ids}. Give one of these ids.")
+        near = near_matches(str(key), (item.name for item in self.values()))
+        raise KeyError(f"Nothing here has the name or the id {key}. An id looks like %42.{near}")
+
+
 class Graph(PartlyCompared, frozen=True, dict=True):
     """Plain frozen data; `print(graph)` gives the listing."""
 
@@ -156,13 +172,11 @@ class Graph(PartlyCompared, frozen=True, dict=True):
 
     @cached_property
     def op(self) -> Mapping[str, Op]:
-        """Ops by id."""
-        return {op.id: op for op in self.ops}
+        return _ById({op.id: op for op in self.ops})
 
     @cached_property
     def tensor(self) -> Mapping[str, Tensor]:
-        """Tensors by id."""
-        return {tensor.id: tensor for tensor in self.tensors}
+        return _ById({tensor.id: tensor for tensor in self.tensors})
 
     @cached_property
     def scope(self) -> Mapping[str, Scope]:
@@ -308,12 +322,12 @@ def constant_text(results: Constants) -> str:
 
 def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]]:
     """A row of COLUMNS for each op, input and constant, and each further result of an op."""
-    listed: Mapping[str, Tensor] = {
+    shown: Mapping[str, Tensor] = {
         tensor.id: tensor for tensor in tensors if not (tensor.is_folded or tensor.is_unused)
     }
     rows = [
         [tensor.id, tensor.role, tensor.name, *_described(tensor), tensor.module]
-        for tensor in listed.values()
+        for tensor in shown.values()
         if tensor.role != "activation"
     ]
     for op in ops:
@@ -322,9 +336,9 @@ def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]
         inputs = " ".join(operand.tensor for operand in op.operands)
         if op.role == "call":
             inputs = " ".join(str(value) for value in op.arguments.values())
-        own = _described(listed[op.id]) if op.id in listed else ["", "", ""]
+        own = _described(shown[op.id]) if op.id in shown else ["", "", ""]
         rows.append([op.id, op.title, inputs, *own, op.module])
-        parts = (listed[id] for id in op.results if id != op.id and id in listed)
+        parts = (shown[id] for id in op.results if id != op.id and id in shown)
         rows += [[part.id, "", "", *_described(part), ""] for part in parts]
     return sorted(rows, key=lambda row: id_order(row[0]))
 

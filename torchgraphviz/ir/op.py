@@ -258,3 +258,8 @@ def split_at_layer(module: str) -> tuple[str, int | None, str]:
 def unnumbered(module: str) -> str:
     """The path without its numbers, since a layer put into a Sequential renames all after it."""
     return _LAYER_NUMBER.sub("", module)
+
+
+def is_stated_by_a_backend(fallback_reason: str) -> bool:
+    """Snapshots keep the reason as text. A backend's own words follow its name and a colon."""
+    return ":" in fallback_reason

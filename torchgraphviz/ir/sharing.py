@@ -2,7 +2,6 @@
 
 from torchgraphviz.ir.encoding import Encoding
 from torchgraphviz.ir.families import (
-    KEEPS_VALUES,
     LAYOUT,
     MASKING,
     PRODUCTS,
@@ -10,7 +9,7 @@ from torchgraphviz.ir.families import (
     SOFTMAXES,
     STAYS_ON_THE_GRID,
 )
-from torchgraphviz.ir.flow import DisjointSets, made_by, upstream
+from torchgraphviz.ir.flow import DisjointSets, last_rounded, made_by
 from torchgraphviz.ir.graph import Graph
 from torchgraphviz.ir.op import Op, Operand
 
@@ -53,8 +52,7 @@ class SharedScales:
         return is_shared
 
     def _last_rounded(self, operand: Operand) -> Quantized:
-        earlier = (each for each in upstream(operand, self._graph, KEEPS_VALUES) if each.encoding)
-        rounded = next(earlier, operand)
+        rounded = last_rounded(operand, self._graph)
         return rounded.tensor, rounded.encoding
 
 

@@ -95,6 +95,10 @@ def _in_storage_order(array: Array) -> Array:
     return ordered.reshape(-1) if ordered.flags.c_contiguous else ordered
 
 
+COMPUTED = " (computed)"
+"""It ends the name of a weight that the program derives from those that it stores."""
+
+
 class Tensor(PartlyCompared, frozen=True):
     """An input, a constant or the result of an op. An unknown dtype or shape is None."""
 

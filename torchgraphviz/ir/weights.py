@@ -143,10 +143,6 @@ def packed_bytes(weight: Tensor) -> int | None:
     return size
 
 
-def is_used_weight(tensor: Tensor) -> bool:
-    return tensor.is_stored and not tensor.is_folded and not tensor.is_unused
-
-
 def stored_axis(letter: str, weight: Operand, op: Op, graph: Graph) -> int | None:
     """The axis of a weight, as it is stored, that has the op's outputs (O) or inputs (I)."""
     views = [graph.tensor[id] for id in (weight.tensor, *weight.through)]

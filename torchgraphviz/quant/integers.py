@@ -73,10 +73,10 @@ class _Marker:
                         origins.setdefault(result, set()).update(ids)
                 reason = f"it reaches {op.title} as integers, and we cannot tell by what scale"
                 for weight in (tensors[id] for id in ids):
-                    if self._is_used_as_weight(weight, operand, op):
+                    if self._stands_for_reals(weight, operand, op):
                         self._found.setdefault(weight.id, unreadable(weight.dtype, reason))
 
-    def _is_used_as_weight(self, stored: Tensor, operand: Operand, op: Op) -> bool:
+    def _stands_for_reals(self, stored: Tensor, operand: Operand, op: Op) -> bool:
         """`operand` is what the op reads of the stored integers."""
         is_matrix = len(stored.shape or ()) > 1
         is_static = self._graph.tensor[op.results[0]].is_static

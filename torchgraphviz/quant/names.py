@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from torchgraphviz.ir import Graph, Op, Operand, Tensor
+from torchgraphviz.ir.tensor import COMPUTED
 from torchgraphviz.ir.weights import FloatOriginals, is_quantized_from
 
 _GENERATED = re.compile(r"_frozen_param\d+|_prop_tensor_constant\d+|aten_\w+_weight_[a-z]+")
@@ -36,7 +37,7 @@ def restore_names(graph: Graph, spare: Sequence[Tensor]) -> Graph:
         if _UNWRAPPED.search(tensor.name):
             renamed[tensor.id] = _named(tensor, _UNWRAPPED.sub(r"\1\2", tensor.name))
         elif not tensor.is_stored and by_use:
-            renamed[tensor.id] = _named(tensor, f"{by_use} (computed)")
+            renamed[tensor.id] = _named(tensor, f"{by_use}{COMPUTED}")
         elif is_generated(tensor.name):
             original = _original(tensor, by_use, originals[graph.method_of(tensor)])
             name = by_use if is_certain or original is None else original.name

@@ -71,7 +71,7 @@ class _Judge:
         if self._is_left_in_float(op) or self._has_no_integer_form(op):
             return "float"
         constants = [operand for operand in real if tensors[operand.tensor].is_static]
-        weights = [operand for operand in constants if self._is_weight_of(operand, op)]
+        weights = [operand for operand in constants if self._needs_a_scale(operand, op)]
         if op.family in LAYERS and weights:
             if any(operand.tensor in self._obscured for operand in weights):
                 return "unknown"
@@ -93,7 +93,7 @@ class _Judge:
         needs_no_scale = op.role != "compute" or not gives_reals or is_layer
         return "quantized" if writes_quantized or needs_no_scale else "float"
 
-    def _is_weight_of(self, constant: Operand, op: Op) -> bool:
+    def _needs_a_scale(self, constant: Operand, op: Op) -> bool:
         """A kernel quantizes a bias by itself, and takes a mask or a single number as it is."""
         tensor = self._graph.tensor[constant.tensor]
         if op.family in LAYERS:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from torchgraphviz.analysis.cost import has_delegate, may_multiply
-from torchgraphviz.analysis.layers import weight_of
 from torchgraphviz.ir import Graph, Op, Output
 from torchgraphviz.ir.families import ACTIVATIONS, LAYERS, NORMS, PRODUCTS, SOFTMAXES
 from torchgraphviz.ir.graph import backend_of, dim_order_text, opaque_delegate
+from torchgraphviz.ir.op import is_stated_by_a_backend
 from torchgraphviz.ir.text import arguments_text, counted, encoding_text, shortened, type_text
+from torchgraphviz.ir.weight_kinds import weight_of
 from torchgraphviz.view import rows as words
 from torchgraphviz.view.layers import layer_text
 from torchgraphviz.view.picture import Card, CardKind
@@ -158,7 +159,7 @@ def _reasons_text(ops: Sequence[Op]) -> str:
     if len(titles) == 1:
         return next(iter(titles))
     # The text may be cut short, so what a backend said comes before its silence.
-    reasons = sorted(filter(None, titles), key=lambda reason: ":" not in reason)
+    reasons = sorted(filter(None, titles), key=lambda reason: not is_stated_by_a_backend(reason))
     return " · ".join(f"{', '.join(titles[reason])} – {reason}" for reason in reasons)
 
 

@@ -12,16 +12,11 @@ from itertools import groupby
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchgraphviz.analysis.layers import (
-    is_layer_weight,
-    layer_path,
-    weight_of,
-    width_text,
-    widths_text,
-)
+from torchgraphviz.analysis.layers import layer_path, width_text, widths_text
 from torchgraphviz.ir import Graph, Op, Operand, Tensor
 from torchgraphviz.ir.measured import Figures
 from torchgraphviz.ir.op import enclosing_paths
+from torchgraphviz.ir.weight_kinds import is_layer_weight, weight_of
 from torchgraphviz.view.paths import (
     Blocks,
     block_families,

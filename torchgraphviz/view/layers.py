@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from torchgraphviz.analysis.layers import weight_of
 from torchgraphviz.ir import Encoding, Graph, Op, Ref, Size
 from torchgraphviz.ir.families import CONVOLUTIONS, KEEPS_VALUES, OperandRole, axes_of
 from torchgraphviz.ir.flow import upstream
+from torchgraphviz.ir.weight_kinds import weight_of
 
 _PLAIN_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 

@@ -12,10 +12,11 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from torchgraphviz.analysis.layers import layer_path, weight_of
+from torchgraphviz.analysis.layers import layer_path
 from torchgraphviz.ir import Graph, Op, Operand, Output, Tensor, id_order, is_float
 from torchgraphviz.ir.families import ACTIVATIONS, FILLS, NORMS
 from torchgraphviz.ir.flow import writes_in_place
+from torchgraphviz.ir.weight_kinds import weight_of
 from torchgraphviz.view.ordering import depth_first, in_flow_order, unit_readers
 from torchgraphviz.view.units import Unit, called_function, module_calls
 

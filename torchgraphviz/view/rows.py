@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from torchgraphviz.analysis.layers import weight_of
 from torchgraphviz.ir import Encoding, Graph, Op, Operand, Scope, Tensor, is_float
 from torchgraphviz.ir.dtypes import is_narrow
 from torchgraphviz.ir.families import KEEPS_VALUES
@@ -23,6 +22,7 @@ from torchgraphviz.ir.text import (
     shortened,
     type_text,
 )
+from torchgraphviz.ir.weight_kinds import weight_of
 
 Row = tuple[str, str]
 """A label and a text."""

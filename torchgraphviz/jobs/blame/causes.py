@@ -73,7 +73,7 @@ def _mismatch(evidence: ValueStatistics, overflow: Finding | None) -> Remedy | N
         return None
     advice = ""
     if overflow:
-        seen, advice = overflow.summary, overflow.message.removeprefix(f"{overflow.summary}. ")
+        seen, advice = overflow.summary, overflow.advice
     elif evidence.rounding.read != evidence.rounding.written:
         seen = "Its dequantize has other parameters than its quantize"
     elif evidence.rounding.source is None:

@@ -12,14 +12,13 @@ from torchgraphviz.checks import record_checks
 from torchgraphviz.checks.context import opaque_results
 from torchgraphviz.compare import correspond, ledger_of
 from torchgraphviz.compare.change import Change
-from torchgraphviz.compare.ledger import Entry, Ledger
+from torchgraphviz.compare.ledger import Case, Entry, Ledger
 from torchgraphviz.compare.pairing import Side
 from torchgraphviz.compare.scale_shift import distance
 from torchgraphviz.compare.steps import Link
-from torchgraphviz.compare.values import NO_VALUES
 from torchgraphviz.ir import Finding, Graph, id_order
 from torchgraphviz.ir.text import counted, listed
-from torchgraphviz.ir.weights import is_used_weight
+from torchgraphviz.ir.weight_kinds import is_used_weight
 from torchgraphviz.jobs.diff.costs import cost_sentences
 from torchgraphviz.jobs.diff.groups import change_groups
 from torchgraphviz.jobs.diff.result import Difference
@@ -61,7 +60,7 @@ def _news_among_the_hidden(ledger: Ledger) -> Iterator[Entry]:
     """A snapshot is meant to have no weights, so that is news only where its samples disagree."""
     old, new = ledger.pairs.old.graph, ledger.pairs.new.graph
     for entry in (entry for entry in ledger.entries if entry.state == "hidden"):
-        if entry.reason != NO_VALUES or (old.has_weights and new.has_weights):
+        if entry.reason is not Case.NO_VALUES or (old.has_weights and new.has_weights):
             yield entry
             continue
         before, after = old.tensor[entry.old_id], new.tensor[entry.new_id]

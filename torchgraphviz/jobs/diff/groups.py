@@ -43,7 +43,7 @@ def _kind(change: Change) -> Hashable:
     if change.aspect in _VERBS:
         return change.aspect
     if any(change.encodings):
-        return change.aspect, change.gist
+        return change.aspect, change.group_text
     return change.aspect, change.old, change.new
 
 
@@ -75,8 +75,13 @@ def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
     else:
         verb, detail = "changed", f": {first.old} → {first.new}"
     subject = counted(len(changes), noun)
-    if gists := Counter(change.gist for change in changes if change.gist).most_common():
-        named = [gist if n == len(changes) or n == 1 else f"{n} {gist}" for gist, n in gists]
+    if group_texts := Counter(
+        change.group_text for change in changes if change.group_text
+    ).most_common():
+        named = [
+            group_text if n == len(changes) or n == 1 else f"{n} {group_text}"
+            for group_text, n in group_texts
+        ]
         subject += f" ({listed(named)})"
     text = f"{subject} {verb}{_where(changes, graph)}{detail}."
     # A line about rewiring or shapes says too little by itself.
@@ -98,11 +103,11 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
         subject = f"The scale{'s' if _has_several_scales(distinct) else ''} of"
         verb = _spread(usual, len(exceptions)) if usual else "changed"
         text = f"{subject} {counted(len(distinct), noun)}{where} {verb}."
-        text += f" Their dtype changed too: {first.gist}." if first.gist else ""
+        text += f" Their dtype changed too: {first.group_text}." if first.group_text else ""
         if steps := max((c.shift.zero_point_steps for c in usual if c.shift), default=0):
             text += f" Zero points moved by up to {steps:.5g}."
     else:
-        text = f"{counted(len(changes), noun)} changed{where}: {first.gist}."
+        text = f"{counted(len(changes), noun)} changed{where}: {first.group_text}."
         dtypes = {dtype_text(encoding) for encoding in first.encodings if encoding}
         if usual and (exceptions or len(dtypes) > 1) and len(changes) > 1:
             text += f" The widths of their real ranges {_spread(usual, len(exceptions))}."

@@ -15,7 +15,7 @@ from torchgraphviz.jobs.diff.deciding import RunResults, verdict_of
 from torchgraphviz.jobs.diff.latency import Latency
 from torchgraphviz.jobs.diff.likeness import doubt_about, is_near_its_reference
 from torchgraphviz.jobs.diff.result import Difference
-from torchgraphviz.jobs.diff.verdict import FLOAT_ROUNDING_DB
+from torchgraphviz.jobs.diff.verdict import FLOAT_ROUNDING_DB, MethodMetric
 from torchgraphviz.jobs.measure.accuracy import accuracy_of
 from torchgraphviz.jobs.measure.measuring import Measured, is_unquantized, measure_models
 from torchgraphviz.jobs.measure.result import Measurement
@@ -227,7 +227,13 @@ def across_methods(measurements: Sequence[Measurement]) -> Measurement:
     if len(measurements) == 1:
         return measurements[0]
     metrics = (
-        replace(metric, output=f"{each.method} {metric.output}".strip())
+        MethodMetric(
+            metric.name,
+            f"{each.method} {metric.output}".strip(),
+            metric.value,
+            metric.count,
+            each.method,
+        )
         for each in measurements
         for metric in each.metrics
     )

@@ -15,6 +15,13 @@ FLOAT_ROUNDING_DB = 90.0
 
 
 @dataclass(frozen=True)
+class MethodMetric(OutputMetric):
+    """A metric of one of several methods, whose name is put before the output's too."""
+
+    method: str
+
+
+@dataclass(frozen=True)
 class MetricChange:
     """One metric of one output. A side that could not be run is None."""
 
@@ -32,6 +39,11 @@ class MetricChange:
         known = self.new or self.old
         assert known is not None
         return known
+
+    @property
+    def method(self) -> str | None:
+        """None unless several were run."""
+        return self.known.method if isinstance(self.known, MethodMetric) else None
 
     @property
     def gain(self) -> float:
@@ -137,7 +149,7 @@ class Verdict:
     def notes(self) -> list[str]:
         notes = []
         for method in self.methods:
-            own = tuple(m for m in self.metrics if m.known.output.partition(" ")[0] == method)
+            own = tuple(m for m in self.metrics if m.method == method)
             chosen = self.chosen if any(m.known.name == self.chosen for m in own) else None
             part = replace(self, metrics=own, methods=(), chosen=chosen)
             notes.append(f"{method}: {part.word}: {' · '.join(part.figures)}".removesuffix(": "))

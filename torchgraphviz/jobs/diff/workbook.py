@@ -148,7 +148,7 @@ def _encoding_row(change: Change, difference: Difference, channel_row: int | Non
     count = change.shift.count if change.shift else None
     cells = {
         **vars(change),
-        "change": change.gist,
+        "change": change.group_text,
         "ratio": change.ratio,
         "range_ratio": change.range_ratio,
         "channels_changed": CellLink(count, "Channels", channel_row) if channel_row else count,

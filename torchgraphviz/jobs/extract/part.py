@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
 from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Size
-from torchgraphviz.run.engine.cutting import export_graph
+from torchgraphviz.run.engine.cutting import Cut
 from torchgraphviz.run.engine.flattening import ID
 from torchgraphviz.run.engine.isolation import first_line, snapshot
 from torchgraphviz.run.engine.model import LiveProgram, Model
@@ -47,11 +47,11 @@ def extract_part(
             "through another of the new inputs. Leave it out."
         )
     inputs = [*cuts, *(n for n in originals if n not in cuts and (n in needed or not cuts))]
-    graph = _copied(model, memory, needed, inputs, targets, is_cut=bool(cuts))
+    part, results = _copied(model, memory, needed, inputs, targets, is_cut=bool(cuts))
     bound = bind_sizes(model.graph, sizes)
     tensors = [bound.tensor[node.meta[ID]] for node in inputs]
     try:
-        return export_graph(model, graph, tensors, [examples[n] for n in inputs], is_cut=bool(cuts))
+        return part.export(results, tensors, [examples[n] for n in inputs], nests_inputs=not cuts)
     except Exception as error:  # tracing runs every op's own code
         cause = first_line(error)
         raise TorchGraphvizError(
@@ -97,26 +97,29 @@ def _copied(
     inputs: list[Node],
     targets: list[Node],
     is_cut: bool,
-) -> Graph:
-    graph, clone = Graph(), torch.ops.aten.clone.default
-    copies = {node: graph.placeholder(node.name) for node in inputs}
-    written = {owner for node in needed for owner in memory.written.get(node, ())}
-    updates = {} if is_cut else model.flat.updates
+) -> tuple[Cut, Node | tuple[Node, ...]]:
+    """The needed nodes, and what to return. Only a part with the original inputs keeps state."""
+    part = Cut(model)
+    for node in inputs:
+        part.add_input(node, node.name)
+    changing = {owner for node in needed for owner in memory.written.get(node, ())}
+    if not is_cut:
+        changing.update(model.flat.updates)
     results = {}
     for node in model.flat.graph.nodes:
-        if node in needed and node not in copies:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta.pop(ID, None)
+        if node in needed and node not in part.read_as:
+            part.copy(node)
         if node in targets:
-            owner = memory.owner[node]
+            result = part.read_as[node]
             is_tensor = model.graph.tensor[node.meta[ID]].shape is not None
-            changes = is_tensor and (owner in written or owner in updates)
-            results[node] = graph.call_function(clone, (copies[node],)) if changes else copies[node]
-    for holder, update in updates.items():
-        if holder.op == "get_attr" and holder in needed:
-            graph.call_function(torch.ops.aten.copy_.default, (copies[holder], copies[update]))
-    graph.output(results[targets[0]] if len(targets) == 1 else tuple(results[n] for n in targets))
-    return graph
+            # A later write would change the value before it is returned.
+            if is_tensor and memory.owner[node] in changing:
+                result = part.graph.call_function(torch.ops.aten.clone.default, (result,))
+            results[node] = result
+    if not is_cut:
+        part.update_state(part.read_as)
+    returned = tuple(results[node] for node in targets)
+    return part, returned[0] if len(returned) == 1 else returned
 
 
 class _Complete(TorchGraphvizError):

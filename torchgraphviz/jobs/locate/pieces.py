@@ -14,12 +14,12 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from torchgraphviz.ir import Encoding, Op, id_order
 from torchgraphviz.ir.flow import fused_next
 from torchgraphviz.jobs.verify.traced import piece_before
-from torchgraphviz.run.engine.cutting import export_graph
+from torchgraphviz.run.engine.cutting import Cut
 from torchgraphviz.run.engine.flattening import ID
 from torchgraphviz.run.engine.grids import grid_of
 from torchgraphviz.run.engine.isolation import snapshot
@@ -137,51 +137,36 @@ class Cutter:
         outputs: Sequence[Piece],
         keeps_sizes: bool,
     ) -> ProgramPart:
-        model, graph = self._model, Graph()
-        given = dict(
-            zip(self._graph.find_nodes(op="placeholder"), self._batches[0].values(), strict=True)
-        )
-        copied = [
-            n for n in self._graph.nodes if n in needed and n.op not in ("placeholder", "output")
-        ]
+        nodes, part = self._graph.nodes, Cut(self._model)
+        placeholders = self._graph.find_nodes(op="placeholder")
+        given = dict(zip(placeholders, self._batches[0].values(), strict=True))
+        copied = [n for n in nodes if n in needed and n.op not in ("placeholder", "output")]
         read = {source for node in copied for source in node.all_input_nodes}
-        inputs = [
-            n
-            for n in self._graph.nodes
-            if n in read and (n in cuts or isinstance(given.get(n), torch.Tensor))
-        ]
-        seen_as: dict[Node, Any] = given | {
-            node: graph.placeholder(f"{node.name}_in") for node in inputs
-        }
-        computed: dict[Node, Node] = {}
+        tensor_inputs = {node for node, value in given.items() if isinstance(value, torch.Tensor)}
+        inputs = [n for n in nodes if n in read and (n in cuts or n in tensor_inputs)]
+        part.read_as.update(given)  # An input that is no tensor becomes a constant.
+        for node in inputs:
+            part.add_input(node, f"{node.name}_in")
         for node in copied:
-            computed[node] = graph.node_copy(node, seen_as.__getitem__)
-            seen_as.setdefault(node, computed[node])
+            copy = part.copy(node)
             # A view may rest on strides that a new input no longer has.
             if node.target is torch.ops.aten.view.default:
-                computed[node].target = torch.ops.aten.reshape.default
-        for holder, update in model.flat.updates.items():
-            if holder in computed and update in computed:
-                graph.call_function(
-                    torch.ops.aten.copy_.default, (computed[holder], computed[update])
-                )
+                copy.target = torch.ops.aten.reshape.default
+        part.update_state(part.copies)
 
         def result(node: Node, piece: Piece) -> Any:
             """A copy of the nodes from the piece's end to this one: its Q and its DQ."""
             if node is piece.end:
-                return computed[node]
-            return graph.node_copy(node, lambda source: result(source, piece))
+                return part.copies[node]
+            return part.graph.node_copy(node, lambda source: result(source, piece))
 
-        graph.output(tuple(result(piece.restored or piece.end, piece) for piece in outputs))
-        for node in graph.nodes:
-            node.meta.pop(ID, None)
-        tensors = [model.graph.tensor[node.meta[ID]] for node in inputs]
+        results = tuple(result(piece.restored or piece.end, piece) for piece in outputs)
+        tensors = [self._model.graph.tensor[node.meta[ID]] for node in inputs]
         if not keeps_sizes:
             tensors = [replace(tensor, shape=()) for tensor in tensors]
         examples = list(next(self._values_of(inputs)))
-        return ProgramPart(
-            export_graph(model, graph, tensors, examples, is_cut=True), inputs, list(outputs)
-        )
+        program = part.export(results, tensors, examples, nests_inputs=False)
+        return ProgramPart(program, inputs, list(outputs))
 
 
 def _as_input(value: Any) -> Any:

@@ -185,7 +185,7 @@ def track_name(move: Move) -> str:
 
 
 def move_text(move: Move) -> str:
-    return ", ".join(filter(None, (move.change.gist, move.change.size_text))) or "zero point"
+    return ", ".join(filter(None, (move.change.group_text, move.change.size_text))) or "zero point"
 
 
 def encodings_text(tensor: Tensor) -> str:

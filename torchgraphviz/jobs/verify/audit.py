@@ -9,14 +9,11 @@ from torchgraphviz.checks import finding_for, record_checks
 from torchgraphviz.checks.context import Fault
 from torchgraphviz.checks.storage import INITIALIZE_IT
 from torchgraphviz.compare import correspond, ledger_of
-from torchgraphviz.compare.encodings import SHARED_OTHERWISE
 from torchgraphviz.compare.ends import paired_ends
-from torchgraphviz.compare.forms import WIDENED
-from torchgraphviz.compare.ledger import Entry, Noteworthy, State, Subject
+from torchgraphviz.compare.ledger import Case, Entry, Noteworthy, State, Subject
 from torchgraphviz.compare.names import named_after
 from torchgraphviz.compare.pairing import Correspondence, Side
 from torchgraphviz.compare.steps import Island, grouped
-from torchgraphviz.compare.values import LEFT_UNSET
 from torchgraphviz.ir import Finding, Graph, Op, id_order
 from torchgraphviz.ir.families import LAYERS
 
@@ -138,10 +135,10 @@ class Audit:
         change = entry.change
         rule, seen = _wording(entry, self.pairs)
         advice = _OTHER_PROGRAM if rule == "other-program" else _LOWER_AGAIN
-        if entry.reason == LEFT_UNSET and change:
+        if entry.reason is Case.LEFT_UNSET and change:
             seen = f"It starts from {change.old} in the program, and the file leaves that out"
             rule, advice = "unset-state", INITIALIZE_IT
-        elif entry.reason == WIDENED:
+        elif entry.reason is Case.WIDENED:
             advice = "Values that the program clips pass through. Use the dtype's whole range."
         id = change.new_id if change else entry.new_id
         finding = self._finding(rule, id, Fault("error", seen, advice))
@@ -189,7 +186,7 @@ def _wording(entry: Entry, pairs: Correspondence) -> tuple[str, str]:
             rule,
             f"{change.name} gives {change.new} in the file, and {change.old} in the program",
         )
-    if change.gist == "output":
+    if entry.reason is Case.OTHER_OUTPUT:
         return rule, f"As {change.name}, the file has {change.new}, and the program {change.old}"
     if change.aspect == "values" and change.extent:
         return rule, f"It differs from the program's {change.extent}: {change.new} for {change.old}"
@@ -199,7 +196,7 @@ def _wording(entry: Entry, pairs: Correspondence) -> tuple[str, str]:
         op = pairs.new.graph.op[entry.new_id]
         seen = f"{op.title} is fed by other layers or inputs than in the program: {change.new}"
         return "other-program" if op.family in LAYERS else rule, seen
-    if change.gist == SHARED_OTHERWISE:
+    if entry.reason is Case.SHARED_OTHERWISE:
         return rule, "Other values share a scale than in the program"
     if change.aspect == "encoding" and not any(change.encodings):
         return rule, f"In the file it {change.new}, and in the program it {change.old}"

@@ -173,7 +173,8 @@ class MethodRun:
         try:
             return self._runtime.run(values)
         except FileFailure as failure:
-            raise FileFailure(f"{failure} That was on {call.name}.{self._remark(call)}") from None
+            sentence = f"{failure} That was on {call.name}.{self._remark(call)}"
+            raise FileFailure(sentence, failure.cause) from None
 
     def _remark(self, call: Call) -> str:
         for (name, value), planned in zip(call.inputs.items(), self._planned, strict=False):

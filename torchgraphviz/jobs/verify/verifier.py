@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Literal
 
 from torchgraphviz.argument_types import DataFiles
 from torchgraphviz.checks import ignoring
-from torchgraphviz.compare.ends import NO_CONSTANTS
-from torchgraphviz.compare.ledger import Entry, State
+from torchgraphviz.compare.ledger import Case, Entry, State
 from torchgraphviz.compare.leftovers import compiled_delegates
 from torchgraphviz.compare.pairing import paired_methods
 from torchgraphviz.errors import OptionError, TorchGraphvizError
@@ -223,7 +222,9 @@ class _Verifier:
         # An entry with no change of its own, as an added op's weight, goes with one that has.
         self._findings += list(said.values()) or unlisted
         self._findings += [f for f in audit.roundings() if not is_ignored(f.rule, f.id, f.module)]
-        constants = [entry for entry in audit.entries("hidden") if entry.reason == NO_CONSTANTS]
+        constants = [
+            entry for entry in audit.entries("hidden") if entry.reason is Case.NO_CONSTANTS
+        ]
         self._notes += audit.ledger.sentences(constants)
 
     def _add_errors(self, audit: Audit, findings: Sequence[Finding]) -> bool:
@@ -287,7 +288,7 @@ def _sentences(audit: Audit, entries: Sequence[Entry]) -> list[str]:
 
 def _for_a_run(audit: Audit) -> list[Entry]:
     """A .pt2 has no constant methods to hold the file's against, which no run makes up for."""
-    return [entry for entry in audit.entries("hidden") if entry.reason != NO_CONSTANTS]
+    return [entry for entry in audit.entries("hidden") if entry.reason is not Case.NO_CONSTANTS]
 
 
 def _method_of_file(name: str | None, pairs: Sequence[tuple[str, str]]) -> str:

@@ -42,7 +42,11 @@ _SIGNALLED = 128
 
 
 class FileFailure(Exception):
-    """The file does not load or run. The argument is a sentence with the runtime's reason."""
+    """The file does not load or run. `cause` is the runtime's own part of the sentence."""
+
+    def __init__(self, sentence: str, cause: str) -> None:
+        super().__init__(sentence)
+        self.cause = cause
 
 
 class CannotRun(Exception):
@@ -221,7 +225,7 @@ class Runtime:
                     self._abilities = self._ask("begin", namespaces)
             except (FileFailure, OSError) as error:
                 if is_last_try:
-                    cause = str(error).partition(": ")[2].rstrip(".") or error
+                    cause = error.cause if isinstance(error, FileFailure) else error
                     raise CannotRun(f"ExecuTorch's runtime did not start ({cause})") from None
         assert self._abilities is not None
         return self._abilities
@@ -258,7 +262,7 @@ class Runtime:
                 cause = "; ".join(filter(None, [f"it crashed ({how})", cause]))
         _require_space(_LONGEST_LOG)  # The runtime aborts if it cannot write its log.
         verb = "load" if request[0] == "load" else "run"
-        raise FileFailure(f"ExecuTorch's runtime cannot {verb} the file: {cause}.")
+        raise FileFailure(f"ExecuTorch's runtime cannot {verb} the file: {cause}.", cause)
 
 
 def _lack(graph: Graph, method: str, backends: Sequence[str], kernels: Sequence[str]) -> str:

@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from torchgraphviz.analysis.cost import has_delegate, may_multiply
 from torchgraphviz.analysis.coverage import compute_ops, fallback_ops
-from torchgraphviz.analysis.layers import is_layer_weight
 from torchgraphviz.ir import Argument, Encoding, Finding, Graph, Op, Operand, Ref, Tensor
 from torchgraphviz.ir.graph import backend_of, dim_order_text, opaque_delegate
 from torchgraphviz.ir.measured import Figures
 from torchgraphviz.ir.text import argument_text, encoding_text, printable, shape_text
+from torchgraphviz.ir.weight_kinds import is_layer_weight
 from torchgraphviz.ir.weights import packed_bytes
 from torchgraphviz.write.page.records import (
     Record,
