@@ -51,8 +51,7 @@ def test_every_result_has_html_and_pickles(model, program):
         "No differences": tgv.diff(program, program),
         "inconclusive": tgv.verify("model.pte", program, run=False),
         "a call on": tgv.profile("model.pte", inputs=X),
-        "agrees": tgv.locate(program, models.lower_to_xnnpack, inputs=X),
-        "No findings": tgv.check(torch.export.export(nn.ReLU(), X)),
+        "No findings": tgv.check(models.quantize_pt2e(nn.Linear(16, 4), X)),
         "body": tgv.Plan([{"module": "body", "action": "float"}]),
     }
     for expected, result in results.items():

@@ -34,7 +34,9 @@ def bind_sizes(graph: Graph, sizes: Sizes | None) -> Graph:
     if not sizes:
         return graph
     graph = _within_bounds(graph, sizes)
-    demands = [each for name, given in sizes.items() for each in _demands(graph, str(name), given)]
+    demands = [
+        demand for name, given in sizes.items() for demand in _demands(graph, str(name), given)
+    ]
     values = _solved(demands, {symbol.name: symbol for symbol in graph.symbols})
     try:
         return _bound(graph, values)
@@ -46,7 +48,7 @@ def _within_bounds(graph: Graph, sizes: Sizes) -> Graph:
     """A .pte holds only the largest of each shape, so no other follows from that of an input."""
     bound = {}
     for name, given in sizes.items():
-        for tensor in (each for each in _inputs(graph, name) if each.is_bounded):
+        for tensor in (tensor for tensor in _inputs(graph, name) if tensor.is_bounded):
             shape = tuple(demand.value for demand in _demands(graph, name, given))
             if any(size > int(most) for size, most in zip(shape, tensor.shape or (), strict=False)):
                 raise OptionError(
@@ -117,7 +119,7 @@ def _solved(demands: list[_Demand], symbols: Mapping[str, Symbol]) -> dict[str, 
     values = {name: symbol.value for name, symbol in symbols.items() if symbol.value is not None}
     origins = dict.fromkeys(values, "an earlier binding")
     while demands:
-        demand = min(demands, key=lambda each: len(set(symbols_in(each.size)) - set(values)))
+        demand = min(demands, key=lambda demand: len(set(symbols_in(demand.size)) - set(values)))
         demands.remove(demand)
         rest = substitute(demand.size, values)
         unknown = sorted(set(symbols_in(rest)))

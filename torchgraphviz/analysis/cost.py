@@ -54,7 +54,7 @@ def module_costs(graph: Graph, costs: Mapping[str, Cost]) -> dict[str, Cost]:
         if module := graph.op[id].module:
             for path in enclosing_paths(module):
                 inside[path].append(cost)
-    return {path: total_cost(each) for path, each in inside.items()}
+    return {path: total_cost(own_costs) for path, own_costs in inside.items()}
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:

@@ -83,7 +83,7 @@ def _product_widths(op: Op, graph: Graph) -> str:
     if op.precision != "quantized":
         return "?" if op.precision == "unknown" else str(op.precision)
     factors = op.factors or op.operands[:2]
-    return "".join(f"A{width_text(read_as(each, graph)) or '?'}" for each in factors)
+    return "".join(f"A{width_text(read_as(operand, graph)) or '?'}" for operand in factors)
 
 
 def largest_multiplier(

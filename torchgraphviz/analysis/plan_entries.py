@@ -149,7 +149,7 @@ class PlanEntries:
             for id in ids
             for op in self._graph.consumers(id)
             if op.role == "compute"
-            and any((each.tensor, each.encoding) == (id, encoding) for each in op.operands)
+            and any((operand.tensor, operand.encoding) == (id, encoding) for operand in op.operands)
         )
         return list(dict.fromkeys(filter(None, entries)))
 

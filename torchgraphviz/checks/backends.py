@@ -77,7 +77,7 @@ def _activations(context: Context) -> Iterator[tuple[str, Encoded]]:
     """The activations with one fixed scale that XNNPACK reads or writes."""
     tensors = context.graph.tensor
     for result, op in _ops(context):
-        touched = [(each.tensor, each.encoding) for each in op.operands]
+        touched = [(operand.tensor, operand.encoding) for operand in op.operands]
         for id, encoding in [*touched, (result, own_encoding(op, context.graph))]:
             if encoding and encoding.scheme == "per-tensor" and not tensors[id].is_static:
                 yield id, Encoded(tensors[id], encoding)
@@ -212,7 +212,9 @@ def _is_read_as_an_image(tensor: Tensor, context: Context) -> bool:
 @for_each(_ops)
 def _scale_changed_by_move(op: Op, context: Context) -> Fault | None:
     after = own_encoding(op, context.graph) if op.family in XNNPACK.keeps_encoding else None
-    read = [each.encoding for each in (op.operands if op.family == "concat" else op.operands[:1])]
+    read = [
+        operand.encoding for operand in (op.operands if op.family == "concat" else op.operands[:1])
+    ]
     # With a float operand, or a second reader of its result, the op runs in float.
     if after is None or not all(read) or len(context.graph.tensor[op.results[0]].encodings) > 1:
         return None
@@ -350,7 +352,7 @@ def _in_file(op: Op, graph: Graph) -> Miswiring | None:
     if op.family == "reinterpret":
         return Miswiring("edge", source.dtype, result.dtype)
     is_converted = op.family == "requantize" or source.is_stored
-    is_dynamic = any(each.scheme == "dynamic" for each in source.encodings)
+    is_dynamic = any(encoding.scheme == "dynamic" for encoding in source.encodings)
     if not is_converted and lacks_a_conversion(source.dtype, result.dtype, is_dynamic=is_dynamic):
         return Miswiring("node", source.dtype, result.dtype)
     return None

@@ -22,8 +22,8 @@ _HALF_THE_ERROR_DB = 3.01
 def ruined_output(context: Context) -> Iterator[Answer]:
     if (measurement := context.measurement) is None:
         return
-    agreements = {each.output: each for each in measurement.metrics if each.name == "top1"}
-    sqnrs = {each.output: each for each in measurement.metrics if each.name == "sqnr"}
+    agreements = {metric.output: metric for metric in measurement.metrics if metric.name == "top1"}
+    sqnrs = {metric.output: metric for metric in measurement.metrics if metric.name == "sqnr"}
     ids = {
         out.name: out.operand.tensor
         for out in context.graph.outputs
@@ -43,7 +43,7 @@ def ruined_output(context: Context) -> Iterator[Answer]:
             severity = "warning"
         else:
             continue
-        figures = ", ".join(str(each) for each in (sqnr, agreement) if each)
+        figures = ", ".join(str(metric) for metric in (sqnr, agreement) if metric)
         name = output if output.startswith("output") else f"output {output}"
         seen = f"The {name} has {figures} against {measurement.baseline_text}"
         if measurement.is_random:
@@ -58,15 +58,15 @@ def ruined_output(context: Context) -> Iterator[Answer]:
 
 def _first_loss(measurement: Figures, graph: Graph) -> str:
     lost = [
-        each
-        for each in measurement.tensors
-        if each.total_sqnr_db is not None
-        and each.total_sqnr_db < POOR_DB
-        and not graph.tensor[each.id].is_weight
+        error
+        for error in measurement.tensors
+        if error.total_sqnr_db is not None
+        and error.total_sqnr_db < POOR_DB
+        and not graph.tensor[error.id].is_weight
     ]
     if not lost:
         return ""
-    first = min(lost, key=lambda each: id_order(each.id))
+    first = min(lost, key=lambda error: id_order(error.id))
     text = (
         f"The first tensor below {POOR_DB:g} dB is {place_text(first.id, first.name, first.module)}"
     )
@@ -80,7 +80,7 @@ def clipping(context: Context) -> Iterator[Answer]:
     if (measurement := context.measurement) is None:
         return
     # One observer's fingerprint shows that these are the calibration batches, for every tensor.
-    cut_by = next((each.range_cut_by for each in measurement.tensors if each.range_cut_by), None)
+    cut_by = next((error.range_cut_by for error in measurement.tensors if error.range_cut_by), None)
     for seen in measurement.tensors:
         left, local = seen.clipping_sqnr_db, seen.local_sqnr_db
         if left is None or local is None or seen.id not in context.graph.tensor:

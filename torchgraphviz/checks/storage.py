@@ -77,7 +77,9 @@ def stored_twice(context: Context) -> Iterator[Answer]:
             continue
         try:
             # A few values tell nearly all weights apart, so that hardly any is read in full.
-            equal = [each for some in _groups(tensors, _probes) for each in _groups(some, _digest)]
+            equal = [
+                equal for some in _groups(tensors, _probes) for equal in _groups(some, _digest)
+            ]
         except CannotCheck:
             yield from (Answer(tensor.id, None) for tensor in tensors)
             continue

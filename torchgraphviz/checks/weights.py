@@ -223,7 +223,7 @@ def extremes(tensor: Tensor, encoding: Encoding, axis: int = 0) -> tuple[Array, 
 
 def invalid_value(context: Context) -> Iterator[Answer]:
     """Only vectors are read, such as biases. A NaN in a quantized matrix shows in its scales."""
-    for op in (each for each in context.ops if each.family in HAS_WEIGHTS):
+    for op in (op for op in context.ops if op.family in HAS_WEIGHTS):
         for tensor in (context.graph.tensor[operand.tensor] for operand in op.operands):
             is_vector = tensor.is_stored and is_real(tensor.dtype) and len(tensor.shape or ()) == 1
             if is_vector and (stats := tensor.stats) and not math.isfinite(stats.high - stats.low):

@@ -97,7 +97,9 @@ class _Memory:
         if self._graph.tensor[meant].role == "state" and written != meant:
             return True
         # An op that reads only a part may not need the part that was written.
-        return any(each.is_whole or not seeing for each in readings if not each.sees_the_write)
+        return any(
+            reading.is_whole or not seeing for reading in readings if not reading.sees_the_write
+        )
 
     def _readings(self, write: Op, meant: str, written: str) -> Iterator[_Reading]:
         """Follows the tensor forward through its views and its quantized copies."""

@@ -120,7 +120,7 @@ def _memory_text(graph: Graph, shown: set[str]) -> str:
     for method, size in arena_bytes(graph.memory).items():
         arenas = counted(sum(arena.method == method for arena in graph.memory.arenas), "arena")
         own = ((alive, slot.first) for slot, alive in slots if slot.method == method)
-        peak, position = max(own, key=lambda each: each[0], default=(0, 0))
+        peak, position = max(own, key=lambda moment: moment[0], default=(0, 0))
         lines.append(
             f"{method} needs {size:,} bytes in {arenas}. "
             f"At most {peak:,} are alive, at instruction {position:,}."

@@ -147,14 +147,14 @@ def _described(value: Any) -> list[str]:
         return [*head, "", "", "", ", ".join(map(str, array.flat[:_SHOWN_VALUES]))]
     with np.errstate(all="ignore"):
         figures = array.min(), array.max(), array.mean(dtype=np.float64)
-    texts = [number_text(float(each)) for each in (*figures, *array.flat[: _SHOWN_VALUES + 1])]
+    texts = [number_text(float(number)) for number in (*figures, *array.flat[: _SHOWN_VALUES + 1])]
     return [*head, *texts[:3], listed(texts[3:], _SHOWN_VALUES)]
 
 
 def _comparison(
     model: "Runnable", expected: list["Expectation"], verdicts: list[str | None]
 ) -> list[str]:
-    names = [model.described(each.id) if each.id else each.key for each in expected]
+    names = [model.described(golden.id) if golden.id else golden.key for golden in expected]
     departing = [place for place, verdict in enumerate(verdicts) if verdict]
     if not departing:
         return [f"As expected: {counted(len(expected), 'tensor')} compared."]

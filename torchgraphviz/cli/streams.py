@@ -77,7 +77,9 @@ def _plainer(error: UnicodeError) -> tuple[str, int]:
     if not isinstance(error, UnicodeEncodeError):
         raise error
     characters = error.object[error.start : error.end]
-    return "".join(_PLAIN.get(each) or ascii(each)[1:-1] for each in characters), error.end
+    return "".join(
+        _PLAIN.get(character) or ascii(character)[1:-1] for character in characters
+    ), error.end
 
 
 @contextlib.contextmanager

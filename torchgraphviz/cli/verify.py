@@ -60,7 +60,9 @@ def verify_command(
       torchgraphviz verify model.pte model.pt2 --inputs x.npz
       torchgraphviz verify model.pte model.pt2 --inputs encode=x.npz --inputs decode=y.npz
     """
-    beside = (each for model in (path, program) for each in Path(model).parent.glob("*.ptd"))
+    beside = (
+        data_file for model in (path, program) for data_file in Path(model).parent.glob("*.ptd")
+    )
     read_files = with_listed_files(inputs.files_of_all_methods())
     refuse_overwriting([output], [path, program, *read_files, *weights, *beside])
     batches = inputs.sources() if inputs.has_source else None

@@ -77,7 +77,9 @@ class _Steps:
     def traits(self, step: Step) -> Hashable:
         """What tells a tensor's readers apart: their work, weights, numbers and slices of it."""
         numbers = (number_of(given, self.views) for given in step.inputs)
-        varying = (each for each in step.operands if not self.views.source_of(each).is_static)
+        varying = (
+            operand for operand in step.operands if not self.views.source_of(operand).is_static
+        )
         return (
             step.family,
             self.fingerprint(step),
@@ -142,7 +144,7 @@ class LoweredPairing:
         sizes = {symbol.name: symbol.high for symbol in old.symbols if symbol.high is not None}
         for first, second in methods.items():
             inputs = old.inputs_of(first), new.inputs_of(second)
-            by_position = zip(*([t.id for t in each] for each in inputs), strict=False)
+            by_position = zip(*([t.id for t in tensors] for tensors in inputs), strict=False)
             for ids in by_position if new.stage == "file" else _named_inputs(*inputs):
                 self._pair(*ids)
                 axes = zip(

@@ -90,7 +90,11 @@ def encodings_at(tensor: Tensor, side: Side) -> list[EncodedTensor]:
             else:
                 later = list(op.results) if op.role == "layout" or op is fused else []
             tensors += [graph.tensor[id] for id in later if id not in side.partner]
-    return [EncodedTensor(each, encoding, graph) for each in tensors for encoding in each.encodings]
+    return [
+        EncodedTensor(tensor, encoding, graph)
+        for tensor in tensors
+        for encoding in tensor.encodings
+    ]
 
 
 class _EncodingComparison:
@@ -185,7 +189,9 @@ class _EncodingComparison:
 
     def _is_settled(self, old: Encoding | None, new: Encoding | None) -> bool:
         """Whether the two are the same, or the ledger has all that can be said of them."""
-        if old == new or any(each and each.scheme == "unreadable" for each in (old, new)):
+        if old == new or any(
+            encoding and encoding.scheme == "unreadable" for encoding in (old, new)
+        ):
             return True
         if not self._counterparts.isdisjoint([(old, new), (old, None), (None, new)]):
             return True
@@ -257,7 +263,7 @@ class _EncodingComparison:
         self._counterparts.add(pair)
         ids = (before.tensor if before else old).id, (after.tensor if after else new).id
         state: State = "different"
-        reason = ""
+        reason: Reason = ""
         is_unreadable = encoded.encoding.scheme == "unreadable"
         if is_unreadable and (pairs.has_backend_form or old.dtype == new.dtype):
             state, reason = "hidden", _UNREADABLE
@@ -384,7 +390,7 @@ def _lies_between_links(tensor: Tensor, side: Side) -> bool:
 
 
 def _first_of_each(encoded: list[EncodedTensor]) -> dict[Encoding, EncodedTensor]:
-    alike = grouped((each.encoding, each) for each in encoded)
+    alike = grouped((tensor.encoding, tensor) for tensor in encoded)
     return {encoding: tensors[0] for encoding, tensors in alike.items()}
 
 

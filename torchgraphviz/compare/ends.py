@@ -229,7 +229,7 @@ def _compare_writing(before: Update, after: Update, ledger: Ledger, wiring: Wiri
     is_written = bool(before.value) or in_place[0], bool(after.value) or in_place[1]
     is_described = not pairs.crosses_backend or pairs.new.is_fully_described
     if is_written[0] != is_written[1] and is_described:
-        texts = (f"{'a' if each else 'no'} write to {old.name}" for each in is_written)
+        texts = (f"{'a' if writes else 'no'} write to {old.name}" for writes in is_written)
         ledger.add_change("input", change_of("inputs", old, new, *texts))
     elif bool(before.value) != bool(after.value):
         ledger.settle("value", "hidden", old.id, new.id, "We cannot follow what is written to {}.")

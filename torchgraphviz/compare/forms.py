@@ -126,7 +126,9 @@ def sharing_changes(
         states = ["switched off" if side.encoding.is_off else "on" for side in sides]
         is_unstated = any("switches" in side.graph.unstated for side in sides)
         yield FormChange("switch") if is_unstated else FormChange("switch", *states)
-    yield FormChange("timing", *("dynamic" if each == "dynamic" else "static" for each in schemes))
+    yield FormChange(
+        "timing", *("dynamic" if scheme == "dynamic" else "static" for scheme in schemes)
+    )
     axes = old.encoding.axis, new.encoding.axis
     if any(s.encoding.scheme == "dynamic" and "dynamic blocks" in s.graph.unstated for s in sides):
         if old.granularity != new.granularity:
@@ -162,13 +164,13 @@ def lone_encoding_change(
     assert lone is not None
     texts, forms = [], []
     for tensor, encoded in ((old, before), (new, after)):
-        kept = [each for each in tensor.encodings if each != lone.encoding]
-        shown = [EncodedTensor(tensor, each, lone.graph) for each in kept]
+        kept = [encoding for encoding in tensor.encodings if encoding != lone.encoding]
+        shown = [EncodedTensor(tensor, encoding, lone.graph) for encoding in kept]
         if encoded:
             shown = [*shown, encoded] if old.encodings and new.encodings else [encoded]
         plain = tensor.dtype or "not quantized"
-        texts.append("; ".join(encoding_text(each.encoding) for each in shown) or plain)
-        distinct = list(dict.fromkeys(each.text for each in shown))
+        texts.append("; ".join(encoding_text(side.encoding) for side in shown) or plain)
+        distinct = list(dict.fromkeys(side.text for side in shown))
         if len(distinct) < len(shown):
             forms.append(f"{joined(distinct)} with {len(shown)} different scales")
         else:

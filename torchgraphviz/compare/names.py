@@ -193,7 +193,7 @@ def _placed_between(ops: dict[str, Op], paired: Collection[str], graph: Graph) -
     modules = {id: op.modules for id, op in ops.items() if id in paired or op.modules}
 
     def after(op: Op) -> _Modules | None:
-        readers = (each.id for id in op.results for each in graph.consumers(id))
+        readers = (reader.id for id in op.results for reader in graph.consumers(id))
         return _common([modules[id] for id in readers if id in modules])
 
     for op in reversed(loose):
@@ -203,7 +203,7 @@ def _placed_between(ops: dict[str, Op], paired: Collection[str], graph: Graph) -
     for op in loose:
         makers = (graph.tensor[operand.tensor].op_id for operand in op.operands)
         earlier = [modules[id] for id in makers if id in modules and id not in starts]
-        shared = [_common([each, modules.get(op.id, each)]) or () for each in earlier]
+        shared = [_common([stack, modules.get(op.id, stack)]) or () for stack in earlier]
         if op.family == "requantize" and op.id in modules and own_encoding(op, graph):
             continue  # A quantize serves the ops that read it.
         if shared:

@@ -92,7 +92,9 @@ def _sorted_out(
             ledger.settle_on(side, "op", "explained", tensor.op_id, "What {} give is followed.")
     merged = []
     for aspect, alike in grouped((mismatch.aspect, mismatch) for mismatch in known).items():
-        olds, news = zip(*dict.fromkeys((each.old, each.new) for each in alike), strict=True)
+        olds, news = zip(
+            *dict.fromkeys((mismatch.old, mismatch.new) for mismatch in alike), strict=True
+        )
         merged.append((aspect, ", ".join(olds), ", ".join(news)))
     return merged, reasons
 

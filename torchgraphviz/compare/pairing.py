@@ -254,7 +254,11 @@ class _Unpaired:
             else:
                 ring = self.next_to((o.tensor for step in ring for o in step.operands), False)
             known = {label for label, _ in nearest}
-            nearest += [each for each in self.labelled(ring, rule.traits) if each[0] not in known]
+            nearest += [
+                labelled
+                for labelled in self.labelled(ring, rule.traits)
+                if labelled[0] not in known
+            ]
         return nearest
 
     def unpaired_source(self, operand: Operand) -> Tensor | None:

@@ -52,7 +52,9 @@ class ScaleShift:
         old, new = self.old.summary, self.new.summary
         if old is None or new is None:
             return None
-        ends = _ratios(*(np.array([each.scale_min, each.scale_max]) for each in (old, new)))
+        ends = _ratios(
+            *(np.array([summary.scale_min, summary.scale_max]) for summary in (old, new))
+        )
         return None if (ends == 1).all() else float(ends[np.argmax(distance(ends))])
 
     @property
@@ -72,7 +74,7 @@ class ScaleShift:
         is_kept = min(limit, self._movement.moved) <= _KEPT_CHANNELS
         indices = (self._movement if is_kept else self._scan(limit)).worst[:limit]
         numbers = [array[indices] for array in self._numbers]
-        columns = [each.astype(float).tolist() for each in (*numbers, _ratios(*numbers[:2]))]
+        columns = [array.astype(float).tolist() for array in (*numbers, _ratios(*numbers[:2]))]
         return list(map(ChannelChange._make, zip(indices.tolist(), *columns, strict=True)))
 
     @property
@@ -91,7 +93,9 @@ class ScaleShift:
         count, furthest = 0, 0.0
         worst, sizes = np.zeros(0, np.int64), np.zeros(0)
         for start in range(0, len(self._numbers[0]), _CHUNK):
-            old, new, old_zero, new_zero = (each[start : start + _CHUNK] for each in self._numbers)
+            old, new, old_zero, new_zero = (
+                array[start : start + _CHUNK] for array in self._numbers
+            )
             size = distance(_ratios(old, new))
             is_moved = size > 1 + self.tolerance
             if (old_zero != new_zero).any():

@@ -49,7 +49,7 @@ class Step(Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:
-        return tuple(each for each in self.inputs if isinstance(each, Operand))
+        return tuple(source for source in self.inputs if isinstance(source, Operand))
 
 
 class Reading(NamedTuple):
@@ -108,8 +108,8 @@ def step_of(op: Op, graph: Graph) -> Step:
     plain = in_aten_terms(op)
     inputs: list[Operand | Number] = list(plain.operands)
     if op.spec.operands:
-        roles = [each for role in ("input", "weight", "bias") if (each := op.operand(role))]
-        inputs = [*roles, *(each for each in op.operands if each not in roles)]
+        roles = [named for role in ("input", "weight", "bias") if (named := op.operand(role))]
+        inputs = [*roles, *(operand for operand in op.operands if operand not in roles)]
     elif op.family in FILLS:
         inputs = list(filling(op))
     elif op.family == "concat":
@@ -183,8 +183,8 @@ def _split_ops(graph: Graph, other: Graph) -> Iterator[tuple[list[Op], Op | None
                 yield pieces, whole
     parents = {call.path for op in other.ops for call in op.modules[:-1]}
     own_calls, other_calls = (
-        grouped(((each.method_of(op), op.modules[-1:]), op) for op in _ops(each))
-        for each in (graph, other)
+        grouped(((side.method_of(op), op.modules[-1:]), op) for op in _ops(side))
+        for side in (graph, other)
     )
     for key, pieces in own_calls.items():
         is_leaf = pieces[0].modules and pieces[0].module not in parents
@@ -230,7 +230,11 @@ def _gathered(pieces: Sequence[Op], whole: Op | None, graph: Graph) -> Step:
     family = work_of(whole or main) if whole or len(working) < 2 else ""
     is_ordered = len(working) == 1 or len(operands) == 1
     inputs: tuple[Operand | Number, ...] = operands
-    if len(working) == 1 and any(isinstance(each, Number) for each in step_of(main, graph).inputs):
+    if len(working) == 1 and any(
+        isinstance(source, Number) for source in step_of(main, graph).inputs
+    ):
         own = step_of(main, graph).inputs
-        inputs = tuple(from_outside(each) if isinstance(each, Operand) else each for each in own)
+        inputs = tuple(
+            from_outside(source) if isinstance(source, Operand) else source for source in own
+        )
     return Step(tuple(pieces), main, family, inputs, results or pieces[-1].results, is_ordered)

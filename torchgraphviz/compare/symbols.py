@@ -50,7 +50,7 @@ class Symbols:
         if tensor.size is not None:
             return str(self.in_old_names(tensor.size, side))
         if maker and maker.role == "size":
-            parts = (self._text(each, side) for each in maker.arguments.values())
+            parts = (self._text(argument, side) for argument in maker.arguments.values())
             return f"{maker.kind}({', '.join(parts)})"
         if tensor.is_stored:
             return str(list(tensor.stats.samples)) if tensor.stats else "a table"

@@ -299,7 +299,7 @@ class _ValueComparison:
         """The narrower of two float dtypes. Between two programs, that change is listed itself."""
         if old.dtype == new.dtype or not (is_real(old.dtype) and is_real(new.dtype)):
             return None
-        dtype = min(str(old.dtype), str(new.dtype), key=lambda each: storage_bits(each) or 0)
+        dtype = min(str(old.dtype), str(new.dtype), key=lambda dtype: storage_bits(dtype) or 0)
         backend = backend_named(self._pairs.new.graph.scope[new.scope].backend)
         is_allowed = storage_bits(dtype) != 16 or (dtype == "float16" and backend.may_use_half)
         return dtype if is_allowed or not self._pairs.has_backend_form else None

@@ -178,8 +178,8 @@ class Views:
         operands = [operand]
         while operands[-1].tensor in self.viewed:
             operands.append(self.viewed[operands[-1].tensor])
-        encodings = (each for o in operands for each in (o.encoding, *reversed(o.earlier)))
-        return [each for each in encodings if each and not each.is_off]
+        encodings = (encoding for o in operands for encoding in (o.encoding, *reversed(o.earlier)))
+        return [encoding for encoding in encodings if encoding and not encoding.is_off]
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         """With the sizes that a .pte has for the symbols, which are the largest."""
@@ -268,7 +268,11 @@ def _viewed_operand(op: Op, graph: Graph) -> Operand | None:
     """None unless the op is a view that we can follow."""
     first, given = op.operands[0], op.arguments
     if op.family == "concat":
-        filled = [each for each in op.operands if 0 not in (graph.tensor[each.tensor].shape or ())]
+        filled = [
+            operand
+            for operand in op.operands
+            if 0 not in (graph.tensor[operand.tensor].shape or ())
+        ]
         return filled[0] if len(filled) == 1 else None
     if op.kind == "copy" and op.family == "write":
         return op.operands[-1]

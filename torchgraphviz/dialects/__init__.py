@@ -126,8 +126,8 @@ def _gathered(name: str) -> list[tuple[str, Any]]:
     modules = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
     return [
         item
-        for each in modules
-        for item in getattr(importlib.import_module(each), name, {}).items()
+        for module_name in modules
+        for item in getattr(importlib.import_module(module_name), name, {}).items()
     ]
 
 

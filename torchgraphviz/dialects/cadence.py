@@ -16,7 +16,9 @@ from torchgraphviz.ir.families import RESULT, OpSpec, ScaleArguments
 
 def _typed(name: str, *signatures: str) -> str:
     """The name, and those of its variants for signed and unsigned values, where ? is s or u."""
-    variants = (f"{name}_{each.replace('?', sign)}" for each in signatures for sign in "su")
+    variants = (
+        f"{name}_{signature.replace('?', sign)}" for signature in signatures for sign in "su"
+    )
     return " ".join([name, *variants])
 
 

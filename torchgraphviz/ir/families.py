@@ -141,4 +141,8 @@ SAME_WORK = {
 def axes_of(letter: str, layout: str, rank: int) -> tuple[int, ...]:
     """The axes that a weight layout marks with the letter: (2,) for O in `*IO` at rank 3."""
     spelled = layout.replace("*", "." * (rank - len(layout) + 1))
-    return tuple(i for i, each in enumerate(spelled) if each == letter and len(spelled) == rank)
+    return tuple(
+        i
+        for i, spelled_letter in enumerate(spelled)
+        if spelled_letter == letter and len(spelled) == rank
+    )

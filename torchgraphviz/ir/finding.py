@@ -84,7 +84,9 @@ def others_text(group: Sequence[Finding]) -> str:
     if not others:
         return ""
     # A finding about a whole graph, or about an op without a result, has no id.
-    places = listed(filter(None, (each.id or each.name or each.module for each in others)), 3)
+    places = listed(
+        filter(None, (finding.id or finding.name or finding.module for finding in others)), 3
+    )
     return f"The same at {counted(len(others), 'more place')}{f' ({places})' if places else ''}."
 
 

@@ -41,7 +41,9 @@ class SharedScales:
         operands = op.operands if op.family == "concat" else op.operands[:1]
         for id in op.results:
             for encoding in self._graph.tensor[id].encodings:
-                joined = [self._join(self._last_rounded(each), (id, encoding)) for each in operands]
+                joined = [
+                    self._join(self._last_rounded(operand), (id, encoding)) for operand in operands
+                ]
                 if joined and all(joined) and op.family in STAYS_ON_THE_GRID:
                     self.repeats.add((id, encoding))
 

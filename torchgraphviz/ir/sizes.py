@@ -129,7 +129,7 @@ def _syntax(size: str) -> ast.expr:
 
 def _polynomial(node: ast.expr, replacements: Mapping[str, Size]) -> _Polynomial:
     def of(*nodes: ast.expr) -> list[_Polynomial]:
-        return [_polynomial(each, replacements) for each in nodes]
+        return [_polynomial(node, replacements) for node in nodes]
 
     match node:
         case ast.Constant(value=int(number) | float(number)):

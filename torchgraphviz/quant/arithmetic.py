@@ -225,7 +225,7 @@ def _is_proved(chain: Affine, result: Tensor, evidence: Evidence) -> bool:
         return False
     if any(op.family in LAYERS for op in readers):
         return True
-    has_stored_terms = sum(isinstance(each, Ref) for each in chain.parameters) > 1
+    has_stored_terms = sum(isinstance(parameter, Ref) for parameter in chain.parameters) > 1
     return is_narrow(chain.source.dtype) and (has_stored_terms or not is_mask(chain.source))
 
 

@@ -91,7 +91,7 @@ class Tiles(Struct, frozen=True):
         counts = self.finest(other)
         if self.numbers is None or other.numbers is None:
             return Tiles(self.shape, counts)
-        first, second = (np.asarray(each.spread(counts).numbers, float) for each in (self, other))
+        first, second = (np.asarray(tiles.spread(counts).numbers, float) for tiles in (self, other))
         with np.errstate(all="ignore"):
             return Tiles(self.shape, counts, np.asarray(function(first, second)))
 
@@ -147,7 +147,9 @@ def _computed(op: Op, result: Tensor, shape: Sizes, evidence: Evidence, depth: i
         family, pair = op.family, (first_argument(op), given.get("other"))
         if family in ("neg", "reciprocal"):
             family, pair = ("sub", (0, pair[0])) if family == "neg" else ("div", (1, pair[0]))
-        first, second = ((tiles := operand(each)) and tiles.broadcast(shape) for each in pair)
+        first, second = (
+            (tiles := operand(argument)) and tiles.broadcast(shape) for argument in pair
+        )
         is_plain = given.get("alpha", 1) == 1 and given.get("rounding_mode") is None
         return (
             first.combined(second, _ARITHMETIC[family]) if first and second and is_plain else None

@@ -82,7 +82,9 @@ def as_stored(encoding: Encoding, id: str, evidence: Evidence) -> Encoding:
     if not (weight and weight.is_stored) or weight.id in evidence.mutated:
         return encoding
     for op in reversed(views) if encoding.axis is not None or encoding.block else ():
-        before, after = (evidence.tensor(each) for each in (first_argument(op), Ref(op.results[0])))
+        before, after = (
+            evidence.tensor(argument) for argument in (first_argument(op), Ref(op.results[0]))
+        )
         if op.family in ("copy", "cast") or not (before and after):
             continue
         start, end = after.shape or (), before.shape or ()

@@ -32,7 +32,9 @@ def with_stated_port_scales(graph: Graph) -> Graph:
 
 def with_missing_scales(graph: Graph, encodings: Mapping[str, Encoding]) -> Graph:
     """By a tensor's id. A scale that the ops themselves state is the one that runs, and stays."""
-    found = {id: each for id, each in encodings.items() if lacks_its_scale(graph.tensor[id])}
+    found = {
+        id: encoding for id, encoding in encodings.items() if lacks_its_scale(graph.tensor[id])
+    }
     if not found:
         return graph
 

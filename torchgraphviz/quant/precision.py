@@ -115,7 +115,7 @@ class _Judge:
             return False
         if op.family == "attention":
             return True  # A quantizer that covers attention has split it up first.
-        varying = [each for each in op.factors if not graph.tensor[each.tensor].is_static]
+        varying = [factor for factor in op.factors if not graph.tensor[factor.tensor].is_static]
         multiplies_activations = op.family in PRODUCTS and len(varying) > 1
         if self._is_for_xnnpack and op.role == "compute":
             # ExecuTorch has a kernel of its own for a quantized embedding.
@@ -123,7 +123,7 @@ class _Judge:
             return multiplies_activations or not has_kernel or op.kind in XNNPACK.float_kinds
         if multiplies_activations and op.kind in ("matmul", "einsum"):
             # A quantizer that covers such a product puts a dequantize right before it.
-            return not all(each.encoding for each in varying)
+            return not all(operand.encoding for operand in varying)
         return has_float_bias_for_arm(op, graph)
 
     @cached_property
@@ -166,10 +166,10 @@ class _Judge:
         graph = self._graph
         if op.family in PRODUCTS:
             # It multiplies two activations only as floats.
-            return not any(graph.tensor[each.tensor].is_static for each in op.factors)
-        if any(not each.encoding and read_as(each, graph) for each in op.operands):
+            return not any(graph.tensor[operand.tensor].is_static for operand in op.factors)
+        if any(not operand.encoding and read_as(operand, graph) for operand in op.operands):
             return True
-        later = fused_next(op, graph) if any(each.encoding for each in op.operands) else None
+        later = fused_next(op, graph) if any(operand.encoding for operand in op.operands) else None
         while later and later.family not in REARRANGING:
             later = fused_next(later, graph)
         return later is not None

@@ -59,7 +59,9 @@ def _conversion(op: Op, place: ScaleArguments, evidence: Evidence) -> Iterator[F
 def _while_training(given: Parameters, op: Op, evidence: Evidence) -> Parameters:
     """The op updates its scales as it trains. Conversion would take their present values."""
     arguments: Any = op.arguments
-    scale, zero_point = (value_of(each, evidence) for each in (given.scale, given.zero_point))
+    scale, zero_point = (
+        value_of(argument, evidence) for argument in (given.scale, given.zero_point)
+    )
     lowest = value_of(arguments["running_min"], evidence)
     return replace(
         given,

@@ -69,7 +69,9 @@ def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
 def listed_tensors(wrappers: Sequence[Any]) -> dict[str, bool]:
     """Whether each tensor is static, by name, in the order in which the list first has them."""
     configs = [wrapper.GetOpWrapper().GetOpConfig() for wrapper in wrappers]
-    tensors = [t.v2 for each in configs for t in (*each["inputTensors"], *each["outputTensors"])]
+    tensors = [
+        t.v2 for config in configs for t in (*config["inputTensors"], *config["outputTensors"])
+    ]
     return {tensor.name: tensor.type.name.endswith("STATIC") for tensor in tensors}
 
 

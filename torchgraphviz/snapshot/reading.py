@@ -117,9 +117,13 @@ class _SnapshotReader:
         snapshot, ids = self._snapshot, self._tensor_ids
         findings = tuple(
             _restored(
-                Finding, each, "key", id=ids.optional(each.key) or "", source=_bare(each.source)
+                Finding,
+                finding,
+                "key",
+                id=ids.optional(finding.key) or "",
+                source=_bare(finding.source),
             )
-            for each in snapshot.findings
+            for finding in snapshot.findings
         )
         skipped = tuple((n.rule, ids.optional(n.tensor) or "") for n in snapshot.not_checked)
         parts = (replace(p, tensors=tuple(ids[key] for key in p.tensors)) for p in snapshot.parts)

@@ -39,7 +39,7 @@ def snapshot_text(graph: Graph, record: CheckRecord) -> str:
     parts = []
     for name, value in msgspec.to_builtins(_Writer(graph).snapshot(record)).items():
         if isinstance(value, list | tuple):
-            lines = ",".join(f"\n  {encode(each)}" for each in value)
+            lines = ",".join(f"\n  {encode(record)}" for record in value)
             parts.append(f'"{name}": [{lines}\n]')
         else:
             parts.append(f'"{name}": {encode(value)}')

@@ -63,7 +63,7 @@ def _rows(ranks: dict[str, int], widths: dict[str, float], widest: float) -> Ite
     for _, keys in groupby(sorted(ranks, key=ranks.__getitem__), ranks.__getitem__):
         row: list[str] = []
         for key in keys:
-            if row and sum(widths[each] for each in (*row, key)) > widest:
+            if row and sum(widths[member] for member in (*row, key)) > widest:
                 yield row
                 row = []
             row.append(key)

@@ -195,7 +195,7 @@ class Series:
                 if (top.heat or 0) - (mark.heat or 0) >= _NOTABLY_HOTTER:
                     yield replace(top, text=self._placed(top.text, worst, shown))
                 continue
-            if more := len({each.text for each in marked[first]}) - 1:
+            if more := len({mark.text for mark in marked[first]}) - 1:
                 text += f" (+{more} more)"
             is_everywhere = len(marked) == len(self.members) > 1
             if others and tone == "changed":

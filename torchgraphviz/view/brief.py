@@ -107,7 +107,7 @@ def scale_rows(label: str, units: Sequence[Unit], graph: Graph) -> list[Row]:
     scales = list(dict.fromkeys(encoding for unit in units for encoding in unit.scales(graph)))
     if len(scales) > _MOST_SCALES:
         return list(words.range_rows(label, scales))
-    return [("as" if n else label, words.brief_text(each)) for n, each in enumerate(scales)]
+    return [("as" if n else label, words.brief_text(encoding)) for n, encoding in enumerate(scales)]
 
 
 def _side_rows(units: Sequence[Unit], graph: Graph) -> list[Row]:

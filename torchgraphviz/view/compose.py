@@ -144,7 +144,7 @@ def _tangled(links: _Links, ranks: dict[str, int]) -> set[tuple[str, str]]:
         incoming[target].append((source, target))
 
     def spare(edges: Iterable[list[tuple[str, str]]]) -> set[tuple[str, str]]:
-        return {link for each in edges if len(each) >= _MANY_EDGES for link in each[1:]}
+        return {link for bundle in edges if len(bundle) >= _MANY_EDGES for link in bundle[1:]}
 
     found = spare(outgoing.values()) & spare(incoming.values())
     return found if len(found) > _MOST_TANGLED else set()
@@ -199,7 +199,7 @@ def _above_first_reader(
 def _reference_name(id: str, graph: Graph) -> str:
     """The id with the op that makes it, or with its module where the readers lie outside that."""
     tensor, op = graph.tensor[id], graph.producer(id)
-    is_own_module = not any(each.module.startswith(tensor.module) for each in graph.consumers(id))
+    is_own_module = not any(op.module.startswith(tensor.module) for op in graph.consumers(id))
     name = tensor.module.rpartition(".")[2] if is_own_module else op.title if op else tensor.name
     return f"{id} {shortened(name, 20)}"
 

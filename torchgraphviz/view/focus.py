@@ -55,13 +55,15 @@ def _matching_ops(graph: Graph, text: str) -> list[Op]:
     searches: list[Callable[[], list[Op]]] = [
         lambda: in_module(path.__eq__),
         lambda: [op for op in graph.ops if text in op.scope.split("/")],
-        lambda: in_module(lambda each: each.endswith(f".{path}")),
+        lambda: in_module(lambda module: module.endswith(f".{path}")),
         # The first `linear` is also named so, but a user who types that means them all.
         lambda: found if len(found := of_type()) > 1 else [],
         named,
         of_type,
         lambda: _around(graph, f"%{text}") if f"%{text}" in graph.tensor else [],
-        lambda: in_module(lambda each: fnmatchcase(each, text) or fnmatchcase(each, f"*.{text}")),
+        lambda: in_module(
+            lambda module: fnmatchcase(module, text) or fnmatchcase(module, f"*.{text}")
+        ),
         lambda: [op for op in graph.ops if fnmatchcase(op.name, text)],
         lambda: mentions(lambda op: " ".join(f"{call.path} {call.type}" for call in op.modules)),
         lambda: mentions(lambda op: str(op.source or "")),
@@ -84,11 +86,7 @@ def _around(graph: Graph, id: str) -> list[Op]:
     if op and inner:
         return [
             op,
-            *(
-                each
-                for each in graph.ops
-                if f"{each.scope}/".startswith(tuple(f"{n}/" for n in inner))
-            ),
+            *(op for op in graph.ops if f"{op.scope}/".startswith(tuple(f"{n}/" for n in inner))),
         ]
     found = {op.id: op} if op else {}
     while op and not op.is_shown and (references := op.references()):
@@ -96,12 +94,14 @@ def _around(graph: Graph, id: str) -> list[Op]:
         op = graph.producer(id)
     upstream, downstream = [id], list(op.results) if op else [id]
     for step in range(_STEPS_AROUND + 1):
-        producers = [each for id in upstream if (each := graph.producer(id))]
-        consumers = [each for id in downstream for each in graph.consumers(id)[:_MOST_CONSUMERS]]
+        producers = [maker for id in upstream if (maker := graph.producer(id))]
+        consumers = [
+            reader for id in downstream for reader in graph.consumers(id)[:_MOST_CONSUMERS]
+        ]
         consumers = consumers if step < _STEPS_AROUND else []
-        found |= {each.id: each for each in (*producers, *consumers)}
-        upstream = [operand.tensor for each in producers for operand in each.operands]
-        downstream = [id for each in consumers for id in each.results]
+        found |= {op.id: op for op in (*producers, *consumers)}
+        upstream = [operand.tensor for op in producers for operand in op.operands]
+        downstream = [id for consumer in consumers for id in consumer.results]
     if not found:
         raise OptionError(f"{id} is a scale or is unused, so no op surrounds it. Choose an op.")
     return list(found.values())

@@ -139,7 +139,9 @@ def _grid(
 def _layer_cell(readings: Sequence[_Reading], graph: Graph) -> Cell:
     texts = [widths_text(op, weight, graph) for op, weight in readings]
     widths = [
-        each.encoding.bits for _, each in readings if each.encoding and width_text(each.encoding)
+        operand.encoding.bits
+        for _, operand in readings
+        if operand.encoding and width_text(operand.encoding)
     ]
     return Cell(
         ", ".join(dict.fromkeys(texts)),
@@ -149,7 +151,9 @@ def _layer_cell(readings: Sequence[_Reading], graph: Graph) -> Cell:
 
 
 def _other_cell(tensors: Sequence[Tensor], errors: Mapping[str, float]) -> Cell:
-    widths = {width_text(each) for t in tensors if not t.is_weight for each in t.encodings} - {""}
+    widths = {
+        width_text(encoding) for t in tensors if not t.is_weight for encoding in t.encodings
+    } - {""}
     text = ", ".join(f"A{width}" for width in sorted(widths, key=lambda text: (len(text), text)))
     return _with_worst(Cell(text or "float", None), (tensor.id for tensor in tensors), errors)
 

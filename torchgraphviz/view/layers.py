@@ -55,7 +55,7 @@ def features_of(op: Op, graph: Graph) -> tuple[Size, Size] | None:
 
 def _has_weight_first(product: Op, graph: Graph) -> bool:
     weight = weight_of(product, graph)
-    return any(each == weight for each in upstream(product.factors[0], graph, KEEPS_VALUES))
+    return any(operand == weight for operand in upstream(product.factors[0], graph, KEEPS_VALUES))
 
 
 def window_of(op: Op, graph: Graph) -> tuple[Size, ...]:

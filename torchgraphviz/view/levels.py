@@ -61,7 +61,7 @@ def _levels_from(
 ) -> Iterator[Level]:
     opened = _opened(group)
     picture = composer.compose(group, opened.__contains__, parent is not None)
-    items = {item.key: item for each in (group, *opened) for item in each.children}
+    items = {item.key: item for parent in (group, *opened) for item in parent.children}
     yield Level(group, parent, _without_fans(picture, graph), items)
     for child in group.children:
         if isinstance(child, Group):
@@ -113,10 +113,10 @@ def _repeat(blocks: Mapping[int, list[Item]]) -> Group:
         items[0] if len(items) == 1 else Group("run", f"block {number}", _id_span(items), items)
         for number, items in sorted(blocks.items())
     ]
-    modules = [each for each in children if isinstance(each, Group) and each.kind == "module"]
+    modules = [child for child in children if isinstance(child, Group) and child.kind == "module"]
     if len(modules) < len(children):
         return Group("repeat", f"block × {len(children)}", _id_span(children), children)
-    title = modules[0].title if len({each.title for each in modules}) == 1 else "block"
+    title = modules[0].title if len({module.title for module in modules}) == 1 else "block"
     first, last = modules[0].place, modules[-1].place
     place = f"{first} … {distinct_parts([first, last])[1]}" if first != last else first
     return Group("repeat", f"{title} × {len(children)}", place, children)
@@ -170,13 +170,13 @@ def _opened(group: Group) -> set[Group]:
     shown = group.children
     while True:
         closed = [i for i in shown if isinstance(i, Group) and i.kind not in ("repeat", "run")]
-        if len(shown) + sum(len(each.children) - 1 for each in closed) > _CARDS_ON_A_SCREEN:
+        if len(shown) + sum(len(parent.children) - 1 for parent in closed) > _CARDS_ON_A_SCREEN:
             closed = [c for c in closed if len(c.units) >= _DOMINANT_SHARE * len(group.units)]
         if not closed:
             return opened
         opened.update(closed)
         shown = [item for item in shown if item not in opened]
-        shown += [child for each in closed for child in each.children]
+        shown += [child for parent in closed for child in parent.children]
 
 
 def _without_fans(picture: Picture, graph: Graph) -> Picture:

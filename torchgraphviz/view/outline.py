@@ -123,7 +123,7 @@ class Outline:
         if self._is_part:
             for op in self._chosen.values():
                 for id in op.results:
-                    readers = [each for each in graph.consumers(id) if each.id not in self._chosen]
+                    readers = [op for op in graph.consumers(id) if op.id not in self._chosen]
                     if readers:
                         yield Unit(f"to {id}", op.scope, exit=(id, readers), reads=[op.id])
 

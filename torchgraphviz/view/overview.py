@@ -198,7 +198,7 @@ def _reachability(units: Sequence[Unit]) -> Callable[[Card, Card], bool]:
     own = {unit: 1 << number for number, unit in enumerate(units)}
     upstream: dict[Unit, int] = {}
     for unit in units:
-        upstream[unit] = reduce(or_, (upstream[each] | own[each] for each in unit.sources), 0)
+        upstream[unit] = reduce(or_, (upstream[source] | own[source] for source in unit.sources), 0)
     by_id = {unit.ids[0]: unit for unit in units if unit.ids}
 
     def leads_to(source: Card, target: Card) -> bool:

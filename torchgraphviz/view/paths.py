@@ -24,7 +24,7 @@ def block_families(
     """
     found: dict[str, Blocks] = defaultdict(lambda: defaultdict(list))
     for path in paths:
-        numbered = [each for each in enclosing_paths(path)[:-1] if each[-1:].isdigit()]
+        numbered = [outer for outer in enclosing_paths(path)[:-1] if outer[-1:].isdigit()]
         if depth < len(numbered):
             found[_NUMBER.sub("*", numbered[depth])][numbered[depth]].append(path)
     for pattern, blocks in found.items():

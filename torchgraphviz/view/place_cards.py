@@ -129,8 +129,8 @@ class CardMaker:
             return card
         members = ((n, member.units) for n, member in enumerate(series.members) if member.units)
         judged = {number: self._with_backends(card, units) for number, units in members}
-        is_costly = any(each.is_costly for each in judged.values())
-        left = [n for n, each in judged.items() if each.fallback and each.is_costly == is_costly]
+        is_costly = any(card.is_costly for card in judged.values())
+        left = [n for n, card in judged.items() if card.fallback and card.is_costly == is_costly]
         if len(left) in (0, len(judged)):
             return card
         text = judged[shown if shown in left else left[0]].fallback
@@ -154,7 +154,7 @@ def place_names(places: Sequence[CardPlace]) -> list[str]:
             others = (path for number, path in enumerate(paths) if number != index)
             is_shared = any(is_within(path, place.path) for path in others)
             if is_shared or not place.path:
-                around = [u.path for each in places for u in each.by_block[block] if u.is_layer]
+                around = [u.path for place in places for u in place.by_block[block] if u.is_layer]
                 ends = distinct_ends([*layers, *around])[: len(layers)]
                 names[index] = " … ".join(dict.fromkeys([ends[0], ends[-1]]))
     return names
@@ -164,15 +164,15 @@ def _most_telling(series: Sequence[Series]) -> int:
     """The block with an error, else the worst or most changed, most unusual, or with a warning."""
 
     def claim(number: int) -> tuple[bool, float, float, bool, int]:
-        marks = [mark for each in series for mark in each.marks[number]]
-        ratio = max(each.ratios[number] for each in series)
+        marks = [mark for line in series for mark in line.marks[number]]
+        ratio = max(line.ratios[number] for line in series)
         return (
             any(mark.tone == "error" for mark in marks),
             max((mark.heat for mark in marks if mark.heat is not None), default=-1),
             ratio if ratio >= UNUSUAL else 0,
             any(mark.tone == "warning" for mark in marks),
             # With the most places, the fewest cards need the numbers of another block.
-            sum(bool(each.members[number].units) for each in series),
+            sum(bool(line.members[number].units) for line in series),
         )
 
     return max(range(len(series[0].members)), key=claim)

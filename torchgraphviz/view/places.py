@@ -46,7 +46,7 @@ def stacked_places(stack: Stack, graph: Graph) -> list[CardPlace]:
     usual = counts.most_common(1)[0][0]
     places: list[tuple[_Label, CardPlace]] = []
     # The most usual block comes first, so that the others are lined up with it.
-    for number in sorted(range(len(stack)), key=lambda each: -counts[runs[each]]):
+    for number in sorted(range(len(stack)), key=lambda index: -counts[runs[index]]):
         units = stack[number].units
         if stack[number].path and runs[number] != usual:
             units = _in_usual_order(units, labels, usual)

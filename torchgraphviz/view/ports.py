@@ -66,7 +66,7 @@ def with_ports(
             card = replace(maker.filled(_port_card(group, graph), series), frames=around)
             port_homes |= dict.fromkeys(group, card.key)
             placed.append((methods[graph.scope[group[0].scope].method], position, card))
-    return [card for *_, card in sorted(placed, key=lambda each: each[:2])], port_homes
+    return [card for *_, card in sorted(placed, key=lambda entry: entry[:2])], port_homes
 
 
 def _alike_ports(
@@ -124,7 +124,7 @@ def _port_card(ports: Sequence[Unit], graph: Graph) -> Card:
         types = [f"{type_text(tensor)} {dim_order_text(tensor)}".strip() for tensor in tensors]
     else:
         cards = [output_card(port.key, port.output, graph) for port in ports if port.output]
-        card, types = cards[0], [each.rows[0][1] for each in cards]
+        card, types = cards[0], [card.rows[0][1] for card in cards]
     rows = scale_rows("as", ports, graph)
     if len(ports) == 1:
         name = "" if _name(first) == card.title else _name(first).removeprefix(f"{card.title} ")

@@ -62,7 +62,7 @@ class _Finder:
     def best_cuts(self, start: int, stop: int) -> list[int]:
         best: list[int] = []
         most_saved: float = _FEWEST_SAVED
-        for marks in sorted(self._recurrences(start, stop), key=lambda each: each[0] - each[-1]):
+        for marks in sorted(self._recurrences(start, stop), key=lambda run: run[0] - run[-1]):
             # No way to cut saves more cards than lie between the first mark and the last.
             if marks[-1] - marks[0] <= most_saved:
                 break

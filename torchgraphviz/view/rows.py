@@ -98,8 +98,8 @@ def brief_text(encoding: Encoding) -> str:
 
 def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     own = {id for op in ops for id in op.results}
-    read = [each for op in ops for each in op.operands if each.tensor not in own]
-    scaled = [each for each in read if each.encoding and not each.mismatch]
+    read = [operand for op in ops for operand in op.operands if operand.tensor not in own]
+    scaled = [operand for operand in read if operand.encoding and not operand.mismatch]
     told: dict[Encoding, str] = {}
     for operand in scaled:
         if operand.encoding and operand.encoding.summary and not operand.encoding.is_off:
@@ -142,7 +142,9 @@ def tensor_rows(
 def which_encoding(encoding: Encoding, tensor: Tensor) -> str:
     """As few words as tell one of a tensor's encodings from its others."""
     dtype = dtype_text(encoding)
-    is_clear = [each for each in tensor.encodings if dtype_text(each) == dtype] == [encoding]
+    is_clear = [encoding for encoding in tensor.encodings if dtype_text(encoding) == dtype] == [
+        encoding
+    ]
     return (
         dtype if is_clear and not (tensor.is_stored or encoding.is_off) else encoding_text(encoding)
     )
@@ -162,7 +164,9 @@ def range_rows(label: str, encodings: Iterable[Encoding]) -> Iterator[Row]:
         if encoding.is_off:
             form += ", switched off"
         summaries = filter(None, (encoding.summary, encoding.without_nan.summary))
-        extremes[form] += [end for each in summaries for end in (each.scale_min, each.scale_max)]
+        extremes[form] += [
+            end for summary in summaries for end in (summary.scale_min, summary.scale_max)
+        ]
     for form, ends in extremes.items():
         numbers = [end for end in ends if end == end]
         parts = [range_text(min(numbers), max(numbers))] if numbers else []
@@ -174,7 +178,7 @@ def mismatch_rows(op: Op, graph: Graph) -> Iterator[Row]:
     written = op.operands[0]
     if written.encoding:
         yield "quantized", encoding_text(written.encoding)
-    operands = [o for each in graph.consumers(written.tensor) for o in each.operands]
+    operands = [o for op in graph.consumers(written.tensor) for o in op.operands]
     operands += [output.operand for output in graph.outputs if output.operand]
     for encoding in dict.fromkeys(o.encoding for o in operands if o.mismatch == op.id):
         if encoding:

@@ -75,7 +75,7 @@ class Unit(Struct, eq=False):
         tensors = [graph.tensor[id] for op in (*self.ops[-1:], *self.views) for id in op.results]
         tensors = [self.tensor, *tensors] if self.tensor else tensors
         found = (encoding for tensor in tensors for encoding in tensor.encodings)
-        return list(dict.fromkeys(each for each in found if each.scheme != "dynamic"))
+        return list(dict.fromkeys(encoding for encoding in found if encoding.scheme != "dynamic"))
 
     def has_own_scale(self, graph: Graph) -> bool:
         """As opposed to none, or only those that it is handed."""
@@ -84,7 +84,9 @@ class Unit(Struct, eq=False):
             return False
         operands = (operand for op in self.ops for operand in op.operands)
         handed = [
-            read_as(each, graph) for each in operands if not graph.tensor[each.tensor].is_stored
+            read_as(operand, graph)
+            for operand in operands
+            if not graph.tensor[operand.tensor].is_stored
         ]
         return any(encoding not in handed for encoding in scales)
 

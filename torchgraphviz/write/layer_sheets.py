@@ -90,8 +90,8 @@ def _layer_row(layer: LayerScales, tables: Tables) -> Row:
     cells |= of_output
     if tables.graph.tensor[layer.weight.tensor].is_weight:
         cells["weight_sqnr_db"] = of_weight.get("local_sqnr_db")
-        alone = [each.get("alone_sqnr_db") for each in (of_output, of_weight)]
-        cells["alone_sqnr_db"] = min((each for each in alone if each is not None), default=None)
+        alone = [figures.get("alone_sqnr_db") for figures in (of_output, of_weight)]
+        cells["alone_sqnr_db"] = min((sqnr for sqnr in alone if sqnr is not None), default=None)
         if layer.output_encoding is None:
             cells["vs_median"] = of_weight.get("vs_median")
     return in_order(_LAYER_COLUMNS, cells)
@@ -119,7 +119,7 @@ def _port_note(port: Port) -> str:
         if not port.is_float:
             return encoding.note
         return f"stays float here; the model itself rounds it to {integer_dtype(encoding)}"
-    if any(each.scheme == "unreadable" for each in port.encodings) and not port.is_float:
+    if any(encoding.scheme == "unreadable" for encoding in port.encodings) and not port.is_float:
         return "its scale is not stated; pass the program that was lowered as names="
     texts = listed(map(encoding_text, port.encodings))
     return f"stays float here; in the model it is {texts}" if texts and port.is_float else texts

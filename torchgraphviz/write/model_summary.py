@@ -128,7 +128,7 @@ def _sizes(tables: Tables) -> list[Sequence[object]]:
     tensors: Counter[str] = Counter()
     nbytes: Counter[str] = Counter()
     stored = (entry.tensor for entry in tables.weights if entry.tensor.is_stored)
-    for tensor in {tables.graph.first_copy(each.id): each for each in stored}.values():
+    for tensor in {tables.graph.first_copy(tensor.id): tensor for tensor in stored}.values():
         label = str(tensor.dtype)
         first = next(iter(tensor.encodings), None)
         if first and first.bits and (held := dtype_text(first)) != label:

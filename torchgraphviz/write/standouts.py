@@ -47,7 +47,7 @@ def _found(contents: Contents, severity: str) -> _Reasons:
     """Each rule has its turn before any has a second."""
     findings = [finding for finding in contents.findings if finding.severity == severity]
     firsts = {finding.rule: finding for finding in reversed(findings)}
-    for finding in sorted(findings, key=lambda each: each is not firsts[each.rule]):
+    for finding in sorted(findings, key=lambda finding: finding is not firsts[finding.rule]):
         seen = (finding.summary or finding.message).rstrip(".")
         yield finding.id, f"{severity.capitalize()} {finding.rule}: {seen}."
 
@@ -81,5 +81,5 @@ def _unlike_the_rest(tables: Tables) -> _Reasons:
 
 def _widest(tables: Tables) -> _Reasons:
     if ranges := tables.activation_ranges():
-        tensor, low, high = max(ranges, key=lambda each: each[2] - each[1])
+        tensor, low, high = max(ranges, key=lambda extent: extent[2] - extent[1])
         yield tensor.id, f"Nothing is unusual. This has the widest range, {range_text(low, high)}."

@@ -204,4 +204,4 @@ class TableRows:
             settings = [' hidden="1"' if value == self._hidden_value else "" for value in values]
         for row, of_row in enumerate(zip(*heights, strict=True)):
             settings[row] += f' ht="{max(of_row)}" customHeight="1"'
-        return [f"<row{each}>" for each in settings]
+        return [f"<row{setting}>" for setting in settings]

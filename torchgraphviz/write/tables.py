@@ -347,9 +347,9 @@ def _by_severity(value: object, severity: str) -> object:
 
 def _listed_arguments(op: Op, graph: Graph) -> dict[str, Argument]:
     """With the tensors that have rows in place of the results of Q and DQ, which have none."""
-    tensors = [each for each in op.operands if graph.tensor[each.tensor].size is None]
+    tensors = [operand for operand in op.operands if graph.tensor[operand.tensor].size is None]
     return {
-        name: _listed(value, (each.tensor for each in tensors if each.name == name), graph)
+        name: _listed(value, (operand.tensor for operand in tensors if operand.name == name), graph)
         for name, value in op.arguments.items()
     }
 

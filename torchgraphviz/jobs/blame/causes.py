@@ -184,7 +184,7 @@ def _outliers(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
                 )
     if not found:
         return None
-    found.sort(key=lambda each: each[0])
+    found.sort(key=lambda candidate: candidate[0])
     rest, axis, outliers, others, peak = found[0]
     low, high = (
         float(evidence.slices[axis][0][others].min()),
@@ -247,7 +247,7 @@ def _group(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
         size = min(32, block[axis] // 4)
         if size < _SMALLEST_GROUP or not is_weight:
             return None
-        smaller = tuple(size if each == axis else 1 for each in range(len(block)))
+        smaller = tuple(size if other_axis == axis else 1 for other_axis in range(len(block)))
         seen, change = (
             f"Too large a group: {math.prod(block):,} values share each scale",
             f"A group of {size}",

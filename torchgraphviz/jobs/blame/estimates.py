@@ -109,11 +109,11 @@ class Estimates:
     def _add_gradients(self, outputs: list[Tensor]) -> None:
         values = [widen(out.detach()) for out in outputs]
         if self._scores is None:
-            energies = [energy(each.nan_to_num(0, 0, 0)) or 1.0 for each in values]
+            energies = [energy(output.nan_to_num(0, 0, 0)) or 1.0 for output in values]
             weight = sum(energies)
         else:
             weight = values[0].numel() / values[0].shape[-1]
-        is_many = sum(each.numel() for each in values) >= _MANY_OUTPUTS
+        is_many = sum(output.numel() for output in values) >= _MANY_OUTPUTS
         count = _DIRECTIONS_FOR_MANY if is_many else _DIRECTIONS_FOR_FEW
         # With only a few classes, a direction for each is both cheaper and more exact.
         classes = values[0].shape[-1] if len(values) == 1 and values[0].ndim > 1 else 0

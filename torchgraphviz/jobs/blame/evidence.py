@@ -101,7 +101,9 @@ class ValueStatistics:
         graph, id = self._graph, self.tensor.id
         readers = graph.consumers(id)
         if self.tensor.is_weight:
-            uses = [(op, each) for op in readers[:1] for each in op.factors if each.tensor == id]
+            uses = [
+                (op, factor) for op in readers[:1] for factor in op.factors if factor.tensor == id
+            ]
             for op, operand in uses:
                 if axis == stored_axis("O", operand, op, graph):
                     return "output channel"
@@ -116,7 +118,7 @@ class ValueStatistics:
 
     def _add_slices(self, values: Tensor) -> None:
         for axis in range(values.ndim):
-            others = [each for each in range(values.ndim) if each != axis]
+            others = [other_axis for other_axis in range(values.ndim) if other_axis != axis]
             low, high = (values.amin(others), values.amax(others)) if others else (values, values)
             old_low, old_high = self.slices.get(axis, (low, high))
             # Batches may differ in length.

@@ -21,11 +21,16 @@ _LEGEND = "In a histogram, `[` and `]` mark the quantized range, and heights are
 
 def blame_blocks(blame: Blame) -> list[str]:
     rows = (
-        [str(rank), place(each.id, each.name, each.module), text(each.alone_text), _cause(each)]
-        for rank, each in enumerate(blame.tensors, 1)
+        [
+            str(rank),
+            place(entry.id, entry.name, entry.module),
+            text(entry.alone_text),
+            _cause(entry),
+        ]
+        for rank, entry in enumerate(blame.tensors, 1)
     )
     headers = "Rank", "Tensor", "Output, with it alone quantized", "Cause, and its values"
-    legend = [_LEGEND] if any(each.histogram for each in blame.tensors) else []
+    legend = [_LEGEND] if any(entry.histogram for entry in blame.tensors) else []
     return [
         "### What hurts the output",
         f"**{text(str(blame.departure), 700)}**" if blame.departure else "",

@@ -8,12 +8,12 @@ from torchgraphviz.write.page.records import Record, present
 
 
 def blame_record(blame: Blame) -> Record:
-    entries = [_blamed_record(each, rank) for rank, each in enumerate(blame.tensors, 1)]
+    entries = [_blamed_record(entry, rank) for rank, entry in enumerate(blame.tensors, 1)]
     return {
         "departure": printable(str(blame.departure or "")),
         "opening": [*map(printable, blame.opening())],
         "closing": [*map(printable, blame.closing())],
-        "entries": entries + [_blamed_record(each, None) for each in blame.others],
+        "entries": entries + [_blamed_record(entry, None) for entry in blame.others],
     }
 
 

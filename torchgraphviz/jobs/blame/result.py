@@ -218,7 +218,7 @@ class Blame(Printed, Drawable):
                 "" if share is None else f" That explains {share:.0%} of the loss."
             )
         if self.others and self.batches:
-            measured = sum(each.alone is not None for each in self.others)
+            measured = sum(entry.alone is not None for entry in self.others)
             yield (
                 f"Of the other {len(self.others):,}, {measured:,} were measured and "
                 f"{len(self.others) - measured:,} only estimated."
@@ -237,16 +237,18 @@ class Blame(Printed, Drawable):
 
     def contents(self, most: int | None) -> Iterator[Section]:
         """`top` has chosen the entries. Estimates stand in for what an interruption left out."""
-        estimated = [] if self.is_complete else [each for each in self.others if each.estimate_text]
+        estimated = (
+            [] if self.is_complete else [entry for entry in self.others if entry.estimate_text]
+        )
         rows = [
             [
-                each.id,
-                each.alone_text or each.estimate_text,
-                listed(each.printed_names, _NAMES_PRINTED),
-                "" if each.name.startswith(f"{each.module}.") else each.module,
-                "\n".join(filter(None, [each.cause, *each.entry_lines()])),
+                entry.id,
+                entry.alone_text or entry.estimate_text,
+                listed(entry.printed_names, _NAMES_PRINTED),
+                "" if entry.name.startswith(f"{entry.module}.") else entry.module,
+                "\n".join(filter(None, [entry.cause, *entry.entry_lines()])),
             ]
-            for each in (*self.tensors, *estimated[: max(BRIEF - len(self.tensors), 0)])
+            for entry in (*self.tensors, *estimated[: max(BRIEF - len(self.tensors), 0)])
         ]
         yield Section([*map(str, filter(None, [self.departure])), *self.opening()])
         if rows:

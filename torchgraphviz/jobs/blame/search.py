@@ -68,10 +68,10 @@ class _Suspect(Struct):
 
     def cause(self) -> tuple[CauseKind | None, str]:
         """More bits help with nearly anything, so they are the cause only if nothing else is."""
-        passed = [each for each in self.tested if self.gain(each[1]) >= _HALVED]
+        passed = [tested for tested in self.tested if self.gain(tested[1]) >= _HALVED]
         if passed:
             remedy, trial = max(
-                passed, key=lambda each: (each[0].kind != "bits", self.gain(each[1]))
+                passed, key=lambda tested: (tested[0].kind != "bits", self.gain(tested[1]))
             )
             result = trial.guide.value_text if trial.guide.name == "sqnr" else str(trial.guide)
             result = "the exact output" if result == "exact" else result
@@ -118,10 +118,10 @@ class BlameSearch:
         self._lost_writes = [f for f in errors if f.rule == "lost-write"]
         masked = maskable(model.graph)
         self._evidence = {
-            each: ValueStatistics(each, model.graph, each.tensor in masked)
+            rounding: ValueStatistics(rounding, model.graph, rounding.tensor in masked)
             for decision in editable.decisions
-            for each in decision.roundings
-            if each not in decision.repeats
+            for rounding in decision.roundings
+            if rounding not in decision.repeats
         }
         self._whole = Trial(editable, metric, {}, "on")
         # The error that is reported is the one in the program as it is, as `measure` gives it.
@@ -163,7 +163,7 @@ class BlameSearch:
     def result(self) -> Blame:
         ranked = self._ranked()
         measured = {suspect.decision for suspect in ranked}
-        rest = [each for each in self._by_estimate() if each not in measured]
+        rest = [decision for decision in self._by_estimate() if decision not in measured]
         entries = [
             self._entry(s.decision, s, is_listed=i < self._top) for i, s in enumerate(ranked)
         ]
@@ -213,12 +213,16 @@ class BlameSearch:
 
     def _by_estimate(self) -> list[Decision]:
         """The worst first, after those with no estimate."""
-        losses = {each: self._estimates.loss(each) for each in self._editable.decisions}
-        return sorted(losses, key=lambda each: (losses[each] is not None, -(losses[each] or 0)))
+        losses = {decision: self._estimates.loss(decision) for decision in self._editable.decisions}
+        return sorted(
+            losses, key=lambda decision: (losses[decision] is not None, -(losses[decision] or 0))
+        )
 
     def _ranked(self) -> list[_Suspect]:
-        measured = [each for each in self._suspects.values() if each.alone.metrics]
-        return sorted(measured, key=lambda each: (each.alone.metrics[0].goodness, -each.alone.loss))
+        measured = [suspect for suspect in self._suspects.values() if suspect.alone.metrics]
+        return sorted(
+            measured, key=lambda suspect: (suspect.alone.metrics[0].goodness, -suspect.alone.loss)
+        )
 
     def _shortlist(self) -> list[Decision]:
         """At first the likely and the doubtful ones; later any that might still be listed."""
@@ -227,10 +231,10 @@ class BlameSearch:
         }
         known = [decision for decision, loss in losses.items() if loss is not None]
         if ranked := self._ranked()[: self._top]:
-            least = min(each.alone.loss for each in ranked)
-            sure = [each for each in known if (losses[each] or 0) > least]
+            least = min(suspect.alone.loss for suspect in ranked)
+            sure = [decision for decision in known if (losses[decision] or 0) > least]
             margin, room = self._underestimate(ranked), _MOST_RUNS * self._top - len(self._suspects)
-            maybe = [each for each in known if (losses[each] or 0) * margin > least]
+            maybe = [decision for decision in known if (losses[decision] or 0) * margin > least]
             return (sure or maybe[: max(room, 0)])[: self._top]
         likely = [d for d in losses if losses[d] is None] + known[: self._top + _SPARE]
         doubtful = filter(self._has_large_error, known[self._top + _SPARE :])
@@ -238,12 +242,14 @@ class BlameSearch:
 
     def _has_large_error(self, decision: Decision) -> bool:
         """A gradient says little about one, be it in all the values or in a clipped few."""
-        is_clipped_far = any(each.is_clipped_far for each in self._evidence_of(decision))
+        is_clipped_far = any(evidence.is_clipped_far for evidence in self._evidence_of(decision))
         return is_clipped_far or self._local_sqnr(decision) < _POOR_LOCAL_DB
 
     def _underestimate(self, measured: list[_Suspect]) -> float:
         """The most that real damage has exceeded its estimate by. Others may do so too."""
-        pairs = ((each.alone.loss, self._estimates.loss(each.decision)) for each in measured)
+        pairs = (
+            (suspect.alone.loss, self._estimates.loss(suspect.decision)) for suspect in measured
+        )
         return max((loss / estimate for loss, estimate in pairs if estimate), default=1.0)
 
     def _suspect(self, decision: Decision) -> _Suspect:
@@ -256,9 +262,16 @@ class BlameSearch:
 
     def _evidence_of(self, decision: Decision) -> list[ValueStatistics]:
         """The worst local error first."""
-        found = [self._evidence[each] for each in decision.roundings if each in self._evidence]
+        found = [
+            self._evidence[rounding]
+            for rounding in decision.roundings
+            if rounding in self._evidence
+        ]
         return sorted(
-            found, key=lambda each: math.inf if each.local.decibels is None else each.local.decibels
+            found,
+            key=lambda statistics: (
+                math.inf if statistics.local.decibels is None else statistics.local.decibels
+            ),
         )
 
     def _local_sqnr(self, decision: Decision) -> float:
@@ -296,7 +309,7 @@ class BlameSearch:
             else (None, "")
         )
         loss = loss if self._batches else None
-        as_run = (each.as_run.local.decibels for each in self._evidence_of(decision))
+        as_run = (statistics.as_run.local.decibels for statistics in self._evidence_of(decision))
         encoding, entries = decision.roundings[0].read, self._plan_entries
         own, readers = entries.of_tensor(tensors[0]), entries.of_readers(decision.ids, encoding)
         return BlamedTensor(
@@ -313,7 +326,7 @@ class BlameSearch:
             if loss is not None and self._scores is None
             else None,
             estimated_kl=None if self._scores is None else loss,
-            local_sqnr_db=min((each for each in as_run if each is not None), default=None),
+            local_sqnr_db=min((sqnr for sqnr in as_run if sqnr is not None), default=None),
             cause=cause,
             cause_kind=kind,
             histogram=worst.histogram if is_listed else None,

@@ -53,8 +53,8 @@ _ROWS_A_CHART = 16
 
 def add_blame_sheets(book: Book, blame: Blame) -> None:
     """The chart goes below the causes, since only the listed entries have one."""
-    listed = [_blame_row(rank, each) for rank, each in enumerate(blame.tensors, 1)]
-    rest = [_blame_row(None, each) for each in blame.others]
+    listed = [_blame_row(rank, entry) for rank, entry in enumerate(blame.tensors, 1)]
+    rest = [_blame_row(None, entry) for entry in blame.others]
     table = book.add_table("Blame", _BLAME_COLUMNS, [*listed, *rest], frozen_columns=4)
     if listed:
         title = f"Damage to the output by each tensor alone, on {blame.data_text}"

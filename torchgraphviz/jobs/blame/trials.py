@@ -48,7 +48,7 @@ class Trial:
         return self.metrics[0] if self.metrics else None
 
     def worst(self, name: str) -> OutputMetric | None:
-        return next((each for each in self.metrics if each.name == name), None)
+        return next((metric for metric in self.metrics if metric.name == name), None)
 
     @property
     def guide(self) -> OutputMetric:
@@ -136,7 +136,7 @@ class ReferenceComparison:
         self._quantized = OutputComparison(model, metric, is_brief=True)
         self._unquantized = OutputComparison(model, None, is_brief=True)
         dtypes = {
-            t.dtype for each in (model, reference) for t in each.graph.tensors if not t.is_folded
+            t.dtype for side in (model, reference) for t in side.graph.tensors if not t.is_folded
         }
         self._same = _SAME_IN_HALF_PRECISION_DB if dtypes & {"float16", "bfloat16"} else _SAME_DB
         self._departing: Inputs | None = None

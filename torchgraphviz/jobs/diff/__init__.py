@@ -77,7 +77,7 @@ def diff(
         options = float(tolerance), sizes, reference, metric, method
         difference = judged_difference(old, new, inputs, *options)
     # Two files' names say more than a model's class does. Their folders may be private.
-    names = [Path(each).name for each in (old, new) if isinstance(each, str | os.PathLike)]
+    names = [Path(path).name for path in (old, new) if isinstance(path, str | os.PathLike)]
     return (
         dataclasses.replace(difference, title=" → ".join(names))
         if len(set(names)) == 2

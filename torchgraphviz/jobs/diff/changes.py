@@ -136,14 +136,20 @@ class FindingChanges:
         changes: Sequence[Change],
         measurements: tuple[Measurement | None, Measurement | None] = (None, None),
     ) -> None:
-        changes = [each for each in changes if each.aspect in ("encoding", "scale", "precision")]
+        changes = [
+            change for change in changes if change.aspect in ("encoding", "scale", "precision")
+        ]
         pairs, earlier = ledger.pairs, ledger.partners()
         old_side = replace(
             pairs.old, partner={**pairs.old.partner, **{a: b for b, a in earlier.items()}}
         )
         new_side = replace(pairs.new, partner={**pairs.new.partner, **earlier})
-        old = _Findings(old_side, measurements[0], {each.old_id for each in changes}, is_new=False)
-        new = _Findings(new_side, measurements[1], {each.new_id for each in changes}, is_new=True)
+        old = _Findings(
+            old_side, measurements[0], {change.old_id for change in changes}, is_new=False
+        )
+        new = _Findings(
+            new_side, measurements[1], {change.new_id for change in changes}, is_new=True
+        )
         self._doubtful: dict[str, list[Finding]] = defaultdict(list)
         self.appeared = tuple(new.missing_from(old, self._doubtful))
         self.gone = tuple(old.missing_from(new, self._doubtful))

@@ -199,9 +199,9 @@ def _without_reference(
         return "To judge the output of a quantized .pte, give the float model as the reference."
     recoded = [difference.new.tensor[c.new_id] for c in difference.changed if any(c.encodings)]
     is_partial = old.weights_not_measured or new.weights_not_measured
-    weights = [each for each in recoded if each.is_weight and is_partial]
+    weights = [tensor for tensor in recoded if tensor.is_weight and is_partial]
     # A bias follows its input's scale, and its rounding is slight.
-    if any(len(each.shape or ()) > 1 for each in weights):
+    if any(len(tensor.shape or ()) > 1 for tensor in weights):
         return (
             "Weights changed, and without their float values these figures leave that out. "
             "Give the float model as the reference."
@@ -232,7 +232,7 @@ def _lack_of_numbers(metrics: Sequence[MetricChange]) -> str:
 def _largest_loss(difference: Difference, old: Measurement, new: Measurement) -> str:
     before, after = ({t.id: t.local_sqnr_db for t in reversed(m.tensors)} for m in (old, new))
     losses = []
-    for change in (each for each in difference.changed if any(each.encodings)):
+    for change in (change for change in difference.changed if any(change.encodings)):
         # A tensor that was not quantized had no error.
         was, now = before.get(change.old_id, math.inf), after.get(change.new_id)
         if was is not None and now is not None and now < was - _NOTABLE_LOSS_DB:
@@ -240,7 +240,7 @@ def _largest_loss(difference: Difference, old: Measurement, new: Measurement) ->
             losses.append((grown, was, now, change))
     if not losses:
         return ""
-    _, was, now, change = max(losses, key=lambda each: each[0])
+    _, was, now, change = max(losses, key=lambda loss: loss[0])
     return (
         f"Rounding error grew most in {place_text(change.new_id, change.name, change.module)}, "
         f"from {decibels_text(was)} to {decibels_text(now)}; `blame` ranks what reaches the output."

@@ -43,18 +43,18 @@ def _verdict(verdict: Verdict) -> dict[str, object]:
         "measures_disagree": verdict.measures_disagree,
         "metrics": [
             {
-                "name": each.known.name,
-                "output": each.known.output,
-                "old": json_number(each.old.value) if each.old else None,
-                "new": json_number(each.new.value) if each.new else None,
-                "outcome": each.outcome,
+                "name": metric.known.name,
+                "output": metric.known.output,
+                "old": json_number(metric.old.value) if metric.old else None,
+                "new": json_number(metric.new.value) if metric.new else None,
+                "outcome": metric.outcome,
             }
-            for each in verdict.metrics
+            for metric in verdict.metrics
         ],
         "notes": verdict.notes,
         "latency_ms": [
-            {"old": each.medians[0], "new": each.medians[1], "outcome": each.outcome}
-            for each in verdict.latencies
+            {"old": latency.medians[0], "new": latency.medians[1], "outcome": latency.outcome}
+            for latency in verdict.latencies
         ],
     }
 

@@ -56,7 +56,11 @@ def judged_difference(
     runs = []
     for name, batches in by_method.items():
         is_known = name in (*before.methods, *after.methods)
-        models = {side: _model(each, name, is_known) for side, each in enumerate(programs) if each}
+        models = {
+            side: _model(program, name, is_known)
+            for side, program in enumerate(programs)
+            if program
+        }
         runs.append(_run_method(name, models, batches, references, metric))
     results = _across_methods([results for results, _ in runs])
     if metric == ACCURACY and not _has_accuracy(results):
@@ -80,7 +84,7 @@ def _reference_pair(reference: object) -> Sequence[object]:
     """None, one for both sides, or one for each."""
     if not isinstance(reference, tuple | list):
         return () if reference is None else (reference,)
-    if len(reference) not in (1, 2) or any(each is None for each in reference):
+    if len(reference) not in (1, 2) or any(model is None for model in reference):
         raise OptionError(
             "Give one reference for both programs, or two: the old one's float model, and then "
             "the new one's."
@@ -112,7 +116,7 @@ def _run_method(
         is_for_diff=True,
     )
     results = _results(name, list(by_side), models, references, measured, len(given))
-    if len(files := [each for each in models if isinstance(each, FileModel)]) < 2:
+    if len(files := [model for model in models if isinstance(model, FileModel)]) < 2:
         return results, None
     renamed = paired_inputs(files[0], files[1], "another model")(measured.last_batch)
     return results, latency_of(files[0], files[1], (measured.last_batch, renamed))
@@ -229,30 +233,32 @@ def across_methods(measurements: Sequence[Measurement]) -> Measurement:
     metrics = (
         MethodMetric(
             metric.name,
-            f"{each.method} {metric.output}".strip(),
+            f"{measurement.method} {metric.output}".strip(),
             metric.value,
             metric.count,
-            each.method,
+            measurement.method,
         )
-        for each in measurements
-        for metric in each.metrics
+        for measurement in measurements
+        for metric in measurement.metrics
     )
     return replace(
         measurements[0],
-        tensors=tuple(tensor for each in measurements for tensor in each.tensors),
-        batches=sum(each.batches for each in measurements),
-        unmatched=tuple(id for each in measurements for id in each.unmatched),
-        outputs=tuple(output for each in measurements for output in each.outputs),
+        tensors=tuple(tensor for measurement in measurements for tensor in measurement.tensors),
+        batches=sum(measurement.batches for measurement in measurements),
+        unmatched=tuple(id for measurement in measurements for id in measurement.unmatched),
+        outputs=tuple(output for measurement in measurements for output in measurement.outputs),
         metrics=tuple(metrics),
-        float16_faults=tuple(fault for each in measurements for fault in each.float16_faults),
-        weights_not_measured=sum(each.weights_not_measured for each in measurements),
+        float16_faults=tuple(
+            fault for measurement in measurements for fault in measurement.float16_faults
+        ),
+        weights_not_measured=sum(measurement.weights_not_measured for measurement in measurements),
     )
 
 
 def latency_of(old: FileModel, new: FileModel, inputs: tuple[Inputs, Inputs]) -> Latency:
     """In turns, so that whatever else the computer does slows both alike."""
     sides = [
-        (each, given, each.fresh_state()) for each, given in zip((old, new), inputs, strict=True)
+        (model, given, model.fresh_state()) for model, given in zip((old, new), inputs, strict=True)
     ]
 
     def turn() -> list[float]:

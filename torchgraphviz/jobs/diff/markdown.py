@@ -65,8 +65,8 @@ def diff_markdown(difference: Difference, headline: str = "", picture: Path | No
 
 def _quality(verdict: Verdict, difference: Difference) -> str:
     rows = [
-        [text(verdict.label(each), 80), *each.texts, _OUTCOMES[each.outcome]]
-        for each in verdict.metrics[:_MOST_METRICS]
+        [text(verdict.label(metric), 80), *metric.texts, _OUTCOMES[metric.outcome]]
+        for metric in verdict.metrics[:_MOST_METRICS]
     ]
     label, old, new = difference.sizes
     outcome = ""

@@ -70,7 +70,8 @@ class Difference(Printed):
     def headline_parts(self) -> list[str]:
         """Quality and size, then the errors that came and went, then what else changed."""
         new, fixed = (
-            Counter(f.severity for f in each) for each in (self.new_findings, self.fixed_findings)
+            Counter(f.severity for f in findings)
+            for findings in (self.new_findings, self.fixed_findings)
         )
         serious = _counts(
             (new["error"], "new error", ""),

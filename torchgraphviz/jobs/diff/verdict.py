@@ -68,7 +68,7 @@ class MetricChange:
 
     @property
     def texts(self) -> tuple[str, str]:
-        old, new = (each.value_text if each else "?" for each in self.sides)
+        old, new = (metric.value_text if metric else "?" for metric in self.sides)
         return old, new
 
 
@@ -110,7 +110,7 @@ class Verdict:
         """Such as `Worse`, or `Better by KL, worse by SQNR`."""
         if self.outcome == "same" and self.chosen:
             # What decides has not moved, but a reviewer should still hear of what has.
-            worse = [self.label(each) for each in self.metrics if each.outcome == "worse"]
+            worse = [self.label(metric) for metric in self.metrics if metric.outcome == "worse"]
             label = next(self.label(m) for m in self.metrics if m.known.name == self.chosen)
             return f"About the same by {label}, worse by {worse[0]}" if worse else _WORDS["same"]
         if not self.measures_disagree:
@@ -118,7 +118,7 @@ class Verdict:
         order = ("worse", "better") if self.outcome == "worse" else ("better", "worse")
         parts = []
         for outcome in order:
-            labels = [self.label(each) for each in self.metrics if each.outcome == outcome]
+            labels = [self.label(metric) for metric in self.metrics if metric.outcome == outcome]
             named = labels if len(labels) <= 3 else [*labels[:2], "others"]
             parts.append(f"{outcome} by {joined(named)}")
         text = ", ".join(parts)
@@ -126,7 +126,7 @@ class Verdict:
 
     def label(self, metric: MetricChange) -> str:
         """With the output's name, where there are several."""
-        has_several = len({each.known.output for each in self.metrics} - {""}) > 1
+        has_several = len({metric.known.output for metric in self.metrics} - {""}) > 1
         known = metric.known
         return f"{known.label} of {known.output}" if has_several and known.output else known.label
 
@@ -135,10 +135,12 @@ class Verdict:
         """For each metric, the output that moved most: `SQNR 16.1 dB → 10.0 dB`."""
         moved_most: dict[str, MetricChange] = {}
         # Beside a figure that ranks the two, those that do not would only mislead.
-        for each in [metric for metric in self.metrics if metric.is_ranked] or self.metrics:
-            best = moved_most.setdefault(each.known.name, each)
-            moved_most[each.known.name] = each if abs(each.gain) > abs(best.gain) else best
-        return [f"{self.label(each)} {' → '.join(each.texts)}" for each in moved_most.values()]
+        for change in [metric for metric in self.metrics if metric.is_ranked] or self.metrics:
+            best = moved_most.setdefault(change.known.name, change)
+            moved_most[change.known.name] = change if abs(change.gain) > abs(best.gain) else best
+        return [
+            f"{self.label(metric)} {' → '.join(metric.texts)}" for metric in moved_most.values()
+        ]
 
     @property
     def latency_texts(self) -> list[str]:
@@ -158,7 +160,7 @@ class Verdict:
             notes.append(self.largest_loss)
         if self.measures_disagree:
             notes.append("The measures disagree.")
-            outcomes = {each.known.name: each.outcome for each in self.metrics}
+            outcomes = {metric.known.name: metric.outcome for metric in self.metrics}
             if {outcomes.get("sqnr"), outcomes.get("kl")} == {"better", "worse"}:
                 notes[-1] += " For logits, trust KL: SQNR counts an offset that softmax ignores."
         return list(filter(None, notes))

@@ -122,7 +122,7 @@ class Cutter:
                     if o.role == "compute" and not graph.tensor[o.results[0]].is_static
                 ]
                 if computing:
-                    first = min(computing, key=lambda each: id_order(each.id))
+                    first = min(computing, key=lambda op: id_order(op.id))
                     restored = nodes[rounding.restored[0]] if rounding else None
                     pieces.append(
                         Piece(first, nodes[id], restored, rounding.written if rounding else None)

@@ -93,7 +93,7 @@ class Localization(Printed, Drawable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An ExportedProgram does not pickle, so it goes as the bytes of its .pt2."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {attribute.name: getattr(self, attribute.name) for attribute in fields(self)}
         if self.reproducer is not None:
             importlib.import_module("torch.export").save(self.reproducer, file := io.BytesIO())
             values["reproducer"] = file.getvalue()

@@ -51,7 +51,7 @@ class Locator:
         self._model, self._lower, self._progress = model, lower, progress
         self._deadline = time.monotonic() + time_limit
         given = [example_inputs(model)] if batches is None else model.signature.batches(batches)
-        self._batches = [{name: snapshot(x) for name, x in each.items()} for each in given]
+        self._batches = [{name: snapshot(x) for name, x in batch.items()} for batch in given]
         self._cutter = Cutter(model, self._batches)
         self._pieces_told = False
         self._kept: Sequence[Piece] = ()
@@ -208,7 +208,9 @@ class Locator:
         if not 0 < len(found) <= _FEW_OPS:
             return
         ops = [graph.op[op.id] for op in found]
-        ids = {id for op in ops for id in (*op.results, *(each.tensor for each in op.operands))}
+        ids = {
+            id for op in ops for id in (*op.results, *(operand.tensor for operand in op.operands))
+        }
         for finding in run_checks(graph):
             if finding.id in ids and finding.severity != "info":
                 place = place_text(finding.id, finding.name, finding.module)

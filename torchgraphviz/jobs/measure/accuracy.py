@@ -89,11 +89,11 @@ def accuracy_of(sides: Sequence[Accuracy]) -> tuple[list[OutputMetric], bool]:
     A wrong reading, such as of features for logits, is right only by chance. So the one that counts
     is that under which some side does best.
     """
-    readings = [each for each in sides[0].hits if all(each in side.hits for side in sides)]
+    readings = [reading for reading in sides[0].hits if all(reading in side.hits for side in sides)]
     if not readings:
         return [], False
-    joined = {each: [torch.cat(side.hits[each]) for side in sides] for each in readings}
-    reading = max(readings, key=lambda each: max(int(hits.sum()) for hits in joined[each]))
+    joined = {reading: [torch.cat(side.hits[reading]) for side in sides] for reading in readings}
+    reading = max(readings, key=lambda reading: max(int(hits.sum()) for hits in joined[reading]))
     hits, name = joined[reading], sides[-1].model.outputs[reading[0]].name
     count = len(hits[0])
     metrics = [OutputMetric(ACCURACY, name, int(own.sum()) / count, count) for own in hits]

@@ -79,7 +79,9 @@ def measure_models(
     is_for_diff: bool = False,
 ) -> Measured:
     """Each model has its place in `references`. The batches are read once."""
-    original = next((each for each in (*references, *models) if isinstance(each, Model)), None)
+    original = next(
+        (candidate for candidate in (*references, *models) if isinstance(candidate, Model)), None
+    )
     meters: list[_Meter | _FileMeter] = []
     for model, reference in zip(models, references, strict=True):
         if isinstance(model, Model):
@@ -92,7 +94,11 @@ def measure_models(
             if original:
                 model.take_names_from(reference if isinstance(reference, Model) else original)
             meters.append(_FileMeter(model, reference is not None, metric))
-    runs = {each: _ReferenceRun(each, models[0]) for each in dict.fromkeys(references) if each}
+    runs = {
+        reference: _ReferenceRun(reference, models[0])
+        for reference in dict.fromkeys(references)
+        if reference
+    }
     for meter, reference in zip(meters, references, strict=True):
         if reference:
             runs[reference].wanted.update(meter.counterparts.values())

@@ -63,7 +63,9 @@ class Measurement(Figures, Printed, Drawable):
                 f"Not measured: {counted(self.weights_not_measured, 'weight')} with no float "
                 "values at hand. Give the float model as the reference."
             )
-        blank = sum(each.local_sqnr_db is None for each in self.tensors) - self.weights_not_measured
+        blank = (
+            sum(error.local_sqnr_db is None for error in self.tensors) - self.weights_not_measured
+        )
         if blank > 0:
             yield f"Not measured: {counted(blank, 'tensor')} with no values or scales at hand."
 

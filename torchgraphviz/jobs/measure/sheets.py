@@ -51,7 +51,7 @@ def add_error_sheet(book: Book, graph: Graph, measurement: Measurement) -> None:
     """Activations first and in graph order, since that is how error accumulates."""
     ranked = sorted(
         enumerate(measurement.tensors, 1),
-        key=lambda each: (graph.tensor[each[1].id].is_weight, id_order(each[1].id)),
+        key=lambda pair: (graph.tensor[pair[1].id].is_weight, id_order(pair[1].id)),
     )
     rows = [_error_row(rank, error, graph, measurement) for rank, error in ranked]
     table = book.add_table("Error", _ERROR_COLUMNS, rows)

@@ -58,7 +58,11 @@ def _steps(
 ) -> Iterator[TimedStep]:
     """The ops inside each delegate that times them."""
     delegates = [s for s in graph.scopes if s.kind == "delegate" and s.method == method]
-    indices = {each.op: each.index for each in graph.instructions if each.method == method}
+    indices = {
+        instruction.op: instruction.index
+        for instruction in graph.instructions
+        if instruction.method == method
+    }
     lowered = None
     for number, delegate in enumerate(delegates):
         id = delegate.caller or ""
@@ -98,11 +102,11 @@ def _ops_by_node(lowered: Graph, method: str, number: int) -> dict[str, Op]:
 def _timed(op: Op, delegate: Scope | None, inner: Sequence[Op], ms: float, share: float) -> TimedOp:
     if delegate is None:
         return TimedOp(op.id, op.title, op.module, "", ms, share, str(op.source or ""))
-    paths = [enclosing_paths(each.module) for each in inner]
+    paths = [enclosing_paths(op.module) for op in inner]
     module = max(set(paths[0]).intersection(*paths), key=len, default="") if paths else ""
     name = inner[0].title if len(inner) == 1 else f"delegate of {counted(len(inner), 'op')}"
     source = str(inner[0].source or "") if len(inner) == 1 else ""
-    ids = tuple(each.id for each in inner)
+    ids = tuple(op.id for op in inner)
     backend = delegate.backend or ""
     return TimedOp(op.id, name if inner else "delegate", module, backend, ms, share, source, ids)
 
@@ -119,7 +123,7 @@ def _calls_of_one_method(
         raise OptionError(f"The file has no method {method!r}. It has {listed(graph.methods)}.")
     misfits = {m: [_misfit(call, graph, m, inside) for call in calls] for m in graph.methods}
     fitting = [name for name in misfits if not all(misfits[name]) and method in (None, name)]
-    of_none = [each for each in zip(*misfits.values(), strict=True) if all(each)]
+    of_none = [causes for causes in zip(*misfits.values(), strict=True) if all(causes)]
     if of_none or not fitting:
         cause = of_none[0][0] if of_none else f"no call in it is of {method}"
         raise ReadError(f"{dump} is not of {graph.name}: {cause}. Give the .pte that was run.")
@@ -145,8 +149,8 @@ def _misfit(call: TimedCall, graph: Graph, method: str, inside: Mapping[str, Seq
         own = "a delegate" if op.id in backends else op.title
         if name != own and not (name == UNNAMED and op.id not in backends):
             return f"its instruction {index} is {name}, and the file's is {own}"
-        timed = sum(bool(_XNNPACK_PRODUCT.search(each)) for each in call.steps[index])
-        layers = sum(each.family in PRODUCTS for each in inside.get(op.id, ()))
+        timed = sum(bool(_XNNPACK_PRODUCT.search(step)) for step in call.steps[index])
+        layers = sum(inner.family in PRODUCTS for inner in inside.get(op.id, ()))
         is_described = backends.get(op.id) == XNNPACK.name and call.steps[index]
         if is_described and inside.get(op.id) and timed != layers:
             return f"its delegate {op.id} runs {counted(timed, 'layer')}, and the file's {layers:,}"

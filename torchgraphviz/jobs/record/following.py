@@ -270,9 +270,11 @@ class _Follower:
         return Lowering(
             title=f"{name}.{method}" if method else name,
             stages=tuple(history.stages[place.stage] for place in self._path),
-            tracks=tuple(t for t in tracks if any(each.encodings for each in t.tensors.values())),
+            tracks=tuple(
+                t for t in tracks if any(tensor.encodings for tensor in t.tensors.values())
+            ),
             moves=tuple(self._moves),
-            fallbacks=tuple(sorted(fallbacks.values(), key=lambda each: each.stage.number)),
+            fallbacks=tuple(sorted(fallbacks.values(), key=lambda fallback: fallback.stage.number)),
             findings=tuple(self._findings.values()),
             not_compared=tuple(self._not_compared),
         )

@@ -40,7 +40,7 @@ def _stages(recording: Recording) -> str:
             source_names(stage, recording),
             "<br>".join(filter(None, (code(stage.call), code(stage.line.partition(": ")[0])))),
             "<br>".join(
-                text(each) for each in (recording.headlines.get(stage.number), stage.note) if each
+                text(line) for line in (recording.headlines.get(stage.number), stage.note) if line
             ),
         ]
         for stage in recording.stages
@@ -76,9 +76,9 @@ def _moves(lowering: Lowering) -> str:
 
 def _fallbacks(lowering: Lowering) -> str:
     alike: dict[tuple[str, str, str], list[Fallback]] = defaultdict(list)
-    for each in sorted(lowering.fallbacks, key=lambda each: not is_costly(each)):
-        reason = each.reason or "It was quantized, and now computes in float"
-        alike[each.stage.name, each.op.title, reason].append(each)
+    for fallback in sorted(lowering.fallbacks, key=lambda fallback: not is_costly(fallback)):
+        reason = fallback.reason or "It was quantized, and now computes in float"
+        alike[fallback.stage.name, fallback.op.title, reason].append(fallback)
     rows = (
         [stage, code(title), f"{len(ops):,}", place(op.id, op.name, op.module), text(reason, 300)]
         for (stage, title, reason), ops in alike.items()

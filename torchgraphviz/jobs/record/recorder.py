@@ -62,8 +62,8 @@ def with_reasons(
 ) -> Graph:
     """`nodes` has the fx node of each id, and `refusals` is by method."""
     said: dict[Hashable, dict[str, None]] = {}
-    for method, each in refusals.items():
-        for key, backend, reason in each.reasons:
+    for method, refused in refusals.items():
+        for key, backend, reason in refused.reasons:
             said.setdefault((method, key, backend), {})[reason] = None
     ops = []
     for op in graph.ops:
@@ -230,15 +230,15 @@ class Recorder:
     def add(self, stage: Stage, program: Any) -> None:
         """If this fails, the next stage follows on from the one before."""
         methods = methods_of(program)
-        for method, each in methods.items():
-            self.set_place(each, stage.sources.get(method))
+        for method, method_program in methods.items():
+            self.set_place(method_program, stage.sources.get(method))
         with self.guarded(stage.name), collector_paused():
             assembly = read_live(program)
             refusals = {name: self._refusals[Place(stage.number, name)] for name in methods}
             self.write(stage, with_reasons(recognised(assembly), assembly.handles, refusals))
             # A lone delegate holds the very program that it was made from, which keeps its place.
-            for method, each in () if hasattr(program, "backend_id") else methods.items():
-                self.set_place(each, Place(stage.number, method))
+            for method, method_program in () if hasattr(program, "backend_id") else methods.items():
+                self.set_place(method_program, Place(stage.number, method))
 
     def write(self, stage: Stage, graph: Graph) -> None:
         write_snapshot(self.journal.snapshot_path(stage), graph)

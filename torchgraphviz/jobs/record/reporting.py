@@ -144,7 +144,9 @@ def _warning_on_failure(what: str, problems: list[str]) -> Iterator[None]:
             yield
         except Exception as error:
             problems.append(f"Could not {what}: {type(error).__name__}: {error}")
-    problems += [str(each.message) for each in caught if each.category is TorchGraphvizWarning]
+    problems += [
+        str(warning.message) for warning in caught if warning.category is TorchGraphvizWarning
+    ]
 
 
 def run_python(arguments: Sequence[str], journal: Journal) -> int:
@@ -183,7 +185,7 @@ def _signals_left_to(script: subprocess.Popen[bytes]) -> Iterator[None]:
         except subprocess.TimeoutExpired:
             script.send_signal(number)
 
-    wanted = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    wanted = [member for member in signal.Signals if member.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     # What the caller ignores, as nohup does, stays ignored.
     heeded = [number for number in wanted if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, pass_on) for number in heeded}

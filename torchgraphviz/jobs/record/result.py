@@ -147,8 +147,8 @@ def numbered_lowerings(recording: Recording) -> Iterator[tuple[int, Lowering]]:
 def firsts(lowering: Lowering) -> list[First]:
     moves = [(move.stage, f"{track_name(move)}: {move_text(move)}") for move in lowering.moves]
     fallbacks = [
-        (each.stage, f"{each.op.title} {fallback_text(each)}")
-        for each in sorted(lowering.fallbacks, key=lambda each: not is_costly(each))
+        (fallback.stage, f"{fallback.op.title} {fallback_text(fallback)}")
+        for fallback in sorted(lowering.fallbacks, key=lambda fallback: not is_costly(fallback))
     ]
     by_severity = sorted(lowering.findings, key=lambda e: SEVERITIES.index(e.finding.severity))
     findings = [
@@ -166,8 +166,8 @@ def firsts(lowering: Lowering) -> list[First]:
 def _first(event: str, found: list[tuple[Stage, str]]) -> First:
     if not found:
         return First(event)
-    stage, what = min(found, key=lambda each: each[0].number)
-    others = sum(each.number == stage.number for each, _ in found) - 1
+    stage, what = min(found, key=lambda pair: pair[0].number)
+    others = sum(earlier.number == stage.number for earlier, _ in found) - 1
     return First(event, stage, f"{what}, and {others:,} more" if others else what)
 
 
@@ -194,7 +194,7 @@ def encodings_text(tensor: Tensor) -> str:
 
 def source_names(stage: Stage, recording: Recording) -> str:
     numbers = {source.stage for source in stage.sources.values()}
-    return ", ".join(each.name for each in recording.stages if each.number in numbers)
+    return ", ".join(stage.name for stage in recording.stages if stage.number in numbers)
 
 
 def summary_lines(recording: Recording) -> Iterator[str]:

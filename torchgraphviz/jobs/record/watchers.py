@@ -46,7 +46,7 @@ def export(recorder: Recorder, /, mod: Any, *_: Any, **__: Any) -> Watch:
         if not call:
             return
         call.sources = {"forward": source} if source else {}
-        lines = [recorder.quantized[each] for each in modules if each in recorder.quantized]
+        lines = [recorder.quantized[module] for module in modules if module in recorder.quantized]
         note = f"After quantize_ at {lines[0]}" if lines else ""
         recorder.add_result(call, "exported", program, note=note)
 
@@ -92,7 +92,7 @@ def _read_calibrated(recorder: Recorder, model: Any) -> None:
     stages, place = recorder.journal.stages, recorder.place_of(model)
     if place and (stage := stages[place.stage]).kind == "prepared":
         # Copies of one prepared model may each be calibrated on other data.
-        is_taken = any(place in each.sources.values() for each in stages.values())
+        is_taken = any(place in stage.sources.values() for stage in stages.values())
         number = recorder.next_number() if is_taken else stage.number
         recorder.add(dataclasses.replace(stage, number=number, note="", is_calibrated=True), model)
 
@@ -124,7 +124,10 @@ def transform(recorder: Recorder, manager: Any, /, *args: Any, **kwargs: Any) ->
         yield from _step(recorder, "transform", manager, "edge", "transformed")
         return
     # Without passes it is a copy, and not worth a stage.
-    places = {name: recorder.place_of(each) for name, each in methods_of(manager).items()}
+    places = {
+        name: recorder.place_of(method_program)
+        for name, method_program in methods_of(manager).items()
+    }
     for name, program in methods_of((yield)).items():
         recorder.set_place(program, places[name])
 
@@ -181,7 +184,7 @@ def _with_what_was_compiled(shipped: Graph, final: Graph) -> Graph:
         )
         for method in final.methods
         for scope, other in zip(
-            *([s for s in each if s.method == method] for each in (ours, theirs)), strict=False
+            *([s for s in scopes if s.method == method] for scopes in (ours, theirs)), strict=False
         )
     }
     return replace(final, scopes=tuple(stated.get(scope.name, scope) for scope in final.scopes))
@@ -208,7 +211,7 @@ def preprocess_methods(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Watc
     """Only here is it still known which method each delegate was cut from."""
     programs = kwargs.get("edge_programs") or next(a for a in args if isinstance(a, dict))
     for method, delegates in programs.items():
-        recorder.delegate_methods.update({each.graph: method for each in delegates})
+        recorder.delegate_methods.update({delegate.graph: method for delegate in delegates})
     yield
 
 

@@ -103,9 +103,9 @@ def write_lowering_workbook(path: Path, recording: Recording) -> None:
             ("Findings", _FINDINGS, _finding_rows),
             ("Encodings", _ENCODINGS, _encoding_rows),
         ):
-            rows = ([number, *row] for number, each in lowerings for row in rows_of(each))
+            rows = ([number, *row] for number, lowering in lowerings for row in rows_of(lowering))
             book.add_table(name, columns, rows)
-        hooks = ([each.module, each.name, each.state, each.purpose] for each in recording.hooks)
+        hooks = ([hook.module, hook.name, hook.state, hook.purpose] for hook in recording.hooks)
         book.add_table("Hooks", _HOOKS, hooks, 0)
 
 

@@ -48,7 +48,9 @@ def expectations(path: Path, model: Runnable) -> list[Expectation]:
         found.append(Expectation(key, ids[0], None, _typed(values, ids[0], path, model)))
     if not found:
         raise OptionError(f"{path} holds no arrays, so there is nothing to compare with.")
-    return sorted(found, key=lambda each: id_order(each.id) if each.id else (math.inf,))
+    return sorted(
+        found, key=lambda expectation: id_order(expectation.id) if expectation.id else (math.inf,)
+    )
 
 
 def _typed(values: Array, id: str | None, path: Path, model: Runnable) -> Array:
@@ -117,7 +119,7 @@ def _beyond(
         return 0, None
     worst = torch.where(departs, gap.nan_to_num(math.inf), -1).argmax()
     place = [int(index) for index in torch.unravel_index(worst, ours.shape)] if ours.ndim else []
-    got, wanted = (f"{each.flatten()[worst].item():.7g}" for each in (ours, golden))
+    got, wanted = (f"{side.flatten()[worst].item():.7g}" for side in (ours, golden))
     return count, (
         f"{count:,} of {ours.numel():,} values differ, most at {shape_text(place)}: "
         f"{got}, expected {wanted}"

@@ -85,7 +85,9 @@ class WeightSearch(PlanSearch):
                     "inputs. Choose a size that divides them."
                 )
         super().__init__(model, batches, goal, progress)
-        self._uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+        self._uses = Counter(
+            id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)
+        )
         self._sizes: dict[object, int] = {}
         self._start = open_model(self.export_under((), [self.seen]))
         self._start_size = packed_size(self._start.graph)
@@ -107,17 +109,21 @@ class WeightSearch(PlanSearch):
 
         configs = PlannedConfig(self._config, changes).by_layer(self._model)
         added = sum(self._added_bytes(name, configs[name]) for name in self._used)
-        return run, (self._start_size or 0) + added, sum(each is None for each in configs.values())
+        return (
+            run,
+            (self._start_size or 0) + added,
+            sum(config is None for config in configs.values()),
+        )
 
     def export_under(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
-        batches = [arguments for each in examples for arguments in each.arguments()]
+        batches = [arguments for part in examples for arguments in part.arguments()]
         return export_for_batches(self._module(changes), batches)
 
     def improve(self, start: PlanTrial) -> None:
         found, losses = self.blame_of(self._start, _CONFIRMED), defaultdict[str, float](float)
-        for each in (*found.tensors, *found.others):
-            for op in self._start.graph.consumers(each.id)[:1] if each.kind == "weight" else ():
-                losses[op.module] += _loss(each)
+        for entry in (*found.tensors, *found.others):
+            for op in self._start.graph.consumers(entry.id)[:1] if entry.kind == "weight" else ():
+                losses[op.module] += _loss(entry)
         options = {n: self._options(n, losses[n]) for n in self._layers if n in self._used}
         room = (self.goal.max_bytes or math.inf) - (start.size or 0)
         steps = list(_steps(options, room))
@@ -154,9 +160,9 @@ class WeightSearch(PlanSearch):
                 settings.append({"action": "group", "group": group})
         settings += [{"action": "int8"}, {"action": "float"}]
         found, error = [_Option(None, 0, loss)], _weight_error(layer, self._config)
-        for each in settings:
-            if each["action"] in self._allowed and error:
-                change = PlanChange(module=name, why=_REASONS[each["action"]], **each)
+        for setting in settings:
+            if setting["action"] in self._allowed and error:
+                change = PlanChange(module=name, why=_REASONS[setting["action"]], **setting)
                 config = changed(self._config, change)
                 left = loss * _weight_error(layer, config) / error
                 found.append(_Option(change, self._added_bytes(name, config), left))

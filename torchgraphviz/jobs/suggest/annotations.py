@@ -79,7 +79,7 @@ class Annotations:
                 actions[op] = "int16" if actions[leader] == "int16" else "float"
         if is_qualcomm:
             widened_ops = [op for op, action in actions.items() if action == "int16"]
-            dropped = (each for op in widened_ops for each in self._dropped_before(op))
+            dropped = (dropped for op in widened_ops for dropped in self._dropped_before(op))
             actions = dict.fromkeys(dropped, "int16") | actions
         edited: dict[Key, Any] = {}
         for op, action in actions.items():
@@ -178,7 +178,7 @@ class Annotations:
                 node.meta[Q_ANNOTATION_KEY] = replace(annotation, output_qspec=spec)
             else:
                 inputs = annotation.input_qspec_map | {key[0]: spec}
-                inputs = {source: each for source, each in inputs.items() if each is not None}
+                inputs = {source: spec for source, spec in inputs.items() if spec is not None}
                 node.meta[Q_ANNOTATION_KEY] = replace(annotation, input_qspec_map=inputs)
         # Training's fusion of a convolution with its batch norm fails on an empty annotation.
         for node in {key if isinstance(key, Node) else key[1] for key in specs}:

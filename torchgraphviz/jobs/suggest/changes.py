@@ -118,10 +118,10 @@ class PlanChange(
 def _alternatives(module: str) -> list[str]:
     parts = _ALTERNATIVES.split(module)
     choices = (
-        [each.strip() for each in part.split(",")] if i % 2 else [part]
+        [choice.strip() for choice in part.split(",")] if i % 2 else [part]
         for i, part in enumerate(parts)
     )
-    return ["".join(each) for each in itertools.product(*choices)]
+    return ["".join(pieces) for pieces in itertools.product(*choices)]
 
 
 def merged(changes: Iterable[PlanChange]) -> tuple[PlanChange, ...]:
@@ -136,7 +136,7 @@ def merged(changes: Iterable[PlanChange]) -> tuple[PlanChange, ...]:
     entries = []
     for first, *others in groups.values():
         before, _, rest = split_at_layer(first.module)
-        numbers = sorted(split_at_layer(each.module)[1] or 0 for each in (first, *others))
+        numbers = sorted(split_at_layer(change.module)[1] or 0 for change in (first, *others))
         module = before + "{" + ",".join(map(str, numbers)) + "}" + rest
         entries.append(replace(first, module=module) if others else first)
     return tuple(entries)

@@ -104,7 +104,7 @@ class QuantizerSearch(PlanSearch):
         return run, packed_size(model.graph), float_ops
 
     def export_under(self, changes: PlanChanges, examples: list[Examples]) -> ExportedProgram:
-        batches = [arguments for each in examples for arguments in each.arguments()]
+        batches = [arguments for part in examples for arguments in part.arguments()]
         return export_for_batches(self._converted(changes).program, batches)
 
     def improve(self, start: PlanTrial) -> None:
@@ -142,7 +142,7 @@ class QuantizerSearch(PlanSearch):
         layers = [op for op in graph.ops if op.family in PRODUCTS and op.operand("weight")]
         sizes = Counter[bool]()
         for op in layers:
-            weights = (graph.tensor[each.tensor] for each in op.factors)
+            weights = (graph.tensor[operand.tensor] for operand in op.factors)
             sizes[op.family == "linear"] += sum(t.nbytes or 0 for t in weights if t.is_static)
         has_many = sum(op.family == "linear" for op in layers) >= _MANY_LINEARS
         is_mostly_linear = sizes[True] >= _MOSTLY * sizes.total()
@@ -161,7 +161,7 @@ class QuantizerSearch(PlanSearch):
             with quiet, quantizer_at_work(changes), torch.no_grad():
                 quantizer = PlannedQuantizer(self._fresh_quantizer(), changes)
                 prepared = prepare_pt2e(module, quantizer)
-                if any(isinstance(each, HistogramObserver) for each in prepared.modules()):
+                if any(isinstance(module, HistogramObserver) for module in prepared.modules()):
                     self._offered.add(
                         PlanChange(module="", action="observer", observer="histogram")
                     )
@@ -181,16 +181,18 @@ class QuantizerSearch(PlanSearch):
         has_batch_norm = any(op.family == "batch_norm" for op in self.original.graph.ops)
         if backends_of(quantizer) == {"xnnpack"} and not has_batch_norm:
             patterns = getattr(quantizer, "SUPPORTED_PATTERNS", ())
-            quantizer.SUPPORTED_PATTERNS = [each for each in patterns if "_bn" not in each.name]
+            quantizer.SUPPORTED_PATTERNS = [
+                pattern for pattern in patterns if "_bn" not in pattern.name
+            ]
         return quantizer
 
     def _observer_throughout(self, culprits: Sequence[BlamedTensor]) -> PlanChange | None:
         """It is free and takes one line, so it is tried once a third of the loss asks for it."""
         losses: dict[Any, float] = defaultdict(float)
-        for each in culprits:
-            is_wide = each.cause_kind in ("outliers", "range", "bits")
-            name = "minmax" if each.cause_kind == "clipping" else "histogram" if is_wide else None
-            losses[name if each.kind == "activation" else None] += _loss(each)
+        for entry in culprits:
+            is_wide = entry.cause_kind in ("outliers", "range", "bits")
+            name = "minmax" if entry.cause_kind == "clipping" else "histogram" if is_wide else None
+            losses[name if entry.kind == "activation" else None] += _loss(entry)
         for name, why in (("minmax", "clipping"), ("histogram", "wide ranges")):
             change = PlanChange(module="", action="observer", observer=name, why=why)
             is_new = "observer" in self._allowed and change.bare not in self._offered
@@ -266,7 +268,7 @@ def _ops_around(
         if graph.tensor[id].encodings[0] == encoding and encoding.scheme != "dynamic":
             writers.append(graph.producer(id))
         for op in graph.consumers(id):
-            if any((each.tensor, each.encoding) == (id, encoding) for each in op.operands):
+            if any((operand.tensor, operand.encoding) == (id, encoding) for operand in op.operands):
                 readers.append(op)
 
     def addresses(ops: Sequence[Op | None]) -> list[_Address]:
@@ -279,15 +281,18 @@ def _ops_around(
 def _plan(chosen: Sequence[PlanChange]) -> PlanChanges:
     """The cheapest first. An op keeps only its dearest change of precision, and its last range."""
     kept: dict[object, PlanChange] = {}
-    for change in sorted(chosen, key=lambda each: QUANTIZER_ACTIONS.index(each.action)):
+    for change in sorted(chosen, key=lambda change: QUANTIZER_ACTIONS.index(change.action)):
         place = change.module, change.op, change.call, change.index
         if change.action in ("dynamic", "float"):
             kept.pop((place, "observer"), None)
             kept.pop((place, "range"), None)
         kept[place, change.action if change.action in ("observer", "range") else "bits"] = change
-    recipe = [each for each in _DYNAMIC_LINEARS if each in kept.values()]
-    rest = (each for each in kept.values() if each not in recipe)
-    return (*recipe, *merged(sorted(rest, key=lambda each: QUANTIZER_ACTIONS.index(each.action))))
+    recipe = [change for change in _DYNAMIC_LINEARS if change in kept.values()]
+    rest = (change for change in kept.values() if change not in recipe)
+    return (
+        *recipe,
+        *merged(sorted(rest, key=lambda change: QUANTIZER_ACTIONS.index(change.action))),
+    )
 
 
 def _loss(culprit: BlamedTensor) -> float:

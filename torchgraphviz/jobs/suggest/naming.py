@@ -63,7 +63,9 @@ class Names(OpsByModule[Node]):
         nodes: Sequence[Node] = list(self._model.graph.nodes)
         varying, needed = set(), set()
         for node in nodes:
-            if node.op == "placeholder" or any(each in varying for each in node.all_input_nodes):
+            if node.op == "placeholder" or any(
+                source in varying for source in node.all_input_nodes
+            ):
                 varying.add(node)
         for node in reversed(nodes):
             if node.is_impure() or any(user in needed for user in node.users):

@@ -39,7 +39,7 @@ class PlannedQuantizer(Quantizer):  # type: ignore[misc]
         """XNNPACK's turns the 0 of an integer `arange + 0` into a float. This undoes that."""
         integers = {n: (n.target, n.args) for n in model.graph.nodes if holds_integers(n)}
         transformed: GraphModule = self.quantizer.transform_for_annotation(model)
-        for node in [each for each in transformed.graph.nodes if each in integers]:
+        for node in [node for node in transformed.graph.nodes if node in integers]:
             target, arguments = integers[node]
             # Qualcomm's swaps in the overload that takes a tensor, which then needs its tensor.
             if node.target != target:
@@ -64,7 +64,7 @@ class PlannedQuantizer(Quantizer):  # type: ignore[misc]
         assigned = [
             (i, op) for n, op in annotations.op_of.items() for i in n.meta.get(_CHANGES, ())
         ]
-        for position, op in sorted(assigned, key=lambda each: each[0]):
+        for position, op in sorted(assigned, key=lambda pair: pair[0]):
             if annotations.takes(op, action := self.changes[position].action):
                 kind = action if action in ("observer", "range") else "precision"
                 by_action[kind][op] = self.changes[position]

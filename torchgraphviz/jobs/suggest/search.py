@@ -39,18 +39,18 @@ class Examples:
 
     def __init__(self, model: Model, inputs: Sequence[Inputs]) -> None:
         self._model, self.inputs, state = model, inputs, model.fresh_state()
-        self._expected = [list(map(snapshot, model.run(each, state=state))) for each in inputs]
+        self._expected = [list(map(snapshot, model.run(batch, state=state))) for batch in inputs]
 
     def arguments(self) -> list[Arguments]:
         """Copies, since a model may write to its input."""
         nested = self._model.signature.as_arguments
-        return [nested(map(snapshot, each.values())) for each in self.inputs]
+        return [nested(map(snapshot, batch.values())) for batch in self.inputs]
 
     def metrics(self, outputs: Iterable[list[Any]], metric: Metric) -> tuple[OutputMetric, ...]:
         comparison = OutputComparison(self._model, metric, is_brief=True)
         for found, expected in zip(outputs, self._expected, strict=True):
             comparison.add(found, expected)
-        if not any(each.name in ("sqnr", "kl") for each in comparison.metrics()):
+        if not any(metric.name in ("sqnr", "kl") for metric in comparison.metrics()):
             raise OptionError("The model returns no float tensor to judge it by. Return one.")
         return comparison.metrics()
 
@@ -66,23 +66,27 @@ def open_with_examples(model: object, batches: object) -> tuple[Model, Examples,
     opened = open_model(model)
     if any(tensor.encodings and not tensor.is_weight for tensor in opened.graph.tensors):
         raise OptionError("The model is quantized already. Pass the float model.")
-    inputs = [tree_map(snapshot, each) for each in opened.signature.batches(batches)]
-    seen, unseen = [each for i, each in enumerate(inputs) if i % 3 != 2], inputs[2::3]
+    inputs = [tree_map(snapshot, batch) for batch in opened.signature.batches(batches)]
+    seen, unseen = [batch for i, batch in enumerate(inputs) if i % 3 != 2], inputs[2::3]
     return opened, Examples(opened, seen), Examples(opened, unseen) if unseen else None
 
 
 def sharing_copy(module: nn.Module) -> nn.Module:
     """A copy in eval mode with the same parameters, which quantizing replaces but never writes."""
-    return copy.deepcopy(module, {id(each): each for each in module.parameters()}).eval()
+    return copy.deepcopy(
+        module, {id(parameter): parameter for parameter in module.parameters()}
+    ).eval()
 
 
 def export_for_batches(module: nn.Module, batches: Sequence[Arguments]) -> ExportedProgram:
     """Each size in which the batches differ can vary, up to the largest."""
-    tensors = [[leaf for leaf in tree_leaves(each) if isinstance(leaf, Tensor)] for each in batches]
+    tensors = [
+        [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)] for batch in batches
+    ]
     largest = max(range(len(batches)), key=lambda i: sum(t.numel() for t in tensors[i]))
     varying = []
     for alike in zip(*tensors, strict=False):
-        sizes = enumerate(zip(*(each.shape for each in alike), strict=False))
+        sizes = enumerate(zip(*(tensor.shape for tensor in alike), strict=False))
         axes = {axis: Dim.AUTO(max=max(seen)) for axis, seen in sizes if len(set(seen)) > 1}
         varying.append((alike[largest], axes))
     try:
@@ -228,7 +232,9 @@ class PlanSearch(abc.ABC):
             trial = self._trials[changes] = PlanTrial(
                 changes=changes,
                 score=metrics[0],
-                guide=next((each for each in metrics if each.name == self._guide), metrics[0]),
+                guide=next(
+                    (metric for metric in metrics if metric.name == self._guide), metrics[0]
+                ),
                 reported=(unseen or metrics)[0],
                 size=size,
                 float_ops=float_ops,
@@ -313,7 +319,7 @@ class PlanSearch(abc.ABC):
             )
         if not changes and goal.fits(start.size):
             self.notes[:0] = self._why_no_changes(start)
-        if not was_lowered and any(each.action in _MAY_SPLIT for each in changes):
+        if not was_lowered and any(change.action in _MAY_SPLIT for change in changes):
             self.notes.append(
                 "An op of another precision may leave its delegate. Give lower= to find out."
             )
@@ -358,7 +364,7 @@ class PlanSearch(abc.ABC):
 
 
 def _without(changes: PlanChanges, change: PlanChange) -> PlanChanges:
-    return tuple(each for each in changes if each != change)
+    return tuple(other for other in changes if other != change)
 
 
 def _figures(trial: PlanTrial) -> Figures:

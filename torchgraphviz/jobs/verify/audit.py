@@ -128,7 +128,7 @@ class Audit:
         id = min(ops, key=id_order, default="")
         if side is self.pairs.old or id in side.link:
             return side.graph.op.get(id) if side is self.pairs.old else side.link[id].old.op
-        islands = (each for each in self.pairs.islands if any(op.id == id for op in each.new))
+        islands = (island for island in self.pairs.islands if any(op.id == id for op in island.new))
         return next(map(self.place_of, islands), None)
 
     def _finding_of(self, entry: Entry, place: Op | None) -> Finding:

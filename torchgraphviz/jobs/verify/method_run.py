@@ -156,9 +156,11 @@ class MethodRun:
         ]
         share = min(1.0, 2 * max(shares, default=1.0))
         total = sum(
-            each.fixed_bytes + share * each.bounded_bytes + _PADDING * each.tensor_count
-            for each in self._shipped.instructions
-            if each.method == self._method
+            instruction.fixed_bytes
+            + share * instruction.bounded_bytes
+            + _PADDING * instruction.tensor_count
+            for instruction in self._shipped.instructions
+            if instruction.method == self._method
         )
         returned = (self._shipped.tensor[o.tensor] for o in self._shipped.outputs if o.tensor)
         return math.ceil(total) + sum((t.nbytes or 0) + _PADDING for t in returned) + _PADDING

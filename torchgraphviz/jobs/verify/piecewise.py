@@ -94,7 +94,9 @@ class Piecewise:
             is_traced: inexact_tensors(ledger, self._places if is_traced else ())
             for is_traced in (True, False)
         }
-        self._biases = {id: each for id, each in _rounded_biases(ledger) if id in nodes}
+        self._biases = {
+            id: replacement for id, replacement in _rounded_biases(ledger) if id in nodes
+        }
         self.ran: set[str] = set()
         """The ids of what the program has computed so far, which leaves out untaken branches."""
         self.reset()
@@ -271,7 +273,9 @@ class Piecewise:
                 if is_as_far or is_tiny:
                     observation.outcome = "too noisy"
 
-        at_places = {each.id: each for each in observations if not each.output}
+        at_places = {
+            observation.id: observation for observation in observations if not observation.output
+        }
 
         def observe(place: TracedPlace, unrounded: Tensor, *_: object) -> None:
             if place.tensor.id in at_places:
@@ -297,7 +301,9 @@ class Piecewise:
         }
         rounded = {tensor.id for tensor in graph.tensors if tensor.encodings}
         editable = EditableModel(model, FloatWeights(model, None, None))
-        for rounding in (each for decision in editable.decisions for each in decision.roundings):
+        for rounding in (
+            rounding for decision in editable.decisions for rounding in decision.roundings
+        ):
             source = graph.tensor[self._views.source(rounding.tensor)]
             is_exact = source.id in starts or source.role == "input"
             if source.is_static or (is_exact and rounding.written.is_static):
@@ -330,7 +336,7 @@ def _leeway(id: str, encoding: Encoding, graph: Graph, rounded: set[str]) -> flo
     """In steps. A backend rounds a layer's bias to input scale × weight scale."""
     steps = _LEAST_LEEWAY
     for op in piece_before(id, graph, rounded):
-        summaries = [each.encoding.summary for each in op.factors if each.encoding]
+        summaries = [operand.encoding.summary for operand in op.factors if operand.encoding]
         scales = [summary.scale_max for summary in summaries if summary]
         if (
             op.family in PRODUCTS

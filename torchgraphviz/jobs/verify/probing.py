@@ -141,7 +141,7 @@ class _Stretch:
         # Two starts may depend on each other, so each side must have read them all.
         if self._starts or wanted.shape != given.shape:
             raise CannotFollow
-        ops = (tuple(sorted(each.ops, key=lambda op: id_order(op.id))) for each in (before, after))
+        ops = (tuple(sorted(side.ops, key=lambda op: id_order(op.id))) for side in (before, after))
         wanted, given = wanted.reshape(-1, 1).copy(), given.reshape(-1, 1).copy()
         return Island(*ops), closeness_of(torch.from_numpy(wanted), torch.from_numpy(given)).score
 

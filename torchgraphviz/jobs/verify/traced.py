@@ -40,7 +40,9 @@ def places_in(ledger: Ledger, method: str) -> list[TracedPlace]:
     partners = grouped((new_id, program.graph.tensor[old_id]) for old_id, new_id in trusted)
     places: dict[str, TracedPlace] = {}
     orders: dict[Hashable, Array | None] = {}
-    for instruction in (each for each in shipped.graph.instructions if each.method == method):
+    for instruction in (
+        instruction for instruction in shipped.graph.instructions if instruction.method == method
+    ):
         for position, id in enumerate(instruction.results, -len(instruction.results)):
             if (traced := shipped.graph.tensor.get(id)) is None:
                 continue
@@ -64,8 +66,11 @@ def _shared_rounding(tensor: Tensor, trail: Trail, ledger: Ledger) -> Encoding |
     encodings = [encoded.encoding for encoded in encodings_at(tensor, ledger.pairs.old)]
     if rounding is None and not encodings_at(trail.source, ledger.pairs.new):
         # The file will not round it later, so a compiled delegate has done so inside.
-        return next((each for each in encodings if each.is_static), None)
-    return next((each for each in encodings if rounding and have_same_scales(each, rounding)), None)
+        return next((encoding for encoding in encodings if encoding.is_static), None)
+    return next(
+        (encoding for encoding in encodings if rounding and have_same_scales(encoding, rounding)),
+        None,
+    )
 
 
 def _is_computed(tensor: Tensor, graph: Graph) -> bool:
@@ -92,7 +97,7 @@ def _order(
     if not moves and not moved:
         return None
     shape = program.shape(tensor)
-    key = shape, moved, moves, tuple(each.shape for each in (trail.source, *trail.views))
+    key = shape, moved, moves, tuple(tensor.shape for tensor in (trail.source, *trail.views))
     if key not in known:
         numbers = np.arange(np.prod(shape, dtype=int), dtype=np.int32)
         order = shipped.followed(with_channels_moved(numbers.reshape(shape), moved), trail).ravel()
@@ -110,7 +115,7 @@ def piece_before(id: str, graph: Graph, starts: Container[str] = ()) -> list[Op]
         op = graph.producer(pending.pop())
         if op and op.id not in ops:
             ops[op.id] = op
-            pending += [each.tensor for each in op.operands if each.tensor not in starts]
+            pending += [operand.tensor for operand in op.operands if operand.tensor not in starts]
     return list(ops.values())
 
 
@@ -129,7 +134,9 @@ def inexact_tensors(ledger: Ledger, places: Collection[TracedPlace]) -> tuple[se
         backend = backend_of(op, shipped)
         if backend and not backend_named(backend).is_fully_described:
             return True
-        return bool(backend or op.spec.is_kernel) and any(each.encoding for each in op.operands)
+        return bool(backend or op.spec.is_kernel) and any(
+            operand.encoding for operand in op.operands
+        )
 
     olds = _downstream(is_half, program, {place.tensor.id for place in places})
     news = _downstream(is_inexact, shipped, {place.shipped.id for place in places})

@@ -72,7 +72,7 @@ class MethodTrial:
         if is_quantized:
             # Rounding blurs a run, so that a small difference may go unseen.
             stretches = probed_stretches(self._audit.ledger, in_method)
-            self._other_functions += [each for each in stretches if each[1] < FLOAT_DB]
+            self._other_functions += [stretch for stretch in stretches if stretch[1] < FLOAT_DB]
 
     def _unread_among(self, in_program: set[str], in_file: set[str]) -> list[Island]:
         """Those with one of these ops. A compiled delegate could hold anything, and is left out."""

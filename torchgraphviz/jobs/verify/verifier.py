@@ -161,7 +161,9 @@ class _Verifier:
         pairs = [pair for audit in self._audits for pair in audit.pairs.methods]
         if isinstance(source := batches.get(None), BatchSource) and source.suits_every_method:
             batches = {theirs: source for _, theirs in pairs}
-        by_method = {_method_of_file(name, pairs): each for name, each in batches.items() if pairs}
+        by_method = {
+            _method_of_file(name, pairs): given for name, given in batches.items() if pairs
+        }
         for audit in self._audits:
             trials = []
             for methods in audit.pairs.methods:
@@ -230,7 +232,11 @@ class _Verifier:
     def _add_errors(self, audit: Audit, findings: Sequence[Finding]) -> bool:
         """Returns whether any of them counts."""
         is_ignored = ignoring(self._ignore, audit.named, RULES_OF_VERIFY)
-        kept = [each for each in findings if not is_ignored(each.rule, each.id, each.module)]
+        kept = [
+            finding
+            for finding in findings
+            if not is_ignored(finding.rule, finding.id, finding.module)
+        ]
         self._findings += kept
         self._open += ["different" for finding in kept if finding.severity == "error"]
         return bool(kept)

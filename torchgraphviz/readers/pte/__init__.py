@@ -52,10 +52,12 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
     op_ids = {id(node): op_id for op_id, node in assembly.handles.items()}
     instructions = (
         replace(
-            each, results=tuple(ids.get(k, "") for k in each.results), op=op_ids.get(id(node), "")
+            instruction,
+            results=tuple(ids.get(k, "") for k in instruction.results),
+            op=op_ids.get(id(node), ""),
         )
         for method in methods
-        for each, node in method.instructions
+        for instruction, node in method.instructions
     )
     assembly.graph = replace(
         assembly.graph,
@@ -108,7 +110,9 @@ def _assembled(path: str, methods: Mapping[str, RawGraph]) -> tuple[Assembly, di
     while pending:
         for node in pending.pop().nodes:
             node.handle = node
-            pending += [each for each in node.arguments.values() if isinstance(each, RawGraph)]
+            pending += [
+                argument for argument in node.arguments.values() if isinstance(argument, RawGraph)
+            ]
     assembly, ids = assemble(methods, "file"), {}
     for id, handle in assembly.handles.items():
         assert isinstance(handle, RawNode)

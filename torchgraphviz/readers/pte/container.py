@@ -85,7 +85,7 @@ class Container:
         self.claims = [Claim(flatbuffer, "graph", "program")]
         self.data_files: list[DataFile] = []
         """The files that hold something that the program uses."""
-        self._given = [DataFile(each) for each in weights]
+        self._given = [DataFile(data_path) for data_path in weights]
         self._keys = count()
         self._unreadable = ""
         self._scale_bytes = 0

@@ -68,7 +68,7 @@ def read_times(path: str) -> list[TimedCall]:
     with blaming(path, _CURE):
         for block in _calls(path):
             call = TimedCall()
-            for event in filter(None, (each["profile_event"] for each in block["events"])):
+            for event in filter(None, (event["profile_event"] for event in block["events"])):
                 name, index = event["name"] or "", event["instruction_id"]
                 if (ticks := event["end_time"] - event["start_time"]) < 0:
                     raise DamageError("an event ends before it starts")
@@ -90,7 +90,7 @@ def read_traces(events_path: str, values_path: str) -> list[Trace]:
     with blaming(events_path, _CURE):
         for block in _calls(events_path):
             logged: dict[int, list[tuple[Span, Table] | None]] = defaultdict(list)
-            for event in (each["debug_event"] for each in block["events"]):
+            for event in (event["debug_event"] for event in block["events"]):
                 if event and event["instruction_id"] >= 0:
                     logged[event["instruction_id"]] += _tensors(event["debug_entry"], values)
             traces.append(Trace(logged))

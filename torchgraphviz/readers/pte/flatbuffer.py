@@ -223,8 +223,8 @@ def _numbered(members: list[str]) -> dict[int, str]:
 
 def _with_slots(fields: list[str], schema: Schema) -> dict[str, Field]:
     found, slot = {}, -1
-    for each in fields:
-        name, _, rest = each.partition(":")
+    for field_text in fields:
+        name, _, rest = field_text.partition(":")
         type, _, default = rest.partition("=")
         slot += 2 if type in schema.unions else 1
         if name != "_":

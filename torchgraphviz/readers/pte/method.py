@@ -55,7 +55,7 @@ class Method:
         self._wiring = Wiring(self._values, self.lifetimes, container)
         self._targets = [_target(operator) for operator in plan["operators"]]
         chain = item(plan["chains"], 0, "chain of instructions")
-        self._steps = [each.required("instr_args") for each in chain["instructions"]]
+        self._steps = [instruction.required("instr_args") for instruction in chain["instructions"]]
         calls = ((n, step) for n, step in enumerate(self._steps) if "args" in step.field_names)
         last_uses = {index: n for n, step in calls for index in step["args"]}
         last_uses |= dict.fromkeys(plan["outputs"], len(self._steps))
@@ -248,7 +248,7 @@ class Delegates:
     def call(self, index: int, arguments: Sequence[int]) -> RawNode:
         table, wiring = item(self._tables, index, "delegate"), self._wiring
         backend, span = table["id"] or "unnamed backend", self._container.blob(table)
-        if not all(wiring.values.members(each) == (each,) for each in arguments):
+        if not all(wiring.values.members(argument) == (argument,) for argument in arguments):
             raise DamageError("a delegate is passed a list")
         reader = READERS.get(backend)
         opened = (
@@ -260,7 +260,7 @@ class Delegates:
             count = max(len(arguments) - len(known.outputs), 0)
         else:
             count = self._input_count(arguments)
-        operands = [wiring.read(each, "delegate") for each in arguments[:count]]
+        operands = [wiring.read(argument, "delegate") for argument in arguments[:count]]
         graph = RawGraph([], [])
         if opened:
             operands = [item(operands, place, "a delegate's input") for place, _ in opened.inputs]
@@ -272,7 +272,7 @@ class Delegates:
         given = {str(place): value for place, value in enumerate([graph, *operands])}
         node = wiring.add_op(_CALL, given, arguments[count:])
         if vela:
-            dtypes = [wiring.values.described(each).dtype for each in arguments]
+            dtypes = [wiring.values.described(argument).dtype for argument in arguments]
             node.miswiring = vela.miswiring(dtypes[:count], dtypes[count:])
         for result, output in zip(node.results, graph.outputs, strict=False):
             self.inner_keys[result.key] = output.value.id
@@ -307,7 +307,7 @@ class Delegates:
             name = self._wiring.name("argument")
             nodes += [RawNode(name, name, [outer if bridge else inner], "input"), *bridge]
         if any(described(inputs[place]).is_bounded for place, _ in opened.inputs):
-            for node in (each for each in opened.nodes if each.role == "activation"):
+            for node in (inner for inner in opened.nodes if inner.role == "activation"):
                 node.results = [replace(result, is_bounded=True) for result in node.results]
         nodes += opened.nodes
         for index, inner in zip(outputs, opened.outputs, strict=True):

@@ -134,7 +134,7 @@ class PlanValues:
         if not isinstance(found, Indices):
             return (index,)
         self._container.budget.spend(len(found.items))
-        if any(each >= 0 and isinstance(self[each], Indices) for each in found.items):
+        if any(member >= 0 and isinstance(self[member], Indices) for member in found.items):
             raise DamageError("a list holds a list")
         return found.items
 

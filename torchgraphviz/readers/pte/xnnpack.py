@@ -139,7 +139,9 @@ class _XnnpackReader:
         for name, id in read.items():
             operands[name] = Ref(self._read(id, name).key)
             # An input stands for a tensor outside, which other delegates may read otherwise.
-            notes += [Annotation(each, argument=name) for each in self._inputs.get(id, ())]
+            notes += [
+                Annotation(parameters, argument=name) for parameters in self._inputs.get(id, ())
+            ]
         names = (n for n in step.field_names if n != "num_dims" and not n.endswith("_id"))
         settings = {name: step[name] for name in names}
         if clamp := node["output_min_max"]:
@@ -154,7 +156,7 @@ class _XnnpackReader:
             target += "Transposed"
         raw = self._blob.name.op(target, operands | settings, results)
         for index, (id, result) in enumerate(zip(written, results, strict=True)):
-            notes += [Annotation(each, index) for each in self._parameters(id, result)]
+            notes += [Annotation(parameters, index) for parameters in self._parameters(id, result)]
         raw.annotations = notes
         raw.debug_handle = None if node["debug_handle"] == _NO_HANDLE else node["debug_handle"]
         self._nodes.append(raw)
@@ -168,7 +170,7 @@ class _XnnpackReader:
             node.values = self._container.weights(self._span(index), value.key, value.dtype, shape)
         else:
             node = self._blob.name.op("memory.undefined", {}, [value])
-        node.annotations = [Annotation(each) for each in self._parameters(id, value)]
+        node.annotations = [Annotation(parameters) for parameters in self._parameters(id, value)]
         self._nodes.append(node)
         return value
 

@@ -81,15 +81,15 @@ class EditableModel:
         graph = model.graph
         self.roundings = roundings(model)
         applied = [
-            each
-            for each in self.roundings
-            if not each.written.is_off
-            and not (each.is_simulated and each.written.scheme == "unreadable")
+            rounding
+            for rounding in self.roundings
+            if not rounding.written.is_off
+            and not (rounding.is_simulated and rounding.written.scheme == "unreadable")
         ]
         usable = [r for r in switchable(applied, graph) if r.source or self.original(r) is not None]
         self.decisions = decisions_of(usable, graph)
-        switched = {(each.tensor, each.read) for each in usable}
-        idle = {(each.tensor, each.read) for each in set(self.roundings) - set(applied)}
+        switched = {(rounding.tensor, rounding.read) for rounding in usable}
+        idle = {(rounding.tensor, rounding.read) for rounding in set(self.roundings) - set(applied)}
         integer_views = carrying_stored_numbers(usable, graph)
         self.not_switched = tuple(
             tensor.id
@@ -105,7 +105,7 @@ class EditableModel:
         self._on = self._frozen_observers() | self._compiled_scales()
         for rounding in self.roundings:
             self._on |= self.replacements(rounding, lambda _: None) if rounding.is_simulated else {}
-        self._off = {each: self._switched_off(each) for each in usable}
+        self._off = {rounding: self._switched_off(rounding) for rounding in usable}
 
     def changes(
         self, edits: Mapping[Decision, Edit], default: Literal["on", "off"] = "on"

@@ -38,7 +38,7 @@ class Changes:
 
     def __init__(self, schedule: Schedule, replacements: Mapping[str, Replacement]) -> None:
         nodes = schedule.flat.nodes
-        self.replacements = {nodes[id]: each for id, each in replacements.items()}
+        self.replacements = {nodes[id]: replacement for id, replacement in replacements.items()}
         self.kept: dict[Node, list[str]] = defaultdict(list)
         """The ids under which to keep a node's value, until the last replacement has read it."""
         self.released: dict[Node, list[str]] = defaultdict(list)
@@ -146,8 +146,8 @@ class Run:
                 if self._visit and ID in node.meta and value is not None:
                     self._visit(node.meta[ID], value)
                 values[node] = value
-                for each in spent:
-                    del values[each]
+                for spent_node in spent:
+                    del values[spent_node]
         finally:
             for autocast in reversed(autocasts):
                 EXIT_AUTOCAST(autocast)

@@ -200,7 +200,11 @@ def _torch_operator(node: Node, target: Any, kwargs: dict[str, Any]) -> tuple[An
     for name in target.overloadpacket.overloads():
         overload = getattr(target.overloadpacket, name)
         taken = {(a.name, str(a.type)): a.kwarg_only for a in overload._schema.arguments}
-        shared = [each for each, is_keyword in taken.items() if each in wanted or not is_keyword]
+        shared = [
+            argument
+            for argument, is_keyword in taken.items()
+            if argument in wanted or not is_keyword
+        ]
         if shared == wanted and not overload._schema.is_mutable:
             # An out variant learns its dtype from the memory that it is given.
             if any(name == "dtype" for name, _ in set(taken) - set(wanted)):

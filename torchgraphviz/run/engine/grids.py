@@ -70,8 +70,8 @@ class Grid(Struct, frozen=True):
     def only(self, kept: Tensor) -> "Grid":
         """The grid of the split values that are kept, in a row."""
         scale, zero_point = (
-            each.expand(kept.shape)[kept] if each.ndim else each
-            for each in (self.scale, self.zero_point)
+            numbers.expand(kept.shape)[kept] if numbers.ndim else numbers
+            for numbers in (self.scale, self.zero_point)
         )
         return replace(self, blocks=(int(kept.sum()),), scale=scale, zero_point=zero_point)
 
@@ -134,7 +134,7 @@ def grid_of(encoding: Encoding, values: Tensor, computed: Sequence[Tensor] = ())
     if bool((zero_point == zero_point.flatten()[0]).all()):
         zero_point = zero_point.flatten()[0]
     scale, zero_point = (
-        each.reshape(counts if each.numel() > 1 else ()) for each in (scale, zero_point)
+        numbers.reshape(counts if numbers.numel() > 1 else ()) for numbers in (scale, zero_point)
     )
     blocks, spread = [], []
     for axis, (size, count, step) in enumerate(zip(shape, counts, block, strict=True)):
@@ -148,10 +148,10 @@ def grid_of(encoding: Encoding, values: Tensor, computed: Sequence[Tensor] = ())
             )
             count, step = size, 1
         # Axes of size 1 are left out, since torch is slower the more axes there are.
-        blocks += [each for each in (count, step) if each != 1]
+        blocks += [size for size in (count, step) if size != 1]
         spread += [scales for scales, size in ((count, count), (1, step)) if size != 1]
     scale, zero_point = (
-        each.reshape(spread) if each.ndim else each for each in (scale, zero_point)
+        numbers.reshape(spread) if numbers.ndim else numbers for numbers in (scale, zero_point)
     )
     # Stored values can be dequantized without their range.
     qmin = -math.inf if encoding.qmin is None else encoding.qmin

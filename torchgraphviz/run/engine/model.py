@@ -120,7 +120,7 @@ def _loaded(path: Path) -> LiveProgram:
     names = [scope.name for scope in stored.scopes if scope.kind == "method"]
     methods = {name: programs.get(name) or programs["model"] for name in names if len(names) > 1}
     methods = methods or dict(zip(names, programs.values(), strict=False))
-    assembly = assemble({name: read_exported(each) for name, each in methods.items()})
+    assembly = assemble({name: read_exported(program) for name, program in methods.items()})
     if [(op.id, op.kind) for op in assembly.graph.ops] != [(op.id, op.kind) for op in stored.ops]:
         raise ReadError(
             f"torch changed the graph of {path} on loading it, so its ids would mislead. "
@@ -237,7 +237,7 @@ class Model:
             )
         if not ids:
             raise OptionError(f"{self.described(id)} has no result. Choose an op that has one.")
-        if any(each not in self.flat.nodes for each in ids):
+        if any(tensor_id not in self.flat.nodes for tensor_id in ids):
             raise OptionError(
                 f"{self.described(id)} has no node to compute it, as with the weights inside a "
                 "module. Pass the ExportedProgram from torch.export.export."

@@ -80,7 +80,7 @@ class FloatWeights:
 
 def _literal(weight: Tensor, op: Op, original: Op) -> torch.Tensor | None:
     """A quantizer turns the number in `x * 0.125` into a tensor, in order to quantize it."""
-    name = next((each.name for each in op.operands if each.tensor == weight.id), "")
+    name = next((operand.name for operand in op.operands if operand.tensor == weight.id), "")
     number = original.arguments.get(name) if original.family == op.family else None
     return torch.tensor(float(number)) if isinstance(number, int | float) else None
 
@@ -105,10 +105,10 @@ def _computed(node: Node, model: Model, known: dict[Node, Any]) -> Any:
         return model.flat.attributes[str(node.target)]
     if node.op != "call_function" or not _is_pure(node, model):
         return None
-    for each in node.all_input_nodes:
-        if each not in known:
-            known[each] = _computed(each, model, known)
-        if known[each] is None:
+    for source in node.all_input_nodes:
+        if source not in known:
+            known[source] = _computed(source, model, known)
+        if known[source] is None:
             return None
     function: Any = node.target
     args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
@@ -192,7 +192,7 @@ def match_reference(
     # Without parameters nothing shows another model, since a quantizer may split up every op.
     tensors = (*model.graph.tensors, *reference.graph.tensors)
     can_tell = not may_be_other and any(tensor.role == "parameter" for tensor in tensors)
-    if can_tell and not matches.links and all(each is None for each in weights):
+    if can_tell and not matches.links and all(weight is None for weight in weights):
         raise OptionError(
             "No op or weight of the program has a counterpart in the reference. Pass the "
             "float program that this one was quantized from, exported with the same inputs."
@@ -206,7 +206,10 @@ def _input_names(model: Runnable, other: Runnable, role: str) -> dict[str, str]:
         return {name: name for name in ours.inputs}
     if len(ours.inputs) == len(theirs.inputs) and None in (model.program, other.program):
         return dict(zip(ours.inputs, theirs.inputs, strict=True))  # A file takes constants too.
-    free = [[name for name in each.inputs if name not in each.fixed] for each in (ours, theirs)]
+    free = [
+        [name for name in signature.inputs if name not in signature.fixed]
+        for signature in (ours, theirs)
+    ]
     if len(free[0]) != len(free[1]):
         raise OptionError(
             f"The program takes {ours}, but {role} takes {theirs}. Pass one that was exported "
@@ -216,7 +219,10 @@ def _input_names(model: Runnable, other: Runnable, role: str) -> dict[str, str]:
 
 
 def _exported(module: torch.nn.Module, model: Runnable) -> ExportedProgram:
-    if any(each.training and isinstance(each, _DIFFER_IN_TRAINING) for each in module.modules()):
+    if any(
+        submodule.training and isinstance(submodule, _DIFFER_IN_TRAINING)
+        for submodule in module.modules()
+    ):
         warnings.warn(
             "The reference is in training mode, where dropout and batch norm give other values. "
             "Call its eval() first.",

@@ -38,11 +38,11 @@ def roundings(model: Model) -> list[Rounding]:
             and all(id in model.flat.nodes for id in needed)
         )
 
-    seen = [each for each in roundings_in(graph, model.facts) if is_seen(each)]
+    seen = [rounding for rounding in roundings_in(graph, model.facts) if is_seen(rounding)]
     for rounding in seen:
         rounding.is_simulated |= not model.flat.observers.isdisjoint(rounding.restored)
     position, nodes = model.schedule.position, model.flat.nodes
-    return sorted(seen, key=lambda each: position[nodes[each.source or each.tensor]])
+    return sorted(seen, key=lambda rounding: position[nodes[rounding.source or rounding.tensor]])
 
 
 def activation_bounds(graph: Graph, id: str) -> tuple[float, float]:
@@ -63,7 +63,7 @@ class Decision(Struct, frozen=True, eq=False):
 
     @property
     def ids(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(each.tensor for each in self.roundings))
+        return tuple(dict.fromkeys(rounding.tensor for rounding in self.roundings))
 
 
 def decisions_of(roundings: Sequence[Rounding], graph: Graph) -> list[Decision]:
@@ -82,7 +82,7 @@ def decisions_of(roundings: Sequence[Rounding], graph: Graph) -> list[Decision]:
 
 def carrying_stored_numbers(roundings: Sequence[Rounding], graph: Graph) -> set[str]:
     """Integer tensors that only reshape or shift these stored numbers, and so switch with them."""
-    sources = {each.tensor for each in roundings if not each.restored}
+    sources = {rounding.tensor for rounding in roundings if not rounding.restored}
     found: set[str] = set()
     for op in graph.ops:
         first = op.operands[0].tensor if op.operands else None
@@ -102,7 +102,7 @@ def switchable(roundings: Sequence[Rounding], graph: Graph) -> Iterator[Rounding
         for _, id in op.references():
             users[id].append(op)
     returned = {output.tensor for output in graph.outputs}
-    restored = {id for each in roundings for id in each.restored}
+    restored = {id for rounding in roundings for id in rounding.restored}
 
     def reached(ids: Iterable[str], ends: set[str] | None) -> Iterator[Op | None]:
         """The ops up to `ends`, or else up to real values. None stands for an output."""
@@ -112,9 +112,11 @@ def switchable(roundings: Sequence[Rounding], graph: Graph) -> Iterator[Rounding
             for op in users[id]:
                 yield op
                 if ends is None:
-                    later = [each for each in op.results if not is_real(graph.tensor[each].dtype)]
+                    later = [
+                        result for result in op.results if not is_real(graph.tensor[result].dtype)
+                    ]
                 else:
-                    later = [each for each in op.results if each not in ends]
+                    later = [result for result in op.results if result not in ends]
                 if op.family not in ("size", "noise"):
                     yield from reached(later, ends)
 

@@ -27,7 +27,7 @@ class Memory:
             self.owner[node] = self.owner[viewed] if viewed else node
             if node.op == "get_attr":
                 self.owner[node] = holders.setdefault(node.target, node)
-            if node not in cuts and (written := {self.owner[each] for each in _written(node)}):
+            if node not in cuts and (written := {self.owner[target] for target in _written(node)}):
                 self.written[node] = written
 
 
@@ -57,7 +57,7 @@ def _dependencies(
         if node in needed or not read_later.isdisjoint(memory.written.get(node, ())):
             sources = [] if node in cuts else node.all_input_nodes
             needed.update([node, *sources])
-            read_later.update(memory.owner[each] for each in [node, *sources])
+            read_later.update(memory.owner[member] for member in [node, *sources])
     return needed
 
 
@@ -74,8 +74,8 @@ def _context(graph: Graph, needed: set[Node], cuts: Collection[Node]) -> set[Nod
         elif node.target is EXIT_AUTOCAST:
             entered.pop()
         elif node in needed and node not in cuts:
-            found.update(each for start in entered for each in (start, *start.users))
-        elif sources and all(each in needed or each in numbers for each in sources):
+            found.update(node for start in entered for node in (start, *start.users))
+        elif sources and all(source in needed or source in numbers for source in sources):
             is_python = getattr(node.target, "__module__", "") == "_operator"
             if name.startswith("sym_") or (is_python and node.target is not operator.getitem):
                 numbers.add(node)
@@ -110,7 +110,7 @@ def _written(node: Node) -> Iterator[Node]:
     for argument, given in schema_arguments(node):
         if argument.alias_info and argument.alias_info.is_write:
             group = given if isinstance(given, list | tuple) else [given]
-            yield from (each for each in group if isinstance(each, Node))
+            yield from (member for member in group if isinstance(member, Node))
 
 
 class ScheduledNode(NamedTuple):
@@ -145,8 +145,8 @@ class Schedule:
         memory, autocasts = Memory(graph), []
         written = {owner for owners in memory.written.values() for owner in owners}
         calls = (node for node in nodes if node.op.startswith("call"))
-        unannounced = (each for node in calls for each in self._unannounced(node))
-        written.update(memory.owner[each] for each in unannounced if not self._body(each))
+        unannounced = (target for node in calls for target in self._unannounced(node))
+        written.update(memory.owner[target] for target in unannounced if not self._body(target))
         self.volatile.update(node for node in nodes if memory.owner[node] in written)
 
         nodes = self._with_weights_late(nodes)
@@ -185,9 +185,9 @@ class Schedule:
         ordered: dict[Node, None] = {}
 
         def place(node: Node) -> None:
-            for each in node.all_input_nodes:
-                if each not in ordered:
-                    place(each)
+            for source in node.all_input_nodes:
+                if source not in ordered:
+                    place(source)
             ordered[node] = None
 
         for node in sorted(nodes, key=waiting.__contains__):

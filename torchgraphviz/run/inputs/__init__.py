@@ -36,7 +36,7 @@ def batches_by_method(
     inputs = {t.name for graph in graphs for t in graph.tensors if t.role == "input"}
     if not isinstance(batches, Mapping):
         return {method: batches}
-    has_sources = any(isinstance(each, BatchSource) for each in batches.values())
+    has_sources = any(isinstance(given, BatchSource) for given in batches.values())
     if not has_sources and (methods - inputs).isdisjoint(batches):
         return {method: batches}
     if method is not None:

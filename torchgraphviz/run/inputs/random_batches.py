@@ -190,7 +190,7 @@ def _index_limits(graph: Graph, values: Mapping[str, int]) -> dict[str, int]:
         if op.family in KEEPS_INDICES or shift is not None:
             read = [id for name, id in op.references() if name not in ("other", "size")]
             found = {
-                id: n + (shift or 0) for each in read for id, n in origins.get(each, {}).items()
+                id: n + (shift or 0) for source in read for id, n in origins.get(source, {}).items()
             }
             origins.update(dict.fromkeys(op.results, found))
     return limits

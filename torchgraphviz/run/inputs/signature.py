@@ -234,7 +234,9 @@ def as_fed(value: torch.Tensor, tensor: Tensor, planned: Tensor) -> torch.Tensor
     """`tensor` is the program's input, and `planned` the file's, which may take stored integers."""
     value = in_a_layout_of_the_runtime(value, planned)
     if value.is_floating_point() and not is_real(planned.dtype):
-        grid = next((grid_of(each, value) for each in tensor.encodings + planned.encodings), None)
+        grid = next(
+            (grid_of(encoding, value) for encoding in tensor.encodings + planned.encodings), None
+        )
         if grid:
             stored = torch.empty_like(value, dtype=getattr(torch, str(planned.dtype)))
             return stored.copy_(grid.stored(grid.split(value.float())).reshape(value.shape))

@@ -108,7 +108,7 @@ def _wrong_channel(truth: Tensor, error: Tensor, step: float) -> WrongChannel | 
 
 
 def _channel_means(values: Tensor, axis: int) -> Tensor:
-    others = [each for each in range(values.ndim) if each != axis]
+    others = [other_axis for other_axis in range(values.ndim) if other_axis != axis]
     return (values.mean(others) if others else values).double()
 
 

@@ -88,13 +88,13 @@ class OutputComparison:
             OutputMetric(name, output, mean.total / mean.count, mean.count)
             for (name, output), mean in self._means.items()
         ]
-        if self.name in ("kl", "top1") and all(each.name != self.name for each in found):
+        if self.name in ("kl", "top1") and all(metric.name != self.name for metric in found):
             raise OptionError(
                 f"The metric {self.name} needs an output with class scores along its last axis, "
                 "in both models. Use sqnr, or pass a function."
             )
         order = [self.name, *METRICS, "agreement"]
-        return tuple(sorted(found, key=lambda each: (order.index(each.name), each.goodness)))
+        return tuple(sorted(found, key=lambda metric: (order.index(metric.name), metric.goodness)))
 
     def errors(self) -> tuple[TensorError, ...]:
         return tuple(
@@ -109,7 +109,7 @@ class OutputComparison:
     def _add_function(self, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
         assert self._function is not None
         # The function gets copies, since it may work in place.
-        given = (self._model.returned(list(map(snapshot, each))) for each in (outputs, expected))
+        given = (self._model.returned(list(map(snapshot, side))) for side in (outputs, expected))
         result = self._function(*given)
         try:
             value = float(result)
@@ -129,10 +129,10 @@ def are_probabilities(scores: Tensor) -> bool:
 def _divergence(truth: Tensor, scores: Tensor) -> Tensor:
     """KL(truth ‖ scores) of each prediction, in nats."""
     if are_probabilities(truth):
-        truth, scores = (each.clamp(min=_LEAST_PROBABILITY).log() for each in (truth, scores))
+        truth, scores = (side.clamp(min=_LEAST_PROBABILITY).log() for side in (truth, scores))
     classes = truth.shape[-1]
     rows = max(CHUNK_ELEMENTS // classes, 1)
-    pieces = (each.reshape(-1, classes).split(rows) for each in (truth, scores))
+    pieces = (side.reshape(-1, classes).split(rows) for side in (truth, scores))
     return torch.cat([_divergence_of_rows(*pair) for pair in zip(*pieces, strict=True)])
 
 

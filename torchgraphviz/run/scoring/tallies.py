@@ -222,7 +222,7 @@ def _chunks(grid: Grid) -> Iterator[tuple[Grid, Any]]:
     for start in range(0, grid.blocks[0], step):
         rows = slice(start, start + step)
         scale, zero_point = (
-            each[rows] if each.ndim and len(each) > 1 else each
-            for each in (grid.scale, grid.zero_point)
+            numbers[rows] if numbers.ndim and len(numbers) > 1 else numbers
+            for numbers in (grid.scale, grid.zero_point)
         )
         yield replace(grid, scale=scale, zero_point=zero_point), rows

@@ -58,7 +58,7 @@ def page_text(contents: Contents) -> str:
 
 def _script() -> str:
     """A page opened from disk cannot import modules, so they are joined, each after its imports."""
-    names = sorted(each.name for each in files(__name__).iterdir() if each.name.endswith(".js"))
+    names = sorted(asset.name for asset in files(__name__).iterdir() if asset.name.endswith(".js"))
     sources = {name: _asset(name) for name in names}
     imports = {name: _IMPORTED.findall(source) for name, source in sources.items()}
     ordered = (sources[name] for name in TopologicalSorter(imports).static_order())

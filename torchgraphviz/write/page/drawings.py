@@ -82,7 +82,7 @@ def lay_out(plans: Sequence[Boxes], timeout: float) -> list[Record]:
 def _batches(plans: Sequence[Boxes]) -> Iterator[list[Boxes]]:
     batch: list[Boxes] = []
     for plan in (plan for plan in plans if plan.widths):
-        if sum(len(each.widths) for each in batch) > _BOXES_IN_A_RUN:
+        if sum(len(boxes.widths) for boxes in batch) > _BOXES_IN_A_RUN:
             yield batch
             batch = []
         batch.append(plan)
@@ -99,7 +99,7 @@ def _run(plans: Sequence[Boxes], with_frames: bool, timeout: float) -> dict[Boxe
     output = render("\n".join([*lines, "}"]), ["json0"], timeout)["json0"]
     try:
         laid_out = json.loads(output)
-        objects = {each["name"]: each for each in laid_out["objects"]}
+        objects = {item["name"]: item for item in laid_out["objects"]}
         objects |= {edge["id"]: edge for edge in laid_out.get("edges", ())}
         return {
             plan: _geometry(plan, f"p{n}", objects, with_frames) for n, plan in enumerate(plans)
@@ -181,7 +181,9 @@ def drawing_records(graph: Graph, timeout: float) -> Record:
                 "layout": layout_numbers[shape],
                 "cards": [_card_record(card, level, numbers) for card in level.picture.cards],
                 "labels": _edge_labels(level.picture),
-                "frames": [_frame_record(each, level, numbers) for each in _frames(level.picture)],
+                "frames": [
+                    _frame_record(frame, level, numbers) for frame in _frames(level.picture)
+                ],
             }
         )
     plans = [_plan(shape, pictures) for shape, pictures in alike.items()]
@@ -251,7 +253,10 @@ def _plan(shape: Topology, pictures: list[Picture]) -> Boxes:
         shape,
         [round(max(map(_width, instances))) for instances in cards],
         [_HEAD + (rows and rows * _ROW + _ROW_MARGINS) for rows in shape.row_counts],
-        [round(max(_columns(f.title) for f in each) * _CHARACTER) + _SIDES for each in frames],
+        [
+            round(max(_columns(f.title) for f in side_by_side) * _CHARACTER) + _SIDES
+            for side_by_side in frames
+        ],
     )
 
 
@@ -264,4 +269,6 @@ def _width(card: Card) -> float:
 def _columns(text: str) -> int:
     if text.isascii() and text.isprintable():
         return len(text)
-    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in printable(text))
+    return sum(
+        1 + (unicodedata.east_asian_width(character) in "WF") for character in printable(text)
+    )

@@ -150,7 +150,9 @@ def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
             for name, value in op.arguments.items()
             if not (name in read and _is_all_tensors(value))
         ],
-        inputs=[_input_record(each, graph) for each in op.operands if each.tensor in tensors],
+        inputs=[
+            _input_record(operand, graph) for operand in op.operands if operand.tensor in tensors
+        ],
         results=[id for id in op.results if id in tensors],
         backend=backend and printable(backend),
         compiled_bytes=compiled.size if compiled else None,
@@ -186,7 +188,7 @@ def _tensor_record(tensor: Tensor, whole: Collection[Encoding]) -> _Tensor:
         module=printable(tensor.module),
         role="unused" if tensor.is_unused else tensor.role,
         shape=printable(shape_text(tensor.shape) if tensor.size is None else str(tensor.size)),
-        encodings=[encoding_record(each, each in whole) for each in tensor.encodings],
+        encodings=[encoding_record(encoding, encoding in whole) for encoding in tensor.encodings],
         dtype=tensor.dtype and printable(tensor.dtype),
         dim_order=(tensor.dim_order and dim_order_text(tensor)) or None,
         is_folded=tensor.is_folded,
