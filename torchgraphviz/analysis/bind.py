@@ -17,6 +17,7 @@ Sizes = Mapping[str, int | Sequence[int]]
 """A number for each symbol, or a shape for each input."""
 
 _LARGEST = 2**63 - 1
+_INPUTS_NAMED = 12
 
 
 class _Demand(NamedTuple):
@@ -112,7 +113,8 @@ def _inputs(graph: Graph, name: str) -> list[Tensor]:
 
 def _input_list(graph: Graph) -> str:
     inputs = [f"{t.name} {shape_text(t.shape)}".strip() for t in graph.tensors if t.role == "input"]
-    return ", ".join(inputs[:12]) + (f" and {len(inputs) - 12} more" if len(inputs) > 12 else "")
+    named, rest = inputs[:_INPUTS_NAMED], inputs[_INPUTS_NAMED:]
+    return ", ".join(named) + (f" and {len(rest)} more" if rest else "")
 
 
 def _solved(demands: list[_Demand], symbols: Mapping[str, Symbol]) -> dict[str, int]:

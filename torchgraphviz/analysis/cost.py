@@ -23,7 +23,10 @@ class Cost(Struct, frozen=True):
 
     macs: Size | None = None
     parameter_bytes: Mapping[str, int] = field(default_factory=dict)
-    """By dtype, as stored and without scales. A shared weight counts for its first reader."""
+    """The bytes of each dtype, as stored and without scales.
+
+    A shared weight counts for its first reader.
+    """
     uncounted: int = 0
     """How many ops may multiply matrices, though their shapes or their work are unknown."""
 
@@ -61,7 +64,8 @@ def total_cost(costs: Iterable[Cost]) -> Cost:
     macs, uncounted = [], 0
     stored: Counter[str] = Counter()
     for cost in costs:
-        macs += [] if cost.macs is None else [cost.macs]
+        if cost.macs is not None:
+            macs.append(cost.macs)
         stored.update(cost.parameter_bytes)
         uncounted += cost.uncounted
     return Cost(total(macs) if macs else None, dict(sorted(stored.items())), uncounted)

@@ -32,7 +32,10 @@ class Coverage(Struct, frozen=True):
     ops: Share
     unknown_ops: int
     weight_bytes: Share
-    """Without the layers' biases. Its total is 0 where a compiled delegate holds some weights."""
+    """It leaves out the layers' biases.
+
+    Its total is 0 where a compiled delegate holds some weights.
+    """
     macs: Share | None
     """None if sizes are symbolic, or the work or precision of some op is unknown."""
 
@@ -64,16 +67,18 @@ def compute_ops(graph: Graph) -> list[Op]:
 def used_weights(graph: Graph) -> list[Tensor]:
     """Parameters and quantized constants. One that is computed stands for those it is made of."""
     made_into = {t.id for t in graph.tensors if t.is_static and t.encodings and not t.is_stored}
-    for op in reversed(graph.ops if made_into else ()):
-        if not made_into.isdisjoint(op.results):
-            made_into.update(operand.tensor for operand in op.operands)
-    weights = [
-        tensor
-        for tensor in graph.tensors
-        if tensor.is_static and not (tensor.is_folded or tensor.is_unused)
-        if (tensor.encodings or _is_learned(tensor))
-        and any(made_into.isdisjoint(op.results) for op in graph.consumers(tensor.id))
-    ]
+    if made_into:
+        for op in reversed(graph.ops):
+            if not made_into.isdisjoint(op.results):
+                made_into.update(operand.tensor for operand in op.operands)
+    weights = []
+    for tensor in graph.tensors:
+        if not tensor.is_static or tensor.is_folded or tensor.is_unused:
+            continue
+        if tensor.encodings or _is_learned(tensor):
+            readers = graph.consumers(tensor.id)
+            if any(made_into.isdisjoint(op.results) for op in readers):
+                weights.append(tensor)
     each_once: dict[str, Tensor] = {}
     for weight in weights:
         each_once.setdefault(graph.first_copy(weight.id), weight)

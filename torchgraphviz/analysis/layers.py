@@ -79,7 +79,7 @@ def layer_scales(op: Op, graph: Graph) -> LayerScales | None:
 
 
 def _product_widths(op: Op, graph: Graph) -> str:
-    """For an op that multiplies activations with each other."""
+    """The widths of an op that multiplies activations with each other."""
     if op.precision != "quantized":
         return "?" if op.precision == "unknown" else str(op.precision)
     factors = op.factors or op.operands[:2]

@@ -68,7 +68,7 @@ class OpsByModule(Generic[_Op]):
         return self._alike[path, call, family]
 
     def _calls(self, op: _Op) -> list[tuple[str, int]]:
-        """From the outside in."""
+        """The calls of modules around the op, from the outside in."""
         calls = ((module.path, module.call) for module in self._modules_of(op) if module.path)
         return list(dict.fromkeys([_WHOLE_MODEL, *calls]))
 
@@ -99,7 +99,7 @@ class PlanEntries:
             for op in reversed(conversions)
             if op.family != "dequantize" and op.references()
         }
-        """By a tensor's id, the first Q that reads it."""
+        """The first Q that reads each tensor, by the tensor's id."""
         self._traced_modules = {op.modules for op in graph.ops if op.is_shown and op.source}
         self._counted = {} if self._is_lowered() else {op.id: op for op in _lasting_ops(graph)}
         self._by_method = {
@@ -111,7 +111,10 @@ class PlanEntries:
             for method in graph.methods
         }
         self._entries: dict[str, str] = {}
-        """By an op's id. A layer is asked about for its result, its weight and its bias."""
+        """The entries made so far, by op id.
+
+        A layer is asked about for its result, its weight and its bias.
+        """
 
     def of_op(self, op: Op | None) -> str:
         """JSON, or nothing where no plan could change just this op."""

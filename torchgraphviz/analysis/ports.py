@@ -17,7 +17,10 @@ class Port(Struct, frozen=True):
     tensor: Tensor | None
     """As it crosses the edge of the program. None for an output that is a literal."""
     encodings: tuple[Encoding, ...]
-    """Of integers, the one that they are stored in. Of floats, those that they are rounded to."""
+    """Integers have the one that they are stored in, and floats those that they are rounded to.
+
+    Of floats, those that they are rounded to.
+    """
 
     @property
     def is_float(self) -> bool:

@@ -71,6 +71,7 @@ def _real_bias(tensor: Tensor, encoding: Encoding | None) -> Array:
 def bias_overflow(item: tuple[Layer, Operand], context: Context) -> Fault | None:
     layer, bias = item
     tensor, input_scale = context.graph.tensor[bias.tensor], _input_scale(layer, context)
+    # Only a sum of 32 bits is small enough to overflow.
     if input_scale is None or (bias.encoding and (bias.encoding.bits or 0) > 32):
         return None
     real = _real_bias(tensor, bias.encoding)

@@ -302,7 +302,9 @@ def _weights_beside_unread_scales(context: Context) -> Iterator[tuple[str, Tenso
     """Float weights in a blob that have as many rows as a constant which nothing reads."""
     tensors = context.graph.tensor
     rows = {t.shape[0] for t in tensors.values() if t.is_unused and t.shape and is_real(t.dtype)}
-    for _, op in _ops(context) if rows else ():
+    if not rows:
+        return
+    for _, op in _ops(context):
         if op.spec.is_kernel and op.family in LAYERS and (operand := op.operand("weight")):
             weight = tensors[operand.tensor]
             if weight.is_stored and is_real(weight.dtype) and rows.intersection(weight.shape or ()):
@@ -314,6 +316,7 @@ def _raw_integers(weight: Tensor, context: Context) -> Fault | None:
     """What `_weight_only` leaves in the file."""
     values = values_of(weight)
     probes = widened(np.asarray(values.flat[sample_positions(values.size, _PROBES)]))
+    # Whole numbers that fit a byte, and are more than -1, 0 and 1, are integers that lost a scale.
     if (probes % 1).any() or not 1 < abs(probes).max(initial=0) <= 255:
         return None
     return Fault(

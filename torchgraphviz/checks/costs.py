@@ -97,7 +97,9 @@ def _cure(op: Op, graph: Graph) -> str:
 def large_arena(context: Context) -> Iterator[Answer]:
     graph = context.graph
     file_bytes = sum(part.bytes for part in graph.parts)
-    for method, size in arena_bytes(graph.memory).items() if graph.memory else ():
+    if not graph.memory:
+        return
+    for method, size in arena_bytes(graph.memory).items():
         bounded = [tensor for tensor in graph.inputs_of(method) if tensor.is_bounded]
         if bounded and size > max(_LARGE_ARENA, _TIMES_THE_FILE * file_bytes):
             largest = max(bounded, key=lambda tensor: tensor.nbytes or 0)

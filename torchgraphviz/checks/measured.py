@@ -104,7 +104,9 @@ def clipping(context: Context) -> Iterator[Answer]:
 
 def float16_overflow(context: Context) -> Iterator[Answer]:
     measurement = context.measurement
-    for id, kind, value in measurement.float16_faults if measurement else ():
+    if not measurement:
+        return
+    for id, kind, value in measurement.float16_faults:
         size = number_text(value)
         seen = {
             "overflow": f"It reaches {size}, and float16 ends at 65,504",

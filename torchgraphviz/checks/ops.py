@@ -65,7 +65,9 @@ def stranded_quantize(context: Context) -> Iterator[Answer]:
     """A backend takes a dynamic quantize only together with the layer that it feeds."""
     graph = context.graph
     lowered = {scope.method for scope in graph.scopes if scope.kind == "delegate"}
-    for op in graph.ops if lowered else ():
+    if not lowered:
+        return
+    for op in graph.ops:
         scope = graph.scope[op.scope]
         if op.family not in CONVERSIONS or scope.backend or scope.method not in lowered:
             continue

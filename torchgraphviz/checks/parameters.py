@@ -198,7 +198,8 @@ def uncalibrated(context: Context) -> Iterator[Answer]:
             doubt = "That suits whole numbers such as pixels; otherwise, calibrate."
             yield Answer(tensor.id, Fault("info", seen, doubt))
         else:
-            seen += "" if encoding.saw_no_data else ", as an observer gives without data"
+            if not encoding.saw_no_data:
+                seen += ", as an observer gives without data"
             is_sure = is_general or _lacks_channels(Encoded(tensor, encoding), context)
             yield Answer(tensor.id, Fault("error" if is_sure else "warning", seen, advice))
 
@@ -206,6 +207,7 @@ def uncalibrated(context: Context) -> Iterator[Answer]:
 def _is_default(item: Encoded, context: Context) -> bool:
     tensor, encoding = item
     summary = encoding.summary
+    # A scale of 1 is nothing unusual for a float dtype, or for the 32 bits of a bias.
     if summary is None or is_float(encoding.dtype) or (encoding.bits or 0) > 16:
         return encoding.saw_no_data
     if not summary.scale_min == summary.scale_max == 1:

@@ -53,7 +53,7 @@ def block_scales(context: Context) -> Iterator[Answer]:
 
 
 def _factors(weight: Tensor, compiled: Encoding, context: Context) -> Array:
-    """By how much the scale of each block changes, for the blocks that hold more than zeros."""
+    """How much the scale of each block changes, for the blocks that hold more than zeros."""
     has_values = context.has_values(weight)
     if compiled.scales is None or compiled.unrounded_scales is None:
         raise CannotCheck

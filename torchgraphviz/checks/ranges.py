@@ -43,7 +43,7 @@ def range_blown(context: Context) -> Iterator[Answer]:
 def _huge_range(item: Encoded, context: Context) -> Fault | None:
     tensor, encoding = item
     if (encoding.bits or 0) > 16:
-        return None
+        return None  # An accumulator's range is huge by design.
     low, high = real_range(encoding)
     if not BLOWN_RANGE <= max(-low, high) < float("inf"):
         return None
@@ -173,7 +173,9 @@ def _requantized(before: Encoding, after: Encoding) -> Fault:
 
 def _moved_results(context: Context) -> Iterator[tuple[str, tuple[Op, Encoding]]]:
     for op in context.ops:
-        for id in op.results if op.family in MOVES else ():
+        if op.family not in MOVES:
+            continue
+        for id in op.results:
             for encoding in context.graph.tensor[id].encodings[:1]:
                 yield id, (op, encoding)
 

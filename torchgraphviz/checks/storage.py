@@ -15,7 +15,7 @@ from torchgraphviz.ir.tensor import sample_positions
 from torchgraphviz.ir.text import dtype_text, range_text
 
 SMALLEST_WASTE = 1024
-"""In bytes. Padding alone costs a small tensor as much."""
+"""It is in bytes. Padding alone costs a small tensor as much."""
 INITIALIZE_IT = "To store it, pass InitializedMutableBufferPass([name]) to ExecutorchBackendConfig."
 _PROBES = 16
 _HASHED_ELEMENTS = 1 << 22

@@ -49,6 +49,7 @@ def _layer_weights(context: Context) -> Iterator[tuple[str, Layer]]:
 @for_each(stored_encodings)
 def scale_floor(item: Encoded, context: Context) -> Fault | None:
     tensor, encoding = item
+    # A bias's scale is a product of two, and comes from no observer with a floor.
     if (encoding.bits or 0) > 16 or is_float(encoding.dtype):
         return None
     if summary_of(encoding).scale_min > _ABOVE_EVERY_FLOOR:

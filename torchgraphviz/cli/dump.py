@@ -59,7 +59,7 @@ def dump_command(
       torchgraphviz dump model.pt2 --cost --set x_dim0=4
       torchgraphviz dump model.pte --memory --names model.etrecord
     """
-    if cost + memory + bool(etdump) > 1:
+    if [cost, memory, bool(etdump)].count(True) > 1:
         raise OptionError(
             "--cost, --memory and --etdump give different tables. Ask for one at a time."
         )

@@ -29,6 +29,8 @@ TRUST = (
 )
 Ranges = dict[str, tuple[float, float]]
 RANDOM_BATCHES = 4
+_LARGEST_END = 1e38
+"""Beyond this, float32 cannot hold the width of a range."""
 
 
 def _range(text: str) -> tuple[str, tuple[float, float]]:
@@ -37,7 +39,7 @@ def _range(text: str) -> tuple[str, tuple[float, float]]:
         low, high = map(float, ends.split(".."))
     except ValueError:
         low = high = math.nan
-    if not -1e38 <= low <= high <= 1e38:
+    if not -_LARGEST_END <= low <= high <= _LARGEST_END:
         raise OptionError(f"--range takes an input and its ends, such as x=-1..1, not {text!r}.")
     return name, (low, high)
 

@@ -10,7 +10,13 @@ from torchgraphviz.cli.streams import complain
 from torchgraphviz.errors import OptionError
 from torchgraphviz.ir.text import printable, shortened
 from torchgraphviz.jobs.record.reporting import record
-from torchgraphviz.jobs.record.result import Recording, firsts, numbered_lowerings, summary_lines
+from torchgraphviz.jobs.record.result import (
+    Lowering,
+    Recording,
+    firsts,
+    numbered_lowerings,
+    summary_lines,
+)
 
 _FIRSTS = "first_move", "first_fallback", "first_finding"
 
@@ -87,15 +93,15 @@ def _as_data(recording: Recording) -> dict[str, object]:
             {"name": stage.name, "call": stage.call, "line": stage.line, "note": stage.note}
             for stage in recording.stages
         ],
-        "lowerings": [
-            {
-                "model": lowering.title,
-                "stages": [stage.name for stage in lowering.stages],
-                **{
-                    key: first.stage and {"stage": first.stage.name, "what": first.what}
-                    for key, first in zip(_FIRSTS, firsts(lowering), strict=True)
-                },
-            }
-            for _, lowering in numbered_lowerings(recording)
-        ],
+        "lowerings": [_lowering_data(lowering) for _, lowering in numbered_lowerings(recording)],
     }
+
+
+def _lowering_data(lowering: Lowering) -> dict[str, object]:
+    data: dict[str, object] = {
+        "model": lowering.title,
+        "stages": [stage.name for stage in lowering.stages],
+    }
+    for key, first in zip(_FIRSTS, firsts(lowering), strict=True):
+        data[key] = {"stage": first.stage.name, "what": first.what} if first.stage else None
+    return data

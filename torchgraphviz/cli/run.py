@@ -102,11 +102,11 @@ def run_command(
             f"On random inputs (seed {inputs.seed}), so the values say little about real data.\n"
         )
     rows = [
-        [out.tensor or "", name, *_described(value)]
+        [out.tensor or "", name, *_value_cells(value)]
         for out, (name, value) in zip(model.outputs, outputs.items(), strict=True)
     ]
     for id in named.values():
-        cells = _described(values[id]) if id in values else [*[""] * 5, "its branch did not run"]
+        cells = _value_cells(values[id]) if id in values else [*[""] * 5, "its branch did not run"]
         rows.append([id, model.graph.tensor[id].name, *cells])
     click.echo(aligned([["id", "name", "dtype", "shape", "min", "max", "mean", "values"], *rows]))
     if output:
@@ -136,7 +136,7 @@ def _times_text(model: "Runnable", batch: dict[str, Any], names: str | None) -> 
     return timing.text(_SLOWEST_PRINTED)
 
 
-def _described(value: Any) -> list[str]:
+def _value_cells(value: Any) -> list[str]:
     from torchgraphviz.run.inputs.arrays import as_array
 
     if not hasattr(value, "dtype"):
@@ -154,15 +154,17 @@ def _described(value: Any) -> list[str]:
 def _comparison(
     model: "Runnable", expected: list["Expectation"], verdicts: list[str | None]
 ) -> list[str]:
-    names = [model.described(golden.id) if golden.id else golden.key for golden in expected]
+    names = [model.tensor_text(golden.id) if golden.id else golden.key for golden in expected]
     departing = [place for place, verdict in enumerate(verdicts) if verdict]
     if not departing:
         return [f"As expected: {counted(len(expected), 'tensor')} compared."]
     first, *later = departing
     op = model.graph.producer(expected[first].id or "")
     lines = [f"First to depart: {names[first]}: {verdicts[first]}."]
-    lines += [f"    {op.source}"] if op and op.source else []
-    lines += [f"The last to agree before it: {names[first - 1]}."] if first else []
+    if op and op.source:
+        lines.append(f"    {op.source}")
+    if first:
+        lines.append(f"The last to agree before it: {names[first - 1]}.")
     others = [expected[place].id or expected[place].key for place in later]
     rest = f"; after it {listed(others, 12)}" if others else ""
     return [*lines, f"{len(departing)} of {len(expected)} depart{rest}."]

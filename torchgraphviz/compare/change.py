@@ -16,6 +16,7 @@ DEFAULT_TOLERANCE = 1e-6
 NO_DELEGATE = "no delegate"
 GAINS = "Newly quantized or delegated"
 SECTIONS = ("Fallbacks", "Encodings", "Scales", "Structure", GAINS)
+_LEAST_RANGE_RATIO = 1.01
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Change:
     """What it has in common with others of its kind, such as `groups of 32 → 64`."""
 
     extent: str = field(default="", repr=False)
-    """For other values, how many differ. `old` and `new` are then the first that does."""
+    """How many of a weight's values differ. `old` and `new` are then the first that does."""
     is_fallback: bool = field(default=False, repr=False)
     """The op now computes in float, or has left its delegate."""
 
@@ -78,7 +79,9 @@ class Change:
         if self.extent:
             return self.extent
         if self.shift is None or (summary := self.shift.new.summary) is None:
-            has_moved = self.range_ratio is not None and distance(self.range_ratio) > 1.01
+            has_moved = (
+                self.range_ratio is not None and distance(self.range_ratio) > _LEAST_RANGE_RATIO
+            )
             return f"range {ratio_text(self.range_ratio)}" if has_moved else ""
         count, factor = self.shift.count, ratio_text(self.ratio)
         if count is None:

@@ -198,7 +198,7 @@ class _EncodingComparison:
         return bool(old and new and self._pairs.crosses_backend and have_same_scales(old, new))
 
     def _extra_roundings(self, old: Operand, new: Operand) -> tuple[list[Encoding], list[Encoding]]:
-        """For each side, those that only its operand goes through, or that come out of turn."""
+        """The roundings that only one side's operand goes through, or that come out of turn."""
         pairs = self._pairs
         sides = (pairs.old.views, old), (pairs.new.views, new)
         olds, news = (views.roundings(operand) for views, operand in sides)
@@ -277,7 +277,10 @@ class _EncodingComparison:
     def _judge_one_sided(
         self, encoded: EncodedTensor, side: Side, is_placed: bool
     ) -> tuple[State, Reason]:
-        """Between a program and its file. Unless `is_placed`, it may lie elsewhere in the other."""
+        """Judges an encoding that only a program or only its file has.
+
+        Unless `is_placed`, it may lie elsewhere in the other.
+        """
         encoding, source = encoded.encoding, side.views.source_of(Operand("", encoded.tensor.id))
         is_bias = (encoding.bits or 0) >= 32
         if source.is_stored and (is_bias or not side.graph.is_backend_form):
@@ -310,14 +313,14 @@ class _EncodingComparison:
             *sharing_changes(before, after, crosses_backend),
         ]
         for trait in (form.trait for form in forms if form.old is None):
-            reason = f"Only one program states the {trait} of the encoding of {{}}."
-            ledger.settle("encoding", "explained" if crosses_backend else "hidden", *ids, reason)
+            unstated = f"Only one program states the {trait} of the encoding of {{}}."
+            ledger.settle("encoding", "explained" if crosses_backend else "hidden", *ids, unstated)
         forms = [form for form in forms if form.old != form.new]
         shift = ScaleShift(*_in_one_layout(before, after), self._tolerance)
         digests = {encoding.summary.digest for encoding in pair if encoding.summary}
         has_moved = len(digests) == 2 and shift.count != 0
         state: State = "different"
-        reason = ""
+        reason: Reason = ""
         if forms:
             first = form_text(before, {form.trait: form.old or "" for form in forms})
             second = form_text(after, {form.trait: form.new or "" for form in forms})

@@ -46,15 +46,7 @@ def compare_ends(ledger: Ledger, wiring: WiringCheck) -> None:
 
 
 def _paired_updates(pairs: Correspondence) -> Iterator[tuple[Update, Update]]:
-    olds, news = (
-        {
-            update.tensor.id: update
-            for method in side.methods
-            for role in ("state", "input")
-            for update in updates_of(side.views, method, role)
-        }
-        for side in (pairs.old, pairs.new)
-    )
+    olds, news = _updates_by_id(pairs.old), _updates_by_id(pairs.new)
     for old_id, new_id in pairs.tensors:
         old, new = pairs.old.graph.tensor[old_id], pairs.new.graph.tensor[new_id]
         is_kept = old.role != "activation" and new.role != "activation"
@@ -82,7 +74,8 @@ def _count_states(old_method: str, new_method: str, ledger: Ledger) -> None:
     before = len(updates_of(pairs.old.views, old_method, "state"))
     # A view of a state that the file does not compute is one more tensor in the same memory.
     memory = pairs.new.graph.memory
-    places = {slot.tensor: (slot.arena, slot.address) for slot in (memory.slots if memory else ())}
+    slots = memory.slots if memory else ()
+    places = {slot.tensor: (slot.arena, slot.address) for slot in slots}
     states = (update.tensor for update in updates_of(pairs.new.views, new_method, "state"))
     after = len({places.get(state.id, state.id) if state.nbytes else state.id for state in states})
     if before != after and pairs.new.is_fully_described:
@@ -233,3 +226,12 @@ def _compare_writing(before: Update, after: Update, ledger: Ledger, wiring: Wiri
         ledger.add_change("input", change_of("inputs", old, new, *texts))
     elif bool(before.value) != bool(after.value):
         ledger.settle("value", "hidden", old.id, new.id, "We cannot follow what is written to {}.")
+
+
+def _updates_by_id(side: Side) -> dict[str, Update]:
+    updates = {}
+    for method in side.methods:
+        for role in ("state", "input"):
+            for update in updates_of(side.views, method, role):
+                updates[update.tensor.id] = update
+    return updates

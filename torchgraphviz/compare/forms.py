@@ -159,7 +159,7 @@ def form_text(side: EncodedTensor, changed: dict[str, str]) -> str:
 def lone_encoding_change(
     old: Tensor, new: Tensor, before: EncodedTensor | None, after: EncodedTensor | None
 ) -> Change:
-    """For a tensor that gained or lost an encoding, perhaps beside one that it keeps."""
+    """The change of a tensor that gained or lost an encoding, perhaps beside one that it keeps."""
     lone = before or after
     assert lone is not None
     texts, forms = [], []

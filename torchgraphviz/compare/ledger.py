@@ -56,7 +56,7 @@ class Ledger:
         self.trusted = set(pairs.tensors)
         """The pairs of tensors that must be equal if the sides are. Others may be mispaired."""
         self.channels_moved: dict[str, int] = {}
-        """By the id of a backend's tensor, the argument of `with_channels_moved` that gives it."""
+        """The argument of `with_channels_moved` that gives each of a backend's tensors, by id."""
         self._states: dict[tuple[Subject, str, str], State] = {}
 
     def settle(
@@ -81,7 +81,7 @@ class Ledger:
         reason: Reason = "",
         change: Change | None = None,
     ) -> None:
-        """For a thing that only one side has."""
+        """Settles a thing that only one side has."""
         ids = (id, "") if side is self.pairs.old else ("", id)
         self.settle(subject, state, *ids, reason, change)
 
@@ -109,7 +109,7 @@ class Ledger:
         return ledger
 
     def partners(self) -> dict[str, str]:
-        """By a new tensor's id, that of the old one. An encoding is followed where it moved."""
+        """The old id for each new tensor's id. An encoding is followed where it moved."""
         followed = {
             entry.new_id: entry.old_id
             for entry in self.entries

@@ -167,7 +167,7 @@ def _lone_change(
 
 
 def _neighbours(side: Side) -> dict[str, str]:
-    """For each id, the partner of the nearest paired tensor: before it, or failing that after."""
+    """The partner of the paired tensor nearest to each id: before it, or failing that after."""
     graph, near = side.graph, dict(side.partner)
     for op in (op for op in side.ops if op.id not in side.link):
         sources = [o.tensor for o in op.operands if not graph.tensor[o.tensor].is_stored]

@@ -122,7 +122,7 @@ def _links(pairs: Correspondence) -> dict[str, Link]:
 
 
 def _same_views(pairs: Correspondence) -> dict[str, Op]:
-    """By the id of a backend's view, the program's that is in its place and gives its shape."""
+    """The program's view that has the place and the shape of each of a backend's, by its id."""
     old, new, originals = pairs.old, pairs.new, {}
     ends = [(a.operand, b.operand) for _, a, b in pairs.outputs() if a and b]
     for first, second in [*(pair for link in pairs.links for pair in link.operands), *ends]:

@@ -67,6 +67,7 @@ class OrderCheck:
             return [0]
         if old_is_last or new_is_last:
             return [rank if new_is_last else -rank]
+        # Channels can only move past a spatial axis, and only a backend's own kernels move them.
         if rank < 3 or not (link.old.op.spec.is_kernel or link.new.op.spec.is_kernel):
             return [0]
         options = [0, rank, -rank] if link.old.op.spec.is_kernel else [0, rank]

@@ -65,9 +65,9 @@ class Side(Struct, frozen=True, dict=True):
     methods: Collection[str]
     """The methods that are compared."""
     partner: Mapping[str, str]
-    """By tensor id, the id in the other graph."""
+    """Each tensor's id in the other graph, by its id in this one."""
     link: Mapping[str, Link]
-    """By op id."""
+    """The link that each op is in, by the op's id."""
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -132,7 +132,7 @@ class Correspondence(Struct, frozen=True):
         return self.old.views.source(old.tensor), self.new.views.source(new.tensor)
 
     def outputs(self) -> Iterator[tuple[str, Output | None, Output | None]]:
-        """By method and position, under names such as `output 0`."""
+        """Pairs the outputs by method and position, under names such as `output 0`."""
         for old, new in self.methods:
             prefix = f"{new} " if len(self.new.graph.methods) > 1 else ""
             both = zip_longest(self.old.graph.outputs_of(old), self.new.graph.outputs_of(new))
@@ -184,7 +184,7 @@ def paired_methods(old: Graph, new: Graph) -> dict[str, str]:
 
 
 def paired_inputs_of(old: Sequence[Tensor], new: Sequence[Tensor]) -> list[tuple[str, str]]:
-    """By name, and the rest by position."""
+    """Pairs the inputs by name, and the rest by position."""
     named = {tensor.name: tensor.id for tensor in new}
     pairs = {tensor.id: named[tensor.name] for tensor in old if tensor.name in named}
     old_rest = [tensor.id for tensor in old if tensor.id not in pairs]
@@ -361,7 +361,7 @@ class Pairing:
         )
 
     def _pair_weights(self) -> None:
-        """By their place in paired steps, and failing that by name."""
+        """Pairs the weights by their place in paired steps, and failing that by name."""
         for link in self.links:
             for old, new in link.operands:
                 both = self._old.graph.tensor[old.tensor], self._new.graph.tensor[new.tensor]

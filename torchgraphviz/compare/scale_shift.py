@@ -128,7 +128,7 @@ def distance(ratios: Array | float) -> Array:
 
 
 def ratio_text(ratio: float | None) -> str:
-    """With enough digits that a small change does not read as 1."""
+    """The ratio, with enough digits that a small change does not read as 1."""
     if ratio is None or ratio == 1:
         return "" if ratio is None else "zero point"
     if 0 < (gap := abs(ratio - 1)) < 0.01:

@@ -145,7 +145,7 @@ def grouped(keyed: Iterable[tuple[_Key, _Item]]) -> dict[_Key, list[_Item]]:
 
 
 def steps_of(graph: Graph, other: Graph) -> list[Step]:
-    """In the order of the graph."""
+    """The graph's steps, in its order."""
     split: dict[str, Step] = {}
     for pieces, whole in _split_ops(graph, other):
         if not any(op.id in split for op in pieces):

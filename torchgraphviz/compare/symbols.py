@@ -30,7 +30,7 @@ class Symbols:
         return substitute(size, self._old_names if side is self._pairs.new else {})
 
     def computed_arguments(self, op: Op, side: Side) -> dict[str, Argument]:
-        """As text, those that hold sizes, and the tables that only serve a kernel."""
+        """The arguments that hold sizes, and the tables that only serve a kernel, as text."""
         if op.family in ("reshape", "expand"):
             return {}  # The result's shape says it all.
         operands = {operand.name for operand in op.operands}

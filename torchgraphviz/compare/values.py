@@ -62,7 +62,10 @@ class _Numbers(NamedTuple):
         return _Numbers(function(self.values), (np.fmin(first, second), np.fmax(first, second)))
 
     def computed(self) -> "_Numbers":
-        """With room for float32's error. A sum can cancel, so that goes by the largest value."""
+        """The same numbers, with room for float32's error.
+
+        A sum can cancel, so that goes by the largest value.
+        """
         error = 8 * _FLOAT32_ERROR * float(abs(self.values).max(initial=0))
         low, high = self.ends or (self.values, self.values)
         return _Numbers(self.values, (low - error, high + error))
@@ -103,7 +106,7 @@ class _ValueComparison:
         return is_read and is_settled and old.role != "state"
 
     def compare_as_stored(self, old: Tensor, new: Tensor) -> None:
-        """For two programs' weights, for state, and for what the pieces of an op read."""
+        """Compares two programs' weights, a state, or what the pieces of an op read."""
         ledger, pairs = self._ledger, self._pairs
         if new.starts_unset and new.stats is None and old.stats and not old.starts_unset:
             is_zero = old.stats.low == old.stats.high == 0
@@ -180,7 +183,10 @@ class _ValueComparison:
     def _numbers(
         self, old: Operand, new: Operand, as_real: bool = False
     ) -> tuple[_Numbers, _Numbers]:
-        """In the layouts that they are stored in. Unless `as_real`, integers may stay integers."""
+        """Both sides' numbers, in the layouts that they are stored in.
+
+        Unless `as_real`, integers may stay integers.
+        """
         pairs = self._pairs
         first, second = pairs.old.views.source_of(old), pairs.new.views.source_of(new)
         before, after = pairs.old.views.read_as(old), pairs.new.views.read_as(new)
@@ -252,7 +258,7 @@ class _ValueComparison:
                 self._ledger.settle("value", "hidden", original.id, stored.id, error.reason)
 
     def _with_lone_norm(self, old: Operand, new: Operand) -> tuple[_Numbers, _Numbers] | None:
-        """Between two programs, with the batch norm folded in that only one has after the layer."""
+        """Two programs' numbers, with a batch norm folded in that only one has after the layer."""
         for index, (side, operand) in enumerate([(self._pairs.old, old), (self._pairs.new, new)]):
             for layer in side.graph.consumers(operand.tensor)[:1]:
                 norm, weight = norm_after(layer, side.graph), layer.operand("weight")

@@ -69,7 +69,7 @@ class Views:
     def __init__(self, graph: Graph, is_transparent: bool, sizes: Mapping[str, int] = {}) -> None:
         self.graph, self.is_transparent, self._sizes = graph, is_transparent, sizes
         self.viewed: dict[str, Operand] = {}
-        """By the id of a view's result, what the view reads."""
+        """What each view reads, by the id of its result."""
         if not is_transparent:
             return
         for op in graph.ops:
@@ -182,7 +182,7 @@ class Views:
         return [encoding for encoding in encodings if encoding and not encoding.is_off]
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
-        """With the sizes that a .pte has for the symbols, which are the largest."""
+        """The tensor's shape with each symbol at its largest, as a .pte has it."""
         if tensor.dtype in SCALAR_TYPES:
             return ()
         sizes = [substitute(size, self._sizes) for size in tensor.shape or ()]

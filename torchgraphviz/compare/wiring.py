@@ -100,7 +100,7 @@ class WiringCheck:
         return evidence
 
     def check_end(self, old: Operand, new: Operand) -> LinkEvidence:
-        """For an output, or the next value of a state."""
+        """Holds two outputs against each other, or two next values of a state."""
         evidence = LinkEvidence()
         self._compare_operands(old, new, None, 0, evidence)
         return evidence

@@ -68,7 +68,10 @@ def kind_of(target: str) -> str:
 
 @cache
 def backend_named(name: str | None) -> Backend:
-    """By a delegate's name, or the namespace of its ops. Of any other, nothing is known."""
+    """The backend of a delegate's name, or of its ops' namespace.
+
+    Of any other, nothing is known.
+    """
     known = (row for _, row in _gathered("BACKENDS") if name in (row.name, row.namespace))
     return next(known, Backend(name or ""))
 
@@ -138,10 +141,10 @@ def _defaults() -> dict[str, Mapping[str, Argument]]:
 
 @cache
 def _specs() -> dict[tuple[str, str], OpSpec]:
-    return {
-        (namespace, plain_name(name)): spec
-        for namespaces, rows in _gathered("TABLES")
-        for namespace in namespaces.split()
-        for names, spec in rows.items()
-        for name in names.split()
-    }
+    rows_by_op = {}
+    for namespaces, rows in _gathered("TABLES"):
+        for namespace in namespaces.split():
+            for names, spec in rows.items():
+                for name in names.split():
+                    rows_by_op[namespace, plain_name(name)] = spec
+    return rows_by_op

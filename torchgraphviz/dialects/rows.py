@@ -24,7 +24,7 @@ SOFTMAX = OpSpec("softmax", bounds=(0, 1))
 TANH = OpSpec("tanh", bounds=(-1, 1))
 PER_TENSOR_ARGUMENTS = "input scale zero_point quant_min quant_max dtype"
 ANY_VALUE = "(any)"
-"""For an argument that a backend's op serves alike, whatever its value."""
+"""It marks an argument that a backend's op serves alike, whatever its value."""
 
 
 def plain_name(name: str) -> str:
@@ -55,7 +55,7 @@ def taking(
 
 
 def prefixed(tensor: str, prefix: str = "") -> ScaleArguments:
-    """For one scale in `prefix_scale`, and its zero point in `prefix_zero_point`."""
+    """The arguments of one scale in `prefix_scale`, and its zero point in `prefix_zero_point`."""
     prefix = prefix or tensor
     return ScaleArguments(
         tensor,
@@ -116,7 +116,7 @@ class Backend(Struct, frozen=True):
     scales_each_token: bool = False
     """It gives each token its own dynamic scale, where the program has one for the tensor."""
     state_cure: str = ""
-    """For a backend that keeps state inside a delegate and does not set its first value."""
+    """What to do if the backend keeps state in a delegate and does not set its first value."""
     quantized_families: frozenset[str] | None = None
     """The families that it runs on integers. It dequantizes before any other op."""
     float_kinds: frozenset[str] = frozenset()

@@ -67,7 +67,10 @@ TABLES = {
 
 
 def lacks_a_conversion(read: str | None, written: str | None, *, is_dynamic: bool) -> bool:
-    """For any node but Convert. It gives floats from integers only if their scale is dynamic."""
+    """Whether a node other than Convert cannot turn the one encoding into the other.
+
+    It gives floats from integers only if their scale is dynamic.
+    """
     if read in _QUANTIZED:
         return is_real(written) and not is_dynamic
     return is_real(read) and written in _QUANTIZED

@@ -38,7 +38,7 @@ class ScaleArguments(Struct, frozen=True):
     quant_max: str = "quant_max"
     packing: Packing | None = None
     arrange: Callable[[Array, int], tuple[Array, Array | None]] | None = None
-    """From the scale argument and the number of channels to plain scales and zero points."""
+    """It makes plain scales and zero points from the scale argument and the channel count."""
 
 
 class OpSpec(Struct, frozen=True):

@@ -112,7 +112,7 @@ def result_bounds(op: Op) -> tuple[float, float]:
 
 
 def permutation(op: Op, rank: int) -> tuple[int, ...] | None:
-    """For each axis of a transposing op's result, the axis of its input. None if unknown."""
+    """The input's axis for each axis of a transposing op's result. None if unknown."""
     axes = list(range(rank))
     given = [value for value in list(op.arguments.values())[1:] if isinstance(value, int | tuple)]
     if op.kind in ("t", "numpy_t") or rank < 2:

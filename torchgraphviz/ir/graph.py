@@ -42,11 +42,11 @@ class Part(Struct, frozen=True):
     """Bytes of one file. The parts of a file add up to its length."""
 
     file: str
-    """Without its folder, since outputs get published."""
+    """Its name has no folder, since outputs get published."""
     kind: PartKind
     bytes: int
     name: str = ""
-    """For a part that belongs to no tensor."""
+    """Only a part that belongs to no tensor has one."""
     tensors: tuple[str, ...] = ()
     """Ids of the tensors that it holds or scales. Equal tensors can share one part."""
 
@@ -88,7 +88,7 @@ class Instruction(Struct, frozen=True):
     """A trace holds that many tensors for it: its results, and a delegate's inputs too."""
     fixed_bytes: int
     bounded_bytes: int
-    """For those whose size varies, at its largest."""
+    """The bytes of the tensors whose size varies, at their largest."""
     op: str = ""
     """The id of the portable op, or of the call."""
 
@@ -103,7 +103,7 @@ class Scope(Struct, frozen=True):
     parent: str | None = None
     caller: str | None = None
     backend: str | None = None
-    """Of the delegate that this scope is, or is inside."""
+    """The backend of the delegate that this scope is, or is inside."""
     size: int | None = None
     """The bytes of a compiled delegate, where they were read from a file."""
     compile_specs: tuple[tuple[str, str], ...] = ()
@@ -162,7 +162,7 @@ class Graph(PartlyCompared, frozen=True, dict=True):
     unstated: frozenset[Unstated] = frozenset()
     """What the snapshot that it was read from had no place for."""
     parts: tuple[Part, ...] = ()
-    """Of the file that ships, if the graph was read from one."""
+    """The parts of the file that ships, if the graph was read from one."""
     memory: MemoryPlan | None = None
     instructions: tuple[Instruction, ...] = ()
     files: tuple[str, ...] = ()
@@ -326,7 +326,7 @@ def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]
         tensor.id: tensor for tensor in tensors if not (tensor.is_folded or tensor.is_unused)
     }
     rows = [
-        [tensor.id, tensor.role, tensor.name, *_described(tensor), tensor.module]
+        [tensor.id, tensor.role, tensor.name, *_type_cells(tensor), tensor.module]
         for tensor in shown.values()
         if tensor.role != "activation"
     ]
@@ -336,10 +336,10 @@ def listing_rows(ops: Iterable[Op], tensors: Iterable[Tensor]) -> list[list[str]
         inputs = " ".join(operand.tensor for operand in op.operands)
         if op.role == "call":
             inputs = " ".join(str(value) for value in op.arguments.values())
-        own = _described(shown[op.id]) if op.id in shown else ["", "", ""]
+        own = _type_cells(shown[op.id]) if op.id in shown else ["", "", ""]
         rows.append([op.id, op.title, inputs, *own, op.module])
         parts = (shown[id] for id in op.results if id != op.id and id in shown)
-        rows += [[part.id, "", "", *_described(part), ""] for part in parts]
+        rows += [[part.id, "", "", *_type_cells(part), ""] for part in parts]
     return sorted(rows, key=lambda row: id_order(row[0]))
 
 
@@ -360,7 +360,7 @@ def dim_order_text(tensor: Tensor) -> str:
     return "" if list(order) == sorted(order) else f"dim order {shape_text(order)}"
 
 
-def _described(tensor: Tensor) -> list[str]:
+def _type_cells(tensor: Tensor) -> list[str]:
     shape = shape_text(tensor.shape) if tensor.size is None else str(tensor.size)
     if tensor.is_bounded:
         shape = f"up to {shape}"

@@ -75,7 +75,7 @@ class TensorError:
     observed_min: float | None = None
     observed_max: float | None = None
     encoding_index: int = 0
-    """Into `Tensor.encodings`."""
+    """Its position in `Tensor.encodings`."""
     clipping_sqnr_db: float | None = None
     """The local SQNR, were the clipped values the only ones with an error."""
     range_cut_by: Observer | None = None

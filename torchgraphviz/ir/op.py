@@ -159,7 +159,7 @@ class Op(PartlyCompared, frozen=True):
     fallback_reason: str = ""
     """Why a backend refused it, in the backend's words, if that was recorded."""
     miswiring: Miswiring | None = None
-    """Of an op in a live delegate, whose blob has no ops of its own in the graph."""
+    """A fault in the blob of a live delegate, which has no ops of its own in the graph."""
     is_for_arm: bool = False
     """Arm's quantizer has annotated it. No other quantizer leaves a trace in the program."""
 

@@ -29,10 +29,10 @@ class Section(NamedTuple):
 class Printed(abc.ABC):
     @abc.abstractmethod
     def contents(self, most: int | None) -> Iterable[Section]:
-        """With at most `most` entries in each list, or all of them."""
+        """The sections, with at most `most` entries in each list, or all of them."""
 
     def text(self, most: int | None = None) -> str:
-        """With at most `most` entries in each list, or all of them."""
+        """The sections as text, with at most `most` entries in each list, or all of them."""
         return plain_text(self.contents(most))
 
     def __repr__(self) -> str:

@@ -45,7 +45,7 @@ class Values(Struct, frozen=True, eq=False, dict=True):
     is_mapped: bool = False
     recorded_stats: Stats | None = None
     peek: Callable[[], Array | None] | None = None
-    """As `load`, where that would read all of the data first to check it."""
+    """It stands in for `load`, where that would first read all of the data to check it."""
 
     @cached_property
     def stats(self) -> Stats | None:
@@ -157,7 +157,7 @@ class Tensor(PartlyCompared, frozen=True):
         return self.values.load() if self.values else None
 
     def peek(self) -> Array | None:
-        """As `load`, for one who will look at only a few of the values."""
+        """The values, as from `load`, for a caller who will look at only a few of them."""
         return (self.values.peek or self.values.load)() if self.values else None
 
     @property

@@ -26,7 +26,7 @@ class FloatOriginals:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._floats: dict[object, list[Tensor]] = defaultdict(list)
-        """By the shape of a row."""
+        """The float tensors, by the shape of a row."""
         for tensor in tensors:
             if tensor.is_stored and is_real(tensor.dtype) and tensor.shape is not None:
                 self._floats[tensor.shape[1:]].append(tensor)
@@ -38,9 +38,10 @@ class FloatOriginals:
         if (shape := weight.shape) not in self._candidates:
             alike = self._floats.get(shape[1:], []) if shape is not None else []
             found = self._candidates[shape] = [tensor for tensor in alike if tensor.shape == shape]
-            for tensor in alike if shape else ():
-                if "in_proj" in tensor.name and tensor.shape != shape:
-                    found += _thirds(tensor, weight)
+            if shape:
+                for tensor in alike:
+                    if "in_proj" in tensor.name and tensor.shape != shape:
+                        found += _thirds(tensor, weight)
         return self._candidates[shape]
 
     def of(self, weight: Tensor) -> Tensor | None:
@@ -73,9 +74,10 @@ def _thirds(whole: Tensor, weight: Tensor) -> Iterator[Tensor]:
         array = whole.load()
         return None if array is None else array[start : start + rows]
 
-    for start in (
-        range(0, total - rows + 1, max(total // 3, 1)) if 3 * rows in (total, 2 * total) else ()
-    ):
+    # It is a third for the query, or two thirds for the key and the value together.
+    if 3 * rows not in (total, 2 * total):
+        return
+    for start in range(0, total - rows + 1, max(total // 3, 1)):
         name, values = f"{whole.name}[{start}:{start + rows}]", Values(partial(load, start))
         yield replace(whole, id="", name=name, shape=weight.shape, values=values)
 
@@ -190,7 +192,7 @@ class FoldedNorm(NamedTuple):
     shifts: Array
 
     def weight(self, weight: Array, layer: Op) -> Array | None:
-        """In the layout that the layer has it in. None if it has other channels than the norm."""
+        """The folded weight, in the layer's layout. None if it has other channels than the norm."""
         positions = as_rows(np.arange(weight.size).reshape(weight.shape), layer)
         if len(positions) != len(self.factors):
             return None

@@ -30,6 +30,8 @@ IN_PLACE = frozenset({"cast", "copy"})
 SAME_ORDER = IN_PLACE | {"reshape"}
 _LEAVES_WHOLE = KEEPS_VALUES | LAYERS | CONVERSIONS | {"concat"}
 _WEIGHT_DTYPES = ("int16", "uint16", "int32")
+_SAME_SCALE = 1e-6
+"""Two scales within this share of each other differ only by float32's rounding."""
 
 
 def quantizes(evidence: Evidence) -> Iterator[Fact]:
@@ -70,7 +72,8 @@ def _quantize(last: Op, evidence: Evidence) -> Iterator[Fact]:
     encoding = replace(chain, source=replace(source, dtype=dtype)).encoding(evidence)
     unread = () if encoding.is_static else ids_in(*map(evidence.origin, parameters))
     for step in (last, *tail):
-        views += [step] if step.family == "reshape" else []
+        if step.family == "reshape":
+            views.append(step)
         through = tuple(view.id for view in views)
         yield Conversion("quantize", source.id, step.results[0], encoding, unread, through)
 
@@ -119,7 +122,9 @@ def dequantizes(evidence: Evidence, known: Collection[Fact]) -> Iterator[Fact]:
         f.result: f for f in known if isinstance(f, Conversion) and f.direction == "quantize"
     }
     chains, continued = _chains(evidence, written)
-    for op in graph.ops if chains else ():
+    if not chains:
+        return
+    for op in graph.ops:
         if op.family in PRODUCTS and op.results:
             yield from scaled_product(op, chains, evidence, written)
         chain = chains.get(op.results[0]) if op.family in ARITHMETIC and op.results else None
@@ -289,9 +294,9 @@ def _is_scale_of(fact: Conversion | None, factor: Argument, evidence: Evidence) 
     tiles = tiles_of(factor, evidence)
     if summary is None or tiles is None or tiles.numbers is None:
         return False
-    return bool(
-        tiles.numbers.size == 1 and abs(tiles.numbers.item() / summary.scale_max - 1) < 1e-6
-    )
+    if tiles.numbers.size != 1:
+        return False
+    return bool(abs(tiles.numbers.item() / summary.scale_max - 1) < _SAME_SCALE)
 
 
 def _undoes_shift(step: Op, chain: Affine, evidence: Evidence) -> bool:

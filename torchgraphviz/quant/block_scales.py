@@ -80,7 +80,9 @@ def as_compiled(fact: Fact, evidence: Evidence) -> Fact:
 
 def awaiting_rounding(graph: Graph) -> Iterator[tuple[Op, Operand]]:
     """The layers, each with its weight, whose block scales Qualcomm's builder has yet to round."""
-    for op in graph.ops if graph.stage == "program" else ():
+    if graph.stage != "program":
+        return
+    for op in graph.ops:
         weight, input = (op.operand("weight"), op.operand("input")) if op.is_shown else (None, None)
         if op.family not in PRODUCTS or graph.scope[op.scope].backend or not (weight and input):
             continue

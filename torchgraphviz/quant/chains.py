@@ -70,7 +70,8 @@ def roundings_in(graph: Graph, facts: Sequence[Fact]) -> Iterator[Rounding]:
             writer = writers[fact.source]
             read = encoding if encoding.is_static else writer.read
             reader = known(replace(writer, read=read, restored=[]))
-            reader.restored += result if fact.source in writer.stored else []
+            if fact.source in writer.stored:
+                reader.restored += result
         elif _is_stored_quantized(root, graph):
             known(Rounding(root, encoding, encoding, source=None)).restored.extend(result)
     for tensor in graph.tensors:

@@ -62,7 +62,9 @@ class _Marker:
         """Stored integers that reach a layer or an unknown op, through whatever arithmetic."""
         tensors = self._graph.tensor
         origins = {t.id: {t.id} for t in self._graph.tensors if _may_be_weight(t)}
-        for op in ops if origins else ():
+        if not origins:
+            return
+        for op in ops:
             read = [operand for operand in op.operands if operand.tensor in origins]
             if not read or not op.results:
                 continue
@@ -121,10 +123,11 @@ class _Marker:
             self._found[restored] = unreadable(None, reason)
         is_kernel = op.family in PRODUCTS or op.family == "unknown" or op.spec.is_kernel
         is_kernel = (is_kernel or bool(op.spec.scales)) and op.family not in KEEPS_VALUES
-        for operand in op.operands if is_kernel else ():
-            tensor = tensors[operand.tensor]
-            if is_narrow(tensor.dtype) and not self._encoding(tensor.id):
-                self._found[tensor.id] = unreadable(tensor.dtype, _NO_SCALE)
+        if is_kernel:
+            for operand in op.operands:
+                tensor = tensors[operand.tensor]
+                if is_narrow(tensor.dtype) and not self._encoding(tensor.id):
+                    self._found[tensor.id] = unreadable(tensor.dtype, _NO_SCALE)
         results = [tensors[id] for id in op.results if id not in self._found]
         if not (results := [result for result in results if _is_open_integer(result)]):
             return
@@ -232,7 +235,11 @@ def _moved(
 
 def _shifted(known: Encoding, op: Op, result: Tensor) -> Encoding | None:
     """A kernel that wants uint8 adds 128 to int8 values, which only moves their zero point."""
-    shift = op.arguments.get("other") if op.family == "add" else 0 if op.family == "cast" else None
+    shift: object = None
+    if op.family == "add":
+        shift = op.arguments.get("other")
+    elif op.family == "cast":
+        shift = 0
     limits = full_range(result.dtype)
     if not (isinstance(shift, int) and limits and known.scheme == "per-tensor"):
         return None

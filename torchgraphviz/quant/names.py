@@ -80,13 +80,10 @@ def _slot(operand: Operand, op: Op, graph: Graph) -> str:
     if op.family == "matmul" and operand == op.operand("input"):
         # It is the weight of `w @ x`, unless the other factor is a constant too.
         return "" if all(graph.tensor[o.tensor].is_static for o in op.factors) else "weight"
-    return (
-        "weight"
-        if operand == op.operand("weight")
-        else "bias"
-        if operand == op.operand("bias")
-        else ""
-    )
+    for role in ("weight", "bias"):
+        if operand == op.operand(role):
+            return role
+    return ""
 
 
 def _original(tensor: Tensor, likely_name: str, originals: FloatOriginals) -> Tensor | None:

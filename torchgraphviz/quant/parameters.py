@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from torchgraphviz.ir import Array, Encoding, Ref, Size, Tensor
 from torchgraphviz.ir.dtypes import full_range
-from torchgraphviz.ir.encoding import frozen_numbers
+from torchgraphviz.ir.encoding import Scheme, frozen_numbers
 from torchgraphviz.ir.families import REARRANGING
 from torchgraphviz.ir.flow import same_axis
 from torchgraphviz.ir.op import Parameters
@@ -81,17 +81,20 @@ def as_stored(encoding: Encoding, id: str, evidence: Evidence) -> Encoding:
     weight = evidence.tensor(source)
     if not (weight and weight.is_stored) or weight.id in evidence.mutated:
         return encoding
-    for op in reversed(views) if encoding.axis is not None or encoding.block else ():
-        before, after = (
-            evidence.tensor(argument) for argument in (first_argument(op), Ref(op.results[0]))
-        )
-        if op.family in ("copy", "cast") or not (before and after):
-            continue
-        start, end = after.shape or (), before.shape or ()
-        axis = None if encoding.axis is None else same_axis(encoding.axis, op, start, end, True)
-        if axis is None:
-            return unreadable(encoding.dtype, f"its scales cannot be followed through {op.title}")
-        encoding = replace(encoding, axis=axis)
+    if encoding.axis is not None or encoding.block:
+        for op in reversed(views):
+            before, after = (
+                evidence.tensor(argument) for argument in (first_argument(op), Ref(op.results[0]))
+            )
+            if op.family in ("copy", "cast") or not (before and after):
+                continue
+            start, end = after.shape or (), before.shape or ()
+            axis = None if encoding.axis is None else same_axis(encoding.axis, op, start, end, True)
+            if axis is None:
+                return unreadable(
+                    encoding.dtype, f"its scales cannot be followed through {op.title}"
+                )
+            encoding = replace(encoding, axis=axis)
     return encoding
 
 
@@ -118,8 +121,13 @@ def _form(given: Parameters, shape: Shape, evidence: Evidence) -> Encoding:
             block = tuple(n if b == -1 else b for b, n in zip(block, shape, strict=True))
     elif axis is not None and axis < 0 and shape:
         axis += len(shape)
+    scheme: Scheme = "per-tensor"
+    if block:
+        scheme = "per-block"
+    elif axis is not None:
+        scheme = "per-channel"
     return Encoding(
-        scheme="per-block" if block else "per-tensor" if axis is None else "per-channel",
+        scheme=scheme,
         dtype=dtype,
         qmin=qmin,
         qmax=qmax,

@@ -22,16 +22,20 @@ _CACHE_METHOD = re.compile(r"get_kv_output_\d+_quant_attr")
 def with_stated_port_scales(graph: Graph) -> Graph:
     constants = dict(graph.constant_methods or ())
     found = {}
-    for method in graph.methods if constants else ():
-        for stated in (_quantized_io, _logits, _caches):
-            for tensor, encoding in stated(graph, method, constants):
-                if encoding:
-                    found[tensor.id] = encoding
+    if constants:
+        for method in graph.methods:
+            for stated in (_quantized_io, _logits, _caches):
+                for tensor, encoding in stated(graph, method, constants):
+                    if encoding:
+                        found[tensor.id] = encoding
     return with_missing_scales(graph, found)
 
 
 def with_missing_scales(graph: Graph, encodings: Mapping[str, Encoding]) -> Graph:
-    """By a tensor's id. A scale that the ops themselves state is the one that runs, and stays."""
+    """Gives tensors these encodings, which are by id.
+
+    A scale that the ops themselves state is the one that runs, and stays.
+    """
     found = {
         id: encoding for id, encoding in encodings.items() if lacks_its_scale(graph.tensor[id])
     }
@@ -61,7 +65,7 @@ def lacks_its_scale(tensor: Tensor) -> bool:
 
 
 def _quantized_io(graph: Graph, method: str, constants: _Constants) -> _Found:
-    """As `QuantizeInputs` and `QuantizeOutputs` state them: `input0_scale`, `input0_zp`."""
+    """The scales that `QuantizeInputs` and `QuantizeOutputs` state: `input0_scale`, `input0_zp`."""
     # Those passes leave the method's name out unless they are told it.
     prefixes = [f"{method}_", ""] if len(graph.methods) == 1 else [f"{method}_"]
     for role, tensors in (("input", graph.inputs_of(method)), ("output", _returned(graph, method))):
@@ -121,7 +125,10 @@ def _returned(graph: Graph, method: str) -> list[Tensor | None]:
 
 
 def _encoding(tensor: Tensor, numbers: Sequence[object], note: str) -> Encoding | None:
-    """From a scale, a zero point and perhaps the ends of the range. None if they are no numbers."""
+    """The encoding of a scale, a zero point and perhaps the ends of the range.
+
+    None if they are no numbers.
+    """
     scale, zero_point, low, high, *_ = (*numbers, None, None, None, None)
     if not isinstance(scale, float) or not isinstance(zero_point, int):
         return None

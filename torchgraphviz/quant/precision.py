@@ -15,7 +15,7 @@ from torchgraphviz.ir.op import OpRole, Precision
 
 
 def judged_again(graph: Graph) -> Graph:
-    """For a snapshot: each op's kind, spec, role and precision by today's tables and rules."""
+    """Gives a snapshot's ops their kind, spec, role and precision by today's tables and rules."""
     ops = (identified(op) for op in graph.ops)
     ops = (
         replace(op, role=shown_role(op)) if op.role in ("compute", "layout") else op for op in ops
@@ -190,6 +190,6 @@ class _Judge:
         return is_unread or operand.tensor in self._obscured
 
     def _holds_reals(self, id: str) -> bool:
-        """As opposed to indices and flags."""
+        """Whether the tensor holds real values, and not indices or flags."""
         tensor = self._graph.tensor[id]
         return tensor.dtype is None or is_float(tensor.dtype) or bool(tensor.encodings)

@@ -27,7 +27,9 @@ from torchgraphviz.quant.parameters import as_stored, encoding_from, unreadable
 
 def operators(evidence: Evidence) -> Iterator[Fact]:
     for op in evidence.graph.ops:
-        for place in op.spec.scales if op.results else ():
+        if not op.results:
+            continue
+        for place in op.spec.scales:
             if op.family in CONVERSIONS:
                 yield from _conversion(op, place, evidence)
             else:
@@ -138,10 +140,15 @@ def _block_from_counts(shape: tuple[Size, ...], counts: tuple[Size, ...]) -> tup
         counts = (*counts, 1)
     if len(shape) != len(counts) or 0 in counts:
         return ()
-    return tuple(
-        1 if size == count else size if count == 1 else substitute(f"CeilDiv({size}, {count})", {})
-        for size, count in zip(shape, counts, strict=True)
-    )
+    block: list[Size] = []
+    for size, count in zip(shape, counts, strict=True):
+        if size == count:
+            block.append(1)
+        elif count == 1:
+            block.append(size)
+        else:
+            block.append(substitute(f"CeilDiv({size}, {count})", {}))
+    return tuple(block)
 
 
 def _unpacked(packed: Tensor, packing: Packing, op: Op, evidence: Evidence) -> Tensor:
@@ -170,7 +177,9 @@ def _unpacked(packed: Tensor, packing: Packing, op: Op, evidence: Evidence) -> T
 def annotations(evidence: Evidence) -> Iterator[Fact]:
     graph = evidence.graph
     for id, found in evidence.annotations.items():
-        for annotation in found if id not in graph.op else ():
+        if id in graph.op:
+            continue
+        for annotation in found:
             encoding = encoding_from(annotation.parameters, graph.tensor[id].shape, evidence)
             yield Stated(id, encoding, annotation.consumer)
     for op in graph.ops:

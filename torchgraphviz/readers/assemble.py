@@ -17,6 +17,8 @@ from torchgraphviz.ir.sizes import Symbol, substitute, symbols_in
 from torchgraphviz.readers.raw import RawGraph, RawNode, RawValue
 
 MAX_SUBGRAPH_DEPTH = 32
+_SHALLOW = 3
+"""A model whose modules nest no deeper than this is its own, and wraps no other."""
 
 
 class _Calling(Struct, frozen=True):
@@ -77,7 +79,7 @@ class _Assembler:
         name = self._model_name or "model"
         # A thin wrapper written for export says less than the model inside it.
         outermost = {op.modules[0].type for op in self._ops if op.modules}
-        if len(outermost) == 1 and any(len(op.modules) > 3 for op in self._ops):
+        if len(outermost) == 1 and any(len(op.modules) > _SHALLOW for op in self._ops):
             name = f"{outermost.pop()} in {name}"
         graph = Graph(name, *parts, tuple(self._symbols.values()), stage=stage)
         return Assembly(graph, self._annotations, self._spare, self._handles)
@@ -274,13 +276,12 @@ class SizeNamer:
         self._method, self._raw, self._symbols = method, raw, symbols
         self._names: dict[str, Size] = {}
         self._rewritten: dict[Size, Size] = {}
-        axes = [
-            (substitute(size, {}), node.name if axis is None else f"{node.name}_dim{axis}")
-            for node in raw.nodes
-            if node.role == "input"
-            for value in node.results
-            for axis, size in [*enumerate(value.shape or ()), (None, value.size or 0)]
-        ]
+        axes = []
+        for node in (node for node in raw.nodes if node.role == "input"):
+            for value in node.results:
+                for axis, size in enumerate(value.shape or ()):
+                    axes.append((substitute(size, {}), f"{node.name}_dim{axis}"))
+                axes.append((substitute(value.size or 0, {}), node.name))
         # An axis lends its name only to a symbol that is its whole size.
         for size, axis_name in axes:
             if isinstance(size, str) and size.isidentifier():

@@ -76,7 +76,7 @@ def is_list(path: Path) -> bool:
 
 
 def listed_files(path: Path) -> Iterator[dict[str, Path]]:
-    """For each line, its files by name, or else as `arr_0`, `arr_1` and so on."""
+    """The files of each line, by name or else as `arr_0`, `arr_1` and so on."""
     every_line = enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1)
     # Lines that start so name the outputs that Qualcomm's runner should save.
     lines = [(n, line) for n, line in every_line if line.strip()[:1] not in ("", "#", "%")]

@@ -18,9 +18,9 @@ from torchgraphviz.ir.tensor import TensorRole
 from torchgraphviz.readers.fx_scales import backend_annotations, is_observer, observer_parameters
 from torchgraphviz.readers.fx_types import (
     TypeFinder,
-    described,
     dim_order,
     is_sequence,
+    raw_value,
     symbol_facts,
     torch_name,
     values_of,
@@ -92,7 +92,7 @@ def read_module(module: GraphModule) -> RawGraph:
     raw = _FxReader(module, stored, distrust_metadata=True).read()
     used = {node.target for node in raw.nodes}
     spare = [
-        RawNode(name, name, [described(name, weight)], "parameter", values=values_of(weight))
+        RawNode(name, name, [raw_value(name, weight)], "parameter", values=values_of(weight))
         for name, weight in (*module.named_parameters(), *module.named_buffers())
         if name not in used
     ]
@@ -135,7 +135,7 @@ class _FxReader:
             values = values_of(weight)
             self._types.note(node, weight)
         value = self._types.value(node)
-        result = described(node.name, value)
+        result = raw_value(node.name, value)
         if role == "input":
             # A final program states the order that its file will, which strides may leave open.
             planned = getattr(node.meta.get("spec"), "dim_order", None)
@@ -174,7 +174,7 @@ class _FxReader:
         ]
         key, value = whole.results[index].key, self._types.value(node)
         if whole.results[index].dtype is None:
-            whole.results[index] = described(key, value)
+            whole.results[index] = raw_value(key, value)
         whole.annotations += [replace(a, index=index) for a in backend_annotations(node, ())]
         self._meanings[node] = Ref(key)
         return True
@@ -200,12 +200,12 @@ class _FxReader:
             value = map_arg(out, self._types.value)
         if is_sequence(value) or (value is None and _is_unpacked_call(node, raw)):
             raw.returns_many = True
-            raw.results = [described(f"{node.name}.{i}", v) for i, v in enumerate(value or ())]
+            raw.results = [raw_value(f"{node.name}.{i}", v) for i, v in enumerate(value or ())]
             self._meanings[node] = tuple(Ref(result.key) for result in raw.results)
             if not node.meta.keys().isdisjoint(metadata_fields()):
                 raw.annotations = []  # They stand again on each result that they apply to.
         elif value is not None or node.users:
-            raw.results, self._meanings[node] = [described(node.name, value)], Ref(node.name)
+            raw.results, self._meanings[node] = [raw_value(node.name, value)], Ref(node.name)
         self._nodes[node.name] = raw
 
     def _describe_module(self, node: Node, raw: RawNode) -> None:
@@ -225,7 +225,7 @@ class _FxReader:
         for name, weight in (*module.named_parameters(), *module.named_buffers()):
             key = f"{path}.{name}"
             role: TensorRole = "parameter" if isinstance(weight, torch.nn.Parameter) else "buffer"
-            stored = RawNode(key, key, [described(key, weight)], role, values=values_of(weight))
+            stored = RawNode(key, key, [raw_value(key, weight)], role, values=values_of(weight))
             self._nodes.setdefault(key, stored)
             raw.arguments[name] = Ref(key)
 
@@ -309,5 +309,8 @@ def _nesting(tree: Any) -> Nesting:
 
 
 def children_of(tree: Any) -> list[Any]:
-    """Of a TreeSpec. torch 2.9 has only `children_specs`, which later versions warn about."""
+    """The children of a TreeSpec.
+
+    torch 2.9 has only `children_specs`, which later versions warn about.
+    """
     return list(tree.children() if hasattr(tree, "children") else tree.children_specs)

@@ -110,7 +110,7 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple) and not isinstance(value, _Example | TensorMetadata)
 
 
-def described(key: str, value: Any) -> RawValue:
+def raw_value(key: str, value: Any) -> RawValue:
     if isinstance(value, torch.Tensor | TensorMetadata | _Example):
         shape = None if value.shape is None else tuple(map(_size, value.shape))
         return RawValue(key, torch_name(value.dtype), shape)

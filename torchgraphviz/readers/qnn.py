@@ -45,7 +45,7 @@ def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
         for index, (versioned, tensor_wrapper) in enumerate(pairs):
             tensor = _unversioned(versioned, node.name)
             node.arguments[names[index] if index < len(names) else str(index)] = Ref(tensor.name)
-            source = RawNode(tensor.name, tensor.name, [_described(tensor)], "input")
+            source = RawNode(tensor.name, tensor.name, [_raw_value(tensor)], "input")
             if tensor.type.name.endswith("STATIC"):
                 source.role = "constant"
             elif _STATE_READ.match(tensor.name):
@@ -57,7 +57,7 @@ def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
         pairs = zip(config["outputTensors"], op.GetOutputTensors(), strict=True)
         for index, (versioned, tensor_wrapper) in enumerate(pairs):
             tensor = _unversioned(versioned, node.name)
-            node.results.append(_described(tensor))
+            node.results.append(_raw_value(tensor))
             node.annotations += _annotations(tensor, tensor_wrapper, index)
             if "APP_READ" in tensor.type.name:
                 readable.add(tensor.name)
@@ -96,9 +96,11 @@ def _unversioned(tensor: Any, op_name: str) -> Any:
     return tensor.v2
 
 
-def _described(tensor: Any) -> RawValue:
+def _raw_value(tensor: Any) -> RawValue:
     family, _, bits = tensor.dataType.name.removeprefix("QNN_DATATYPE_").rpartition("_")
-    dtype = _DTYPES[family] + bits if family in _DTYPES else "bool" if family == "BOOL" else None
+    dtype = "bool" if family == "BOOL" else None
+    if family in _DTYPES:
+        dtype = _DTYPES[family] + bits
     return RawValue(tensor.name, dtype, tuple(tensor.dimensions))
 
 
@@ -108,7 +110,7 @@ def _annotations(tensor: Any, wrapper: Any, index: int) -> list[Annotation]:
     )
     if kind == "UNDEFINED" and "FIXED_POINT" not in tensor.dataType.name:
         return []
-    dtype = _described(tensor).dtype
+    dtype = _raw_value(tensor).dtype
     found = Parameters(dtype=dtype, range_unknown=True)
     if not kind.endswith("SCALE_OFFSET"):
         reason = f"QNN's Python binding does not expose {kind} encodings"

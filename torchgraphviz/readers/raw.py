@@ -45,13 +45,13 @@ class RawNode(Struct):
     role: TensorRole = "activation"
     returns_many: bool = False
     arguments: dict[str, Any] = field(default_factory=dict)
-    """By schema name, or by position without a schema. A subgraph is a RawGraph."""
+    """They go by the schema's names, or by position without a schema. A subgraph is a RawGraph."""
     modules: tuple[ModuleCall, ...] = ()
     source: Source | None = None
     annotations: list[Annotation] = field(default_factory=list)
     values: Values | None = None
     keys_are_names: bool = False
-    """For programs that name tensors apart from ops."""
+    """It is set for programs that name tensors apart from ops."""
     handle: object = None
     """The reader's own object for this node."""
     lineage: tuple[str, ...] = ()
@@ -101,15 +101,22 @@ def with_roles(raw: RawGraph, specified: Sequence[tuple[str, str]]) -> list[RawO
     missing = len(specified) - len(raw.outputs)
     names = {node.results[0].key: node.target for node in raw.nodes if node.role != "activation"}
     in_place = {}
-    for node in raw.nodes if missing > 0 else ():
-        first = next(iter(node.arguments.values()), None)
-        if isinstance(first, Ref) and first.id in names and "_." in node.target and node.results:
-            in_place[names[first.id]] = RawOutput(Ref(node.results[0].key))
+    if missing > 0:
+        for node in raw.nodes:
+            first = next(iter(node.arguments.values()), None)
+            if (
+                isinstance(first, Ref)
+                and first.id in names
+                and "_." in node.target
+                and node.results
+            ):
+                in_place[names[first.id]] = RawOutput(Ref(node.results[0].key))
     outputs, returned = [], iter(raw.outputs)
     for kind, target in specified:
         is_update = "MUTATION" in kind
         output = in_place.get(target) if is_update and missing > 0 else None
-        missing -= output is not None
+        if output is not None:
+            missing -= 1
         if (output := output or next(returned, None)) and kind != "TOKEN":
             outputs.append(output._replace(role="state", name=target) if is_update else output)
     return [*outputs, *returned]
@@ -119,7 +126,7 @@ class Nesting(NamedTuple):
     """A node of torch's description of how outputs are nested. A leaf has no children."""
 
     context: object
-    """For a dict, its keys."""
+    """A dict has its keys here."""
     children: "Sequence[Nesting] | None"
 
     @classmethod
@@ -144,7 +151,7 @@ class Nesting(NamedTuple):
         return [str(key) for key in self.context]
 
     def paths(self) -> Iterator[tuple[str, ...]]:
-        """For each leaf, the keys of the dicts around it."""
+        """The keys of the dicts around each leaf."""
         if self.children is None:
             yield ()
         keys = self.keys
@@ -168,7 +175,10 @@ def named_outputs(outputs: list[RawOutput], nesting: Nesting | None) -> list[Raw
 
 
 def module_calls(stack: Iterable[tuple[str, str, str]]) -> tuple[ModuleCall, ...]:
-    """From the key, path and class of each `nn_module_stack` entry. The root has an empty path."""
+    """The calls, from the key, path and class of each `nn_module_stack` entry.
+
+    The root has an empty path.
+    """
     return tuple(filter(None, starmap(_module_call, stack)))
 
 
@@ -201,7 +211,10 @@ def _plain_path(path: str) -> str:
 
 @cache
 def edge_arguments() -> Mapping[str, tuple[str, ...]]:
-    """By target. Both a saved edge program and a .pte leave these names out."""
+    """The names of each edge op's arguments, by target.
+
+    Both a saved edge program and a .pte leave these names out.
+    """
     lines = Path(__file__).with_name("edge_arguments.txt").read_text("ascii").splitlines()
     pairs = (line.split(":") for line in lines if not line.startswith("#"))
     return {op: tuple(names.split()) for ops, names in pairs for op in ops.split()}

@@ -38,6 +38,7 @@ from torchgraphviz.snapshot import schema
 
 _T = TypeVar("_T")
 _CURE = "Write it again with `torchgraphviz draw MODEL.pt2 -f json`."
+_MOST_DIGITS = 9
 
 
 def read_snapshot(path: str, data: bytes) -> Graph:
@@ -104,7 +105,7 @@ class _SnapshotReader:
             self._op_ids.add(op.key, nodes[op.key])
         for tensor in snapshot.tensors:
             node, _, result = tensor.key.partition(":")
-            is_index = result.isascii() and result.isdigit() and len(result) < 10
+            is_index = result.isascii() and result.isdigit() and len(result) <= _MOST_DIGITS
             id = f"{nodes[node]}.{int(result)}" if is_index else nodes[tensor.key]
             self._tensor_ids.add(tensor.key, id)
         self._scopes = _Keys[Scope]("an earlier scope")

@@ -117,10 +117,11 @@ class Series:
         # Past this, bars would be too thin to see, so each stands for a few and is their tallest.
         step = math.ceil(len(bars) / _MOST_BARS)
         runs = (bars[start : start + step] for start in range(0, len(bars), step))
-        return tuple(
-            replace(max(run, key=lambda b: b.height), ids=tuple(i for b in run for i in b.ids))
-            for run in runs
-        )
+        merged = []
+        for run in runs:
+            tallest = max(run, key=lambda bar: bar.height)
+            merged.append(replace(tallest, ids=tuple(id for bar in run for id in bar.ids)))
+        return tuple(merged)
 
     def _scale(self, number: int) -> tuple[float | None, float]:
         relative = self._relative[number]

@@ -26,7 +26,7 @@ class Block(Struct, frozen=True):
     path: str
     """Its module, or nothing if it is none."""
     units: list[Unit]
-    """With those between it and the block before, such as a downsampling."""
+    """They include those between it and the block before, such as a downsampling."""
 
 
 Stack = list[Block]

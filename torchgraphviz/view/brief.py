@@ -125,7 +125,7 @@ def _side_rows(units: Sequence[Unit], graph: Graph) -> list[Row]:
 
 
 def _is_table(reader: Op, tensor: Tensor) -> bool:
-    """As opposed to a bias, a norm's numbers, or a constant that has a row for its scale."""
+    """Whether it is a table, and no bias, norm's numbers or constant with a row for its scale."""
     if not tensor.is_stored or tensor.role == "state" or tensor.encodings or reader.family in NORMS:
         return False
     return tensor.role != "parameter" or len(tensor.shape or ()) > 1

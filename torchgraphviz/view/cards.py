@@ -24,6 +24,7 @@ _MOST_ROWS = 14
 _LONGEST_TITLE = 34
 _MOST_RESULTS = 3
 _MOST_EXITS = 8
+_MOST_IDS = 3
 
 
 def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
@@ -33,8 +34,10 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
     if tensor := unit.tensor:
         rows = [("in" if tensor.role == "input" else "holds", type_text(tensor))]
         rows += [("as", encoding_text(e)) for e in tensor.encodings if not is_raw]
-        rows += [("", order)] if (order := dim_order_text(tensor)) else []
-        rows += words.value_rows(tensor) if is_raw else []
+        if order := dim_order_text(tensor):
+            rows.append(("", order))
+        if is_raw:
+            rows += words.value_rows(tensor)
         return Card(
             unit.key,
             kind="port" if tensor.role == "input" else "state",
@@ -46,7 +49,7 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
     ops = unit.ops
     is_named = unit.path != inside and ops[0].role == "compute"
     title, what = head_of(ops, relative_path(unit.path, inside) if is_named else "", graph)
-    ids = " ".join(unit.ids) if len(ops) <= 3 else f"{ops[0].id}…{ops[-1].id}"
+    ids = " ".join(unit.ids) if len(ops) <= _MOST_IDS else f"{ops[0].id}…{ops[-1].id}"
     results: list[Row] = []
     if is_raw:
         rows = list(words.raw_rows(ops[0], graph))

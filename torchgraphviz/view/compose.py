@@ -39,6 +39,7 @@ _MOST_TANGLED = 12
 
 _Links = dict[tuple[str, str], list[str]]
 """The ids of the tensors that go from one card to another, by the keys of the two."""
+_LONGEST_NAMES = 60
 
 
 class Composer:
@@ -124,7 +125,9 @@ class Composer:
     def _add_exits(self, cards: dict[str, Card], home: dict[str, str], links: _Links) -> None:
         graph = self._graph
         for op_id, source in home.items():
-            for id in graph.op[op_id].results if op_id in graph.op else ():
+            if op_id not in graph.op:
+                continue
+            for id in graph.op[op_id].results:
                 outside = (key for key in self._readers.get(id, ()) if key not in home)
                 if readers := [graph.op[key] for key in outside if key in graph.op]:
                     card = exit_card(id, readers)
@@ -171,7 +174,8 @@ def with_references(
     for target, sources in by_name.items():
         ids = list(dict.fromkeys(id for _, id in sources))
         names = ", ".join(_reference_name(id, graph) for id in ids)
-        row = ("also reads", names if len(names) <= 60 else shortened(" ".join(ids), 60))
+        is_short = len(names) <= _LONGEST_NAMES
+        row = ("also reads", names if is_short else shortened(" ".join(ids), _LONGEST_NAMES))
         cards[target] = replace(cards[target], rows=(row, *cards[target].rows))
         for source, id in sources:
             sent[source].append(id)
@@ -200,7 +204,12 @@ def _reference_name(id: str, graph: Graph) -> str:
     """The id with the op that makes it, or with its module where the readers lie outside that."""
     tensor, op = graph.tensor[id], graph.producer(id)
     is_own_module = not any(op.module.startswith(tensor.module) for op in graph.consumers(id))
-    name = tensor.module.rpartition(".")[2] if is_own_module else op.title if op else tensor.name
+    if is_own_module:
+        name = tensor.module.rpartition(".")[2]
+    elif op:
+        name = op.title
+    else:
+        name = tensor.name
     return f"{id} {shortened(name, 20)}"
 
 

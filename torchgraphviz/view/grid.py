@@ -97,16 +97,17 @@ def block_grids(graph: Graph, measurement: Figures | None = None) -> list[BlockG
             if is_layer_weight(weight := graph.tensor[operand.tensor]):
                 layers[layer_path(weight, op)].append((op, operand))
     errors: dict[str, float] = {}
-    for error in measurement.tensors if measurement else ():
-        if error.local_sqnr_db is not None:
-            errors.setdefault(error.id, error.local_sqnr_db)
+    if measurement:
+        for error in measurement.tensors:
+            if error.local_sqnr_db is not None:
+                errors.setdefault(error.id, error.local_sqnr_db)
     grids = [_grid(path, blocks, layers, graph, errors) for path, blocks in block_families(layers)]
     quantized = [grid for grid in grids if any(cell.text != "float" for cell in grid.cells)]
     return sorted(quantized, key=lambda grid: -len(grid.cells))
 
 
 def width_colour(bits: int | None) -> str:
-    """As RRGGBB: a stronger blue for each narrower width, and grey where there is none."""
+    """The colour as RRGGBB: a stronger blue for each narrower width, and grey for none."""
     if bits is None:
         return "EEF0F2"
     return next(colour for widest, colour in _WIDTH_COLOURS if bits <= widest)
@@ -161,7 +162,10 @@ def _other_cell(tensors: Sequence[Tensor], errors: Mapping[str, float]) -> Cell:
 def _other_tensors(
     blocks: Blocks, layers: Mapping[str, list[_Reading]], graph: Graph
 ) -> dict[str, list[Tensor]]:
-    """By block. Without them, a block's worst tensor could be in no cell."""
+    """Each block's quantized tensors that no layer touches.
+
+    Without them, a block's worst tensor could be in no cell.
+    """
     taken: set[str] = set()
     for block, paths in blocks.items():
         for path in paths:

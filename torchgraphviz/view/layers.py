@@ -80,7 +80,10 @@ def largest_scale(encodings: Sequence[Encoding]) -> float | None:
 
 
 def _shape(op: Op, role: OperandRole, graph: Graph) -> tuple[Size, ...]:
-    """As the op computes with it. An operand skips the transposes of a weight."""
+    """The operand's shape as the op computes with it.
+
+    An operand skips the transposes of a weight.
+    """
     argument = op.argument(role)
     return (graph.tensor[argument.id].shape or ()) if isinstance(argument, Ref) else ()
 

@@ -69,14 +69,13 @@ def _levels_from(
 
 
 def _stacks_of(graph: Graph) -> dict[str, tuple[int, int]]:
-    """By an op's id, the numbers of its stack and of its block, as in the default picture."""
-    blocks = {
-        op.id: (stack_number, block_number)
-        for stack_number, stack in enumerate(Structure(graph).stacks)
-        for block_number, block in enumerate(stack)
-        for unit in block.units
-        for op in (*unit.ops, *unit.views, *unit.inner_views)
-    }
+    """The numbers of each op's stack and block, as in the default picture, by its id."""
+    blocks = {}
+    for stack_number, stack in enumerate(Structure(graph).stacks):
+        for block_number, block in enumerate(stack):
+            for unit in block.units:
+                for op in (*unit.ops, *unit.views, *unit.inner_views):
+                    blocks[op.id] = stack_number, block_number
     # An op such as `zeros_like` has no unit there, and belongs with the op that it takes after.
     for op in graph.ops:
         if op.family in FILLS and op.operands:

@@ -10,11 +10,11 @@ from torchgraphviz.view.structure import Structure
 from torchgraphviz.view.units import Unit
 
 ScaleRatios = dict[tuple[str, Encoding], float]
-"""By a tensor's id and one of its encodings."""
+"""Each scale over its median, by a tensor's id and one of its encodings."""
 
 
 def scale_ratios(structure: Structure) -> ScaleRatios:
-    """For the results and weights of repeated blocks. Too few blocks give no median."""
+    """The ratios of the results and weights of repeated blocks. Too few blocks give no median."""
     ratios: ScaleRatios = {}
     if any(tensor.encodings for tensor in structure.graph.tensors):
         for place in chain.from_iterable(structure.places):

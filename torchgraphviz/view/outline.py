@@ -38,11 +38,11 @@ class Outline:
         weights = ((id, weight_of(op, graph)) for id, op in self._chosen.items())
         self._layers = {id: weight for id, weight in weights if weight}
         self._reads: dict[str, list[str]] = {}
-        """By an op's id, the ids of the ops and ports that it reads."""
+        """The ids of the ops and ports that each op reads, by its id."""
         self._last_writes: dict[str, str] = {}
-        """By a tensor's id, the op that last wrote to it in place."""
+        """The op that last wrote to each tensor in place, by the tensor's id."""
         self._memories: dict[str, str] = {}
-        """By a tensor's id, that of the tensor which it is a view of."""
+        """The id of the tensor that each view lies in, by the view's id."""
         self._trace_reads()
         self._ends = list(self._leaving())
         wanted = [id for end in self._ends for id in end.reads]
@@ -53,7 +53,7 @@ class Outline:
         self._ops = [self._chosen[id] for id in ordered if id in self._chosen]
 
     def every_op(self) -> list[Unit]:
-        """For a small model: all that computes from an input has a unit, shared by no other."""
+        """The units of a small model: each op that computes from an input has one of its own."""
         return self._units(self._main_ops(with_masks=True), is_merged=False)
 
     def merged(self) -> list[Unit]:
@@ -165,7 +165,7 @@ class Outline:
         home = self._ports()
         units = list(home.values())
         through: dict[str, list[Unit]] = {}
-        """By a side op's id, the ports and units that it is computed from."""
+        """The ports and units that each side op is computed from, by its id."""
         for op in self._ops:
             sources = self._sources(self._reads[op.id], home, through)
             direct = [home[id] for id in self._reads[op.id] if id in home]

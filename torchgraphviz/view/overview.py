@@ -26,7 +26,10 @@ from torchgraphviz.view.structure import Structure, by_method
 from torchgraphviz.view.units import Unit
 
 MAX_WIDTH, GOOD_HEIGHT, MAX_HEIGHT = 700, 1600, 2600
-"""In points. GitHub shrinks a wider picture, and a taller one is more than a screen or two."""
+"""They are in points.
+
+GitHub shrinks a wider picture, and a taller one is more than a screen or two.
+"""
 _MOST_UNITS_SHOWN_WHOLE = 14
 _PLACES_IN_A_CLOSED_CARD = (5, 9)
 _CARDS_OF_A_FLAT_METHOD = (16, 8, 4)
@@ -151,8 +154,8 @@ class Overview:
             return homes[end] if isinstance(end, Unit) else end
 
         distinct = dict.fromkeys((key(a), key(b)) for a, b in links if key(a) != key(b))
-        is_told = maker.backend and any(u.ops and u.ops[0].family != "delegate" for u in units)
-        legend = (f"on {maker.backend} unless marked",) if is_told else ()
+        is_repeated = maker.backend and any(u.ops and u.ops[0].family != "delegate" for u in units)
+        legend = (f"on {maker.backend} unless marked",) if is_repeated else ()
         cards = _with_warnings_once(cards)
         return Form(_with_branch_headings(cards), list(distinct), legend, self._unplaced(cards))
 
@@ -165,7 +168,7 @@ class Overview:
 
 
 def _layers_alone(form: Form, units: Sequence[Unit]) -> Form:
-    """Without the cards between the layers, unless marked, and without skip connections."""
+    """The form without skip connections, or any unmarked cards between the layers."""
     layers = {unit.ops[0].id for unit in units if unit.is_layer}
     leads_to = _reachability(units)
     sources = defaultdict(list)
@@ -173,7 +176,7 @@ def _layers_alone(form: Form, units: Sequence[Unit]) -> Form:
         sources[target].append(source)
     kept: dict[str, Card] = {}
     nearest: dict[str, list[str]] = {}
-    """By a card's key, the kept cards that it comes straight after."""
+    """The kept cards that each card comes straight after, by its key."""
     ancestors: dict[str, set[str]] = {}
     links = []
     for card in form.cards:
@@ -212,15 +215,17 @@ def _reachability(units: Sequence[Unit]) -> Callable[[Card, Card], bool]:
 
 def _with_warnings_once(cards: Sequence[Card]) -> list[Card]:
     """A warning that an earlier card gave, but for its numbers, names its rule alone."""
-    told: set[tuple[str, str]] = set()
+    given: set[tuple[str, str]] = set()
     shortened = []
     for card in cards:
         marks = []
         for mark in card.marks:
             kind = mark.rule, re.sub(r"\(.*\)|[\d.,]", "", mark.seen)
-            is_told = mark.tone == "warning" and kind in told
-            marks.append(replace(mark, text=mark.text.replace(mark.seen, "")) if is_told else mark)
-            told.add(kind)
+            is_repeated = mark.tone == "warning" and kind in given
+            marks.append(
+                replace(mark, text=mark.text.replace(mark.seen, "")) if is_repeated else mark
+            )
+            given.add(kind)
         shortened.append(replace(card, marks=tuple(marks)))
     return shortened
 

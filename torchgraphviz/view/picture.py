@@ -32,7 +32,7 @@ class Mark(Struct, frozen=True):
     text: str
     """Empty for a figure that is too small to be worth words."""
     heat: float | None = None
-    """From 0 to 1. It is the height of a bar, and ranks marks of one tone."""
+    """It goes from 0 to 1. It is the height of a bar, and ranks marks of one tone."""
     rule: str = ""
     seen: str = ""
     """The part of a finding's text that says what its rule saw."""
@@ -45,7 +45,10 @@ def pressing_first(mark: Mark) -> tuple[int, float]:
 def marks_by_holder(
     marks: Iterable[Mark], graph: Graph, is_raw: bool = False
 ) -> dict[str, list[Mark]]:
-    """By the id of the op or input whose card shows them. A weight's go to the ops that read it."""
+    """The marks by the id of the op or input whose card shows them.
+
+    A weight's go to the ops that read it.
+    """
     found = defaultdict(list)
     for mark in marks:
         id = mark.id if is_raw or mark.id not in graph.tensor else graph.shown_source(mark.id)
@@ -90,7 +93,7 @@ class Bar(Struct, frozen=True):
     value: float | None
     """The scale, or the heat of a mark."""
     height: float
-    """From 0 to 1."""
+    """It goes from 0 to 1."""
     tint: Tint
 
 
@@ -102,7 +105,7 @@ class Card(Struct, frozen=True):
     rows: tuple[tuple[str, str], ...]
     """Pairs of a label and a text."""
     ids: tuple[str, ...] = ()
-    """Of the ops, or the input, that it stands for."""
+    """The ids of the ops, or of the input, that it stands for."""
     frames: tuple[Frame, ...] = ()
     """Outermost first."""
     marks: tuple[Mark, ...] = ()
@@ -118,7 +121,7 @@ class Card(Struct, frozen=True):
     shape: CardShape = "card"
     bars: tuple[Bar, ...] = ()
     notes: tuple[tuple[Tint, str], ...] = ()
-    """On the bars that stand out."""
+    """Remarks on the bars that stand out."""
     row: int = 0
     about: str = ""
     """The id of the tensor that an `outside` card stands for."""
@@ -127,7 +130,7 @@ class Card(Struct, frozen=True):
 
     @property
     def heat(self) -> float | None:
-        """Of the measurement, blame or times that its marks give."""
+        """The heat that its marks give, from a measurement, a ranking or times."""
         heats = (mark.heat for mark in self.marks if mark.tone == "info")
         return max((heat for heat in heats if heat is not None), default=None)
 
@@ -138,7 +141,7 @@ class Edge(Struct, frozen=True):
     span: int = 1
     """Roughly how many rows of cards it goes down."""
     ids: tuple[str, ...] = ()
-    """Of the tensors that it carries."""
+    """The ids of the tensors that it carries."""
     label: str = ""
     """Names them, if it leaves a folded card that has several results."""
     is_on_spine: bool = False
@@ -160,7 +163,7 @@ class Picture(Struct, frozen=True):
 
 
 def by_frame(cards: Iterable[Card], depth: int) -> tuple[list[Card], dict[Frame, list[Card]]]:
-    """Of cards that share `depth` frames: those in no further one, and those in each."""
+    """Sorts cards that share `depth` frames into those in no further one, and those in each."""
     loose = []
     framed: dict[Frame, list[Card]] = {}
     for card in cards:

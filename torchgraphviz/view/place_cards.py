@@ -17,7 +17,7 @@ from torchgraphviz.view.tree import scope_chain
 from torchgraphviz.view.units import Unit
 
 Link = tuple[Unit | str, Unit]
-"""From a unit, or from the key of a heading."""
+"""An edge that starts at a unit, or at the key of a heading."""
 
 
 class CardMaker:
@@ -44,7 +44,7 @@ class CardMaker:
         return tuple(frames)
 
     def loose_card(self, place: CardPlace, name: str, shows_inputs: bool) -> Card:
-        """For a place outside every stack."""
+        """The card of a place outside every stack."""
         units = place.units
         is_pill = not any(earns_a_card(unit, self.graph) for unit in units)
         card = brief_card(units, name, self.graph, is_pill, shows_inputs)
@@ -107,7 +107,7 @@ class CardMaker:
         return Series(members, self.graph, self._marks)
 
     def filled(self, card: Card, series: Series, shown: int | None = None) -> Card:
-        """With the ids, bars and marks of all that it stands for."""
+        """The card with the ids, bars and marks of all that it stands for."""
         is_card = card.shape == "card"
         return replace(
             card,

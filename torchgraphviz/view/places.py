@@ -88,7 +88,10 @@ def _label(unit: Unit, block: Block, graph: Graph) -> _Label:
 def _in_usual_order(
     units: Sequence[Unit], labels: Mapping[Unit, _Label], usual: Sequence[_Label]
 ) -> list[Unit]:
-    """As far as its edges allow. Out of order, one layer would get two places that each lack it."""
+    """Puts the units in the usual order, as far as their edges allow.
+
+    Out of order, one layer would get two places that each lack it.
+    """
     positions = {label: usual.index(label) for label in usual if usual.count(label) == 1}
     ranks, rank = {}, -1
     for unit in units:

@@ -141,7 +141,7 @@ def _port_card(ports: Sequence[Unit], graph: Graph) -> Card:
 
 
 def _stand_in(ports: Sequence[Unit], graph: Graph) -> Card:
-    """For what lies beyond the part that is drawn. Of several, it describes the first."""
+    """A card for what lies beyond the part that is drawn. Of several, it describes the first."""
     first = ports[0]
     card = exit_card(*first.exit) if first.exit else entry_card(first.key, graph)
     if len(ports) == 1:

@@ -18,7 +18,7 @@ from torchgraphviz.view.units import Unit
 _LEAST_LIKENESS = 0.68
 _FEWEST_SAVED = 2
 _COST_OF_A_DIFFERENCE = 0.2
-"""In cards. Without it, unlike parts of one block would pass for two blocks."""
+"""It is counted in cards. Without it, unlike parts of one block would pass for two blocks."""
 _MOST_STACKS = 8
 _LONGEST_BLOCK = 200
 _SLACK = 3
@@ -30,7 +30,7 @@ _Run = tuple[int, ...]
 def repeats_in(
     units: Sequence[Unit], signatures: Sequence[tuple[Hashable, Hashable]], graph: Graph
 ) -> list[list[int]]:
-    """For each stack, the positions where its blocks start and where the last one ends."""
+    """The positions where each stack's blocks start, and where its last one ends."""
     finder = _Finder(units, signatures, graph)
     found: list[list[int]] = []
     stretches = [(0, len(units))]
@@ -57,7 +57,7 @@ class _Finder:
                 if not source.is_static(graph):
                     readers[positions[source]].append(index)
         self._readers = [readers[index] for index in range(len(units))]
-        """For each unit, the positions of those that read it, in order."""
+        """The positions of the units that read each unit, in order."""
 
     def best_cuts(self, start: int, stop: int) -> list[int]:
         best: list[int] = []
@@ -116,7 +116,7 @@ class _Finder:
         return [at for at in far if self._readers[at][-1] > beyond]
 
     def _crossing(self, marks: Sequence[int]) -> list[int]:
-        """For each position, how many tensors cross it to the same block or the next."""
+        """How many tensors cross each position, to the same block or the next."""
         changes = [0] * (len(self._units) + 1)
         period = max(b - a for a, b in pairwise(marks))
         for index, readers in enumerate(self._readers):

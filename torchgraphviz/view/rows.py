@@ -62,7 +62,7 @@ def op_rows(op: Op, graph: Graph) -> Iterator[Row]:
 
 
 def read_rows(op: Op, graph: Graph, shows_inputs: bool) -> Iterator[Row]:
-    """In brief: an input whose scale is on no other card, a layer's weight, and other constants."""
+    """The rows of an input whose scale is on no other card, a weight, and other constants."""
     weight = weight_of(op, graph)
     constants: list[Row] = []
     for operand in op.operands:
@@ -100,20 +100,20 @@ def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
     own = {id for op in ops for id in op.results}
     read = [operand for op in ops for operand in op.operands if operand.tensor not in own]
     scaled = [operand for operand in read if operand.encoding and not operand.mismatch]
-    told: dict[Encoding, str] = {}
+    shorthands: dict[Encoding, str] = {}
     for operand in scaled:
         if operand.encoding and operand.encoding.summary and not operand.encoding.is_off:
             is_stored = graph.tensor[operand.tensor].is_stored
             whose = f"same scale as {_stored_name(operand, graph) if is_stored else operand.tensor}"
             is_clear = len(scaled) == len(ops[-1].results) == 1 and not is_stored
-            told.setdefault(operand.encoding, "same scale" if is_clear else whose)
+            shorthands.setdefault(operand.encoding, "same scale" if is_clear else whose)
     results = ops[-1].results
     for index, id in enumerate(results):
         label, tensor = f"out.{index}" if len(results) > 1 else "out", graph.tensor[id]
-        yield from tensor_rows(label, tensor, told)
+        yield from tensor_rows(label, tensor, shorthands)
         for encoding in tensor.encodings:
             if encoding.summary and not encoding.is_off:
-                told.setdefault(encoding, f"same scale as {label}")
+                shorthands.setdefault(encoding, f"same scale as {label}")
 
 
 def _stored_name(operand: Operand, graph: Graph) -> str:
@@ -122,19 +122,19 @@ def _stored_name(operand: Operand, graph: Graph) -> str:
 
 
 def tensor_rows(
-    label: str, tensor: Tensor, told: dict[Encoding, str] | None = None
+    label: str, tensor: Tensor, shorthands: dict[Encoding, str] | None = None
 ) -> Iterator[Row]:
-    """`told` has the words that stand for encodings whose numbers are in the picture already."""
-    encodings, told = list(tensor.encodings), told or {}
+    """`shorthands` stand for the encodings whose numbers are in the picture already."""
+    encodings, shorthands = list(tensor.encodings), shorthands or {}
     # A run-time encoding is applied by the reader, and one that is off by nobody,
     # so the result itself is still float.
     if encodings and encodings[0].scheme != "dynamic" and not encodings[0].is_off:
         own = encodings.pop(0)
-        yield label, f"{type_text(tensor, own)}  {told.get(own) or parameters_text(own)}"
+        yield label, f"{type_text(tensor, own)}  {shorthands.get(own) or parameters_text(own)}"
     else:
         yield label, type_text(tensor)
     for other in encodings:
-        yield "as", f"{dtype_text(other)}  {told.get(other) or parameters_text(other)}"
+        yield "as", f"{dtype_text(other)}  {shorthands.get(other) or parameters_text(other)}"
     if order := dim_order_text(tensor):
         yield "", order
 
@@ -170,7 +170,8 @@ def range_rows(label: str, encodings: Iterable[Encoding]) -> Iterator[Row]:
     for form, ends in extremes.items():
         numbers = [end for end in ends if end == end]
         parts = [range_text(min(numbers), max(numbers))] if numbers else []
-        parts += ["nan"] if len(numbers) < len(ends) else []
+        if len(numbers) < len(ends):
+            parts.append("nan")
         yield label, f"{form}  s {' and '.join(parts)}" if parts else form
 
 

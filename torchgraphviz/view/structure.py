@@ -34,7 +34,7 @@ class Structure:
 
 
 def by_method(units: Sequence[Unit], graph: Graph) -> list[list[Unit]]:
-    """For each method, its units that compute."""
+    """The units that compute, in a list for each method."""
     return [
         [unit for unit in units if unit.ops and graph.scope[unit.scope].method == method]
         for method in graph.methods

@@ -39,7 +39,7 @@ class Unit(Struct, eq=False):
     # The rest is filled in for the default picture alone.
     sources: list["Unit"] = field(default_factory=list)
     weight: Operand | None = None
-    """Of its first op, if that is a layer."""
+    """The weight of its first op, if that is a layer."""
     weight_path: str = ""
     views: list[Op] = field(default_factory=list)
     """The ops that only rearrange or convert its results."""
@@ -78,7 +78,7 @@ class Unit(Struct, eq=False):
         return list(dict.fromkeys(encoding for encoding in found if encoding.scheme != "dynamic"))
 
     def has_own_scale(self, graph: Graph) -> bool:
-        """As opposed to none, or only those that it is handed."""
+        """Whether it has a scale, other than those that it is handed."""
         scales = self.scales(graph)
         if not scales:
             return False
@@ -102,7 +102,7 @@ def common_calls(first: Calls, second: Calls) -> Calls:
 
 
 def joined_titles(ops: Sequence[Op]) -> str:
-    """With arrows if each op reads the one before it, and otherwise with commas."""
+    """The titles, with arrows if each op reads the one before it, and otherwise with commas."""
     is_chain = all(
         any(operand.tensor in first.results for operand in second.operands)
         for first, second in pairwise(ops)
@@ -111,7 +111,10 @@ def joined_titles(ops: Sequence[Op]) -> str:
 
 
 def units_of(graph: Graph, detail: Detail, selected: Collection[str] | None = None) -> list[Unit]:
-    """In graph order. With `selected`, only those ops and none of the graph's inputs or outputs."""
+    """The units in graph order.
+
+    With `selected`, only those ops and none of the graph's inputs or outputs.
+    """
     is_raw = detail == Detail.RAW
     ops = [op for op in graph.ops if op.is_shown or (is_raw and op.role != "call")]
     calls = module_calls(ops, graph)
@@ -174,11 +177,13 @@ def _is_within(op: Op, other: Op) -> bool:
 
 
 def readers_of(graph: Graph) -> dict[str, list[str]]:
-    """By the id that edges come from, the ids of the ops and the keys of the outputs reached."""
+    """The ids of the ops and keys of the outputs that edges reach, by the id that they leave."""
     readers: dict[str, list[str]] = defaultdict(list)
     for op in graph.ops:
         sources = (source_of(operand, graph, op) for operand in op.operands)
-        for id in dict.fromkeys(sources) if op.is_shown else ():
+        if not op.is_shown:
+            continue
+        for id in dict.fromkeys(sources):
             readers[id].append(op.id)
     for index, output in enumerate(graph.outputs):
         if output.operand:
@@ -188,8 +193,8 @@ def readers_of(graph: Graph) -> dict[str, list[str]]:
 
 def _selected(ops: list[Op], graph: Graph, selected: Collection[str], is_raw: bool) -> list[Op]:
     wanted = set(selected)
-    for op in reversed(ops if is_raw else ()):
-        if op.id in wanted:
+    for op in reversed(ops):
+        if is_raw and op.id in wanted:
             makers = (graph.producer(id) for _, id in op.references())
             wanted.update(maker.id for maker in makers if maker and not maker.is_shown)
     return [op for op in ops if op.id in wanted]

@@ -83,4 +83,6 @@ def add_chart(sheet: Any, chart: Any, title: str, anchor: str) -> None:
 
 def plotted(sqnr: float | None) -> float | None:
     """A chart draws the text `inf` as 0 dB, which is right only for the worst of values."""
-    return None if sqnr is None or sqnr == math.inf else 0 if sqnr == -math.inf else sqnr
+    if sqnr == math.inf:
+        return None
+    return 0 if sqnr == -math.inf else sqnr

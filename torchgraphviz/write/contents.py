@@ -26,7 +26,7 @@ class Contents(Struct, frozen=True, dict=True):
 
     @property
     def focused_headline(self) -> str:
-        """For a file that shows only the focus, while the headline is of the whole model."""
+        """The headline of a file that shows only the focus, while the figures are of the whole."""
         if self.focus is None:
             return self.headline
         return f"focus: {self.focus} · whole model: {self.headline}"

@@ -136,7 +136,10 @@ class _Drafter:
             return drawing
 
     def _fitted(self, form: Form, notes: Sequence[str]) -> Drawing | None:
-        """With rows as wide as fit. None if the form is too long to be worth a layout."""
+        """Lays the form out with rows as wide as fit.
+
+        None if the form is too long to be worth a layout.
+        """
         drawing, previous = None, None
         for widest in _ROW_WIDTHS:
             picture = _noted(form, notes, widest)

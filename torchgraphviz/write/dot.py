@@ -106,7 +106,7 @@ def _add_cards(
 
 
 def _legend(picture: Picture, heading: Heading) -> Iterator[str]:
-    """Only what this picture uses."""
+    """The legend has only what this picture uses."""
     cards = picture.cards
     kinds = {card.kind for card in cards}
     if kinds & {"quantized", "mixed"}:
@@ -134,6 +134,6 @@ def _heading(heading: Heading, picture: Picture) -> str:
 
 
 def _plain(text: str) -> str:
-    """For tooltips, whose escapes Graphviz expands twice; a look-alike spares the backslash."""
+    """The text for a tooltip. Graphviz expands its escapes twice, so it can have no backslash."""
     lines = shortened(text, 1500).replace("\\", "\uff3c").split("\n")
     return "&#10;".join(html.escape(printable(line)) for line in lines)

@@ -65,7 +65,8 @@ def card_label(card: Card) -> str:
         head, padding = f'<TD BGCOLOR="{fill}" CELLPADDING="3">{_head(card)}</TD>', 2
         ground = "white"
     look = f' COLOR="{border}" BGCOLOR="{ground}"'
-    look += f' STYLE="{",".join(styles)}"' if styles else ""
+    if styles:
+        look += f' STYLE="{",".join(styles)}"'
     label = table([head, *_body(card)], look, border=thickness, padding=padding)
     return table([f"<TD>{label}</TD>"], look, border=1, padding=2) if card.is_folded else label
 
@@ -123,7 +124,8 @@ def _bars(bars: Sequence[Bar]) -> str:
     cells = []
     for bar, height in zip(bars, heights, strict=True):
         look = f'{_fixed(width, height)} VALIGN="BOTTOM"'
-        look += f' BGCOLOR="{_TINTS[bar.tint][2]}"' if bar.ids else ""
+        if bar.ids:
+            look += f' BGCOLOR="{_TINTS[bar.tint][2]}"'
         cells.append(f'<TD WIDTH="{step}">{table(["<TD></TD>"], look)}</TD>')
     return table(["".join(cells)], _fixed(step * len(bars), max(heights)))
 
@@ -140,7 +142,7 @@ def _remark(text: str, ink: str, ground: str = "") -> str:
 
 
 def _heat_colour(heat: float) -> str:
-    """From pale yellow to red, light enough for black text."""
+    """A colour from pale yellow to red, light enough for black text."""
     heat = min(max(heat, 0.0), 1.0)
     return f"#ff{round(250 - 130 * heat):02x}{round(225 - 125 * heat):02x}"
 

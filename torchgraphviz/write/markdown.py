@@ -92,7 +92,7 @@ def _grid_rows(grid: BlockGrid) -> list[list[str]]:
 
 
 def _fallbacks(graph: Graph, ms: Mapping[str, float]) -> list[str]:
-    """Only those that compute: reshapes and indices are cheap wherever they run."""
+    """It lists only ops that compute, as reshapes and indices are cheap wherever they run."""
     computing = {op.id for op in compute_ops(graph)}
     alike: dict[tuple[str, str], list[Op]] = defaultdict(list)
     for op in fallback_ops(graph, ms):

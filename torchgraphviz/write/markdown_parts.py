@@ -28,7 +28,7 @@ def _escaped(plain: str) -> str:
 
 
 def prose(sentences: str, limit: int = 500) -> str:
-    """For our own sentences, which put the names of commands and modules between backticks."""
+    """Escapes one of our own sentences, but keeps the names between its backticks as code."""
     parts = _QUOTED.split(shortened(sentences, limit))
     return "".join(
         code(part, limit) if n % 2 else text(part, limit) for n, part in enumerate(parts)
@@ -36,7 +36,7 @@ def prose(sentences: str, limit: int = 500) -> str:
 
 
 def code(plain: str, limit: int = 100) -> str:
-    """For a table cell."""
+    """The text as code that is safe in a table's cell."""
     if not (inner := printable(shortened(plain.strip(), limit)).replace("|", "\\|")):
         return ""
     fence = "`" * (1 + max(map(len, re.findall("`+", inner)), default=0))
@@ -84,16 +84,18 @@ def findings_table(findings: Sequence[Finding], most_bytes: int, most_rows: int 
         seen[key] = seen.get(key, -1) + 1
         return seen[key] // 3
 
-    rows = (
-        [
-            f"**{f.severity}**" if f.severity == "error" else f.severity,
-            code(f.rule),
-            place(f.id, f.name, f.module),
-            prose(f.message) + (f"<br>{code(f.source, 140)}" if f.source else ""),
-        ]
-        for f in (sorted(findings, key=turn) if len(findings) > most_rows else findings)
-    )
+    if len(findings) > most_rows:
+        findings = sorted(findings, key=turn)
+    rows = map(_finding_row, findings)
     return table(("Severity", "Rule", "Where", "What"), rows, len(findings), most_bytes, most_rows)
+
+
+def _finding_row(finding: Finding) -> list[str]:
+    severity = f"**{finding.severity}**" if finding.severity == "error" else finding.severity
+    message = prose(finding.message)
+    if finding.source:
+        message += f"<br>{code(finding.source, 140)}"
+    return [severity, code(finding.rule), place(finding.id, finding.name, finding.module), message]
 
 
 def findings_blocks(title: str, findings: Sequence[Finding]) -> list[str]:
@@ -107,14 +109,15 @@ def findings_blocks(title: str, findings: Sequence[Finding]) -> list[str]:
         for group in groups[:_MOST_OPEN]
     ]
     blocks = [f"### {title}", findings_table(firsts, 5_000)] if serious else []
-    rest = [
-        finding for number, group in enumerate(groups) for finding in group[number < _MOST_OPEN :]
-    ]
-    # Their advice has been given above.
-    told = {finding for group in groups[:_MOST_OPEN] for finding in group}
-    rest = [
-        dataclasses.replace(f, message=f.summary or f.message) if f in told else f for f in rest
-    ]
+    rest = []
+    for group in groups[:_MOST_OPEN]:
+        # The first of the group stands above, with the advice for them all.
+        rest += [
+            dataclasses.replace(finding, message=finding.summary or finding.message)
+            for finding in group[1:]
+        ]
+    for group in groups[_MOST_OPEN:]:
+        rest += group
     is_partial = any(finding.rule == "not-checked" for finding in minor)
     label = "Info, and what was not checked" if is_partial else "Info"
     return [

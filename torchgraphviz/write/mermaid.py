@@ -74,14 +74,20 @@ def _card_line(name: str, card: Card) -> str:
     if 0 < len(card.bars) <= _MOST_BARS:
         rows.append("".join(map(_bar, card.bars)))
     rows += [_text(text) for _, text in card.notes]
-    rows += [_text(f"on {card.backend}")] if card.backend else []
-    rows += [f"<b>{_text(card.fallback)}</b>"] if card.fallback else []
+    if card.backend:
+        rows.append(_text(f"on {card.backend}"))
+    if card.fallback:
+        rows.append(f"<b>{_text(card.fallback)}</b>")
     marks = [mark for mark in card.marks if mark.tone != "info"]
     if marks:
         rows += [f"<i>{_text(mark.text, 110)}</i>" for mark in marks[:2]]
     elif worst := next((m for m in card.marks if (m.heat or 0) >= NOTABLE_HEAT), None):
         rows.append(f"<i>{_text(worst.text, 110)}</i>")
-    tone = marks[0].tone if marks else "fallback" if card.is_costly else card.kind
+    tone: str = card.kind
+    if marks:
+        tone = marks[0].tone
+    elif card.is_costly:
+        tone = "fallback"
     style = _STYLE_OF.get(tone, tone if tone in _STYLES else "float")
     opening, closing = "[", "]"
     if card.is_folded:

@@ -78,13 +78,13 @@ def _sections(tables: Tables) -> Iterator[SummaryTable]:
         "MACs": coverage.macs,
         "weight bytes": coverage.weight_bytes,
     }
-    yield (
-        ("Coverage", "quantized", "of", "share"),
-        [
-            (name, *share, str(share) if share.total else None) if share else (name, "unknown")
-            for name, share in shares.items()
-        ],
-    )
+    rows: list[Sequence[object]] = []
+    for name, share in shares.items():
+        if share is None:
+            rows.append((name, "unknown"))
+        else:
+            rows.append((name, *share, str(share) if share.total else None))
+    yield ("Coverage", "quantized", "of", "share"), rows
     counts: list[Sequence[object]] = [("quantized", coverage.ops.quantized)]
     for precision in ("float", "unknown"):
         titles = Counter(op.title for op in ops if op.precision == precision)
@@ -133,7 +133,8 @@ def _sizes(tables: Tables) -> list[Sequence[object]]:
         first = next(iter(tensor.encodings), None)
         if first and first.bits and (held := dtype_text(first)) != label:
             label += f", holding {held}" if "int" in label else f", read as {held}"
-        label += ", unused" if tensor.is_unused else ""
+        if tensor.is_unused:
+            label += ", unused"
         tensors[label] += 1
         nbytes[label] += tensor.nbytes or 0
     return [(label, tensors[label], size) for label, size in nbytes.most_common()]

@@ -107,7 +107,10 @@ class Book(Workbook):
         frozen_columns: int = 2,
         filter_out: tuple[str, str] | None = None,
     ) -> Any:
-        """As `add_table`, for rows that are at hand by columns. It gives the sheet, or None."""
+        """Adds a table, as `add_table` does, from rows that are at hand by columns.
+
+        It gives the sheet, or None.
+        """
         batches = iter(batches)
         if (first := next(batches, None)) is None:
             return None

@@ -273,7 +273,10 @@ class Tables:
 
     @cached_property
     def links(self) -> dict[str, CellLink]:
-        """By a tensor's id, to its first row. If the filter hides that, to the row of its op."""
+        """A link to each tensor's first row, by its id.
+
+        If the filter hides that, to the row of its op.
+        """
         op_rows = {op.id: row for row, op in enumerate(self._ops, 2)}
         links: dict[str, CellLink] = {}
         for sheet, entries in (("Activations", self.activations), ("Weights", self.weights)):
@@ -346,7 +349,7 @@ def _by_severity(value: object, severity: str) -> object:
 
 
 def _listed_arguments(op: Op, graph: Graph) -> dict[str, Argument]:
-    """With the tensors that have rows in place of the results of Q and DQ, which have none."""
+    """The arguments, with the tensors that have rows in place of the results of Q and DQ."""
     tensors = [operand for operand in op.operands if graph.tensor[operand.tensor].size is None]
     return {
         name: _listed(value, (operand.tensor for operand in tensors if operand.name == name), graph)
@@ -364,7 +367,7 @@ def _listed(argument: Argument, operands: Iterator[str], graph: Graph) -> Argume
 
 
 def encoding_cells(encoding: Encoding) -> dict[str, object]:
-    """By the names of their columns."""
+    """The cells that describe an encoding, by the names of their columns."""
     cells: dict[str, object] = {
         name: getattr(encoding, name) for name in ("bits", "axis", "qmin", "qmax", "note")
     }

@@ -25,7 +25,7 @@ class TensorFacts:
         self.ratios = scale_ratios(contents.structure)
 
     def cells(self, id: str, encoding: Encoding | None) -> dict[str, float | None]:
-        """By the names of `VS_MEDIAN` and `DECIBEL_COLUMNS`."""
+        """The cells for `VS_MEDIAN` and `DECIBEL_COLUMNS`, by their names."""
         if encoding is None:
             return {}
         return {

@@ -37,7 +37,7 @@ class Remedy(NamedTuple):
     change: str
     """The subject of a sentence that goes on with "gives 40 dB"."""
     requantize: Callable[[Tensor, Tensor, Grid], Tensor]
-    """From the values, the program's rounding of them, and its grid."""
+    """It rounds anew, given the values, the program's rounding of them, and its grid."""
     advice: str = ""
 
     def __call__(self, rounded: Rounded) -> Tensor:
@@ -270,7 +270,7 @@ def _bits(grid: Grid, is_weight: bool) -> Remedy:
     more = 8 if bits < 8 else 2 * bits
 
     def finer(values: Tensor, _: Tensor, grid: Grid) -> Tensor:
-        """Over the same range, so that what was clipped still is."""
+        """Rounds more finely over the same range, so that what was clipped still is."""
         within = grid.split(values).clamp(*grid.ends())
         if is_float(grid.encoding.dtype):
             return within.bfloat16().to(values.dtype).reshape(grid.shape)

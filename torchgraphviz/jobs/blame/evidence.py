@@ -35,7 +35,7 @@ class ValueStatistics:
     def __init__(self, rounding: Rounding, graph: Graph, is_maskable: bool) -> None:
         self.rounding, self.tensor, self._graph = rounding, graph.tensor[rounding.tensor], graph
         self.sums = ErrorSums(rounding.tensor, graph, is_maskable)
-        """With no other tensor quantized."""
+        """The errors that it has when no other tensor is quantized."""
         self.extremes, self.local = self.sums.extremes, self.sums.local
         self.as_run = ErrorSums(rounding.tensor, graph, is_maskable)
         self.with_masks = ErrorSums(rounding.tensor, graph)
@@ -45,7 +45,7 @@ class ValueStatistics:
         self.lowest_mask = 0.0
         self.off_grid_noise = 0.0
         self.slices: dict[int, tuple[Tensor, Tensor]] = {}
-        """For each axis, the lowest and highest value at each of its indices."""
+        """The lowest and the highest value at each index of each axis."""
         self.tokens, self.loud_tokens = 0, Counter[int]()
         """How many there were, and how many at each position held values near the peak."""
         self.histogram: Histogram | None = None

@@ -32,7 +32,7 @@ class Histogram:
     range_high: float
     """The ends of the quantized range, in the same unit. They may lie far outside the bins."""
     step: float | None
-    """Between neighbouring levels. None for a float dtype, whose steps differ."""
+    """The distance between neighbouring levels. None for a float dtype, whose steps differ."""
     masked: int = 0
     """How many values were a mask's, and are left out."""
 
@@ -62,17 +62,20 @@ class BlamedTensor:
     alone_sqnr_db: float | None = None
     """Measured: the output's SQNR with only this decision applied, against that with none."""
     alone: OutputMetric | None = None
-    """From the same run, by the chosen metric."""
+    """The chosen metric, from the same run."""
     estimated_sqnr_db: float | None = None
     estimated_kl: float | None = None
-    """Not measured, but taken from gradients. Only the one that guided the search is given."""
+    """The estimates are taken from gradients, and not measured.
+
+    Only the one that guided the search is given.
+    """
     local_sqnr_db: float | None = None
     cause: str = ""
     """What was seen, and what the run that tested it gave."""
     cause_kind: CauseKind | None = None
     histogram: Histogram | None = None
     encoding_index: int = 0
-    """Into the `encodings` of the tensor `id`."""
+    """Its position in the `encodings` of the tensor `id`."""
     plan_entry: str = ""
     """JSON that names, in a plan, the op that makes it or the layer whose weight it is."""
     reader_entries: tuple[str, ...] = ()
@@ -80,7 +83,7 @@ class BlamedTensor:
     converted_name: str = ""
     """Its node's name in the converted model, where exporting that again changed the name."""
     output: str = ""
-    """In a model with several, the output that it hurts most, and by which it is ranked."""
+    """The output that it hurts most and is ranked by, if the model has several."""
 
     @property
     def place(self) -> str:
@@ -165,9 +168,9 @@ class Blame(Printed, Drawable):
     not_switched: tuple[str, ...] = ()
     """Ids of tensors that stayed quantized on both sides, for lack of their float values."""
     whole: OutputMetric | None = None
-    """With every decision applied."""
+    """The output's figure with every decision applied."""
     without_listed: OutputMetric | None = None
-    """With every decision applied but those in `tensors`."""
+    """The output's figure with every decision applied but those in `tensors`."""
     explained_share: float | None = None
     """How much of the whole loss goes when those are switched off, from 0 to 1."""
     against_reference: OutputMetric | None = None

@@ -225,7 +225,7 @@ class BlameSearch:
         )
 
     def _shortlist(self) -> list[Decision]:
-        """At first the likely and the doubtful ones; later any that might still be listed."""
+        """The decisions to measure: first the likely and doubtful, then any that may be listed."""
         losses = {
             d: self._estimates.loss(d) for d in self._by_estimate() if d not in self._suspects
         }
@@ -303,12 +303,16 @@ class BlameSearch:
         worst, loss = self._evidence_of(decision)[0], self._estimates.loss(decision)
         score = suspect.alone.score if suspect else None
         sqnr = suspect.alone.worst("sqnr") if suspect else None
-        kind, cause = (
-            suspect.cause()
-            if suspect and is_listed and (self._is_complete or suspect.tested)
-            else (None, "")
-        )
-        loss = loss if self._batches else None
+        kind: CauseKind | None = None
+        cause = ""
+        if suspect and is_listed and (self._is_complete or suspect.tested):
+            kind, cause = suspect.cause()
+        estimated_sqnr_db = estimated_kl = None
+        if self._batches and loss is not None:
+            if self._scores is None:
+                estimated_sqnr_db = decibels(1, loss)
+            else:
+                estimated_kl = loss
         as_run = (statistics.as_run.local.decibels for statistics in self._evidence_of(decision))
         encoding, entries = decision.roundings[0].read, self._plan_entries
         own, readers = entries.of_tensor(tensors[0]), entries.of_readers(decision.ids, encoding)
@@ -322,10 +326,8 @@ class BlameSearch:
             encoding=encoding_text(decision.roundings[0].written),
             alone_sqnr_db=sqnr.value if sqnr else None,
             alone=score,
-            estimated_sqnr_db=decibels(1, loss)
-            if loss is not None and self._scores is None
-            else None,
-            estimated_kl=None if self._scores is None else loss,
+            estimated_sqnr_db=estimated_sqnr_db,
+            estimated_kl=estimated_kl,
             local_sqnr_db=min((sqnr for sqnr in as_run if sqnr is not None), default=None),
             cause=cause,
             cause_kind=kind,

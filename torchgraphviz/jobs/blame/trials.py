@@ -183,12 +183,14 @@ class ReferenceComparison:
 
     def _departs(self) -> OutputMetric | None:
         worst = next(iter(self._unquantized.metrics()), None)
-        return (
-            worst if worst and worst.value < (self._same if worst.name == "sqnr" else 1) else None
-        )
+        if worst is None:
+            return None
+        # Any other metric here is a share of equal values.
+        needed = self._same if worst.name == "sqnr" else 1
+        return worst if worst.value < needed else None
 
     def _sqnrs(self, inputs: Inputs) -> dict[str, float]:
-        """Of each tensor that has a counterpart, with no quantization applied."""
+        """The SQNR of each tensor that has a counterpart, with no quantization applied."""
         editable, truths, found = self._editable, dict[str, list[Any]](), dict[str, float]()
         wanted = {
             id for id in self._partners.values() if not self._reference.graph.tensor[id].is_stored

@@ -95,7 +95,10 @@ def _closed_delegates(ledger: Ledger) -> Iterator[str]:
 
 
 def focused(difference: Difference, ids: Collection[str]) -> Difference:
-    """Only what concerns these ids of the new graph. A fixed finding is placed by its module."""
+    """The part of the difference that concerns these ids of the new graph.
+
+    A fixed finding is placed by its module.
+    """
 
     def within(changes: Iterable[Change]) -> tuple[Change, ...]:
         return tuple(change for change in changes if (change.new_id or change.near_id) in ids)
@@ -158,7 +161,7 @@ class FindingChanges:
         """The findings of which the old graph has none at all, whether or not it could have."""
 
     def sentences(self) -> Iterator[str]:
-        """On the findings of which it cannot be said."""
+        """Says of which findings it cannot be told whether they came or went."""
         for why, findings in self._doubtful.items():
             rules = dict.fromkeys(f"{finding.severity}: {finding.rule}" for finding in findings)
             yield f"{counted(len(findings), 'finding')} ({listed(rules, 6)}) {why}."

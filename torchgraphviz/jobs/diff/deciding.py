@@ -116,14 +116,13 @@ def _cure(results: RunResults) -> str:
 
 def _paired_metrics(results: RunResults) -> list[MetricChange]:
     """A side's distance from another model than its own means nothing, and is left out."""
-    before, after = (
-        {
-            (metric.name, metric.output): metric
-            for metric in (measurement.metrics if measurement else ())
-            if metric.name == ACCURACY or not doubt
-        }
-        for measurement, doubt in zip((results.old, results.new), results.doubts, strict=True)
-    )
+
+    def by_key(side: Measurement | None, doubt: str) -> dict[tuple[str, str], OutputMetric]:
+        metrics = side.metrics if side else ()
+        kept = [metric for metric in metrics if metric.name == ACCURACY or not doubt]
+        return {(metric.name, metric.output): metric for metric in kept}
+
+    before, after = by_key(results.old, results.doubts[0]), by_key(results.new, results.doubts[1])
     if before and after and before.keys().isdisjoint(after):
         # The outputs were renamed, so each metric's worst output stands for them all.
         before, after = _worst_of_each(before), _worst_of_each(after)

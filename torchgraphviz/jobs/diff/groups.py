@@ -25,6 +25,10 @@ _VERBS = {
     "added": "{was} added",
     "removed": "{was} removed",
 }
+_LEAST_OFFSET, _LEAST_RANGE_CHANGE = 0.01, 1e-4
+"""Smaller moves of a range's centre and of its width are not worth a sentence."""
+_MOST_AS_A_PERCENTAGE = 0.25
+"""A larger change reads better as a factor."""
 
 
 def change_groups(changes: Iterable[Change], graph: Graph) -> tuple[ChangeGroup, ...]:
@@ -103,7 +107,8 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
         subject = f"The scale{'s' if _has_several_scales(distinct) else ''} of"
         verb = _spread(usual, len(exceptions)) if usual else "changed"
         text = f"{subject} {counted(len(distinct), noun)}{where} {verb}."
-        text += f" Their dtype changed too: {first.group_text}." if first.group_text else ""
+        if first.group_text:
+            text += f" Their dtype changed too: {first.group_text}."
         if steps := max((c.shift.zero_point_steps for c in usual if c.shift), default=0):
             text += f" Zero points moved by up to {steps:.5g}."
     else:
@@ -111,14 +116,17 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
         dtypes = {dtype_text(encoding) for encoding in first.encodings if encoding}
         if usual and (exceptions or len(dtypes) > 1) and len(changes) > 1:
             text += f" The widths of their real ranges {_spread(usual, len(exceptions))}."
-            if (offset := max(map(_offset, usual))) > 0.01:
+            if (offset := max(map(_offset, usual))) > _LEAST_OFFSET:
                 text += f" Their centres moved by up to {_percent(offset)} of the width."
     notable = distinct if len(distinct) <= _FEW else exceptions
     return ChangeGroup(text, tuple(changes), tuple(notable))
 
 
 def _log_ratio(change: Change) -> float | None:
-    """Of the scale, or else of the real range. Infinite to or from an invalid one."""
+    """The logarithm of the change in scale, or else in real range.
+
+    Infinite to or from an invalid one.
+    """
     ratio = change.ratio if change.shift else change.range_ratio
     if ratio is None:
         return None
@@ -159,9 +167,9 @@ def _spread(usual: Sequence[Change], exceptions: int) -> str:
     """The end of a sentence about scales or ranges, such as `changed by at most 1.3%`."""
     sizes = [_log_ratio(change) or 0 for change in usual]
     furthest = math.expm1(max(map(abs, sizes)))
-    if furthest == 0 or (furthest < 1e-4 and usual[0].aspect != "scale"):
+    if furthest == 0 or (furthest < _LEAST_RANGE_CHANGE and usual[0].aspect != "scale"):
         text = "stayed as they were" if _has_several_scales(usual) else "stayed as it was"
-    elif furthest < 0.25:
+    elif furthest < _MOST_AS_A_PERCENTAGE:
         text = f"changed by at most {_percent(furthest)}"
     else:
         low, high = (f"{math.exp(size):.3g}" for size in (min(sizes), max(sizes)))

@@ -256,7 +256,7 @@ def across_methods(measurements: Sequence[Measurement]) -> Measurement:
 
 
 def latency_of(old: FileModel, new: FileModel, inputs: tuple[Inputs, Inputs]) -> Latency:
-    """In turns, so that whatever else the computer does slows both alike."""
+    """Times the two in turns, so that whatever else the computer does slows both alike."""
     sides = [
         (model, given, model.fresh_state()) for model, given in zip((old, new), inputs, strict=True)
     ]

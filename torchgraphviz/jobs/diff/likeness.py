@@ -42,7 +42,7 @@ def doubt_about(model: Runnable, reference: Runnable, side: MeasuredSide, is_own
 
 
 def is_near_its_reference(side: MeasuredSide) -> bool:
-    """As opposed to a model that has nothing to do with it."""
+    """Whether it resembles its reference at all, and is not a wholly other model."""
     return _output_db(side, default=-math.inf) >= _ANY_ROUNDING_DB
 
 

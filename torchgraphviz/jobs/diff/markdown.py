@@ -28,6 +28,7 @@ _MOST_METRICS = 12
 _MOST_NOTABLE = 10
 _OUTCOMES = {"better": "better", "worse": "**worse**", "same": "about the same", "unknown": ""}
 _LATENCIES = {**_OUTCOMES, "faster": "faster", "slower": "slower", "unknown": "too noisy to tell"}
+_BULLET_BYTES = 3_900
 
 
 def diff_markdown(difference: Difference, headline: str = "", picture: Path | None = None) -> str:
@@ -71,7 +72,9 @@ def _quality(verdict: Verdict, difference: Difference) -> str:
     label, old, new = difference.sizes
     outcome = ""
     if old is not None and new is not None:
-        outcome = "same" if old == new else "larger" if new > old else "smaller"
+        outcome = "same"
+        if old != new:
+            outcome = "larger" if new > old else "smaller"
     sizes = ("?" if size is None else bytes_text(size) for size in (old, new))
     costs = [[label.capitalize(), *sizes, outcome]]
     for method, latency in zip(verdict.methods or [""], verdict.latencies, strict=False):
@@ -81,10 +84,10 @@ def _quality(verdict: Verdict, difference: Difference) -> str:
 
 
 def _bullets(lines: Sequence[str], most: int) -> str:
-    """Under 4,000 bytes, whatever the lines hold."""
+    """A list that stays under 4,000 bytes, whatever the lines hold."""
     bullets = [f"- {prose(line, 500)}" for line in lines[:most]]
     ends = accumulate(len(bullet.encode()) + 1 for bullet in bullets)
-    bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < 3_900]
+    bullets = [bullet for bullet, end in zip(bullets, ends, strict=True) if end < _BULLET_BYTES]
     if left_out := len(lines) - len(bullets):
         bullets.append(f"- … and {left_out:,} more, in the workbook")
     return "\n".join(bullets)

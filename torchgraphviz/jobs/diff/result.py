@@ -13,6 +13,8 @@ from torchgraphviz.jobs.diff.verdict import Verdict
 
 _EXCEPTIONS_PRINTED = 5
 _FINDINGS_OF_A_RULE = 3
+_LEAST_PERCENTAGE = 0.001
+"""A smaller change in size is given in bytes."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Difference(Printed):
     title: str = "Changes"
     groups: tuple[ChangeGroup, ...] = ()
     packed_bytes: tuple[int | None, int | None] = (None, None)
-    """Of all weights, old and new. None where a width is unknown."""
+    """The packed size of all weights, old and new. None where a width is unknown."""
     verdict: Verdict | None = None
     """Given inputs, how the quality of the outputs moved."""
     costs: tuple[str, ...] = ()
@@ -106,7 +108,7 @@ class Difference(Printed):
         if old == new:
             return f"{label} {before}, unchanged" if old else ""
         share = ""
-        if old and new and abs(new / old - 1) < 0.001:
+        if old and new and abs(new / old - 1) < _LEAST_PERCENTAGE:
             share = f" ({'+' if new > old else '-'}{bytes_text(abs(new - old))})"
         elif old and new:
             share = (

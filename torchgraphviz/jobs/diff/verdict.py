@@ -12,6 +12,7 @@ Outcome = Literal["better", "worse", "same", "mixed", "unknown"]
 _WORDS = {"better": "Better", "worse": "Worse", "same": "About the same", "unknown": "Not judged"}
 FLOAT_ROUNDING_DB = 90.0
 """Above this, an SQNR tells only in which order floats were added."""
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class MetricChange:
 
     @property
     def gain(self) -> float:
-        """In units of the least change that counts: 0.2 dB, 5% of a KL, 2% of the predictions."""
+        """The change, in units of the least that counts: 0.2 dB, 5% of a KL, 2% of predictions."""
         if self.old is None or self.new is None:
             return 0.0
         old, new, name = self.old.goodness, self.new.goodness, self.new.name
@@ -64,7 +65,9 @@ class MetricChange:
     def outcome(self) -> Outcome:
         if self.old is None or self.new is None or not self.is_ranked:
             return "unknown"
-        return "same" if abs(self.gain) <= 1 else "better" if self.gain > 0 else "worse"
+        if abs(self.gain) <= 1:
+            return "same"
+        return "better" if self.gain > 0 else "worse"
 
     @property
     def texts(self) -> tuple[str, str]:
@@ -84,7 +87,7 @@ class Verdict:
     methods: tuple[str, ...] = ()
     """Those that were run, if there are several. Each output's name then starts with one."""
     latencies: tuple[Latency, ...] = ()
-    """For two .pte files, that of each method."""
+    """Each method's latency, if both sides are .pte files."""
     largest_loss: str = ""
     """A sentence on the changed tensor whose own error grew most, if any did."""
     remarks: tuple[str, ...] = ()
@@ -99,7 +102,9 @@ class Verdict:
             return "unknown"
         if found >= {"better", "worse"}:
             return "mixed"
-        return "better" if "better" in found else "worse" if "worse" in found else "same"
+        if "better" in found:
+            return "better"
+        return "worse" if "worse" in found else "same"
 
     @property
     def measures_disagree(self) -> bool:
@@ -119,20 +124,20 @@ class Verdict:
         parts = []
         for outcome in order:
             labels = [self.label(metric) for metric in self.metrics if metric.outcome == outcome]
-            named = labels if len(labels) <= 3 else [*labels[:2], "others"]
+            named = labels if len(labels) <= _MOST_NAMED else [*labels[: _MOST_NAMED - 1], "others"]
             parts.append(f"{outcome} by {joined(named)}")
         text = ", ".join(parts)
         return text[0].upper() + text[1:]
 
     def label(self, metric: MetricChange) -> str:
-        """With the output's name, where there are several."""
+        """The metric's label, with the output's name where there are several."""
         has_several = len({metric.known.output for metric in self.metrics} - {""}) > 1
         known = metric.known
         return f"{known.label} of {known.output}" if has_several and known.output else known.label
 
     @property
     def figures(self) -> list[str]:
-        """For each metric, the output that moved most: `SQNR 16.1 dB → 10.0 dB`."""
+        """Each metric at the output that moved most, such as `SQNR 16.1 dB → 10.0 dB`."""
         moved_most: dict[str, MetricChange] = {}
         # Beside a figure that ranks the two, those that do not would only mislead.
         for change in [metric for metric in self.metrics if metric.is_ranked] or self.metrics:

@@ -170,7 +170,9 @@ def _side_cells(encoding: Encoding | None, tensor: Tensor) -> dict[str, object]:
 
 def _channel_rows(listed: dict[Change, int]) -> Iterator[Row]:
     for change, count in listed.items():
-        for index, *numbers, ratio in change.shift.channels(count) if change.shift else ():
+        if not change.shift:
+            continue
+        for index, *numbers, ratio in change.shift.channels(count):
             yield change.name, index, ratio, *numbers, change.old_id, change.new_id
 
 

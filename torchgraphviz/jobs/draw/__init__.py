@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 DEFAULT_FORMATS = ("svg", "xlsx")
 VIEWS = ("auto", "full", "raw")
+_LONGEST_TIMEOUT = 1e6
 
 
 def draw_graph(
@@ -86,7 +87,7 @@ def draw_graph(
     refuse_overwriting(paths.values(), [program, reference, inputs, names, *weights])
     _require_choice("view", view, VIEWS)
     _require_choice("channels", channels, ("auto", "all"))
-    if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+    if not isinstance(timeout, int | float) or not 0 < timeout < _LONGEST_TIMEOUT:
         raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if title is not None and not isinstance(title, str):
         raise OptionError(f"title must be a string, not {title!r}.")

@@ -43,8 +43,8 @@ def extract_part(
     needed = needed_nodes(flat.graph, memory, targets, cuts, flat.updates)
     if idle := [node for node in cuts if node not in needed]:
         raise OptionError(
-            f"{model.described(idle[0].meta[ID])} does not lead to the tensors to extract, or only "
-            "through another of the new inputs. Leave it out."
+            f"{model.tensor_text(idle[0].meta[ID])} does not lead to the tensors to extract, or "
+            "only through another of the new inputs. Leave it out."
         )
     inputs = [*cuts, *(n for n in originals if n not in cuts and (n in needed or not cuts))]
     part, results = _copied(model, memory, needed, inputs, targets, is_cut=bool(cuts))
@@ -67,7 +67,7 @@ def _nodes(model: Model, keys: Sequence[Key]) -> list[Node]:
             scope = model.graph.scope[scopes[-1]]
             why = "a value for each turn" if scope.kind == "loop" else "a value only when that runs"
             raise OptionError(
-                f"{model.described(id)} is inside the {scope.label} of {scope.caller}, so it has "
+                f"{model.tensor_text(id)} is inside the {scope.label} of {scope.caller}, so it has "
                 f"{why}. Take {scope.caller} instead, or the tensors that go into it."
             )
     return [model.flat.nodes[id] for id in ids]

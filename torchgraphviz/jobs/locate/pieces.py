@@ -46,7 +46,7 @@ class Piece(Struct, frozen=True, eq=False):
 class ProgramPart(Struct, frozen=True):
     program: ExportedProgram
     inputs: list[Node]
-    """For each of its inputs, the node of the whole program that has its value."""
+    """The node of the whole program that has the value of each of its inputs."""
     outputs: list[Piece]
 
 
@@ -104,7 +104,9 @@ class Cutter:
         }
         pieces, starts = [], set[str]()
         for op in graph.ops:
-            for id in op.results if op.is_shown and graph.method_of(op) == model.method else ():
+            if not (op.is_shown and graph.method_of(op) == model.method):
+                continue
+            for id in op.results:
                 tensor, rounding = graph.tensor[id], rounded.get(id)
                 is_used = graph.consumers(id) or id in graph.returned
                 if id not in nodes or tensor.is_static or tensor.shape is None or not is_used:

@@ -184,7 +184,9 @@ class Locator:
             for operand in op.operands
         }
         constants = [tensor for tensor in read.values() if tensor.is_static and tensor.shape]
-        for constant in constants if len(self._kept) <= _FEW_OPS else ():
+        if not len(self._kept) <= _FEW_OPS:
+            return
+        for constant in constants:
             place = place_text(constant.id, constant.name, constant.module)
             if self._agrees_with_input_for(constant):
                 self._note(f"The fault needs the constant {place}: given as an input, all agrees.")
@@ -259,7 +261,7 @@ class Locator:
         self._update(notes=(*self._result.notes, sentence))
 
     def _keep(self, program: ExportedProgram, pieces: Sequence[Piece]) -> None:
-        ops = {piece.op.id: _described(piece.op, math.nan, None, False) for piece in pieces}
+        ops = {piece.op.id: _judged_op(piece.op, math.nan, None, False) for piece in pieces}
         self._kept = pieces
         self._update(reproducer=program, reproducer_ops=tuple(ops.values()))
         self._bar.set_postfix_str(f"{counted(len(ops), 'op')} left")
@@ -268,15 +270,15 @@ class Locator:
 def _judged(piece: Piece, seen: Observation) -> JudgedOp:
     """Neither steps nor decibels judge a quantized op alone."""
     if seen.closeness is None:
-        return _described(piece.op, -math.inf, None, differs=True)
+        return _judged_op(piece.op, -math.inf, None, differs=True)
     sqnr, largest, *_ = seen.closeness
     if piece.encoding is None or piece.encoding.summary is None:
-        return _described(piece.op, sqnr, None, seen.outcome == "departs")
+        return _judged_op(piece.op, sqnr, None, seen.outcome == "departs")
     steps = largest / piece.encoding.summary.scale_max
     needed = _FINE_DB if (piece.encoding.bits or 0) > 8 else COARSE_DB
     differs = steps > _FEW_STEPS and sqnr < needed
-    return _described(piece.op, sqnr, steps, differs)
+    return _judged_op(piece.op, sqnr, steps, differs)
 
 
-def _described(op: Op, sqnr_db: float, steps: float | None, differs: bool) -> JudgedOp:
+def _judged_op(op: Op, sqnr_db: float, steps: float | None, differs: bool) -> JudgedOp:
     return JudgedOp(op.id, op.name, op.module, str(op.source or ""), sqnr_db, steps, differs)

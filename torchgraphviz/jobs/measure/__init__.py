@@ -51,7 +51,7 @@ def measure_each(
     progress: bool | None = None,
     float16: bool = False,
 ) -> list[Measurement]:
-    """As `measure`, for programs that take the same inputs, in one pass over the batches."""
+    """Measures programs that take the same inputs, in one pass over the batches."""
     require_torch()
     from torchgraphviz.jobs.measure.measuring import measure_models
     from torchgraphviz.run.engine.isolation import plain_torch

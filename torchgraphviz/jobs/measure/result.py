@@ -42,7 +42,8 @@ class Measurement(Figures, Printed, Drawable):
         head = f"{counted(len(self.tensors), 'quantized tensor')}, on {self.data_text}."
         if self.is_of_a_file:
             head = f"The outputs of ExecuTorch's runtime on this computer, on {self.data_text}."
-            head += "" if self.has_reference else " For their error, give the float reference."
+            if not self.has_reference:
+                head += " For their error, give the float reference."
         if self.is_random:
             head += " Real data may give very different figures."
         yield Section([head])

@@ -14,6 +14,7 @@ from torchgraphviz.write.charts import BLUE, add_chart, column_range, plotted, s
 from torchgraphviz.write.columns import (
     Column,
     decibel_column,
+    in_order,
     path_column,
     scale_column,
 )
@@ -80,17 +81,21 @@ def _error_row(
         "not in the reference": error.id in measurement.unmatched,
         "random data": measurement.is_random and not tensor.is_weight,
     }
-    return [
-        *(error.id, error.name, error.module, "weight" if tensor.is_weight else "activation"),
-        *(None if local is None else rank, local, error.total_sqnr_db, error.rmse_over_scale),
-        *(error.clipped_share, error.levels_used, encoding.bits),
-        summary.scale_min if summary and summary.count == 1 else None,
-        *(error.observed_min, error.observed_max),
-        *((summary.real_min, summary.real_max) if summary else (None, None)),
-        error.clipping_sqnr_db if error.clipped_share else None,
-        "; ".join(note for note, applies in notes.items() if applies),
-        *map(plotted, (local, error.total_sqnr_db)),
-    ]
+    cells = {
+        **vars(error),
+        "kind": "weight" if tensor.is_weight else "activation",
+        "rank": None if local is None else rank,
+        "bits": encoding.bits,
+        "clipping_sqnr_db": error.clipping_sqnr_db if error.clipped_share else None,
+        "note": "; ".join(note for note, applies in notes.items() if applies),
+        "chart_local": plotted(local),
+        "chart_total": plotted(error.total_sqnr_db),
+    }
+    if summary:
+        cells |= {"real_min": summary.real_min, "real_max": summary.real_max}
+        if summary.count == 1:
+            cells["scale"] = summary.scale_min
+    return in_order(_ERROR_COLUMNS, cells)
 
 
 def _error_chart(table: SheetTable, rows: range, has_total: bool) -> Any:

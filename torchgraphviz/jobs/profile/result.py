@@ -20,7 +20,7 @@ class TimedOp:
     id: str
     name: str
     module: str
-    """For a delegate, the innermost that holds all its ops."""
+    """A delegate has the innermost module that holds all its ops."""
     backend: str
     """Empty for a portable op."""
     ms: float
@@ -45,7 +45,7 @@ class TimedStep:
     amount: float
     unit: Literal["ms", "cycles"]
     share: float
-    """Of all the steps of its delegate."""
+    """Its share of all the steps of its delegate."""
 
     @property
     def amount_text(self) -> str:

@@ -79,8 +79,8 @@ def _files_of(draft: Path) -> list[Path]:
 
 
 def _in_the_way(names: Iterable[str], folder: Path) -> list[str]:
-    ours = _our_files(folder)
-    return [name for name in names if os.path.lexists(folder / name) and name not in ours]
+    written = _our_files(folder)
+    return [name for name in names if os.path.lexists(folder / name) and name not in written]
 
 
 def _our_files(folder: Path) -> set[str]:

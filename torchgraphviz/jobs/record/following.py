@@ -38,14 +38,14 @@ class Transition(Struct, frozen=True):
     """What one stage did to one method."""
 
     earlier: dict[str, str]
-    """By the id of a tensor, the id that it had in the stage before."""
+    """The id that each tensor had in the stage before, by its id in this one."""
     moves: list[Change]
     """Encodings that changed or went, other than as a backend's rules allow."""
     turned_float: list[str]
     """Ids of ops."""
     appeared: list[Finding]
     gone: list[Finding]
-    """With the ids of the stage before."""
+    """These have the ids of the stage before."""
     not_compared: list[str]
 
 
@@ -94,7 +94,7 @@ def _widened_from(change: Change, graph: Graph) -> str | None:
 
 
 def _is_move(change: Change) -> bool:
-    """Not a gained encoding, nor the same scales in another layout or in a wider integer."""
+    """A gained encoding is no move, nor are the same scales in another layout or width."""
     old, new = change.encodings
     if old is None or new is None or not have_same_scales(old, new):
         return old is not None
@@ -225,7 +225,7 @@ class History:
 
 
 def _ids_in_whole(part: Graph, whole: Graph, method: str) -> dict[str, str]:
-    """For the part's tensors, their ids in the whole, where their nodes have the same names."""
+    """The id in the whole of each of the part's tensors whose node has the same name there."""
 
     def key(tensor: Tensor) -> tuple[str, str]:
         return tensor.node, tensor.id.partition(".")[2]
@@ -251,7 +251,7 @@ class _Follower:
     def __init__(self, history: History, path: list[Place]) -> None:
         self._history, self._path = history, path
         self._tracks: dict[tuple[int, str], Track] = {}
-        """By stage number and tensor id."""
+        """Each tensor's track, by stage number and tensor id."""
         self._moves: list[Move] = []
         self._fallbacks: list[Fallback] = []
         self._findings: dict[tuple[str, str, Track | None], Appearance] = {}
@@ -295,10 +295,11 @@ class _Follower:
                 self._tracks[number, tensor.id] = track
         recorded = graph.record.findings if graph.record else ()
         appeared = step.appeared if step else _findings_in(graph, place.method, recorded)
-        for finding in appeared if stage.is_calibrated else ():
-            key = finding.rule, finding.severity, self._tracks.get((number, finding.id))
-            known = self._findings.get(key) or Appearance(stage, _renamed(finding, graph))
-            self._findings[key] = known._replace(gone_at=None)
+        if stage.is_calibrated:
+            for finding in appeared:
+                key = finding.rule, finding.severity, self._tracks.get((number, finding.id))
+                known = self._findings.get(key) or Appearance(stage, _renamed(finding, graph))
+                self._findings[key] = known._replace(gone_at=None)
         if step is None:
             return
         for finding in step.gone:

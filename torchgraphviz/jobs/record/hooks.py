@@ -82,7 +82,7 @@ HOOKS: Mapping[str, Sequence[Hook]] = {
         Hook("QnnBackend.preprocess_multimethod", w.preprocess_methods, _ORDER),
     ],
 }
-"""By the module that defines each, so that every name for it is made after it was wrapped."""
+"""Each is listed under the module that defines it, so that it is wrapped before any import."""
 
 
 def install_hooks(

@@ -51,7 +51,7 @@ class Journal(Struct):
     """A temporary folder, which holds this journal too."""
     saves_programs: bool = False
     programs: dict[str, str] = field(default_factory=dict)
-    """By the name of each saved program's file, the call that it was given to."""
+    """The call that each saved program was given to, by the name of its file."""
     stages: dict[int, Stage] = field(default_factory=dict)
     hooks: dict[str, HookUse] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

@@ -27,7 +27,8 @@ _TABLE_BYTES, _ROWS = 6_000, 20
 def lowering_markdown(recording: Recording) -> str:
     blocks = [f"## Lowering by {code(recording.script)}", *map(text, recording.ending.splitlines())]
     blocks += [f"**Warning:** {prose(warning)}" for warning in recording.warnings]
-    blocks += [_stages(recording)] if recording.stages else []
+    if recording.stages:
+        blocks.append(_stages(recording))
     for number, lowering in numbered_lowerings(recording):
         blocks += _lowering(number, lowering)
     return document(blocks)

@@ -28,7 +28,7 @@ from torchgraphviz.snapshot.writing import snapshot_text
 from torchgraphviz.write.files import replacing, write_file
 
 _BACKENDS = {"xnnpack": "XNNPACK", "arm": "Arm", "vulkan": "Vulkan", "qualcomm": "QNN"}
-"""By package, those whose way of giving reasons is in the table of hooks."""
+"""The backends whose way of giving reasons is in the table of hooks, by package."""
 
 
 def backend_in(module: str) -> str | None:
@@ -102,7 +102,7 @@ class StageCall(Struct):
     number: int | None = None
     """That of its stage, if it was reserved so that the stage comes before its delegates."""
     refusals: dict[Place, Refusals] = field(default_factory=lambda: defaultdict(Refusals))
-    """By source."""
+    """What the backends refused of each source."""
     partitioning: tuple[Place, str] | None = None
     """The source that a partitioner is looking at, and the partitioner's backend."""
 
@@ -125,7 +125,7 @@ class Recorder:
         self.quantized = WeakIdKeyDictionary()
         """The modules that `quantize_` changed, each with the line of the call."""
         self.delegate_methods: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        """By the fx graph of a delegate, the method that it was cut from."""
+        """The method that each delegate was cut from, by the delegate's fx graph."""
         self.heard_backends: set[str] = set()
         """The backends whose hook for giving reasons is in place."""
         self._places: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
@@ -208,7 +208,7 @@ class Recorder:
                 call.sources[method] = place
 
     def save_program(self, call: StageCall, programs: Any) -> None:
-        """Before the call, since lowering writes into what it is given."""
+        """It must be saved before the call, since lowering writes into what it is given."""
         from torch.export.pt2_archive._package import package_pt2
 
         saved = self.journal.programs
@@ -237,8 +237,9 @@ class Recorder:
             refusals = {name: self._refusals[Place(stage.number, name)] for name in methods}
             self.write(stage, with_reasons(recognised(assembly), assembly.handles, refusals))
             # A lone delegate holds the very program that it was made from, which keeps its place.
-            for method, method_program in () if hasattr(program, "backend_id") else methods.items():
-                self.set_place(method_program, Place(stage.number, method))
+            if not hasattr(program, "backend_id"):
+                for method, method_program in methods.items():
+                    self.set_place(method_program, Place(stage.number, method))
 
     def write(self, stage: Stage, graph: Graph) -> None:
         write_snapshot(self.journal.snapshot_path(stage), graph)

@@ -33,12 +33,12 @@ class Stage:
     line: str
     """Where the script called that."""
     sources: dict[str, Place] = field(default_factory=dict)
-    """For each method that came from an earlier stage, where from."""
+    """Where each method came from, if it came from an earlier stage."""
     note: str = ""
     is_calibrated: bool = True
     """False for a prepared model that was never converted, and so was read before it saw data."""
     part_of: int | None = None
-    """For a backend's form of one delegate, the partitioned stage that holds the delegate."""
+    """If this is a backend's form of one delegate, the partitioned stage that holds that."""
 
     @property
     def name(self) -> str:
@@ -65,7 +65,7 @@ class Track:
     """One tensor through the stages of a lowering."""
 
     tensors: dict[int, Tensor] = field(default_factory=dict)
-    """By the number of each stage in which it was found."""
+    """The tensor in each stage in which it was found, by the stage's number."""
 
     @property
     def first(self) -> Tensor:
@@ -105,7 +105,7 @@ class Lowering:
     title: str
     stages: tuple[Stage, ...]
     tracks: tuple[Track, ...]
-    """Of the tensors that have an encoding at some stage."""
+    """There is one for each tensor that has an encoding at some stage."""
     moves: tuple[Move, ...]
     fallbacks: tuple[Fallback, ...]
     findings: tuple[Appearance, ...]
@@ -122,10 +122,10 @@ class Recording:
     """How the script ended and, if it failed, where."""
     stages: tuple[Stage, ...]
     headlines: dict[int, str]
-    """By stage number."""
+    """Each stage's headline, by its number."""
     lowerings: tuple[Lowering, ...]
     programs: Mapping[str, str]
-    """By the name of each saved program's file, the call that it was given to."""
+    """The call that each saved program was given to, by the name of its file."""
     hooks: tuple[HookUse, ...]
     warnings: tuple[str, ...]
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from torchgraphviz.compare import correspond
 from torchgraphviz.compare.names import with_block_scales
-from torchgraphviz.ir import Graph
+from torchgraphviz.ir import Graph, Scope
 from torchgraphviz.jobs.record.journal import callers, is_called_by_library, script_line
 from torchgraphviz.jobs.record.recorder import Recorder, StageCall, backend_in, write_snapshot
 from torchgraphviz.jobs.record.result import Place, Stage, StageKind
@@ -173,20 +173,17 @@ def to_executorch(recorder: Recorder, manager: Any, /, *_: Any, **__: Any) -> Wa
 
 def _with_what_was_compiled(shipped: Graph, final: Graph) -> Graph:
     """The final program, whose delegates keep their graphs, with what the file says of each."""
-    ours, theirs = ([s for s in g.scopes if s.kind == "delegate"] for g in (final, shipped))
-    stated = {
-        scope.name: replace(
-            scope,
-            label=f"{scope.label}, as given to its compiler",
-            size=other.size,
-            compile_specs=other.compile_specs,
-            scratch=other.scratch,
-        )
-        for method in final.methods
-        for scope, other in zip(
-            *([s for s in scopes if s.method == method] for scopes in (ours, theirs)), strict=False
-        )
-    }
+    stated = {}
+    for method in final.methods:
+        scopes = zip(_delegates_of(final, method), _delegates_of(shipped, method), strict=False)
+        for scope, compiled in scopes:
+            stated[scope.name] = replace(
+                scope,
+                label=f"{scope.label}, as given to its compiler",
+                size=compiled.size,
+                compile_specs=compiled.compile_specs,
+                scratch=compiled.scratch,
+            )
     return replace(final, scopes=tuple(stated.get(scope.name, scope) for scope in final.scopes))
 
 
@@ -331,3 +328,7 @@ def qnn_support(recorder: Recorder, support: Any, _: Any, /, node: Any) -> Watch
             "its compiler refused the op, and printed no cause" if message == "False" else message
         )
         _note_refusal(recorder, support, node, reason)
+
+
+def _delegates_of(graph: Graph, method: str) -> list[Scope]:
+    return [scope for scope in graph.scopes if scope.kind == "delegate" and scope.method == method]

@@ -29,7 +29,7 @@ class Expectation(Struct, frozen=True):
 
 
 def expectations(path: Path, model: Runnable) -> list[Expectation]:
-    """In graph order."""
+    """The arrays in the file, each with the tensor that it is for, in graph order."""
     outputs = dict(zip(output_names(model), model.outputs, strict=True))
     found = []
     for key, values in by_position(read_arrays(path), list(outputs)).items():
@@ -60,8 +60,8 @@ def _typed(values: Array, id: str | None, path: Path, model: Runnable) -> Array:
         return raw_values(values.tobytes(), model.graph.tensor[id])
     except ValueError:
         raise OptionError(
-            f"A file of {path} has {values.size:,} bytes, which do not make {model.described(id)}. "
-            "Write its values in its own dtype, or as float32."
+            f"A file of {path} has {values.size:,} bytes, which do not make "
+            f"{model.tensor_text(id)}. Write its values in its own dtype, or as float32."
         ) from None
 
 
@@ -71,30 +71,32 @@ def departure(
     """How the value departs from what was expected, if it does."""
     if value is None:
         return "it has no value in this run"
-    ours, golden = as_tensor(as_array(value)), as_tensor(expected.values)
-    is_flat = golden.ndim <= 1 and golden.numel() == ours.numel()
-    if golden.shape != ours.shape and not is_flat:
-        return f"its shape is {shape_text(ours.shape)}, not {shape_text(golden.shape)}"
-    golden = golden.reshape(ours.shape)
-    wide = torch.complex128 if ours.is_complex() or golden.is_complex() else torch.float64
+    computed, golden = as_tensor(as_array(value)), as_tensor(expected.values)
+    is_flat = golden.ndim <= 1 and golden.numel() == computed.numel()
+    if golden.shape != computed.shape and not is_flat:
+        return f"its shape is {shape_text(computed.shape)}, not {shape_text(golden.shape)}"
+    golden = golden.reshape(computed.shape)
+    wide = torch.complex128 if computed.is_complex() or golden.is_complex() else torch.float64
     # Each way to read the golden values: what they are compared with, they, and the leeway.
     readings: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
-    for encoding in _encodings(expected, model) if ours.is_floating_point() else ():
-        if grid := grid_of(encoding, ours):
-            steps = grid.scale.abs().expand(grid.blocks).reshape(grid.shape)
-            is_stored = not golden.is_floating_point()
-            real = (
-                grid.real(grid.split(golden.float())).reshape(grid.shape) if is_stored else golden
-            )
-            leeway = (
-                steps
-                * _ONE_STEP
-                * (encoding.qmax is not None and "float" not in str(encoding.dtype))
-            )
-            readings.append((grid.nearest(ours.float()), real, leeway if atol is None else atol))
+    if computed.is_floating_point():
+        for encoding in _encodings(expected, model):
+            if grid := grid_of(encoding, computed):
+                steps = grid.scale.abs().expand(grid.blocks).reshape(grid.shape)
+                is_stored = not golden.is_floating_point()
+                real = (
+                    grid.real(grid.split(golden.float())).reshape(grid.shape)
+                    if is_stored
+                    else golden
+                )
+                is_on_steps = encoding.qmax is not None and "float" not in str(encoding.dtype)
+                leeway = steps * (_ONE_STEP if is_on_steps else 0)
+                readings.append(
+                    (grid.nearest(computed.float()), real, leeway if atol is None else atol)
+                )
     if golden.is_floating_point() or not readings:
-        readings.append((ours, golden, DEFAULT_ATOL if atol is None else atol))
-    is_exact = not (ours.is_floating_point() or ours.is_complex())
+        readings.append((computed, golden, DEFAULT_ATOL if atol is None else atol))
+    is_exact = not (computed.is_floating_point() or computed.is_complex())
     verdicts = [
         _beyond(a.to(wide), b.to(wide), leeway, 0 if is_exact else rtol)
         for a, b, leeway in readings
@@ -110,17 +112,21 @@ def _encodings(expected: Expectation, model: Runnable) -> tuple[Encoding, ...]:
 
 
 def _beyond(
-    ours: torch.Tensor, golden: torch.Tensor, atol: Any, rtol: float
+    computed: torch.Tensor, golden: torch.Tensor, atol: Any, rtol: float
 ) -> tuple[int, str | None]:
-    gap = (ours - golden).abs()
-    is_same = (ours == golden) | (ours.isnan() & golden.isnan())
+    gap = (computed - golden).abs()
+    is_same = (computed == golden) | (computed.isnan() & golden.isnan())
     departs = ~(is_same | (gap.isfinite() & (gap <= atol + rtol * golden.abs())))
     if not (count := int(departs.sum())):
         return 0, None
     worst = torch.where(departs, gap.nan_to_num(math.inf), -1).argmax()
-    place = [int(index) for index in torch.unravel_index(worst, ours.shape)] if ours.ndim else []
-    got, wanted = (f"{side.flatten()[worst].item():.7g}" for side in (ours, golden))
+    place = (
+        [int(index) for index in torch.unravel_index(worst, computed.shape)]
+        if computed.ndim
+        else []
+    )
+    got, wanted = (f"{side.flatten()[worst].item():.7g}" for side in (computed, golden))
     return count, (
-        f"{count:,} of {ours.numel():,} values differ, most at {shape_text(place)}: "
+        f"{count:,} of {computed.numel():,} values differ, most at {shape_text(place)}: "
         f"{got}, expected {wanted}"
     )

@@ -32,7 +32,7 @@ def named_ids(model: Runnable, keys: Sequence[str]) -> dict[str, str]:
         if loops := model.enclosing(ids[0], ("loop",)):
             caller = model.graph.scope[loops[-1]].caller
             raise OptionError(
-                f"{model.described(ids[0])} is inside the loop {caller}, so it has a value for "
+                f"{model.tensor_text(ids[0])} is inside the loop {caller}, so it has a value for "
                 f"each turn. Take {caller} instead, or the tensors that go into it."
             )
         found.update({key: ids[0]} if len(ids) == 1 else {id: id for id in ids})

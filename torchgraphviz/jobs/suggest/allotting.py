@@ -122,7 +122,9 @@ class WeightSearch(PlanSearch):
     def improve(self, start: PlanTrial) -> None:
         found, losses = self.blame_of(self._start, _CONFIRMED), defaultdict[str, float](float)
         for entry in (*found.tensors, *found.others):
-            for op in self._start.graph.consumers(entry.id)[:1] if entry.kind == "weight" else ():
+            if entry.kind != "weight":
+                continue
+            for op in self._start.graph.consumers(entry.id)[:1]:
                 losses[op.module] += _loss(entry)
         options = {n: self._options(n, losses[n]) for n in self._layers if n in self._used}
         room = (self.goal.max_bytes or math.inf) - (start.size or 0)
@@ -172,7 +174,10 @@ class WeightSearch(PlanSearch):
         return self._size(name, config) - self._size(name, self._config)
 
     def _size(self, name: str, config: Any) -> int:
-        """Of the layer's weight. Layers of one shape are alike, so only the first is exported."""
+        """The packed size of the layer's weight.
+
+        Layers of one shape are alike, so only the first is exported.
+        """
         weight = self._layers[name].weight
         if config is None:
             return 0 if self._uses[id(weight)] > 1 else int(weight.nbytes)
@@ -213,7 +218,7 @@ def _steps(options: dict[str, list[_Option]], room: float, first: str = "") -> I
 
 
 def _loss(entry: BlamedTensor) -> float:
-    """As measured, or else as estimated."""
+    """The entry's loss as measured, or else as estimated."""
     if entry.alone:
         return loss_of(entry.alone)
     if entry.estimated_sqnr_db is not None:

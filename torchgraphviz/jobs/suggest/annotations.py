@@ -46,7 +46,7 @@ class Annotations:
         given = _get_edge_or_node_to_qspec(model)
         self._specs: dict[Key, Any] = {key: s for key, s in given.items() if s is not None}
         self.op_of: dict[Node, Node] = {}
-        """Of each node that is quantized."""
+        """The op that each quantized node belongs to."""
         self._keys: dict[Node, list[Key]] = defaultdict(list)
         for key in self._specs:
             node = key if isinstance(key, Node) else key[1]
@@ -207,7 +207,7 @@ def observed_by(spec: Any, name: Any) -> Any:
 
 
 def pinned(spec: Any, low: float, high: float) -> Any:
-    """With the scale and zero point that calibration would choose on seeing just this range."""
+    """The spec, with the scale and zero point that calibration would choose for just this range."""
     qmin, qmax = _limits(spec)
     scheme = spec.qscheme or torch.per_tensor_affine
     grid = {"dtype": spec.dtype, "quant_min": qmin, "quant_max": qmax, "qscheme": scheme}
@@ -245,7 +245,7 @@ def widened(spec: Any, is_unsigned: bool) -> Any:
         return spec
     qmin, qmax = _limits(spec)
     if qmax - qmin > 255:
-        return spec
+        return spec  # It has more than 8 bits already.
     grid: Any = _UNSIGNED_16 if is_unsigned else _SIGNED_16
     if is_fixed and is_unsigned:
         zero_point = (spec.zero_point - qmin) * 256

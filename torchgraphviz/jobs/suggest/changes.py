@@ -79,15 +79,17 @@ class PlanChange(
 
     @property
     def bare(self) -> "PlanChange":
-        """Without the remarks, which change nothing."""
+        """The change without its remarks, which change nothing."""
         return replace(self, why="", gain="", cost="")
 
     @property
     def place_text(self) -> str:
         """Such as `layer.0.attention: add[1]`."""
         text = self.module or "(whole model)"
-        text += "" if self.call is None else f" call {self.call}"
-        text += "" if self.op is None else f": {self.op}"
+        if self.call is not None:
+            text += f" call {self.call}"
+        if self.op is not None:
+            text += f": {self.op}"
         return text + ("" if self.index is None or self.of == 1 else f"[{self.index}]")
 
     @property

@@ -9,7 +9,7 @@ import copy
 import io
 import logging
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -140,12 +140,15 @@ class QuantizerSearch(PlanSearch):
         """With few linears it is quick to cure each. With other layers, too much would be float."""
         graph = self.original.graph
         layers = [op for op in graph.ops if op.family in PRODUCTS and op.operand("weight")]
-        sizes = Counter[bool]()
+        linear_bytes = all_bytes = 0
         for op in layers:
-            weights = (graph.tensor[operand.tensor] for operand in op.factors)
-            sizes[op.family == "linear"] += sum(t.nbytes or 0 for t in weights if t.is_static)
+            factors = (graph.tensor[operand.tensor] for operand in op.factors)
+            size = sum(weight.nbytes or 0 for weight in factors if weight.is_static)
+            all_bytes += size
+            if op.family == "linear":
+                linear_bytes += size
         has_many = sum(op.family == "linear" for op in layers) >= _MANY_LINEARS
-        is_mostly_linear = sizes[True] >= _MOSTLY * sizes.total()
+        is_mostly_linear = linear_bytes >= _MOSTLY * all_bytes
         return {"dynamic", "float"} <= self._allowed and has_many and is_mostly_linear
 
     def _converted(self, changes: PlanChanges) -> Model:
@@ -190,9 +193,12 @@ class QuantizerSearch(PlanSearch):
         """It is free and takes one line, so it is tried once a third of the loss asks for it."""
         losses: dict[Any, float] = defaultdict(float)
         for entry in culprits:
-            is_wide = entry.cause_kind in ("outliers", "range", "bits")
-            name = "minmax" if entry.cause_kind == "clipping" else "histogram" if is_wide else None
-            losses[name if entry.kind == "activation" else None] += _loss(entry)
+            name = None
+            if entry.kind == "activation" and entry.cause_kind == "clipping":
+                name = "minmax"
+            elif entry.kind == "activation" and entry.cause_kind in ("outliers", "range", "bits"):
+                name = "histogram"
+            losses[name] += _loss(entry)
         for name, why in (("minmax", "clipping"), ("histogram", "wide ranges")):
             change = PlanChange(module="", action="observer", observer=name, why=why)
             is_new = "observer" in self._allowed and change.bare not in self._offered

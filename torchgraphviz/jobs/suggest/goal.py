@@ -16,7 +16,7 @@ class Goal(Struct, frozen=True):
     target: float | None
     max_bytes: float | None
     deadline: float
-    """By `time.monotonic`."""
+    """It is a time of `time.monotonic`."""
 
     def fits(self, size: int | None) -> bool:
         """A size that is unknown is not known to fit."""

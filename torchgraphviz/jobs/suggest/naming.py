@@ -103,7 +103,9 @@ def _target(node: Node) -> str:
 def _float_ops(model: GraphModule) -> Iterator[Node]:
     """Arithmetic on indices and sizes comes and goes with the input's shape, so is not counted."""
     for graph_module in model.modules():
-        for node in graph_module.graph.nodes if isinstance(graph_module, GraphModule) else ():
+        if not isinstance(graph_module, GraphModule):
+            continue
+        for node in graph_module.graph.nodes:
             is_op = node.op == "call_function" and family_of(node) not in ("size", "noise")
             is_tensor = isinstance(node.meta.get("val"), Tensor | tuple | list | None)
             if is_op and is_tensor and not holds_integers(node):

@@ -53,7 +53,7 @@ class Proof(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """Whether those batches were kept from both calibration and the search."""
     notes: tuple[str, ...] = ()
     checksum: str
-    """Of the changes that were measured, so that an edited plan claims nothing."""
+    """It is that of the changes that were measured, so that an edited plan claims nothing."""
 
     def metric_of(self, figures: Figures) -> OutputMetric:
         return OutputMetric(self.metric, self.output, float(figures.score), self.count)
@@ -200,7 +200,7 @@ def _read_file(path: Path) -> _File:
 
 
 def _checked(changes: object) -> tuple[PlanChange, ...]:
-    """By the rules of the file, and with its messages."""
+    """Checks the changes by the rules of the file, and with its messages."""
     cure = ' Give a list of dicts, such as [json.loads(plan_entry) | {"action": "float"}].'
     if isinstance(changes, str | Mapping | os.PathLike) or not isinstance(changes, Iterable):
         raise OptionError(

@@ -125,7 +125,7 @@ class PlanTrial(Struct, frozen=True):
     guide: OutputMetric
     """KL or SQNR, which change smoothly where a count or a caller's function may not."""
     reported: OutputMetric
-    """On the batches that are kept from the search, which never looks at this."""
+    """The figure on the batches that are kept from the search, which never looks at it."""
     size: int | None
     float_ops: int
 
@@ -300,7 +300,8 @@ class PlanSearch(abc.ABC):
         self._bar.set_description("Lowering")
         program = self.export_under(self.best.changes, [*filter(None, (self.seen, self._unseen))])
         level, note, split = prove_on_runtime(program, lower, (self._unseen or self.seen).inputs)
-        self.notes += [note] if note else []
+        if note:
+            self.notes.append(note)
         if split and not split.is_whole and self.best.changes:
             self._check_time()
             unchanged = self.export_under((), [self.seen])
@@ -349,7 +350,9 @@ class PlanSearch(abc.ABC):
             yield f"None of {counted(tried, 'plan')} tried does clearly better within the limits."
         elif self._first_blame:
             yield "No action that is allowed applies to the tensors that hurt most."
-        for worst in self._first_blame.tensors[:1] if self._first_blame else ():
+        if not self._first_blame:
+            return
+        for worst in self._first_blame.tensors[:1]:
             yield f"The most damage is done at {worst.place}: {worst.cause}"
 
     def _with_figures(self, change: PlanChange) -> PlanChange:

@@ -66,13 +66,13 @@ class MethodRun:
         self._traces = traces
         self.calls: list[str] = []
         self.departures: dict[str, Occurrence] = {}
-        """By the program's id, the first call in which each place departs, the earliest first."""
+        """The first call in which each place departs, by the program's id, the earliest first."""
         self.too_noisy: dict[str, Occurrence] = {}
         """Likewise, the worst call of each place that could not be judged."""
         self.outputs: dict[str, OutputDistance] = {}
-        """For each output, the worst piece on the way to it, in any call."""
+        """The worst piece on the way to each output, in any call."""
         self.worst: list[Observation | None] = [None] * len(model.outputs)
-        """For each output itself, its worst call."""
+        """The worst call of each output itself."""
         self._worst_pieces: dict[str, Observation] = {}
         self.notes: list[str] = []
         self.doubts: list[str] = []
@@ -84,7 +84,10 @@ class MethodRun:
         self.run_calls(Call(f"batch {index}", inputs) for index, inputs in enumerate(copies))
 
     def run_calls(self, calls: Iterable[Call]) -> None:
-        """From the first state. The very first call is run at another size too."""
+        """Runs them in turn, from the first state.
+
+        The very first call is run at another size too.
+        """
         remaining, earlier = iter(calls), len(self.calls)
         if (first := next(remaining, None)) is None:
             return
@@ -147,13 +150,12 @@ class MethodRun:
 
     def _trace_bytes(self, inputs: Inputs | None) -> int:
         """Without inputs, it is for the largest sizes."""
-        shares = [
-            size / bound
-            for value, planned in zip((inputs or {}).values(), self._planned, strict=False)
-            if planned.is_bounded and isinstance(value, torch.Tensor)
-            for size, bound in zip(value.shape, planned.shape or (), strict=False)
-            if isinstance(bound, int) and size < bound
-        ]
+        shares = []
+        for value, planned in zip((inputs or {}).values(), self._planned, strict=False):
+            if planned.is_bounded and isinstance(value, torch.Tensor):
+                for size, bound in zip(value.shape, planned.shape or (), strict=False):
+                    if isinstance(bound, int) and size < bound:
+                        shares.append(size / bound)
         share = min(1.0, 2 * max(shares, default=1.0))
         total = sum(
             instruction.fixed_bytes
@@ -273,7 +275,7 @@ def _rank(seen: Observation) -> tuple[bool, float, float]:
 
 
 def _worst_before(graph: Graph, places: list[Observation]) -> dict[str, Observation]:
-    """By the id of a tensor, the worst of the places that it is or follows from."""
+    """The worst of the places that each tensor is or follows from, by its id."""
     worst = {seen.id: seen for seen in places}
     for op in graph.ops:
         earlier = [worst[operand.tensor] for operand in op.operands if operand.tensor in worst]

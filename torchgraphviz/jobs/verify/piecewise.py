@@ -38,13 +38,16 @@ from torchgraphviz.run.scoring.closeness import Closeness, Ranking, closeness_of
 from torchgraphviz.run.scoring.tallies import widen
 
 COARSE_DB = 30.0
-"""For quantized or half precision pieces. Healthy ones have 36 dB or more, known faults 17."""
+"""What a quantized or half precision piece needs.
+
+Healthy ones have 36 dB or more, known faults 17.
+"""
 FLOAT_DB = 60.0
-"""For float32, where healthy pieces have 100 dB or more."""
+"""What a float32 piece needs. Healthy ones have 100 dB or more."""
 _MARGIN_DB = 6.0
 """One trial of another rounding is only a sample of how far it can move a value."""
 _LEAST_LEEWAY = 0.05
-"""In steps, for the fixed-point arithmetic of a backend that we know."""
+"""It is in steps, and allows for the fixed-point arithmetic of a backend that we know."""
 _TINY = 1e-4
 _TIE_DB = 10.0
 """The largest of many errors is about three times their mean."""
@@ -229,8 +232,8 @@ class Piecewise:
         ):
             if wanted is None or isinstance(wanted, str):
                 continue
-            theirs = self._shipped_outputs[index] if index < len(self._shipped_outputs) else None
-            shipped_id = theirs.operand.tensor if theirs and theirs.operand else ""
+            in_file = self._shipped_outputs[index] if index < len(self._shipped_outputs) else None
+            shipped_id = in_file.operand.tensor if in_file and in_file.operand else ""
             wanted, given = (torch.as_tensor(math.nan if x is None else x) for x in (wanted, given))
             encoding = self._views.read_as(output.operand) if output.operand else None
             grid = _grid(encoding, wanted) if wanted.shape == given.shape else None
@@ -318,7 +321,7 @@ class Piecewise:
 
 
 def _rounded_biases(ledger: Ledger) -> Iterator[tuple[str, Replacement]]:
-    """For each float bias that reading found rounded in the file, the file's values."""
+    """The file's values for each float bias that reading found rounded there."""
     program, shipped = ledger.pairs.old.graph, ledger.pairs.new.graph
     for entry in ledger.entries:
         if entry.subject == "value" and entry.state == "equal":
@@ -333,7 +336,10 @@ def _in_place_of(values: Tensor, own: Tensor) -> Tensor:
 
 
 def _leeway(id: str, encoding: Encoding, graph: Graph, rounded: set[str]) -> float:
-    """In steps. A backend rounds a layer's bias to input scale × weight scale."""
+    """How many steps the value may be off.
+
+    A backend rounds a layer's bias to input scale × weight scale.
+    """
     steps = _LEAST_LEEWAY
     for op in piece_before(id, graph, rounded):
         summaries = [operand.encoding.summary for operand in op.factors if operand.encoding]
@@ -366,8 +372,8 @@ def _observed(
     ranking: Ranking | None,
 ) -> Observation:
     if wanted.shape != given.shape:
-        theirs, ours = shape_text(given.shape), shape_text(wanted.shape)
-        misfit = f"the runtime gives {theirs}, and the program {ours}"
+        file_shape, program_shape = shape_text(given.shape), shape_text(wanted.shape)
+        misfit = f"the runtime gives {file_shape}, and the program {program_shape}"
         return Observation(id, shipped_id, needed_db, None, misfit, outcome="departs")
     closeness = closeness_of(wanted, given, grid, ranking)
     observation = Observation(id, shipped_id, needed_db, closeness, grid=grid)

@@ -127,7 +127,7 @@ class _Stretch:
         self._ledger, self._program, self._shipped = ledger, ledger.pairs.old, ledger.pairs.new
         self._generator = torch.Generator().manual_seed(0)
         self._starts: dict[str, Tensor] = {}
-        """By the file's id. Each is taken out as the file reads it."""
+        """The values to start from, by the file's id. Each is taken out as the file reads it."""
 
     def probed(self, old: Operand, new: Operand, link: Link | None) -> tuple[Island, float]:
         program, shipped = self._program, self._shipped

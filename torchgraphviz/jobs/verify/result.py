@@ -18,7 +18,7 @@ class OutputDistance:
     max_abs_error: float
     needed_db: float
     agreement: float | None = None
-    """For integers and booleans, which are judged by this share of equal or tied values."""
+    """The share of equal or tied values, by which integers and booleans are judged."""
     reason: str = ""
     """Why it is judged otherwise than its SQNR suggests."""
 

@@ -1,7 +1,7 @@
 """Says which of the ops that reading could not compare are the most likely to be at fault.
 
 None of this proves a difference. It places one that a run has shown, and it keeps a run that
-rounding has blurred from vouching for ops that lowering would not have made.
+rounding has coarsened from vouching for ops that lowering would not have made.
 """
 
 import torch

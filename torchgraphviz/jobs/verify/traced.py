@@ -28,7 +28,7 @@ class TracedPlace(NamedTuple):
     tensor: Tensor
     """The program's."""
     order: Array | None
-    """For each traced value, its position in the program's tensor. None if they are in order."""
+    """The position of each traced value in the program's tensor. None if they are in order."""
     encoding: Encoding | None
     """What both have rounded the tensor to by the time that it is traced."""
 

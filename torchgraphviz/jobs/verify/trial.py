@@ -42,9 +42,9 @@ class MethodTrial:
     """`ours` is the program's name for the method, and `method` the file's."""
 
     def __init__(
-        self, runtime: Runtime, live: LiveProgram, audit: Audit, ours: str, method: str
+        self, runtime: Runtime, live: LiveProgram, audit: Audit, program_method: str, method: str
     ) -> None:
-        self.method, self._audit, self._model = method, audit, Model(live, ours)
+        self.method, self._audit, self._model = method, audit, Model(live, program_method)
         self._run = MethodRun(runtime, self._model, audit.ledger, method)
         self._shipped = audit.pairs.new.graph
         self._where = f" of {method}" if len(self._shipped.methods) > 1 else ""
@@ -76,13 +76,14 @@ class MethodTrial:
 
     def _unread_among(self, in_program: set[str], in_file: set[str]) -> list[Island]:
         """Those with one of these ops. A compiled delegate could hold anything, and is left out."""
-        return [
-            island
-            for island in self._audit.unread
-            if any(op.id in in_program for op in island.old)
-            or any(op.id in in_file for op in island.new)
-            if all(op.family != "delegate" for op in island.new)
-        ]
+        islands = []
+        for island in self._audit.unread:
+            is_in_program = any(op.id in in_program for op in island.old)
+            is_in_file = any(op.id in in_file for op in island.new)
+            is_compiled = any(op.family == "delegate" for op in island.new)
+            if (is_in_program or is_in_file) and not is_compiled:
+                islands.append(island)
+        return islands
 
     def run(self, batches: object) -> None:
         """Raises `CannotRun` or `FileFailure`."""

@@ -160,7 +160,7 @@ class _Verifier:
             return
         pairs = [pair for audit in self._audits for pair in audit.pairs.methods]
         if isinstance(source := batches.get(None), BatchSource) and source.suits_every_method:
-            batches = {theirs: source for _, theirs in pairs}
+            batches = {file_method: source for _, file_method in pairs}
         by_method = {
             _method_of_file(name, pairs): given for name, given in batches.items() if pairs
         }
@@ -299,7 +299,7 @@ def _for_a_run(audit: Audit) -> list[Entry]:
 
 def _method_of_file(name: str | None, pairs: Sequence[tuple[str, str]]) -> str:
     """`pairs` hold the program's name for each method, and the file's."""
-    names = [theirs for _, theirs in pairs]
+    names = [file_method for _, file_method in pairs]
     if name is None and len(names) > 1 and "forward" not in names:
         raise OptionError(
             f"The file has several methods. Say which the inputs are for: {listed(names)}."

@@ -28,6 +28,7 @@ _ALWAYS_INFLATED = 16 << 20
 _FLAT_PROGRAM = "serialized_exported_program.json"
 _RECORD_MARK = "ETRECORD_V0"
 _RECORDED_PROGRAM = re.compile(r"(edge_dialect_exported_program(?:/(.+))?)_state_dict")
+_LONGEST_LABEL = 64
 
 
 class _Parsed(NamedTuple):
@@ -224,7 +225,7 @@ def _may_have_lost_scales(program: schema.Program) -> bool:
 
 
 def _label(archive: Zip, name: str) -> str:
-    if name not in archive.members or archive.members[name].file_size > 64:
+    if name not in archive.members or archive.members[name].file_size > _LONGEST_LABEL:
         return ""
     return archive.read(name).decode(errors="replace").strip()
 

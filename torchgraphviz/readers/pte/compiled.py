@@ -59,13 +59,18 @@ class VelaStream(NamedTuple):
         self, inputs: Sequence[str | None], outputs: Sequence[str | None]
     ) -> Miswiring | None:
         """These are the dtypes that the program has at the delegate's edge."""
-        for sizes, dtypes in ((self.inputs, inputs), (self.outputs, outputs)):
-            for size, dtype in (
-                zip(sizes, dtypes, strict=False) if len(sizes) == len(dtypes) else ()
-            ):
+        for sizes, dtypes, are_inputs in (
+            (self.inputs, inputs, True),
+            (self.outputs, outputs, False),
+        ):
+            if len(sizes) != len(dtypes):
+                continue
+            for size, dtype in zip(sizes, dtypes, strict=True):
                 if storage_bits(dtype) not in (None, 8 * size) and dtype != "bool":
-                    ends = dtype, f"int{8 * size}"
-                    return Miswiring("edge", *(ends if sizes is self.inputs else ends[::-1]))
+                    compiled = f"int{8 * size}"
+                    if are_inputs:
+                        return Miswiring("edge", dtype, compiled)
+                    return Miswiring("edge", compiled, dtype)
         return None
 
 

@@ -121,7 +121,7 @@ class Container:
         return [self.span, *(file.span for file in self.data_files)]
 
     def constant(self, index: int) -> Span:
-        """From where a constant starts, to the end of what holds it."""
+        """The bytes from where a constant starts, to the end of what holds it."""
         if self._constant_offsets[1]:
             return self._in_segment(*self._constant_offsets, index)
         storage: Span = item(self._inline_constants, index, "constant")["storage"]
@@ -213,7 +213,7 @@ def _by_key(entries: Sequence[Table], segments: Sequence[Span]) -> dict[str, Spa
 class Blob(NamedTuple):
     span: Span
     argument_count: int
-    """Of the call: its inputs, then its outputs."""
+    """How many the call has: its inputs, then its outputs."""
     container: Container
     name: Namer
 

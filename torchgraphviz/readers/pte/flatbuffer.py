@@ -81,7 +81,10 @@ class _Buffer:
         return position + distance
 
     def field_offsets(self, position: int) -> tuple[int, ...]:
-        """Of the table there. Tables that have the same fields share a vtable."""
+        """The offsets of the fields of the table there.
+
+        Tables that have the same fields share a vtable.
+        """
         vtable = position - self.number("i32", position)
         if vtable not in self._vtables:
             # No other distance leads back, and `struct` would count it from the end.
@@ -189,7 +192,7 @@ def root_table(span: Span, schema: str, table: str, budget: Budget) -> Table:
 
 
 def item(items: Sequence[_T], index: int, what: str) -> _T:
-    """For an index that comes from the file."""
+    """The item at an index that comes from the file, and so may be out of range."""
     if not 0 <= index < len(items):
         raise DamageError(f"it refers to {what} {index}, of which it has {len(items)}")
     return items[index]

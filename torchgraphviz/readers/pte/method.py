@@ -41,7 +41,7 @@ READERS: Mapping[str, Callable[[Blob], BlobGraph | None]] = {
 }
 """Each gives None for a blob of a version that it does not know."""
 _LEAF = '"type": null'
-"""In the JSON with which torch describes how outputs are nested."""
+"""It marks a tensor in the JSON with which torch describes how outputs are nested."""
 _CALL = "higher_order.executorch_call_delegate"
 
 
@@ -243,7 +243,7 @@ class Delegates:
         self._last_uses = last_uses
         self._tables, self._wiring, self._container = tables, wiring, container
         self.inner_keys: dict[str, str] = {}
-        """For each result of an opened delegate, the key that it has inside."""
+        """The key that each result of an opened delegate has inside it."""
 
     def call(self, index: int, arguments: Sequence[int]) -> RawNode:
         table, wiring = item(self._tables, index, "delegate"), self._wiring
@@ -272,7 +272,7 @@ class Delegates:
         given = {str(place): value for place, value in enumerate([graph, *operands])}
         node = wiring.add_op(_CALL, given, arguments[count:])
         if vela:
-            dtypes = [wiring.values.described(argument).dtype for argument in arguments]
+            dtypes = [wiring.values.raw_value(argument).dtype for argument in arguments]
             node.miswiring = vela.miswiring(dtypes[:count], dtypes[count:])
         for result, output in zip(node.results, graph.outputs, strict=False):
             self.inner_keys[result.key] = output.value.id
@@ -300,18 +300,18 @@ class Delegates:
         return count
 
     def _joined(self, opened: BlobGraph, inputs: Sequence[int], outputs: Sequence[int]) -> RawGraph:
-        described, nodes, results = self._wiring.values.described, [], []
+        raw_value, nodes, results = self._wiring.values.raw_value, [], []
         for place, inner in opened.inputs:
-            outer = described(inputs[place])
+            outer = raw_value(inputs[place])
             bridge = self._bridge(outer, inner, opened.converts)
             name = self._wiring.name("argument")
             nodes += [RawNode(name, name, [outer if bridge else inner], "input"), *bridge]
-        if any(described(inputs[place]).is_bounded for place, _ in opened.inputs):
+        if any(raw_value(inputs[place]).is_bounded for place, _ in opened.inputs):
             for node in (inner for inner in opened.nodes if inner.role == "activation"):
                 node.results = [replace(result, is_bounded=True) for result in node.results]
         nodes += opened.nodes
         for index, inner in zip(outputs, opened.outputs, strict=True):
-            outer = described(index)
+            outer = raw_value(index)
             nodes += (bridge := self._bridge(inner, outer, opened.converts))
             results.append(RawOutput(Ref(outer.key if bridge else inner.key)))
         return RawGraph(nodes, results)

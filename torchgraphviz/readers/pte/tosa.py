@@ -52,7 +52,7 @@ class _TosaReader:
         self._known: dict[str, RawValue] = {}
 
     def read(self, block: Table) -> BlobGraph:
-        inputs = [(place, self._described(name)) for place, name in enumerate(block["inputs"])]
+        inputs = [(place, self._raw_value(name)) for place, name in enumerate(block["inputs"])]
         for operator in block["operators"]:
             if operator["op"] not in ("CONST", "CONST_SHAPE"):
                 self._add_op(operator)
@@ -71,7 +71,7 @@ class _TosaReader:
             for name, value in attribute.fields().items():
                 arguments[name] = value.head(8).hex() if isinstance(value, Span) else value
         outputs = operator["outputs"]
-        results = [self._described(name) for name in outputs]
+        results = [self._raw_value(name) for name in outputs]
         if kind == "CLAMP" and attribute and attribute.kind == "ClampAttribute" and results:
             for end in ("min", "max"):
                 del arguments[f"{end}_val"]
@@ -108,7 +108,7 @@ class _TosaReader:
     def _tensor(self, name: str, use: str) -> RawValue:
         if name in self._known:
             return self._known[name]
-        value, tensor = self._described(name), self._table(name)
+        value, tensor = self._raw_value(name), self._table(name)
         span, container = self._data(tensor), self._blob.container
         node = self._blob.name.stored(use, value, name.replace(".", "_"))
         if value.dtype in ("int4", "int48", "bool"):  # packed in ways of TOSA's own
@@ -133,7 +133,7 @@ class _TosaReader:
         table: Table = self._tensors[name]
         return table
 
-    def _described(self, name: str) -> RawValue:
+    def _raw_value(self, name: str) -> RawValue:
         key = self._blob.container.new_key()
         if name in self._shapes:
             self._known[name] = RawValue(key, "SymInt")

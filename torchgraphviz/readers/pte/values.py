@@ -138,8 +138,8 @@ class PlanValues:
             raise DamageError("a list holds a list")
         return found.items
 
-    def described(self, index: int) -> RawValue:
-        """Under a new key, since an instruction may write a value that another has written."""
+    def raw_value(self, index: int) -> RawValue:
+        """It gets a new key, since an instruction may write a value that another has written."""
         key, tensor = self._container.new_key(), self.tensor(index)
         if tensor is None:
             return RawValue(key, _SCALARS.get(self._kinds[index]))
@@ -153,7 +153,7 @@ def dtype_numbered(number: int) -> str:
 
 
 def layout_of(table: Table) -> PlanTensor:
-    """From a `Tensor` of a .pte, or a `TensorLayout` of a .ptd."""
+    """The layout in a `Tensor` of a .pte, or in a `TensorLayout` of a .ptd."""
     shape, order = checked_shape(table["sizes"]), tuple(table.small_bytes("dim_order"))
     if sorted(order) != list(range(len(shape))):
         raise DamageError("a tensor's dim order does not fit its shape")

@@ -42,7 +42,7 @@ class _VulkanReader:
         self._known: dict[int, RawValue] = {}
 
     def read(self, root: Table) -> BlobGraph:
-        inputs = [(place, self._described(id)) for place, id in enumerate(root["input_ids"])]
+        inputs = [(place, self._raw_value(id)) for place, id in enumerate(root["input_ids"])]
         for call in root["chain"]:
             self._add_op(call)
         ids = [member for id in root["output_ids"] for member in self._members(id)]
@@ -64,7 +64,7 @@ class _VulkanReader:
         written = self._members(item(given, len(given) - 1, "argument"))
         names = argument_names(target, len(given) - 1)
         arguments = {name: self._read(id, name) for name, id in zip(names, given, strict=False)}
-        results = [self._described(id) for id in written]
+        results = [self._raw_value(id) for id in written]
         # A dtype is stored as nothing, but is that of the quantized side.
         if "quant_min" in arguments and results:
             quantized = self._known.get(given[0]) if "dequantize" in target else results[0]
@@ -98,7 +98,7 @@ class _VulkanReader:
     def _tensor(self, id: int, use: str) -> RawValue:
         if id in self._known:
             return self._known[id]
-        (kind, table), value = self._value(id), self._described(id)
+        (kind, table), value = self._value(id), self._raw_value(id)
         if kind != "VkTensor" or table["constant_id"] < 0:
             self._nodes.append(self._blob.name.op("memory.alloc", {}, [value]))
             return value
@@ -112,7 +112,7 @@ class _VulkanReader:
         self._nodes.append(node)
         return value
 
-    def _described(self, id: int) -> RawValue:
+    def _raw_value(self, id: int) -> RawValue:
         (kind, table), key = self._value(id), self._blob.container.new_key()
         if kind == "VkTensor":
             dtype = table["datatype"].lower()

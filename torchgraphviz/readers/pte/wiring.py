@@ -20,7 +20,7 @@ class Body(Struct):
     nodes: list[RawNode] = field(default_factory=list)
     current: dict[int, Any] = field(default_factory=dict)
     taken: dict[int, tuple[RawNode, Any]] = field(default_factory=dict)
-    """For each value from outside, the input that stands for it and what is passed to that."""
+    """The input that stands for each value from outside, and what is passed to that input."""
 
 
 class Wiring:
@@ -44,7 +44,7 @@ class Wiring:
             self._add(self._input(index, name), [index])
 
     def add_op(self, target: str, arguments: dict[str, Any], written: Sequence[int]) -> RawNode:
-        results = [self.values.described(index) for index in written]
+        results = [self.values.raw_value(index) for index in written]
         return self._add(self.name.op(target, arguments, results), written)
 
     def move(self, source: int, target: int) -> None:
@@ -93,11 +93,11 @@ class Wiring:
 
     def _input(self, index: int, word: str = "carry") -> RawNode:
         name = self.name(word)
-        return RawNode(name, name, [self.values.described(index)], "input")
+        return RawNode(name, name, [self.values.raw_value(index)], "input")
 
     def _unwritten(self, body: Body, index: int, tensor: PlanTensor, use: str) -> RawNode:
         """A constant, a view, or memory that a kernel needs for itself."""
-        value = self.values.described(index)
+        value = self.values.raw_value(index)
         if tensor.data is not None:
             node = self.name.stored(use, value, tensor.name)
             layout = tensor.dtype, tensor.shape, tensor.dim_order
@@ -114,7 +114,7 @@ class Wiring:
         return self.name.op("memory.view", arguments, [value])
 
     def _add_state(self, index: int, tensor: PlanTensor) -> None:
-        name, value = self.name("state"), self.values.described(index)
+        name, value = self.name("state"), self.values.raw_value(index)
         node = RawNode(name, tensor.name or name, [value], "buffer")
         node.starts_unset = tensor.data is None
         if tensor.data is not None:

@@ -110,7 +110,7 @@ class _XnnpackReader:
         outputs: dict[int, list[int]] = {}
         for id, (tensor, _) in self._tables.items():
             if tensor["flags"] & IS_INPUT:
-                value = self._described(id)
+                value = self._raw_value(id)
                 inputs.append((tensor["external_id"], value))
                 self._inputs[id] = self._parameters(id, value)
             elif tensor["flags"] & IS_OUTPUT:
@@ -148,7 +148,7 @@ class _XnnpackReader:
             settings |= {"min": clamp["output_min"], "max": clamp["output_max"]}
         if "perm" in settings:
             settings["dims"] = settings.pop("perm")
-        results = [self._described(id) for id in written]
+        results = [self._raw_value(id) for id in written]
         target = f"xnnpack.{step.kind.removeprefix('XNN')}"
         if not (flags := settings["flags"]):
             del settings["flags"]
@@ -164,7 +164,7 @@ class _XnnpackReader:
     def _read(self, id: int, use: str) -> RawValue:
         if id in self._known:
             return self._known[id]
-        value = self._described(id)
+        value = self._raw_value(id)
         if index := self._tables[id][0]["constant_buffer_idx"]:
             node, shape = self._blob.name.stored(use, value), _shape(self._tables[id][0])
             node.values = self._container.weights(self._span(index), value.key, value.dtype, shape)
@@ -174,7 +174,7 @@ class _XnnpackReader:
         self._nodes.append(node)
         return value
 
-    def _described(self, id: int) -> RawValue:
+    def _raw_value(self, id: int) -> RawValue:
         if id not in self._tables:
             raise DamageError(f"an XNNPACK node uses value {id}, which is not defined")
         tensor = self._tables[id][0]

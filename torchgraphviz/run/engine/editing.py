@@ -36,7 +36,7 @@ class Rounded(Struct, dict=True):
 
     rounding: Rounding
     values: Tensor
-    """Before rounding, in float32 or wider."""
+    """The values before rounding, in float32 or wider."""
     own: Tensor
     """What the program computed: the restored values, or the stored ones if it has no others."""
     parameters: tuple[Tensor, ...]
@@ -54,7 +54,10 @@ class Rounded(Struct, dict=True):
 
     @cached_property
     def restored(self) -> Tensor:
-        """After rounding, in the shape of `values`. It comes from the real ops, if any."""
+        """The values after rounding, in the shape of `values`.
+
+        It comes from the real ops, if any.
+        """
         rounding, grid, own = self.rounding, self.read, self.own.detach()
         if rounding.restored and not rounding.is_simulated:
             return widen(own).reshape(self.values.shape)
@@ -104,7 +107,8 @@ class EditableModel:
         """Ids of the quantized tensors that no edit reaches."""
         self._on = self._frozen_observers() | self._compiled_scales()
         for rounding in self.roundings:
-            self._on |= self.replacements(rounding, lambda _: None) if rounding.is_simulated else {}
+            if rounding.is_simulated:
+                self._on |= self.replacements(rounding, lambda _: None)
         self._off = {rounding: self._switched_off(rounding) for rounding in usable}
 
     def changes(
@@ -114,7 +118,9 @@ class EditableModel:
         replacements = dict(self._on)
         for decision in self.decisions:
             edit = edits.get(decision, default)
-            for rounding in decision.roundings if edit != "on" else ():
+            if edit == "on":
+                continue
+            for rounding in decision.roundings:
                 if isinstance(edit, str):
                     replacements |= self._off[rounding]
                 else:

@@ -53,7 +53,9 @@ class Changes:
             if reader.graph is nodes[id].graph:  # a loop's next turn would need it again
                 self.released[reader].append(id)
         self.skipped: set[Node] = set()
-        for node in reversed(schedule.helpers) if replacements else ():
+        if not replacements:
+            return
+        for node in reversed(schedule.helpers):
             if replacement := self.replacements.get(node):
                 is_needed = any(nodes[id] is node for id in replacement.reads)
             else:
@@ -196,7 +198,7 @@ class Run:
         except Exception as error:  # any op's own code runs here
             op = self._schedule.graph.producer(node.meta.get(ID, ""))
             raise TorchGraphvizError(
-                f"{described(op.id, self._schedule.graph) if op else node.name} failed: "
+                f"{tensor_text(op.id, self._schedule.graph) if op else node.name} failed: "
                 f"{type(error).__name__}: {first_line(error)}. Check that the inputs hold values "
                 "that the model accepts." + (f"\n    {op.source}" if op and op.source else "")
             ) from error
@@ -214,14 +216,16 @@ def _as_float(value: object) -> object:
     return torch.float32 if isinstance(value, torch.dtype) else value
 
 
-def described(id: str, graph: ir.Graph) -> str:
+def tensor_text(id: str, graph: ir.Graph) -> str:
     named = graph.tensor.get(id) or graph.op[id]
     return f"{id} {named.name}" + (f" in {named.module}" if named.module else "")
 
 
 # Branches and loops run in plain Python. torch's versions trace their bodies, hiding the values.
 def _cond(predicate: Any, if_true: _Body, if_false: _Body, operands: _Values) -> Any:
-    return (if_true if predicate else if_false)(*operands)
+    if predicate:
+        return if_true(*operands)
+    return if_false(*operands)
 
 
 def _while_loop(condition: _Body, body: _Body, carried: _Values, extra: _Values) -> _Values:

@@ -35,9 +35,9 @@ class Flattened:
         """Weights, modules and subgraphs by target. Weights and modules are the caller's own."""
         self.nodes: dict[str, Node] = {}
         self.calls: dict[str, list[str]] = {}
-        """For the id of an inlined call, the ids of its results."""
+        """The ids of the results of each inlined call, by its id."""
         self.updates: dict[Node, Node] = {}
-        """For state in a functional program, the node of its next value."""
+        """The node that gives the next value of each state, in a functional program."""
         self.observers: set[str] = set()
         """Ids of the observers, which pass their input on as it is."""
         self.examples: dict[str, Any] = {}
@@ -85,7 +85,8 @@ class Flattened:
         for spec in signature.output_specs:
             if "MUTATION" not in spec.kind.name:
                 result = next(returned)
-                outputs += [] if spec.kind.name == "TOKEN" else [result]
+                if spec.kind.name != "TOKEN":
+                    outputs.append(result)
             elif missing > 0 and _is_updated_in_place(holders[spec.target]):
                 missing -= 1  # The signature still lists an update that is no longer returned.
             else:

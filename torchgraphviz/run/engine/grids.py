@@ -59,7 +59,7 @@ class Grid(Struct, frozen=True):
         return (steps < self.qmin - _ROUNDING) | (steps > self.qmax + _ROUNDING)
 
     def within(self, values: Tensor, bounds: tuple[float, float]) -> Tensor:
-        """Without what an activation with these bounds removes, which may be clipped freely."""
+        """The values without what an activation with these bounds removes, which may be clipped."""
         low, high = self.ends()
         return values.clamp(low.clamp(max=bounds[0]), high.clamp(min=bounds[1]))
 

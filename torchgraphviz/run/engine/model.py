@@ -27,7 +27,7 @@ from torchgraphviz.readers.files import read_file
 from torchgraphviz.readers.fx import read_exported
 from torchgraphviz.readers.live import methods_of, read_live
 from torchgraphviz.readers.pt2 import is_etrecord, weights_without_data
-from torchgraphviz.run.engine.execution import Attributes, Changes, Run, Visitor, described
+from torchgraphviz.run.engine.execution import Attributes, Changes, Run, Visitor, tensor_text
 from torchgraphviz.run.engine.flattening import Flattened
 from torchgraphviz.run.engine.isolation import first_line
 from torchgraphviz.run.engine.schedule import Schedule
@@ -236,10 +236,10 @@ class Model:
                 f"{id} is in the method {method}, not in {self.method}. Take one method at a time."
             )
         if not ids:
-            raise OptionError(f"{self.described(id)} has no result. Choose an op that has one.")
+            raise OptionError(f"{self.tensor_text(id)} has no result. Choose an op that has one.")
         if any(tensor_id not in self.flat.nodes for tensor_id in ids):
             raise OptionError(
-                f"{self.described(id)} has no node to compute it, as with the weights inside a "
+                f"{self.tensor_text(id)} has no node to compute it, as with the weights inside a "
                 "module. Pass the ExportedProgram from torch.export.export."
             )
         return ids
@@ -253,8 +253,8 @@ class Model:
             scope = self.graph.scope[scope.parent]
         return found
 
-    def described(self, id: str) -> str:
-        return described(id, self.graph)
+    def tensor_text(self, id: str) -> str:
+        return tensor_text(id, self.graph)
 
     def _require_weights(self) -> None:
         empty = [

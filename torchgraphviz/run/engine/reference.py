@@ -182,9 +182,9 @@ def match_reference(
     """
     if reference is None:
         return {}, FloatWeights(model, None, None)
-    ours, theirs = model.signature.inputs, reference.signature.inputs
+    model_inputs, reference_inputs = model.signature.inputs, reference.signature.inputs
     names = _input_names(model, reference, "the reference")
-    inputs = {theirs[other].id: ours[name].id for name, other in names.items()}
+    inputs = {reference_inputs[other].id: model_inputs[name].id for name, other in names.items()}
     methods = reference.method, model.method
     matches = match_values(reference.graph, model.graph, methods=methods, inputs=inputs)
     floats = FloatWeights(model, reference, matches)
@@ -201,18 +201,18 @@ def match_reference(
 
 
 def _input_names(model: Runnable, other: Runnable, role: str) -> dict[str, str]:
-    ours, theirs = model.signature, other.signature
-    if ours.inputs.keys() == theirs.inputs.keys():
-        return {name: name for name in ours.inputs}
-    if len(ours.inputs) == len(theirs.inputs) and None in (model.program, other.program):
-        return dict(zip(ours.inputs, theirs.inputs, strict=True))  # A file takes constants too.
+    first, second = model.signature, other.signature
+    if first.inputs.keys() == second.inputs.keys():
+        return {name: name for name in first.inputs}
+    if len(first.inputs) == len(second.inputs) and None in (model.program, other.program):
+        return dict(zip(first.inputs, second.inputs, strict=True))  # A file takes constants too.
     free = [
         [name for name in signature.inputs if name not in signature.fixed]
-        for signature in (ours, theirs)
+        for signature in (first, second)
     ]
     if len(free[0]) != len(free[1]):
         raise OptionError(
-            f"The program takes {ours}, but {role} takes {theirs}. Pass one that was exported "
+            f"The program takes {first}, but {role} takes {second}. Pass one that was exported "
             "from the same model."
         )
     return dict(zip(*free, strict=True))

@@ -27,7 +27,10 @@ _LARGEST_LIKELY = 1e18
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """By name. Those without one are called `arr_0`, `arr_1` and so on, as by `numpy.savez`."""
+    """The file's arrays, by name.
+
+    Those without one are called `arr_0`, `arr_1` and so on, as by `numpy.savez`.
+    """
     if is_list(path):
         return _listed_arrays(path)
     return _named(_loaded(path), path)

@@ -177,7 +177,7 @@ def _drawn(
 
 
 def _index_limits(graph: Graph, values: Mapping[str, int]) -> dict[str, int]:
-    """For each input that is used as an index, the number that it must stay below."""
+    """The number that each input must stay below, if it is used as an index."""
     origins = {t.id: {t.id: 0} for t in graph.tensors if t.role == "input"}
     limits: dict[str, int] = {}
     for op in graph.ops:

@@ -224,7 +224,7 @@ def _calling_convention(program: Any) -> tuple[TreeSpec | None, list[str]]:
 
 
 def laid_out(value: torch.Tensor, tensor: Tensor) -> torch.Tensor:
-    """In the memory layout that the input was exported with."""
+    """The value in the memory layout that the input was exported with."""
     if len(order := tensor.dim_order or ()) != value.ndim:
         return value
     return torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(value)

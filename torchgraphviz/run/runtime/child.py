@@ -75,7 +75,10 @@ class Session:
         return list(self._method.execute(inputs))
 
     def time(self, inputs: list[Any]) -> float:
-        """In seconds. Taken here, it leaves out the way between the two processes."""
+        """The seconds that one call takes.
+
+        Taken here, it leaves out the way between the two processes.
+        """
         started = time.perf_counter()
         self._method.execute(inputs)
         return time.perf_counter() - started

@@ -11,7 +11,7 @@ import torch
 from torchgraphviz.errors import OptionError, TorchGraphvizError
 from torchgraphviz.ir import Graph, Tensor
 from torchgraphviz.ir.dtypes import is_short_integer
-from torchgraphviz.run.engine.execution import described
+from torchgraphviz.run.engine.execution import tensor_text
 from torchgraphviz.run.engine.model import Model, chosen_method
 from torchgraphviz.run.inputs.signature import Inputs, Signature, as_fed
 from torchgraphviz.run.runtime.process import CannotRun, FileFailure, Runtime
@@ -78,8 +78,8 @@ class FileModel:
             return self._original.returned(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def described(self, id: str) -> str:
-        return described(id, self.graph)
+    def tensor_text(self, id: str) -> str:
+        return tensor_text(id, self.graph)
 
     def _fed(self, inputs: Mapping[str, Any]) -> list[Any]:
         named = zip(self.signature.inputs.values(), self._planned, strict=True)

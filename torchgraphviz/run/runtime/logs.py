@@ -62,7 +62,7 @@ def complaints(log: bytes) -> list[str]:
 
 
 def tidied(message: str) -> str:
-    """On one line, and with no full stop."""
+    """The message on one line, and with no full stop."""
     return without_folders(" ".join(message.split())).rstrip(".")
 
 

@@ -171,7 +171,9 @@ class Runtime:
             options |= {"enable_etdump": True, "debug_buffer_size": trace_bytes}
         if self._data_paths:
             options["data_path"] = self._data_paths[0]
-        if len(self._data_paths) > ("data_path" in known_options):
+        # The runtime takes one data file, or none in its older versions.
+        most_data_files = 1 if "data_path" in known_options else 0
+        if len(self._data_paths) > most_data_files:
             raise NotAvailable("ExecuTorch's Python runtime cannot take that many .ptd files")
         try:
             self._ask("load", self._path, method, options)
@@ -190,7 +192,7 @@ class Runtime:
         return float(self._ask("time", list(inputs)))
 
     def write_times(self, path: str) -> None:
-        """As an ETDump. The method must then be loaded again."""
+        """Writes the times as an ETDump. The method must then be loaded again."""
         with contextlib.suppress(FileFailure):
             self._ask("write_trace", path, None)
         if not os.path.exists(path):

@@ -29,12 +29,15 @@ class Closeness(NamedTuple):
     sqnr_db: float
     largest_error: float
     agreement: float | None
-    """For integers and booleans, the share that is equal or tied."""
+    """The share of integers or booleans that is equal or tied."""
     score: float
-    """In decibels, and infinite without error. It leaves out what rounding or a tie allows."""
+    """It is in decibels, and infinite without error.
+
+    It leaves out what rounding or a tie allows.
+    """
     value_count: int
     extremes: tuple[float, float]
-    """Of the finite values that were compared. They show whether anything varied."""
+    """The lowest and highest finite value that was compared. They show whether anything varied."""
     channel: WrongChannel | None = None
     """One whose error stands out, and is worse than the whole tensor's."""
 

@@ -20,6 +20,8 @@ from torchgraphviz.run.scoring.tallies import CHUNK_ELEMENTS, Ratio, widen
 
 _LEAST_PROBABILITY = 1e-8
 """A quantized softmax gives zeros, each of which would make the divergence infinite."""
+_SUM_TOLERANCE = 0.01
+"""How far from 1 the sum of quantized probabilities may be."""
 
 
 class _Mean(Struct):
@@ -123,7 +125,7 @@ class OutputComparison:
 
 def are_probabilities(scores: Tensor) -> bool:
     """Whether a softmax has been applied already."""
-    return bool(scores.min() >= 0) and bool(((scores.sum(-1) - 1).abs() < 0.01).all())
+    return bool(scores.min() >= 0) and bool(((scores.sum(-1) - 1).abs() < _SUM_TOLERANCE).all())
 
 
 def _divergence(truth: Tensor, scores: Tensor) -> Tensor:

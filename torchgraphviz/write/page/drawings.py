@@ -237,11 +237,12 @@ def _frames(picture: Picture) -> list[Frame]:
 def _shape(picture: Picture) -> Topology:
     frames = {frame: number for number, frame in enumerate(_frames(picture))}
     cards = {card.key: number for number, card in enumerate(picture.cards)}
+    row_counts = [len(card.rows) + (1 if card.backend else 0) for card in picture.cards]
     return Topology(
         tuple(tuple(frames[frame] for frame in card.frames) for card in picture.cards),
         tuple((cards[edge.source], cards[edge.target], edge.span == 1) for edge in picture.edges),
         tuple((cards[upper], cards[lower]) for upper, lower in picture.above),
-        tuple(len(card.rows) + bool(card.backend) for card in picture.cards),
+        tuple(row_counts),
     )
 
 
@@ -249,15 +250,11 @@ def _plan(shape: Topology, pictures: list[Picture]) -> Boxes:
     """Each box has room for the longest words that any instance puts in it."""
     cards = zip(*(picture.cards for picture in pictures), strict=True)
     frames = zip(*map(_frames, pictures), strict=True)
-    return Boxes(
-        shape,
-        [round(max(map(_width, instances))) for instances in cards],
-        [_HEAD + (rows and rows * _ROW + _ROW_MARGINS) for rows in shape.row_counts],
-        [
-            round(max(_columns(f.title) for f in side_by_side) * _CHARACTER) + _SIDES
-            for side_by_side in frames
-        ],
-    )
+    widths = [round(max(map(_width, instances))) for instances in cards]
+    heights = [_HEAD + rows * _ROW + _ROW_MARGINS if rows else _HEAD for rows in shape.row_counts]
+    titles = [max(_columns(frame.title) for frame in instances) for instances in frames]
+    title_widths = [round(columns * _CHARACTER) + _SIDES for columns in titles]
+    return Boxes(shape, widths, heights, title_widths)
 
 
 def _width(card: Card) -> float:
@@ -269,6 +266,5 @@ def _width(card: Card) -> float:
 def _columns(text: str) -> int:
     if text.isascii() and text.isprintable():
         return len(text)
-    return sum(
-        1 + (unicodedata.east_asian_width(character) in "WF") for character in printable(text)
-    )
+    kinds = map(unicodedata.east_asian_width, printable(text))
+    return sum(2 if kind in "WF" else 1 for kind in kinds)

@@ -54,7 +54,7 @@ class _Op(Struct, omit_defaults=True):
     is_fallback: bool = False
     fallback_reason: str | None = None
     fallback_rank: int | None = None
-    """From 0 for the most costly."""
+    """It is 0 for the most costly."""
     is_costly: bool = False
     ms: float | None = None
     delegate_ms: float | None = None
@@ -106,9 +106,10 @@ def node_records(
             fallback = op_records[op.id]
             fallback.is_fallback, fallback.fallback_rank = True, rank
             fallback.is_costly = may_multiply(op)
-    for id, op in ops.items() if ms else ():
-        op_records[id].ms = ms.get(id)
-        op_records[id].delegate_ms = ms.get(graph.scope[op.scope].caller or "")
+    if ms:
+        for id, op in ops.items():
+            op_records[id].ms = ms.get(id)
+            op_records[id].delegate_ms = ms.get(graph.scope[op.scope].caller or "")
     errors, leaving = error_records(measurement), _leaving(graph)
     for id, record in tensor_records.items():
         record.errors, record.leaves = errors.get(id), leaving.get(id)
@@ -212,7 +213,9 @@ def _folded_records(graph: Graph, listed: Collection[str]) -> list[tuple[str, st
         if source := next(sources, None):
             stand_ins |= {id: source for id in (op.id, *op.results) if id not in listed}
     for op in reversed(graph.ops):
-        for _, id in read[op.id] if op.id in stand_ins else ():
+        if op.id not in stand_ins:
+            continue
+        for _, id in read[op.id]:
             stand_ins.setdefault(id, stand_ins[op.id])
     names = {tensor.id: tensor.node for tensor in graph.tensors} | {op.id: op.name for op in hidden}
     return [(id, printable(names[id]), other) for id, other in stand_ins.items() if id != other]

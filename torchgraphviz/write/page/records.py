@@ -27,7 +27,9 @@ def number(value: float | None) -> float | str | None:
         return None
     if math.isfinite(value):
         return float(value)
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if math.isnan(value):
+        return "NaN"
+    return "Infinity" if value > 0 else "-Infinity"
 
 
 def packed(numbers: Array, dtype: str) -> Record:
@@ -42,11 +44,12 @@ def present(record: Mapping[str, object]) -> Record:
 
 
 def error_records(measurement: Figures | None) -> dict[str, list[Record]]:
-    """By the id of the tensor."""
+    """The records of each tensor's errors, by its id."""
     errors = defaultdict(list)
-    for error in measurement.tensors if measurement else ():
-        numbers = {k: number(v) for k, v in asdict(error).items() if not isinstance(v, str)}
-        errors[error.id].append(present(numbers))
+    if measurement:
+        for error in measurement.tensors:
+            numbers = {k: number(v) for k, v in asdict(error).items() if not isinstance(v, str)}
+            errors[error.id].append(present(numbers))
     return errors
 
 
