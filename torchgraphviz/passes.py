@@ -30,7 +30,8 @@ class DrawGraphPass:
         **options: Any,
     ) -> None:
         self._paths = output_paths(path, formats, FORMATS, DEFAULT_FORMATS)
-        self._options, self._calls = options, itertools.count()
+        self._options = options
+        self._calls = itertools.count()
         self.reports: list[Report] = []
         self.__name__ = type(self).__name__
         _claim_whole_programs()

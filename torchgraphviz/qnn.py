@@ -80,7 +80,8 @@ class _ListSheets(Overlay):
     """The original's two sheets. `listed` tells for each tensor's name whether it is static."""
 
     def __init__(self, wrappers: Graph, listed: Mapping[str, bool]) -> None:
-        self._tensors, self._listed = {tensor.name: tensor for tensor in wrappers.tensors}, listed
+        self._tensors = {tensor.name: tensor for tensor in wrappers.tensors}
+        self._listed = listed
 
     def add_sheets(self, book: Book, graph: Graph) -> None:
         for position, (title, is_static) in enumerate([("Parameters", True), ("Scales", False)]):

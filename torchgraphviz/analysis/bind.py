@@ -58,7 +58,9 @@ def _within_bounds(graph: Graph, sizes: Sizes) -> Graph:
                 )
             bound[tensor.id] = replace(tensor, shape=shape, is_bounded=False)
     return (
-        replace(graph, tensors=tuple(bound.get(t.id, t) for t in graph.tensors)) if bound else graph
+        replace(graph, tensors=tuple(bound.get(tensor.id, tensor) for tensor in graph.tensors))
+        if bound
+        else graph
     )
 
 
@@ -78,7 +80,9 @@ def _demands(graph: Graph, name: str, given: Any) -> Iterator[_Demand]:
         return
     # An axis answers to its own name too, so one setting fits a program and its saved file.
     known = [symbol.name for symbol in graph.symbols if symbol.name == name]
-    found: Sequence[Size] = known or [t.size for t in _inputs(graph, name) if t.size is not None]
+    found: Sequence[Size] = known or [
+        tensor.size for tensor in _inputs(graph, name) if tensor.size is not None
+    ]
     if not found and (axis := re.fullmatch(r"(.+)_dim([0-9]{1,3})", name)):
         shapes = (tensor.shape or () for tensor in _inputs(graph, axis[1]))
         found = [shape[int(axis[2])] for shape in shapes if int(axis[2]) < len(shape)]
@@ -94,7 +98,9 @@ def _demands(graph: Graph, name: str, given: Any) -> Iterator[_Demand]:
 def _shape_demands(graph: Graph, name: str, shape: list[int]) -> Iterator[_Demand]:
     inputs = _inputs(graph, name)
     if not inputs:
-        near = near_matches(name, (t.name for t in graph.tensors if t.role == "input"))
+        near = near_matches(
+            name, (tensor.name for tensor in graph.tensors if tensor.role == "input")
+        )
         raise OptionError(f"No input is called {name!r}. Choose from {_input_list(graph)}.{near}")
     for tensor in inputs:
         if tensor.shape is None or len(tensor.shape) != len(shape):
@@ -106,13 +112,25 @@ def _shape_demands(graph: Graph, name: str, shape: list[int]) -> Iterator[_Deman
 
 def _inputs(graph: Graph, name: str) -> list[Tensor]:
     """Where methods share an input's name, those that can vary are the ones meant."""
-    named = [t for t in graph.tensors if t.role == "input" and name in (t.name, t.node)]
-    varying = [t for t in named if t.is_bounded or any(isinstance(n, str) for n in t.shape or ())]
+    named = [
+        tensor
+        for tensor in graph.tensors
+        if tensor.role == "input" and name in (tensor.name, tensor.node)
+    ]
+    varying = [
+        tensor
+        for tensor in named
+        if tensor.is_bounded or any(isinstance(n, str) for n in tensor.shape or ())
+    ]
     return varying or named
 
 
 def _input_list(graph: Graph) -> str:
-    inputs = [f"{t.name} {shape_text(t.shape)}".strip() for t in graph.tensors if t.role == "input"]
+    inputs = [
+        f"{tensor.name} {shape_text(tensor.shape)}".strip()
+        for tensor in graph.tensors
+        if tensor.role == "input"
+    ]
     named, rest = inputs[:_INPUTS_NAMED], inputs[_INPUTS_NAMED:]
     return ", ".join(named) + (f" and {len(rest)} more" if rest else "")
 
@@ -190,6 +208,9 @@ def _bound(graph: Graph, values: Mapping[str, int]) -> Graph:
         graph,
         tensors=tuple(map(tensor, graph.tensors)),
         ops=tuple(replace(op, operands=tuple(map(operand, op.operands))) for op in graph.ops),
-        outputs=tuple(replace(o, operand=o.operand and operand(o.operand)) for o in graph.outputs),
-        symbols=tuple(replace(s, value=values.get(s.name)) for s in graph.symbols),
+        outputs=tuple(
+            replace(output, operand=output.operand and operand(output.operand))
+            for output in graph.outputs
+        ),
+        symbols=tuple(replace(symbol, value=values.get(symbol.name)) for symbol in graph.symbols),
     )

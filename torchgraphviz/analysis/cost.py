@@ -33,7 +33,8 @@ class Cost(Struct, frozen=True):
 
 def op_costs(graph: Graph, only: Container[str] | None = None) -> dict[str, Cost]:
     """The cost of running each shown op once, by id. `only` narrows it to some of the ids."""
-    costs, counted = {}, set()
+    costs = {}
+    counted = set()
     for op in graph.ops:
         if not op.is_shown or (only is not None and op.id not in only):
             continue
@@ -80,9 +81,13 @@ def macs_of(op: Op, graph: Graph) -> Size | None:
         return None
     # The arguments have the shapes that the op computes with; operands skip transposes.
     tensors = [(name, graph.tensor[id]) for name, id in op.references()]
-    shapes = [(name, t.shape) for name, t in tensors if t.size is None and t.shape is not None]
+    shapes = [
+        (name, tensor.shape)
+        for name, tensor in tensors
+        if tensor.size is None and tensor.shape is not None
+    ]
     result = graph.tensor[op.results[0]].shape
-    if result is None or len(shapes) < max(sum(t.size is None for _, t in tensors), 2):
+    if result is None or len(shapes) < max(sum(tensor.size is None for _, tensor in tensors), 2):
         return None
     try:
         factors = _factors(op, shapes, result)
@@ -102,7 +107,8 @@ def _factors(op: Op, named: list[tuple[str, Shape]], result: Shape) -> Shape | N
         return (*shapes[0][:2], total(product(shape) for shape in shapes if len(shape) == 2))
     if op.family == "einsum" and len(shapes) == 2:
         return _einsum_factors(str(op.arguments.get("equation")), shapes, result)
-    input, layout = dict(named)[op.argument_name("input") or ""], op.spec.weight_layout or "?"
+    input = dict(named)[op.argument_name("input") or ""]
+    layout = op.spec.weight_layout or "?"
     if op.family == "matmul" or (op.family == "linear" and "?" in layout):
         return (*result, input[-1])
     weight = dict(named)[op.argument_name("weight") or ""]
@@ -172,7 +178,7 @@ def with_live_bytes(plan: MemoryPlan) -> list[tuple[Slot, int]]:
             changes[slot.last + 1] -= slot.bytes
         times = sorted(changes)
         alive = dict(zip(times, accumulate(changes[time] for time in times), strict=True))
-        found += [(slot, alive[slot.first]) for slot in sorted(slots, key=lambda s: s.first)]
+        found += [(slot, alive[slot.first]) for slot in sorted(slots, key=lambda slot: slot.first)]
     return found
 
 

@@ -46,7 +46,9 @@ def coverage_of(graph: Graph) -> Coverage:
     weights = [] if _hides_weights(graph) else used_weights(graph)
     # Whether a bias is an integer is the backend's affair, and changes on the way to the file.
     biases = {bias.tensor for op in ops if op.family in PRODUCTS and (bias := op.operand("bias"))}
-    sizes = [(weight_size(w), is_quantized(w)) for w in weights if w.id not in biases]
+    sizes = [
+        (weight_size(tensor), is_quantized(tensor)) for tensor in weights if tensor.id not in biases
+    ]
     macs = {op.id: macs_of(op, graph) for op in ops if may_multiply(op)}
     known = {id: count for id, count in macs.items() if isinstance(count, int)}
     by_macs = Share(sum(known.get(op.id, 0) for op in quantized), sum(known.values()))
@@ -66,7 +68,11 @@ def compute_ops(graph: Graph) -> list[Op]:
 
 def used_weights(graph: Graph) -> list[Tensor]:
     """Parameters and quantized constants. One that is computed stands for those it is made of."""
-    made_into = {t.id for t in graph.tensors if t.is_static and t.encodings and not t.is_stored}
+    made_into = {
+        tensor.id
+        for tensor in graph.tensors
+        if tensor.is_static and tensor.encodings and not tensor.is_stored
+    }
     if made_into:
         for op in reversed(graph.ops):
             if not made_into.isdisjoint(op.results):
@@ -124,7 +130,8 @@ def fallback_ops(graph: Graph, ms: Mapping[str, float] = {}) -> list[Op]:
         return []
 
     def cost(op: Op) -> tuple[float, int, bool, int]:
-        macs, written = macs_of(op, graph), sum(graph.tensor[id].nbytes or 0 for id in op.results)
+        macs = macs_of(op, graph)
+        written = sum(graph.tensor[id].nbytes or 0 for id in op.results)
         # A size that varies leaves the MACs unknown, but they are more than none.
         count = macs if isinstance(macs, int) else int(may_multiply(op))
         return ms.get(op.id, 0), count, op.role == "compute" and op.precision != "integer", written
@@ -146,7 +153,8 @@ def headline(graph: Graph, findings: Sequence[Finding] = ()) -> str:
     coverage = coverage_of(graph)
     # Nothing is known of what a compiled delegate holds, so it counts neither way.
     compiled = sum(op.family == "delegate" for op in compute_ops(graph))
-    total, noun = coverage.ops.total - compiled, "other compute op" if compiled else "compute op"
+    total = coverage.ops.total - compiled
+    noun = "other compute op" if compiled else "compute op"
     ops = f"{coverage.ops.quantized:,} of {counted(total, noun)}"
     parts = [f"{ops} quantized"]
     shares = {"multiply-adds": coverage.macs, "weight bytes": coverage.weight_bytes}

@@ -67,7 +67,8 @@ def layer_scales(op: Op, graph: Graph) -> LayerScales | None:
     if not weight and (not is_product or graph.tensor[op.results[0]].is_static):
         return None
     last = last_fused(op, graph)
-    output, written = last.results[0], own_encoding(last, graph)
+    output = last.results[0]
+    written = own_encoding(last, graph)
     if weight:
         input = _input_of(op, weight, graph)
         read = read_as(input, graph) if input else None

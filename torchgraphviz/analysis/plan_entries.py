@@ -51,7 +51,8 @@ class OpsByModule(Generic[_Op]):
         A module's only op needs no position, unless `always_counts` asks for one.
         """
         path, call = self._calls(op)[-1]
-        family, calls = family_name(self._target_of(op)), self.inside[path]
+        family = family_name(self._target_of(op))
+        calls = self.inside[path]
         fields: dict[str, Any] = {"module": pattern_for(path), "op": family}
         if call or len(calls) > 1:
             fields["call"] = call

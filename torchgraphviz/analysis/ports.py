@@ -44,7 +44,11 @@ def ports_of(graph: Graph, method: str) -> list[Port]:
         returned = graph.tensor[output.tensor] if output.tensor else None
         encodings = (encoding,) if encoding else ()
         ports.append(Port(method, "output", index, output.name, returned, encodings))
-    states = (t for t in graph.tensors if t.role == "state" and graph.method_of(t) == method)
+    states = (
+        tensor
+        for tensor in graph.tensors
+        if tensor.role == "state" and graph.method_of(tensor) == method
+    )
     for index, tensor in enumerate(states):
         ports.append(Port(method, "state", index, tensor.name, tensor, _held(tensor)))
     return ports

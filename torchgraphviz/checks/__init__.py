@@ -116,7 +116,11 @@ def record_checks(
     place = {rule: index for index, rule in enumerate(RULES)}
     findings = sorted(
         found.values(),
-        key=lambda f: (SEVERITIES.index(f.severity), place[f.rule], id_order(f.id) if f.id else ()),
+        key=lambda finding: (
+            SEVERITIES.index(finding.severity),
+            place[finding.rule],
+            id_order(finding.id) if finding.id else (),
+        ),
     )
     # Where a backend refuses what a general rule warns of, the graver finding says it all.
     distinct: dict[tuple[str, str], Finding] = {}

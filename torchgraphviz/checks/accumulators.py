@@ -70,7 +70,8 @@ def _real_bias(tensor: Tensor, encoding: Encoding | None) -> Array:
 @for_each(_biased_layers)
 def bias_overflow(item: tuple[Layer, Operand], context: Context) -> Fault | None:
     layer, bias = item
-    tensor, input_scale = context.graph.tensor[bias.tensor], _input_scale(layer, context)
+    tensor = context.graph.tensor[bias.tensor]
+    input_scale = _input_scale(layer, context)
     # Only a sum of 32 bits is small enough to overflow.
     if input_scale is None or (bias.encoding and (bias.encoding.bits or 0) > 32):
         return None
@@ -127,7 +128,8 @@ def bias_scale(item: tuple[Layer, Operand], context: Context) -> Fault | None:
         errors = errors * (matters if len(matters) == count else matters.any())
     if errors.max() <= BIAS_SCALE_WARNING:
         return None
-    ratio, where = ratios[errors.argmax()], channels_text(errors > BIAS_SCALE_WARNING)
+    ratio = ratios[errors.argmax()]
+    where = channels_text(errors > BIAS_SCALE_WARNING)
     return Fault(
         "error" if errors.max() > BIAS_SCALE_ERROR else "warning",
         f"The bias scale is {number_text(ratio)} times input scale × weight scale{where}",

@@ -177,12 +177,17 @@ def _images(context: Context) -> Iterator[tuple[str, Tensor]]:
         for _, op in _ops(context)
         for operand in op.operands
     }
-    return ((id, t) for id, t in read.items() if t.role == "input" and len(t.dim_order or ()) == 4)
+    return (
+        (id, tensor)
+        for id, tensor in read.items()
+        if tensor.role == "input" and len(tensor.dim_order or ()) == 4
+    )
 
 
 @for_each(_images)
 def _layout_not_taken(tensor: Tensor, context: Context) -> Fault | None:
-    order, shape = list(tensor.dim_order or ()), tensor.shape or ()
+    order = list(tensor.dim_order or ())
+    shape = tensor.shape or ()
     if order == [0, 1, 2, 3]:
         return None
     seen = f"It has {dim_order_text(tensor)}, which is neither contiguous nor channels-last"
@@ -301,7 +306,11 @@ def _runs_on_integers(layer: Layer, context: Context) -> bool:
 def _weights_beside_unread_scales(context: Context) -> Iterator[tuple[str, Tensor]]:
     """Float weights in a blob that have as many rows as a constant which nothing reads."""
     tensors = context.graph.tensor
-    rows = {t.shape[0] for t in tensors.values() if t.is_unused and t.shape and is_real(t.dtype)}
+    rows = {
+        tensor.shape[0]
+        for tensor in tensors.values()
+        if tensor.is_unused and tensor.shape and is_real(tensor.dtype)
+    }
     if not rows:
         return
     for _, op in _ops(context):
@@ -351,7 +360,8 @@ def _in_file(op: Op, graph: Graph) -> Miswiring | None:
     is_xnnpack_node = op.spec.is_kernel and graph.scope[op.scope].backend == XNNPACK.name
     if not op.operands or not (is_xnnpack_node or op.family == "reinterpret"):
         return None
-    source, result = graph.tensor[op.references()[0][1]], graph.tensor[op.results[0]]
+    source = graph.tensor[op.references()[0][1]]
+    result = graph.tensor[op.results[0]]
     if op.family == "reinterpret":
         return Miswiring("edge", source.dtype, result.dtype)
     is_converted = op.family == "requantize" or source.is_stored

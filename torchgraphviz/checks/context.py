@@ -50,7 +50,11 @@ class Context:
     def encodings(self) -> list[Encoded]:
         """Each tensor under each encoding. Of those that share a scale, only the first."""
         shared = SharedScales(self.graph)
-        every = (Encoded(t, encoding) for t in self.graph.tensors for encoding in t.encodings)
+        every = (
+            Encoded(tensor, encoding)
+            for tensor in self.graph.tensors
+            for encoding in tensor.encodings
+        )
         return [e for e in every if shared.first(e.tensor.id, e.encoding)[0] == e.tensor.id]
 
     @cached_property
@@ -63,7 +67,10 @@ class Context:
 
     @cached_property
     def has_static_activations(self) -> bool:
-        return any(e.scheme != "dynamic" and not t.is_weight for t, e in self.encodings)
+        return any(
+            encoding.scheme != "dynamic" and not tensor.is_weight
+            for tensor, encoding in self.encodings
+        )
 
     @cached_property
     def quantizes_activation_products(self) -> bool:
@@ -84,7 +91,11 @@ class Context:
     @cached_property
     def _observed(self) -> dict[str, TensorError]:
         is_real = self.measurement and not self.measurement.is_random
-        return {t.id: t for t in self.measurement.tensors} if self.measurement and is_real else {}
+        return (
+            {error.id: error for error in self.measurement.tensors}
+            if self.measurement and is_real
+            else {}
+        )
 
     def observed_range(self, id: str) -> tuple[float, float] | None:
         """What real data showed. Random data says nothing about a model's ranges."""

@@ -30,7 +30,8 @@ def slow_fallback(context: Context) -> Iterator[Answer]:
         return
     counts = {op.id: macs_of(op, graph) for op in context.ops}
     macs = {id: count for id, count in counts.items() if isinstance(count, int)}
-    total, alike = sum(macs.values()), defaultdict(list)
+    total = sum(macs.values())
+    alike = defaultdict(list)
     for op in context.ops:
         is_portable = op.target.startswith("aten.") and not graph.scope[op.scope].backend
         is_portable &= op.kind not in _OPTIMIZED
@@ -57,7 +58,10 @@ def _weight_makers(op: Op, graph: Graph) -> str:
     """The ops that work out a layer's large weight from stored values, if any do."""
     weight = op.operand("weight") if op.family in PRODUCTS else None
     tensors = [graph.tensor[weight.tensor]] if weight else []
-    if not any(t.is_static and (element_count(t.shape) or 0) >= _LARGE_WEIGHT for t in tensors):
+    if not any(
+        tensor.is_static and (element_count(tensor.shape) or 0) >= _LARGE_WEIGHT
+        for tensor in tensors
+    ):
         return ""
     makers: dict[str, Op] = {}
     for tensor in tensors:

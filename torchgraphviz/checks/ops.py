@@ -20,12 +20,15 @@ _COVER_IT = (
 
 
 def unknown_op(context: Context) -> Iterator[Answer]:
-    graph, alike = context.graph, defaultdict[str, list[Op]](list)
+    graph = context.graph
+    alike = defaultdict[str, list[Op]](list)
     for op in context.ops:
         if op.precision == "unknown" and op.family == "unknown":
             alike[op.kind].append(op)
     for kind, ops in alike.items():
-        ids = (id for op in ops for id in (*op.results, *(o.tensor for o in op.operands)))
+        ids = (
+            id for op in ops for id in (*op.results, *(operand.tensor for operand in op.operands))
+        )
         meets_scales = any(graph.tensor[id].encodings for id in ids)
         times = f" ({counted(len(ops), 'call')})" if len(ops) > 1 else ""
         fault = Fault(
@@ -92,7 +95,9 @@ def stranded_quantize(context: Context) -> Iterator[Answer]:
 
 def _is_for_a_cache(id: str, graph: Graph) -> bool:
     readers = [
-        op for op in graph.consumers(id) if any(o.tensor == id and o.encoding for o in op.operands)
+        op
+        for op in graph.consumers(id)
+        if any(operand.tensor == id and operand.encoding for operand in op.operands)
     ]
     return bool(readers) and all(
         op.family in ("update_cache", "attention", "write") for op in readers
@@ -108,7 +113,8 @@ def left_in_float(context: Context) -> Iterator[Answer]:
             seen = f"0 of {counted(len(ops), 'op')} quantized"
             yield Answer("", Fault("info", seen, f"There are no scales to check; {cure}"))
         return
-    derived, reported = _quantized_constants(context), set[str]()
+    derived = _quantized_constants(context)
+    reported = set[str]()
     for op in context.ops:
         if reason := _float_layer(op, derived, context):
             reported.update(operand.tensor for operand in op.operands)
@@ -135,10 +141,16 @@ def _subgraph_advice(ops: list[Op], graph: Graph) -> str:
 
 def _quantized_constants(context: Context) -> set[str]:
     """Quantized weights, and what is computed from them before any input arrives."""
-    found = {t.id for t in context.graph.tensors if t.is_static and t.encodings and not t.is_stored}
+    found = {
+        tensor.id
+        for tensor in context.graph.tensors
+        if tensor.is_static and tensor.encodings and not tensor.is_stored
+    }
     for op in context.ops:
         is_static = context.graph.tensor[op.results[0]].is_static
-        if is_static and any(o.encoding or o.tensor in found for o in op.operands):
+        if is_static and any(
+            operand.encoding or operand.tensor in found for operand in op.operands
+        ):
             found.update(op.results)
     return found
 
@@ -150,22 +162,30 @@ def _float_layer(op: Op, derived: set[str], context: Context) -> str | None:
     if op.family == "batch_norm" and context.has_static_activations and not context.is_prepared:
         return f"{op.title} was not folded into a layer, and runs in float"
     if op.family == "recurrent":
-        matrices = (o for o in op.operands if len(tensors[o.tensor].shape or ()) == 2)
-        is_float = any(tensors[o.tensor].role == "parameter" and not o.encoding for o in matrices)
+        matrices = (
+            operand for operand in op.operands if len(tensors[operand.tensor].shape or ()) == 2
+        )
+        is_float = any(
+            tensors[operand.tensor].role == "parameter" and not operand.encoding
+            for operand in matrices
+        )
         return f"{op.title} has float weights" if is_float else None
     if op.family not in PRODUCTS:
         return None
-    weights = [o for o in op.factors if tensors[o.tensor].is_static]
-    if any(o.encoding or o.tensor in derived for o in weights):
+    weights = [operand for operand in op.factors if tensors[operand.tensor].is_static]
+    if any(operand.encoding or operand.tensor in derived for operand in weights):
         return None
     # The neighbours' Q and DQ surround a skipped layer too, so only its weight gives it away.
-    for weight in (tensors[o.tensor] for o in weights):
+    for weight in (tensors[operand.tensor] for operand in weights):
         if weight.role == "parameter" and is_real(weight.dtype):
             return f"{op.title} has a float weight"
     if any(read_as(operand, context.graph) for operand in op.operands):
         return None
     # Many schemes leave products of two activations alone, and XNNPACK has no integer one.
-    if any(tensors[o.tensor].is_stored for o in weights) or context.quantizes_activation_products:
+    if (
+        any(tensors[operand.tensor].is_stored for operand in weights)
+        or context.quantizes_activation_products
+    ):
         return f"{op.title} has no quantized operand"
     return None
 
@@ -173,7 +193,8 @@ def _float_layer(op: Op, derived: set[str], context: Context) -> str | None:
 def _large_weights(graph: Graph, reported: set[str]) -> Iterator[Answer]:
     """Weights that one kind of op reads count together, since every block has its own."""
     weights = used_weights(graph)
-    total, by_reader = sum(map(weight_size, weights)), defaultdict(list)
+    total = sum(map(weight_size, weights))
+    by_reader = defaultdict(list)
     for weight in weights:
         is_large = (element_count(weight.shape) or 0) >= LARGE_WEIGHT_ELEMENTS
         is_float = any(
@@ -185,7 +206,8 @@ def _large_weights(graph: Graph, reported: set[str]) -> Iterator[Answer]:
             by_reader[graph.consumers(weight.id)[0].title].append(weight)
     for title, alike in by_reader.items():
         if (size := sum(weight.nbytes or 0 for weight in alike)) >= total * LARGE_WEIGHT_SHARE:
-            share, count = Share(min(size, total), total), counted(len(alike), "float tensor")
+            share = Share(min(size, total), total)
+            count = counted(len(alike), "float tensor")
             seen = f"{share} of the weight bytes are in {count} that {title} reads"
             advice = "Quantize there too if size matters; quantizers often skip all but linears."
             yield Answer(max(alike, key=weight_size).id, Fault("warning", seen, advice))
@@ -201,12 +223,14 @@ def _islands(context: Context) -> Iterator[Answer]:
         island = [left.pop(seed)] if seed in left else []
         is_entered = is_left = False
         for op in island:
-            before = [found for o in op.operands if (found := graph.producer(o.tensor))]
+            before = [found for operand in op.operands if (found := graph.producer(operand.tensor))]
             after = [found for id in op.results for found in graph.consumers(id)]
             is_entered |= any(other.precision == "quantized" for other in before)
             is_left |= any(other.precision == "quantized" for other in after)
             island += [left.pop(other.id) for other in before + after if other.id in left]
-        computing = sorted((o for o in island if o.role == "compute"), key=lambda o: id_order(o.id))
+        computing = sorted(
+            (op for op in island if op.role == "compute"), key=lambda op: id_order(op.id)
+        )
         if is_entered and is_left and computing:
             alike[tuple(Counter(op.title for op in computing).items())].append(computing[0])
     for counts, firsts in alike.items():

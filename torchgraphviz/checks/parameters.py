@@ -57,10 +57,8 @@ def invalid_scale(item: Encoded, context: Context) -> Fault | None:
     kinds = {"0": scales == 0, "NaN": np.isnan(scales), "infinite": np.isinf(scales)}
     kinds["out of range"] = broken & np.isfinite(scales) & (scales != 0)
     if len(found := [name for name, places in kinds.items() if places.any()]) > 1:
-        what, where = (
-            " and ".join(name + channels_text(kinds[name], encoding) for name in found),
-            "",
-        )
+        what = " and ".join(name + channels_text(kinds[name], encoding) for name in found)
+        where = ""
     return Fault(
         "error",
         f"The scale is {what}{where}",
@@ -97,7 +95,9 @@ def _contradiction(item: Encoded, context: Context) -> Fault | None:
 
 
 def _bad_range(encoding: Encoding) -> str | None:
-    qmin, qmax, limits = encoding.qmin, encoding.qmax, full_range(encoding.dtype)
+    qmin = encoding.qmin
+    qmax = encoding.qmax
+    limits = full_range(encoding.dtype)
     if qmin is None or qmax is None:
         return None
     if qmin >= qmax:
@@ -132,7 +132,8 @@ def _bad_zero_point(encoding: Encoding) -> str | None:
     if np.isfinite(zero_points).all() and (zero_points % 1).any():  # float offsets lie anywhere
         return None
     outside = ~((zero_points >= qmin) & (zero_points <= qmax))
-    first, where = number_text(zero_points[outside][0]), channels_text(outside, encoding)
+    first = number_text(zero_points[outside][0])
+    where = channels_text(outside, encoding)
     return f"The zero point {first} is outside {qmin}…{qmax}{where}"
 
 
@@ -151,7 +152,7 @@ def unequal_pairs(context: Context) -> Iterator[tuple[str, tuple[Encoding, Encod
 @for_each(unequal_pairs)
 def _unequal_pair(pair: tuple[Encoding, Encoding], context: Context) -> Fault | None:
     written, read = pair
-    forms = {(e.dtype, e.axis, e.block) for e in pair}
+    forms = {(encoding.dtype, encoding.axis, encoding.block) for encoding in pair}
     if len(forms) == 1 and have_same_numbers(written, read):
         return None
     where = ""
@@ -185,9 +186,15 @@ def _integer_input(context: Context) -> Iterator[Answer]:
 
 def uncalibrated(context: Context) -> Iterator[Answer]:
     items = [item for _, item in stored_encodings(context)]
-    yield from (Answer(t.id, None) for t, e in items if not (e.summary or e.saw_no_data))
+    yield from (
+        Answer(tensor.id, None)
+        for tensor, encoding in items
+        if not (encoding.summary or encoding.saw_no_data)
+    )
     found = [item for item in items if _is_default(item, context)]
-    activations, defaults = (sum(not t.is_weight for t, _ in some) for some in (items, found))
+    activations, defaults = (
+        sum(not tensor.is_weight for tensor, _ in some) for some in (items, found)
+    )
     is_general = defaults >= 2 and defaults > activations / 2
     advice = "Run real data through the prepared model before converting it."
     if is_general:
@@ -268,10 +275,8 @@ def dequantize_overflow(context: Context) -> Iterator[Answer]:
             or graph.tensor[op.results[0]].dtype != "float16"
         ):
             continue
-        tensor, highest = (
-            graph.tensor[context.graph.shown_source(op.results[0])],
-            op.arguments.get("quant_max"),
-        )
+        tensor = graph.tensor[context.graph.shown_source(op.results[0])]
+        highest = op.arguments.get("quant_max")
         casts_first = any(place.per in ("tensor", "block") for place in op.spec.scales)
         if tensor.is_stored and tensor.stats:
             highest = max(tensor.stats.high, -tensor.stats.low)

@@ -87,7 +87,9 @@ def concat_drowned(op: Op, context: Context) -> Fault | None:
     output = written_as(op, context.graph)
     if output is None or (scale := single_scale(output)) is None:
         return None
-    inputs = [o for o in op.operands if not context.graph.tensor[o.tensor].is_static]
+    inputs = [
+        operand for operand in op.operands if not context.graph.tensor[operand.tensor].is_static
+    ]
     spans = {operand.tensor: _own_span(operand, output, context) for operand in inputs}
     span, id = min(((s, id) for id, s in spans.items() if s), default=(float("inf"), ""))
     if (levels := span / scale) >= DROWNED_WARNING_LEVELS:
@@ -123,7 +125,8 @@ def bounded_range(op: Op, context: Context) -> Fault | None:
     if encoding is None or (scale := single_scale(encoding)) is None:
         return None
     (low, high), (lowest, highest) = real_range(encoding), result_bounds(op)
-    levels, steps = max(min(high, highest) - max(low, lowest), 0) / scale, step_count(encoding)
+    levels = max(min(high, highest) - max(low, lowest), 0) / scale
+    steps = step_count(encoding)
     if levels >= steps * BOUNDED_SHARE:
         return None
     return Fault(
@@ -154,8 +157,10 @@ def _requantizations(context: Context) -> Iterator[Answer]:
     misread = {(id, read) for id, (_, read) in unequal_pairs(context)}
     for tensor in context.graph.tensors:
         if len(tensor.encodings) > 1 and not tensor.is_weight:
-            own = [e for e in tensor.encodings if (tensor.id, e) not in misread]
-            own = [e for e in own if e.scheme == "per-tensor"]
+            own = [
+                encoding for encoding in tensor.encodings if (tensor.id, encoding) not in misread
+            ]
+            own = [encoding for encoding in own if encoding.scheme == "per-tensor"]
             if len(own) > 1:
                 yield Answer(tensor.id, _requantized(*own[:2]))
     for op in context.ops:

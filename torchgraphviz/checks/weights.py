@@ -152,8 +152,17 @@ def channel_axis(layer: Layer, context: Context) -> Fault | None:
 
 def duplicate_weight(context: Context) -> Iterator[Answer]:
     tensors = context.graph.tensor
-    read = (tensors[o.tensor] for op in context.ops for o in op.operands if o.encoding is None)
-    in_float = {t.id: t for t in read if t.role == "parameter" and len(t.shape or ()) > 1}
+    read = (
+        tensors[operand.tensor]
+        for op in context.ops
+        for operand in op.operands
+        if operand.encoding is None
+    )
+    in_float = {
+        tensor.id: tensor
+        for tensor in read
+        if tensor.role == "parameter" and len(tensor.shape or ()) > 1
+    }
     originals = FloatOriginals(in_float.values())
     for tensor, encoding in context.encodings:
         if not tensor.is_stored or not (candidates := originals.candidates(tensor)):

@@ -83,7 +83,8 @@ class _Commands(click.Group):
 
 
 def _show_our_warnings_plainly() -> None:
-    show_other, shown = warnings.showwarning, set()
+    show_other = warnings.showwarning
+    shown = set()
 
     def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if not issubclass(category, TorchGraphvizWarning):

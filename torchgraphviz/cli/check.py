@@ -65,7 +65,8 @@ def check_command(
     measurement = None
     if inputs.has_source or inputs.method or reference or float16:
         inputs.require_one_source()
-        opened, weights = inputs.open(model, weights, names), ()
+        opened = inputs.open(model, weights, names)
+        weights = ()
         batches = inputs.batches(opened)
         source = opened.graph
         (measurement,) = measure_each([opened], batches, reference=reference, float16=float16)

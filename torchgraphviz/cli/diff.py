@@ -84,7 +84,8 @@ def diff_command(
       torchgraphviz diff old.pt2 new.pt2 --inputs x.npz --reference float.pt2 -o out/diff
       torchgraphviz diff old.pt2 new.pt2 --inputs labelled.npz --fail-on worse
     """
-    stem, formats = output or "diff", ",".join(lists) or None
+    stem = output or "diff"
+    formats = ",".join(lists) or None
     # Bad options fail before the slow part.
     paths = output_paths(stem, formats, DIFF_FORMATS, DEFAULT_DIFF_FORMATS)
     require_tolerance(tolerance)
@@ -118,7 +119,9 @@ def diff_command(
 
 def _status_if_worse(difference: Difference) -> int:
     outcome = difference.verdict.outcome if difference.verdict else None
-    if outcome == "worse" or any(f.severity == "error" for f in difference.new_findings):
+    if outcome == "worse" or any(
+        finding.severity == "error" for finding in difference.new_findings
+    ):
         return 1
     if outcome in ("better", "same"):
         return 0

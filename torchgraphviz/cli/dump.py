@@ -110,7 +110,8 @@ def _memory_text(graph: Graph, shown: set[str]) -> str:
             f"{graph.name} has no memory plan, since only a .pte has one. Pass the .pte that "
             "to_executorch() gives, or use --cost."
         )
-    slots, rows = with_live_bytes(graph.memory), [list(_MEMORY_COLUMNS)]
+    slots = with_live_bytes(graph.memory)
+    rows = [list(_MEMORY_COLUMNS)]
     for slot, _ in slots:
         if (tensor := graph.tensor[slot.tensor]).id in shown or tensor.op_id in shown:
             numbers = slot.arena, slot.address, slot.bytes, slot.first, slot.last

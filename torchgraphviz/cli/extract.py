@@ -52,6 +52,8 @@ def extract_command(
         with replacing(output) as draft, draft.open("wb") as file:
             torch.export.save(part, file)
     graph = read(part)
-    inputs = [f"{t.name}: {type_text(t)}" for t in graph.tensors if t.role == "input"]
+    inputs = [
+        f"{tensor.name}: {type_text(tensor)}" for tensor in graph.tensors if tensor.role == "input"
+    ]
     results = [type_text(graph.tensor[out.tensor]) for out in graph.outputs if out.tensor]
     click.echo(printable(f"{output}: ({'; '.join(inputs)}) -> ({'; '.join(results)})"))

@@ -119,7 +119,8 @@ def settings(op: Op, graph: Graph, channels_moved: int = 0) -> Settings:
         return {}  # The result's shape and dtype say it all.
     if op.family in FILLS:
         return {} if isinstance(fill_value(op), Ref) else {"fill_value": fill_value(op)}
-    numbers, passed = numbers_in(op), dict(op.references())
+    numbers = numbers_in(op)
+    passed = dict(op.references())
     given: dict[str, Any] = {n: value for n, value in defaults_of(op).items() if n not in passed}
     for name, value in literals(op).items():
         if value not in (None, ()) and name not in numbers:

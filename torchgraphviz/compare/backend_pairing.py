@@ -43,7 +43,9 @@ class _Steps:
     """The steps of one graph other than its views, and which of them are still unpaired."""
 
     def __init__(self, views: Views, methods: Collection[str]) -> None:
-        self.views, self.graph, self._methods = views, views.graph, list(methods)
+        self.views = views
+        self.graph = views.graph
+        self._methods = list(methods)
         ops = (op for op in self.graph.ops if op.id in views.needed and not views.is_view(op))
         steps = [step_of(op, self.graph) for op in ops if self.graph.method_of(op) in methods]
         self.unpaired = {step.op.id: step for step in steps}
@@ -70,7 +72,9 @@ class _Steps:
 
     def readers_with(self, id: str, traits: Hashable) -> list[Step]:
         if id not in self._readers_by_traits:
-            self._readers_by_traits[id] = grouped((self.traits(s), s) for s in self._readers[id])
+            self._readers_by_traits[id] = grouped(
+                (self.traits(step), step) for step in self._readers[id]
+            )
         alike = self._readers_by_traits[id].get(traits, ())
         return [step for step in alike if step.op.id in self.unpaired]
 
@@ -144,7 +148,9 @@ class LoweredPairing:
         sizes = {symbol.name: symbol.high for symbol in old.symbols if symbol.high is not None}
         for first, second in methods.items():
             inputs = old.inputs_of(first), new.inputs_of(second)
-            by_position = zip(*([t.id for t in tensors] for tensors in inputs), strict=False)
+            by_position = zip(
+                *([tensor.id for tensor in tensors] for tensors in inputs), strict=False
+            )
             for ids in by_position if new.stage == "file" else _named_inputs(*inputs):
                 self._pair(*ids)
                 axes = zip(
@@ -303,7 +309,10 @@ class LoweredPairing:
     def _start_again(self, label: Callable[[_Steps, Step], Hashable]) -> None:
         """Pairs the steps that are left, in order, where each side has equally many of a label."""
         olds, news = (
-            grouped(((side.method_number(s.op), label(side, s)), s) for s in side.unpaired.values())
+            grouped(
+                ((side.method_number(step.op), label(side, step)), step)
+                for step in side.unpaired.values()
+            )
             for side in (self._old, self._new)
         )
         for key, steps in olds.items():
@@ -430,5 +439,7 @@ def _joined(first: Step, second: Step) -> Step:
 
 def _named_inputs(program: Sequence[Tensor], wrappers: Sequence[Tensor]) -> list[tuple[str, str]]:
     """QNN calls the input `x` such as `input_0_x`, and lists it only where it is first read."""
-    renamed = [replace(t, name=re.sub(r"^input_\d+_|@\d+$", "", t.name)) for t in wrappers]
+    renamed = [
+        replace(tensor, name=re.sub(r"^input_\d+_|@\d+$", "", tensor.name)) for tensor in wrappers
+    ]
     return paired_inputs_of(program, renamed)

@@ -83,7 +83,8 @@ class Change:
                 self.range_ratio is not None and distance(self.range_ratio) > _LEAST_RANGE_RATIO
             )
             return f"range {ratio_text(self.range_ratio)}" if has_moved else ""
-        count, factor = self.shift.count, ratio_text(self.ratio)
+        count = self.shift.count
+        factor = ratio_text(self.ratio)
         if count is None:
             return f"{factor} in its extremes" if factor else "differs within the same extremes"
         if summary.count == 1:

@@ -60,7 +60,11 @@ def compare_encodings(ledger: Ledger, tolerance: float) -> None:
         own_readings = readings.get((old_id, new_id), [])
         if own_readings and old.is_static and max(old_uses[old_id], new_uses[new_id]) > 1:
             # A delegate's copy of a shared weight keeps only the encoding that its own op reads.
-            read = {o.encoding for reading in own_readings for o in (reading.old, reading.new)}
+            read = {
+                operand.encoding
+                for reading in own_readings
+                for operand in (reading.old, reading.new)
+            }
             before = [encoded for encoded in before if encoded.encoding in read]
             after = [encoded for encoded in after if encoded.encoding in read]
         if before or after:
@@ -99,7 +103,9 @@ def encodings_at(tensor: Tensor, side: Side) -> list[EncodedTensor]:
 
 class _EncodingComparison:
     def __init__(self, ledger: Ledger, tolerance: float) -> None:
-        self._ledger, self._pairs, self._tolerance = ledger, ledger.pairs, tolerance
+        self._ledger = ledger
+        self._pairs = ledger.pairs
+        self._tolerance = tolerance
         self._counterparts: set[tuple[Encoding | None, Encoding | None]] = set()
         """The pairs that were compared. Any difference between them is in the ledger."""
 
@@ -204,10 +210,18 @@ class _EncodingComparison:
         olds, news = (views.roundings(operand) for views, operand in sides)
         # Rounding changes nothing where the source's values lie on that grid already.
         old_grid, new_grid = (
-            views.read_as(Operand("", views.source(o.tensor))) for views, o in sides
+            views.read_as(Operand("", views.source(operand.tensor))) for views, operand in sides
         )
-        only_old = [a for a in olds if not any(self._is_settled(a, b) for b in (*news, new_grid))]
-        only_new = [b for b in news if not any(self._is_settled(a, b) for a in (*olds, old_grid))]
+        only_old = [
+            encoding
+            for encoding in olds
+            if not any(self._is_settled(encoding, b) for b in (*news, new_grid))
+        ]
+        only_new = [
+            b
+            for b in news
+            if not any(self._is_settled(encoding, b) for encoding in (*olds, old_grid))
+        ]
         return (only_old, only_new) if only_old or only_new else _out_of_order(olds, news)
 
     def settle_the_rest(self, side: Side) -> None:
@@ -231,7 +245,8 @@ class _EncodingComparison:
         state, reason = self._judge_one_sided(encoded, side, is_placed=False)
         change = None
         if state == "different":
-            text, is_new = encoding_text(encoded.encoding), side is self._pairs.new
+            text = encoding_text(encoded.encoding)
+            is_new = side is self._pairs.new
             change = one_sided(encoded.tensor, text, "rounding", is_new, {})
         self._ledger.settle_on(side, "encoding", state, encoded.tensor.id, reason, change)
 
@@ -239,7 +254,10 @@ class _EncodingComparison:
         """The pieces of an op may round more often than the whole op does."""
         is_old = side is self._pairs.old
         step, other = (link.old, link.new) if is_old else (link.new, link.old)
-        ends = [side.graph.tensor[id] for id in (*step.results, *(o.tensor for o in step.operands))]
+        ends = [
+            side.graph.tensor[id]
+            for id in (*step.results, *(operand.tensor for operand in step.operands))
+        ]
         known = {encoded.encoding for end in ends for encoded in encodings_at(end, side)}
         for encoding in tensor.encodings:
             encoded = EncodedTensor(tensor, encoding, side.graph)
@@ -257,7 +275,8 @@ class _EncodingComparison:
         self, old: Tensor, new: Tensor, before: EncodedTensor | None, after: EncodedTensor | None
     ) -> None:
         """A tensor that gained or lost an encoding."""
-        pairs, encoded = self._pairs, before or after
+        pairs = self._pairs
+        encoded = before or after
         assert encoded is not None
         pair = before.encoding if before else None, after.encoding if after else None
         self._counterparts.add(pair)
@@ -281,7 +300,8 @@ class _EncodingComparison:
 
         Unless `is_placed`, it may lie elsewhere in the other.
         """
-        encoding, source = encoded.encoding, side.views.source_of(Operand("", encoded.tensor.id))
+        encoding = encoded.encoding
+        source = side.views.source_of(Operand("", encoded.tensor.id))
         is_bias = (encoding.bits or 0) >= 32
         if source.is_stored and (is_bias or not side.graph.is_backend_form):
             return "explained", "The values of {} are compared as they are rounded."
@@ -354,7 +374,8 @@ class _EncodingComparison:
             (old, link.old, self._pairs.old),
             (new, link.new, self._pairs.new),
         ):
-            trail, encoding = side.views.trail(operand), operand.encoding
+            trail = side.views.trail(operand)
+            encoding = operand.encoding
             is_spread = encoding and encoding.summary and encoding.summary.count > 1
             block = (
                 encoding.block_shape(trail.source.shape or ()) if encoding and is_spread else None
@@ -416,5 +437,7 @@ def _is_needed(encoded: EncodedTensor, side: Side) -> bool:
     if encoded.tensor.id in side.graph.returned:
         read += [out.operand for out in side.graph.outputs if out.operand]
     return any(
-        o.tensor == encoded.tensor.id and encoded.encoding in (o.encoding, *o.earlier) for o in read
+        operand.tensor == encoded.tensor.id
+        and encoded.encoding in (operand.encoding, *operand.earlier)
+        for operand in read
     )

@@ -57,8 +57,8 @@ def _paired_updates(pairs: Correspondence) -> Iterator[tuple[Update, Update]]:
 def _compare_order_of_inputs(old_method: str, new_method: str, ledger: Ledger) -> None:
     """Inputs are paired by name, and a caller may pass them by position."""
     old, new = ledger.pairs.old, ledger.pairs.new
-    before = [t for t in old.graph.inputs_of(old_method) if t.id in old.partner]
-    after = [t for t in new.graph.inputs_of(new_method) if t.id in new.partner]
+    before = [tensor for tensor in old.graph.inputs_of(old_method) if tensor.id in old.partner]
+    after = [tensor for tensor in new.graph.inputs_of(new_method) if tensor.id in new.partner]
     if "wrappers" in (old.graph.stage, new.graph.stage):
         return
     for first, second in zip(before, after, strict=False):
@@ -114,7 +114,8 @@ def _contents(results: Constants) -> list[object]:
 
 def _compare_output(name: str, old: Output, new: Output, ledger: Ledger) -> None:
     """Its key, its literal, and what an application reads its bytes as."""
-    pairs, facts = ledger.pairs, list[_Fact]()
+    pairs = ledger.pairs
+    facts = list[_Fact]()
     if old.keys is not None and new.keys is not None:
         before, after = (".".join(output.keys or ["no key"]) for output in (old, new))
         facts.append(("inputs", before, after))

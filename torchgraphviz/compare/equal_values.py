@@ -106,7 +106,8 @@ def _is_equal(
         _is_same_size(old_values, a, new_values, b) for a, b in results
     ):
         return False
-    expected, found = old_values.sources(old), [same.get(id) for id in new_values.sources(new)]
+    expected = old_values.sources(old)
+    found = [same.get(id) for id in new_values.sources(new)]
     is_ordered = old.is_ordered and new.is_ordered
     if expected == found if is_ordered else Counter(expected) == Counter(found):
         return True

@@ -23,7 +23,8 @@ class EncodedTensor(NamedTuple):
 
     @property
     def granularity(self) -> str:
-        encoding, shape = self.encoding, self.tensor.shape or ()
+        encoding = self.encoding
+        shape = self.tensor.shape or ()
         if encoding.block is None:
             return "per-tensor" if encoding.axis is None else "per-channel"
         *outer, last = encoding.block or (1,)
@@ -88,7 +89,9 @@ def judge_forms(
     program: EncodedTensor, lowered: EncodedTensor, forms: list[FormChange]
 ) -> tuple[State, Reason]:
     """What a backend may do to the form of an encoding whose numbers it has kept."""
-    old, new, traits = program.encoding, lowered.encoding, {form.trait for form in forms}
+    old = program.encoding
+    new = lowered.encoding
+    traits = {form.trait for form in forms}
     is_for_the_tensor = old.scheme == new.scheme == "dynamic" and old.block is None
     if is_for_the_tensor and traits == {"granularity"} and lowered.backend.scales_each_token:
         reason = "The dynamic scales of {} are one for each token, not for the tensor."

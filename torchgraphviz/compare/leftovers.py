@@ -72,9 +72,15 @@ def excuse_unpaired_values(ledger: Ledger) -> None:
     is_compiled = bool(compiled_delegates(pairs))
     for side in (pairs.old, pairs.new):
         other = pairs.other(side)
-        loose = (t for t in other.tensors if t.is_static and t.id not in other.partner)
+        loose = (
+            tensor
+            for tensor in other.tensors
+            if tensor.is_static and tensor.id not in other.partner
+        )
         spare = sum(
-            other.views.count(t.id) or 0 for t in loose if _is_unexplained(t, other, ledger)
+            other.views.count(tensor.id) or 0
+            for tensor in loose
+            if _is_unexplained(tensor, other, ledger)
         )
         for tensor in _unsettled(ledger, "value", side):
             readers = [op for op in side.views.readers(tensor.id) if op.id in side.views.needed]
@@ -168,9 +174,12 @@ def _lone_change(
 
 def _neighbours(side: Side) -> dict[str, str]:
     """The partner of the paired tensor nearest to each id: before it, or failing that after."""
-    graph, near = side.graph, dict(side.partner)
+    graph = side.graph
+    near = dict(side.partner)
     for op in (op for op in side.ops if op.id not in side.link):
-        sources = [o.tensor for o in op.operands if not graph.tensor[o.tensor].is_stored]
+        sources = [
+            operand.tensor for operand in op.operands if not graph.tensor[operand.tensor].is_stored
+        ]
         if partner := next((near[id] for id in sources if id in near), None):
             near |= dict.fromkeys((op.id, *op.results), partner)
     for tensor in reversed(graph.tensors):

@@ -64,7 +64,8 @@ def _count_differences(pairs: Correspondence) -> int:
 
 def named_after(pairs: Correspondence) -> Graph:
     """The new graph. An op with no counterpart still has no source line."""
-    graph, links = pairs.new.graph, _links(pairs)
+    graph = pairs.new.graph
+    links = _links(pairs)
     originals = {id: link.old.op for id, link in links.items()} | _same_views(pairs)
     ops = {op.id: _named_op(op, originals[op.id]) if op.id in originals else op for op in graph.ops}
     for island in pairs.islands:
@@ -88,7 +89,9 @@ def with_block_scales(graph: Graph, pairs: Correspondence) -> Graph:
         return graph
     found: dict[str, Encoding] = {}
     for link in _links(pairs).values():
-        layer, old, new = link.old.op, link.old.op.operand("weight"), link.new.op.operand("weight")
+        layer = link.old.op
+        old = link.old.op.operand("weight")
+        new = link.new.op.operand("weight")
         if old and new and old.encoding and new.encoding and "BLOCKWISE" in new.encoding.note:
             shape = pairs.old.graph.tensor[old.tensor].shape
             compiled = rounded(old.encoding, shape, layer)
@@ -100,7 +103,9 @@ def with_block_scales(graph: Graph, pairs: Correspondence) -> Graph:
 def borrowed_scales(pairs: Correspondence) -> Iterator[tuple[Port, Encoding]]:
     """The file's integer ports that have no scale, each with the one that the program gives it."""
     for program_method, file_method in pairs.methods:
-        originals = {(p.role, p.index): p for p in ports_of(pairs.old.graph, program_method)}
+        originals = {
+            (port.role, port.index): port for port in ports_of(pairs.old.graph, program_method)
+        }
         for port in ports_of(pairs.new.graph, file_method):
             original = originals.get((port.role, port.index))
             if port.role == "state" or not (original and original.encoding and port.tensor):
@@ -123,7 +128,9 @@ def _links(pairs: Correspondence) -> dict[str, Link]:
 
 def _same_views(pairs: Correspondence) -> dict[str, Op]:
     """The program's view that has the place and the shape of each of a backend's, by its id."""
-    old, new, originals = pairs.old, pairs.new, {}
+    old = pairs.old
+    new = pairs.new
+    originals = {}
     ends = [(a.operand, b.operand) for _, a, b in pairs.outputs() if a and b]
     for first, second in [*(pair for link in pairs.links for pair in link.operands), *ends]:
         if not (first and second):
@@ -148,7 +155,8 @@ def _has_one_size(link: Link, source: Graph, graph: Graph) -> bool:
 
 def _why_another_model(pairs: Correspondence) -> str:
     """Layers with weights decide. Other ops may have been split up or fused on the way."""
-    graph, links = pairs.new.graph, _links(pairs)
+    graph = pairs.new.graph
+    links = _links(pairs)
     methods = [method for _, method in pairs.methods] or graph.methods
     ops = [op for op in graph.ops if op.role == "compute" and op.family != "delegate"]
     ops = [op for op in ops if graph.method_of(op) in methods]
@@ -234,7 +242,8 @@ def _named_tensor(
         return tensor
     # A backend makes a bias where it folds a batch norm.
     for op in pairs.new.graph.consumers(tensor.id):
-        bias, module = op.operand("bias"), ops[op.id].module
+        bias = op.operand("bias")
+        module = ops[op.id].module
         if bias and bias.tensor == tensor.id and module and op.id in paired:
             return replace(tensor, name=f"{module}.bias{COMPUTED}", module=module)
     return tensor

@@ -73,7 +73,8 @@ def _sorted_out(
 
     What the check consumed is settled here too.
     """
-    pairs, reasons = ledger.pairs, list(evidence.unknown)
+    pairs = ledger.pairs
+    reasons = list(evidence.unknown)
 
     def is_known(mismatch: Mismatch) -> bool:
         if not pairs.crosses_backend:
@@ -123,7 +124,9 @@ def note_forms(ledger: Ledger) -> None:
 
 
 def _form_changes(link: Link, ledger: Ledger) -> Iterator[Change]:
-    old, new, pairs = link.old.op, link.new.op, ledger.pairs
+    old = link.old.op
+    new = link.new.op
+    pairs = ledger.pairs
     is_respelled = old.kind != new.kind or link.is_split
     if is_respelled and old.spec.is_kernel == new.spec.is_kernel and not pairs.crosses_backend:
         steps = link.old, link.new
@@ -139,7 +142,8 @@ def _form_changes(link: Link, ledger: Ledger) -> Iterator[Change]:
             reason = "It is not known whether {} compute in float."
             ledger.settle("op", "hidden", old.id, new.id, reason)
         elif {old.precision, new.precision} == {"float", "quantized"} and is_seen:
-            texts, is_float = (str(old.precision), str(new.precision)), new.precision == "float"
+            texts = (str(old.precision), str(new.precision))
+            is_float = new.precision == "float"
             yield change_of(
                 "precision", old, new, *texts, group_text=new.title, is_fallback=is_float
             )

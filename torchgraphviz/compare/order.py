@@ -88,7 +88,10 @@ class OrderCheck:
         if keeps_layout and moves == ((), ()) and len(weight_layouts) < 2:
             return True
         # Each block of a model asks the same again.
-        shapes = [tuple(t.shape for t in (trail.source, *trail.views)) for trail in (before, after)]
+        shapes = [
+            tuple(tensor.shape for tensor in (trail.source, *trail.views))
+            for trail in (before, after)
+        ]
         reader = link and (link.old.op.kind, link.new.op.kind, old.name, _result(link, self._old))
         key = moves, *shapes, layout, source_layout, reader
         if key not in self._answers:
@@ -153,7 +156,8 @@ def aligned(
             with contextlib.suppress(ValueError):
                 wanted = np.broadcast_to(wanted, (*_result(link, views)[:-2], *wanted.shape[-2:]))
         if is_weight:
-            wanted, given = as_rows(wanted, op), as_rows(given, link.new.op)
+            wanted = as_rows(wanted, op)
+            given = as_rows(given, link.new.op)
             if is_shared and not given.size % wanted.size:
                 wanted = np.tile(wanted, given.size // wanted.size)
         elif op.family == "prelu" and wanted.ndim == 1:

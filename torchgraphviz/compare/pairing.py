@@ -76,7 +76,9 @@ class Side(Struct, frozen=True, dict=True):
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        used = (t for t in self.graph.tensors if not t.is_folded and not t.is_unused)
+        used = (
+            tensor for tensor in self.graph.tensors if not tensor.is_folded and not tensor.is_unused
+        )
         return [tensor for tensor in used if self.graph.method_of(tensor) in self.methods]
 
     @cached_property
@@ -140,7 +142,8 @@ class Correspondence(Struct, frozen=True):
 
     def reversed(self) -> "Correspondence":
         methods = {new: old for old, new in self.methods}
-        links, tensors = map(Link.reversed, self.links), ((b, a) for a, b in self.tensors)
+        links = map(Link.reversed, self.links)
+        tensors = ((b, a) for a, b in self.tensors)
         islands = (Island(island.new, island.old) for island in self.islands)
         return correspondence(self.new.views, self.old.views, methods, links, tensors, islands)
 
@@ -153,9 +156,11 @@ def correspondence(
     tensors: Iterable[tuple[str, str]],
     islands: Iterable[Island] = (),
 ) -> Correspondence:
-    links, pairs = tuple(links), dict.fromkeys(tensors)
+    links = tuple(links)
+    pairs = dict.fromkeys(tensors)
     # Going backwards lets a tensor's first pair win.
-    new_ids, old_ids = dict(reversed(pairs)), {b: a for a, b in reversed(pairs)}
+    new_ids = dict(reversed(pairs))
+    old_ids = {b: a for a, b in reversed(pairs)}
     old_links = {op.id: link for link in links for op in link.old.ops}
     new_links = {op.id: link for link in links for op in link.new.ops}
     return Correspondence(
@@ -194,8 +199,11 @@ def paired_inputs_of(old: Sequence[Tensor], new: Sequence[Tensor]) -> list[tuple
 
 def _traits(step: Step, graph: Graph) -> dict[str, Hashable]:
     """What a step is known by."""
-    op, result = step.op, graph.tensor[step.results[0]] if step.results else None
-    weight = next((t for o in step.operands if (t := graph.tensor[o.tensor]).is_stored), None)
+    op = step.op
+    result = graph.tensor[step.results[0]] if step.results else None
+    weight = next(
+        (t for operand in step.operands if (t := graph.tensor[operand.tensor]).is_stored), None
+    )
     summary = weight.encodings[0].summary if weight and weight.encodings else None
     scales = summary.digest if summary and summary.count > 1 else None
     sizes = (result.shape or ()) if result else ()
@@ -225,7 +233,9 @@ class _Unpaired:
             if (method := graph.method_of(step.op)) in self._numbers
         }
         self._makers = {id: [step] for step in self.steps for id in step.results}
-        self._readers = grouped((o.tensor, step) for step in self.steps for o in step.operands)
+        self._readers = grouped(
+            (operand.tensor, step) for step in self.steps for operand in step.operands
+        )
         self.partnered: set[str] = set()
 
     def weights_by_name(self) -> Iterator[tuple[Hashable, str]]:
@@ -252,7 +262,9 @@ class _Unpaired:
             if is_forward:
                 ring = self.next_to((id for step in ring for id in step.results), True)
             else:
-                ring = self.next_to((o.tensor for step in ring for o in step.operands), False)
+                ring = self.next_to(
+                    (operand.tensor for step in ring for operand in step.operands), False
+                )
             known = {label for label, _ in nearest}
             nearest += [
                 labelled
@@ -278,7 +290,8 @@ class Pairing:
     def __init__(
         self, old: Graph, new: Graph, methods: Mapping[str, str], inputs: Mapping[str, str] = {}
     ) -> None:
-        self._old, self._new = _Unpaired(old, new, methods), _Unpaired(new, old, methods.values())
+        self._old = _Unpaired(old, new, methods)
+        self._new = _Unpaired(new, old, methods.values())
         self._methods = methods
         self.links: list[Link] = []
         self.tensors: dict[tuple[str, str], None] = {}
@@ -329,9 +342,11 @@ class Pairing:
 
     def _spread(self) -> None:
         """Each rule keeps its own place in the frontier, and so sees every entry once."""
-        places, level = [0] * len(_RULES), 0
+        places = [0] * len(_RULES)
+        level = 0
         while level < len(_RULES) and self._old.steps and self._new.steps:
-            rule, linked = _RULES[level], len(self.links)
+            rule = _RULES[level]
+            linked = len(self.links)
             if rule.reach is _ANYWHERE and not places[level]:
                 places[level] = 1
                 self._link_unique(self._alike(rule.traits))
@@ -367,10 +382,10 @@ class Pairing:
                 both = self._old.graph.tensor[old.tensor], self._new.graph.tensor[new.tensor]
                 # Quantizing stores the slice of a weight that the float program cuts each time.
                 is_cut = (
-                    any(t.is_stored and t.encodings for t in both)
+                    any(tensor.is_stored and tensor.encodings for tensor in both)
                     and both[0].shape == both[1].shape
                 )
-                if all(t.is_weight or (is_cut and t.is_static) for t in both):
+                if all(tensor.is_weight or (is_cut and tensor.is_static) for tensor in both):
                     self._pair(old.tensor, new.tensor)
         named = (side.weights_by_name() for side in (self._old, self._new))
         for old_ids, new_ids in _shared(*named):

@@ -91,7 +91,8 @@ class ScaleShift:
     def _scan(self, keep: int) -> _Movement:
         """Goes through a chunk at a time, and sorts only what beats the worst so far."""
         count, furthest = 0, 0.0
-        worst, sizes = np.zeros(0, np.int64), np.zeros(0)
+        worst = np.zeros(0, np.int64)
+        sizes = np.zeros(0)
         for start in range(0, len(self._numbers[0]), _CHUNK):
             old, new, old_zero, new_zero = (
                 array[start : start + _CHUNK] for array in self._numbers
@@ -108,7 +109,8 @@ class ScaleShift:
             found = np.flatnonzero(is_moved & (size > floor))
             if len(found) > keep:
                 found = found[size[found] >= np.partition(size[found], -keep)[-keep]]
-            worst, sizes = np.append(worst, found + start), np.append(sizes, size[found])
+            worst = np.append(worst, found + start)
+            sizes = np.append(sizes, size[found])
             order = np.argsort(-sizes, kind="stable")[:keep]
             worst, sizes = worst[order], sizes[order]
         return _Movement(count, furthest, worst)

@@ -113,7 +113,11 @@ def step_of(op: Op, graph: Graph) -> Step:
     elif op.family in FILLS:
         inputs = list(filling(op))
     elif op.family == "concat":
-        inputs = [o for o in op.operands if 0 not in (graph.tensor[o.tensor].shape or ())]
+        inputs = [
+            operand
+            for operand in op.operands
+            if 0 not in (graph.tensor[operand.tensor].shape or ())
+        ]
     elif numbers := numbers_in(plain):
         names = list(plain.arguments)
         inputs += [Number(name, value) for name, value in numbers.items()]
@@ -221,7 +225,9 @@ def _gathered(pieces: Sequence[Op], whole: Op | None, graph: Graph) -> Step:
         operands = tuple(map(from_outside, (*step_of(main, graph).operands, *biases)))
     else:
         read = (operand for op in pieces for operand in op.operands)
-        operands = tuple({o.tensor: o for o in read if o.tensor not in made_by}.values())
+        operands = tuple(
+            {operand.tensor: operand for operand in read if operand.tensor not in made_by}.values()
+        )
     results = tuple(
         id
         for id in made_by

@@ -46,7 +46,8 @@ class Symbols:
             return f"[{', '.join(self._text(item, side) for item in argument)}]"
         if not isinstance(argument, Ref):
             return argument_text(argument, {})
-        tensor, maker = side.graph.tensor[argument.id], side.graph.producer(argument.id)
+        tensor = side.graph.tensor[argument.id]
+        maker = side.graph.producer(argument.id)
         if tensor.size is not None:
             return str(self.in_old_names(tensor.size, side))
         if maker and maker.role == "size":

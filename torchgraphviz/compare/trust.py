@@ -79,8 +79,6 @@ def _vouched_for(
 
 
 def has_weights(link: Link, pairs: Correspondence) -> bool:
-    old, new = (
-        layer_weight(link.old.op, pairs.old.views),
-        layer_weight(link.new.op, pairs.new.views),
-    )
+    old = layer_weight(link.old.op, pairs.old.views)
+    new = layer_weight(link.new.op, pairs.new.views)
     return old is not None and new is not None

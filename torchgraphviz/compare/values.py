@@ -95,14 +95,18 @@ def compare_values(ledger: Ledger, tolerance: float) -> None:
 
 class _ValueComparison:
     def __init__(self, ledger: Ledger, tolerance: float) -> None:
-        self._ledger, self._pairs, self._tolerance = ledger, ledger.pairs, tolerance
+        self._ledger = ledger
+        self._pairs = ledger.pairs
+        self._tolerance = tolerance
 
     def is_done(self, old: Tensor, new: Tensor) -> bool:
         """Whether both were compared as an op reads them, which may be as a number."""
         pairs = self._pairs
         is_read = pairs.has_backend_form or pairs.old.views.number(Operand("", old.id)) is not None
         sides = (pairs.old, old), (pairs.new, new)
-        is_settled = all(self._ledger.is_settled("value", side, t.id) for side, t in sides)
+        is_settled = all(
+            self._ledger.is_settled("value", side, tensor.id) for side, tensor in sides
+        )
         return is_read and is_settled and old.role != "state"
 
     def compare_as_stored(self, old: Tensor, new: Tensor) -> None:
@@ -120,7 +124,9 @@ class _ValueComparison:
         if old.shape != new.shape and not pairs.has_backend_form:
             ledger.settle("value", "different", old.id, new.id)  # Its shape is listed.
             return
-        first, second = (Operand("", t.id, next(iter(t.encodings), None)) for t in (old, new))
+        first, second = (
+            Operand("", tensor.id, next(iter(tensor.encodings), None)) for tensor in (old, new)
+        )
         try:
             wanted, given = self._numbers(first, second)
             if not pairs.has_backend_form and wanted.differs_from(given).any():
@@ -177,7 +183,11 @@ class _ValueComparison:
     def _loose_values(self) -> dict[int | None, list[Tensor]]:
         """The file's stored tensors that have no trusted partner, by their number of values."""
         taken = {new_id for _, new_id in self._ledger.trusted}
-        loose = (t for t in self._pairs.new.tensors if t.is_stored and t.id not in taken)
+        loose = (
+            tensor
+            for tensor in self._pairs.new.tensors
+            if tensor.is_stored and tensor.id not in taken
+        )
         return grouped((element_count(tensor.shape), tensor) for tensor in loose)
 
     def _numbers(
@@ -207,7 +217,9 @@ class _ValueComparison:
         if self._pairs.crosses_backend or old == new:
             return True
         assert old and new
-        before, after = ((e.qmin, e.qmax, e.axis, e.block) for e in (old, new))
+        before, after = (
+            (encoding.qmin, encoding.qmax, encoding.axis, encoding.block) for encoding in (old, new)
+        )
         return before == after and ScaleShift(old, new, self._tolerance).count == 0
 
     def _as_read(self, old: Operand, new: Operand, link: Link) -> tuple[_Numbers, _Numbers]:
@@ -261,10 +273,12 @@ class _ValueComparison:
         """Two programs' numbers, with a batch norm folded in that only one has after the layer."""
         for index, (side, operand) in enumerate([(self._pairs.old, old), (self._pairs.new, new)]):
             for layer in side.graph.consumers(operand.tensor)[:1]:
-                norm, weight = norm_after(layer, side.graph), layer.operand("weight")
+                norm = norm_after(layer, side.graph)
+                weight = layer.operand("weight")
                 if norm is None or norm.id in side.link:
                     continue
-                both, folded = list(self._numbers(old, new, as_real=True)), _norm(norm, side.graph)
+                both = list(self._numbers(old, new, as_real=True))
+                folded = _norm(norm, side.graph)
                 if weight and weight.tensor == operand.tensor:
                     both[index] = _folded_weight(both[index], layer, folded)
                 elif both[index].values.shape == folded.shifts.shape:
@@ -332,7 +346,8 @@ def _loaded(tensor: Tensor, encoding: Encoding | None, is_exact: bool) -> _Numbe
     # The integers may have been chosen in half precision, or before the scales were rounded to it.
     error = _HALF_PRECISION_ERROR if storage_bits(encoding.scale_dtype) == 16 else _FLOAT32_ERROR
     slack = _HALF_A_STEP + abs(steps) * (_FLOAT8_ERROR if is_float(tensor.dtype) else error)
-    low, high = steps - slack, steps + slack
+    low = steps - slack
+    high = steps + slack
     if tensor.dtype != "int32":  # A bias that does not fit is a fault, not a rounding.
         low = np.where(steps == encoding.qmin, -np.inf, low)
         high = np.where(steps == encoding.qmax, np.inf, high)

@@ -91,8 +91,10 @@ class Views:
     @cached_property
     def needed(self) -> set[str]:
         """The ids of the ops that an output or a state depends on. Lowering drops the others."""
-        graph, ops, tensors = self.graph, set(), set(self.graph.returned)
-        outside = (t.id for t in graph.tensors if t.role in ("input", "state"))
+        graph = self.graph
+        ops = set()
+        tensors = set(self.graph.returned)
+        outside = (tensor.id for tensor in graph.tensors if tensor.role in ("input", "state"))
         watched = {*outside, *map(self.source, tensors)}
         # A branching op comes before the ops of its branches, so one pass may not reach them all.
         for _ in range(1 + sum(scope.kind in ("branch", "loop") for scope in graph.scopes)):
@@ -116,7 +118,8 @@ class Views:
 
         The value is false where only a copy is written to, which we see through like a view.
         """
-        graph, written = self.graph, dict[str, bool]()
+        graph = self.graph
+        written = dict[str, bool]()
         for op in graph.ops:
             if op.id in self.needed and writes_first_operand(op) and op.results:
                 source = graph.tensor[self.owner(op.operands[0].tensor)]
@@ -178,7 +181,11 @@ class Views:
         operands = [operand]
         while operands[-1].tensor in self.viewed:
             operands.append(self.viewed[operands[-1].tensor])
-        encodings = (encoding for o in operands for encoding in (o.encoding, *reversed(o.earlier)))
+        encodings = (
+            encoding
+            for operand in operands
+            for encoding in (operand.encoding, *reversed(operand.earlier))
+        )
         return [encoding for encoding in encodings if encoding and not encoding.is_off]
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
@@ -228,7 +235,8 @@ class Views:
         return array
 
     def _applied(self, array: Array, result: Tensor) -> Array:
-        op, shape = self.graph.op[result.op_id], self.shape(result)
+        op = self.graph.op[result.op_id]
+        shape = self.shape(result)
         given: Any = op.arguments
         if op.family in _PASSES_ON or op.spec.writes:
             return array
@@ -249,7 +257,8 @@ class Views:
         axis = given.get("dim", 0) % array.ndim
         if op.family == "repeat":
             return array.repeat(given["repeats"], axis)
-        start, step = given.get("start") or 0, given.get("step", 1)
+        start = given.get("start") or 0
+        step = given.get("step", 1)
         if op.family == "select" or op.kind == "unbind":
             return np.asarray(array.take(given.get("index", op.results.index(result.id)), axis))
         if op.family == "split":

@@ -80,9 +80,12 @@ class WiringCheck:
 
     def __init__(self, pairs: Correspondence, layouts: dict[str, int]) -> None:
         self._pairs = pairs
-        self._order, self.symbols = OrderCheck(pairs, layouts), Symbols(pairs)
+        self._order = OrderCheck(pairs, layouts)
+        self.symbols = Symbols(pairs)
         self.writes = Writes(pairs.old.views), Writes(pairs.new.views)
-        self._parameters = {t.name for t in pairs.old.graph.tensors if t.role == "parameter"}
+        self._parameters = {
+            tensor.name for tensor in pairs.old.graph.tensors if tensor.role == "parameter"
+        }
 
     def check_link(self, link: Link) -> LinkEvidence:
         evidence = LinkEvidence(_are_one_op(link))
@@ -143,7 +146,8 @@ class WiringCheck:
             self._note_other_source(old, new, link, evidence)
             return
         before, after = pairs.old.views.trail(old), pairs.new.views.trail(new)
-        name, op = before.source.name, link.old.op if link else None
+        name = before.source.name
+        op = link.old.op if link else None
         writes = self.writes[0].before(op, old), self.writes[1].before(link and link.new.op, new)
         if writes[0] != writes[1]:
             first, second = (f"{name} after {counted(count, 'update')}" for count in writes)
@@ -183,12 +187,15 @@ class WiringCheck:
         pairs, views = self._pairs, self._pairs.old.views
         if self._is_listed_itself(Reading(old, new)):
             return
-        before, after = views.source_of(old), pairs.new.views.source_of(new)
+        before = views.source_of(old)
+        after = pairs.new.views.source_of(new)
         first, second = pairs.old.partner.get(before.id, ""), pairs.new.partner.get(after.id, "")
         may_be_lowering = not (first and second) or before.id in views.overwritten
         if link and link.old.op.family in PRODUCTS:
             # torch multiplies some matrices the other way round.
-            may_be_lowering |= any(views.source(o.tensor) == second for o in link.old.operands)
+            may_be_lowering |= any(
+                views.source(operand.tensor) == second for operand in link.old.operands
+            )
         texts = f"old {before.id} {before.name}", f"{after.id} {after.name}"
         evidence.add("inputs", *texts, may_be_lowering, [(before.id, first), (second, after.id)])
 
@@ -215,11 +222,15 @@ class WiringCheck:
             evidence.add("inputs", old_text, " as ".join([first.name, *after.narrowings]))
 
     def _compare_arguments(self, link: Link, layout: int, evidence: LinkEvidence) -> None:
-        pairs, old, new = self._pairs, link.old.op, link.new.op
-        before, after = settings(old, pairs.old.graph), settings(new, pairs.new.graph, layout)
+        pairs = self._pairs
+        old = link.old.op
+        new = link.new.op
+        before = settings(old, pairs.old.graph)
+        after = settings(new, pairs.new.graph, layout)
         if link.norm is old:
             # A norm that became a layer is compared by its values.
-            before, after = {}, {name: value for name, value in after.items() if name == "bounds"}
+            before = {}
+            after = {name: value for name, value in after.items() if name == "bounds"}
         if pairs.has_backend_form and link.old.family != "clamp":
             self._add_fused_bounds(link, before, after, evidence)
         old_sizes = self.symbols.computed_arguments(old, pairs.old)

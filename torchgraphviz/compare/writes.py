@@ -58,7 +58,11 @@ class Update(NamedTuple):
 def updates_of(views: Views, method: str, role: str) -> list[Update]:
     """One for each state or each input of a method, as `role` says."""
     graph = views.graph
-    tensors = [t for t in graph.tensors if t.role == role and graph.method_of(t) == method]
+    tensors = [
+        tensor
+        for tensor in graph.tensors
+        if tensor.role == role and graph.method_of(tensor) == method
+    ]
     if role == "input":
         tensors = graph.inputs_of(method)
     by_name = {tensor.name: tensor.id for tensor in tensors}

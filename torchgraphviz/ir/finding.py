@@ -51,8 +51,14 @@ class Findings(Printed, tuple[Finding, ...]):
         if not self:
             return super()._repr_html_()
         rows = [
-            (f.severity, f.rule, place_text(f.id, f.name, f.module), f.message, f.source)
-            for f in self[:BRIEF]
+            (
+                finding.severity,
+                finding.rule,
+                place_text(finding.id, finding.name, finding.module),
+                finding.message,
+                finding.source,
+            )
+            for finding in self[:BRIEF]
         ]
         heading = "severity", "rule", "tensor", "message", "source"
         return sections_html([Section(table=[heading, *rows]), self._rest(BRIEF)])

@@ -191,7 +191,11 @@ class Graph(PartlyCompared, frozen=True, dict=True):
     @cached_property
     def _first_copies(self) -> Mapping[str, str]:
         parts = {id: part for part in self.parts if part.kind == "weights" for id in part.tensors}
-        weights = [t for t in self.tensors if t.is_static and not (t.is_folded or t.is_unused)]
+        weights = [
+            tensor
+            for tensor in self.tensors
+            if tensor.is_static and not (tensor.is_folded or tensor.is_unused)
+        ]
         namesakes = Counter((weight.name, weight.dtype) for weight in weights)
         first_with: dict[object, str] = {}
         found = {}
@@ -232,7 +236,9 @@ class Graph(PartlyCompared, frozen=True, dict=True):
         return tuple(scope.name for scope in self.scopes if scope.kind == "method")
 
     def inputs_of(self, method: str) -> list[Tensor]:
-        return [t for t in self.tensors if t.role == "input" and t.scope == method]
+        return [
+            tensor for tensor in self.tensors if tensor.role == "input" and tensor.scope == method
+        ]
 
     def outputs_of(self, method: str) -> list[Output]:
         return [out for out in self.outputs if out.role == "output" and out.scope == method]
@@ -266,7 +272,9 @@ class Graph(PartlyCompared, frozen=True, dict=True):
         if id in self.op or id in self.tensor:
             return id
         names = [(op.name, op.id) for op in self.ops]
-        names += [(name, t.id) for t in self.tensors for name in (t.name, t.node)]
+        names += [
+            (name, tensor.id) for tensor in self.tensors for name in (tensor.name, tensor.node)
+        ]
         matches = sorted({id for name, id in names if name == text}, key=id_order)
         if len(matches) == 1:
             return matches[0]

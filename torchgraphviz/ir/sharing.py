@@ -23,7 +23,9 @@ class SharedScales:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._sets = DisjointSets[Quantized]((t.id, e) for t in graph.tensors for e in t.encodings)
+        self._sets = DisjointSets[Quantized](
+            (tensor.id, encoding) for tensor in graph.tensors for encoding in tensor.encodings
+        )
         self.repeats: set[Quantized] = set()
         """The tensors that add no error, as they only move values that another has rounded."""
         for op in graph.ops:

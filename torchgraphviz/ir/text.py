@@ -92,7 +92,8 @@ def scheme_text(encoding: Encoding) -> str:
 
 def parameters_text(encoding: Encoding) -> str:
     """Such as `s 0.02  zp -14`, or `per-channel(0)  s 0.001…0.003` when all zero points are 0."""
-    summary, single = encoding.without_nan.summary, encoding.scheme == "per-tensor"
+    summary = encoding.without_nan.summary
+    single = encoding.scheme == "per-tensor"
     parts = [] if single else [scheme_text(encoding)]
     if summary:
         nan = "" if encoding.without_nan is encoding else " and nan"

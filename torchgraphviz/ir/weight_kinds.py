@@ -36,7 +36,9 @@ def weight_of(op: Op, graph: Graph) -> Operand | None:
         if op.family == "gather":
             # Some backends look an embedding up so. Choosing among matrices is left to the product.
             candidates = tuple(
-                o for o in op.operands[:1] if len(graph.tensor[o.tensor].shape or ()) == 2
+                operand
+                for operand in op.operands[:1]
+                if len(graph.tensor[operand.tensor].shape or ()) == 2
             )
     else:
         weight = op.operand("weight")

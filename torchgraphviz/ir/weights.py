@@ -53,7 +53,8 @@ class FloatOriginals:
 
     def by_values(self, weight: Tensor) -> Tensor | None:
         """The only one whose samples round to the weight's."""
-        candidates, summary = self.candidates(weight), weight.encodings[0].summary
+        candidates = self.candidates(weight)
+        summary = weight.encodings[0].summary
         if not candidates or summary is None:
             return None
         # Signs rule out nearly every pair at once; comparing each would be quadratic.
@@ -78,7 +79,8 @@ def _thirds(whole: Tensor, weight: Tensor) -> Iterator[Tensor]:
     if 3 * rows not in (total, 2 * total):
         return
     for start in range(0, total - rows + 1, max(total // 3, 1)):
-        name, values = f"{whole.name}[{start}:{start + rows}]", Values(partial(load, start))
+        name = f"{whole.name}[{start}:{start + rows}]"
+        values = Values(partial(load, start))
         yield replace(whole, id="", name=name, shape=weight.shape, values=values)
 
 
@@ -113,7 +115,8 @@ def is_quantized_from(weight: Tensor, original: Tensor) -> bool | None:
         is_all_clipped = False
         if encoding.qmin is not None and encoding.qmax is not None:
             clipped = np.minimum(np.maximum(expected, encoding.qmin), encoding.qmax)
-            is_all_clipped, expected = (abs(expected - clipped) > 1).all(), clipped
+            is_all_clipped = (abs(expected - clipped) > 1).all()
+            expected = clipped
         if found.dtype.itemsize >= 4:
             # In float32 the highest int32 is 2^31, which torch then stores as the lowest.
             has_wrapped = (found == -(2.0**31)) & (expected > 0.999 * 2**31)
@@ -133,8 +136,10 @@ def packed_bytes(weight: Tensor) -> int | None:
     """
     if not weight.encodings or weight.encodings[0].is_off:
         return weight.nbytes
-    encoding, count = weight.encodings[0], element_count(weight.shape)
-    summary, scale_bits = encoding.summary, storage_bits(encoding.scale_dtype)
+    encoding = weight.encodings[0]
+    count = element_count(weight.shape)
+    summary = encoding.summary
+    scale_bits = storage_bits(encoding.scale_dtype)
     if count is None or encoding.bits is None or summary is None or scale_bits is None:
         return None
     size = math.ceil(count * encoding.bits / 8) + summary.count * scale_bits // 8
@@ -164,7 +169,8 @@ def stored_axis(letter: str, weight: Operand, op: Op, graph: Graph) -> int | Non
 
 def as_rows(weight: Array, op: Op) -> Array:
     """A layer's weight with a row for each output channel, in which the inputs change fastest."""
-    layout, groups = op.spec.weight_layout or "", op.arguments.get("groups")
+    layout = op.spec.weight_layout or ""
+    groups = op.arguments.get("groups")
     outputs, inputs = (axes_of(letter, layout, weight.ndim) for letter in "OI")
     if not outputs or not weight.size:
         return weight

@@ -62,7 +62,8 @@ class Affine(Struct, frozen=True):
         shape = sizes_of(self.source) or ()
         scale, zero_point = self.scale or uniform(1, shape), self.zero_point or uniform(0, shape)
         counts = scale.finest(zero_point)
-        scale, zero_points = scale.spread(counts), zero_point.spread(counts).numbers
+        scale = scale.spread(counts)
+        zero_points = zero_point.spread(counts).numbers
         reason = ""
         if scale.numbers is None or zero_points is None:
             unknown = (p for p in self.parameters if _has_no_numbers(p, evidence))
@@ -104,7 +105,8 @@ class Affine(Struct, frozen=True):
     def _placed(self, argument: Argument, evidence: Evidence) -> Tiles | None:
         """An operand that broadcasts against the present view, in the shape of the source."""
         seen = evidence.graph.tensor[self.views[-1].results[0]] if self.views else self.source
-        tiles, shape = tiles_of(argument, evidence), sizes_of(seen)
+        tiles = tiles_of(argument, evidence)
+        shape = sizes_of(seen)
         return self.as_stored(
             tiles.broadcast(shape) if tiles and shape is not None else None, evidence
         )
@@ -112,7 +114,8 @@ class Affine(Struct, frozen=True):
     def _checked(self, parameter: Argument) -> "Affine | None":
         """A number for every element of a matrix is another matrix, and no scale."""
         terms = [term for term in (self.scale, self.zero_point) if term]
-        shape, counts = terms[0].shape, terms[0].finest(terms[-1])
+        shape = terms[0].shape
+        counts = terms[0].finest(terms[-1])
         if counts == shape and sum(size > 1 for size in shape) > 1:
             return None
         return replace(self, parameters=(*self.parameters, parameter))
@@ -158,7 +161,8 @@ def _computed(op: Op, id: str, chain: Affine, evidence: Evidence) -> Affine | No
     left, right = [*given.values(), None][:2]
     if op.family == "rsub":
         left, right = right, left
-    alpha, is_left = given.get("alpha", 1), left == Ref(id)
+    alpha = given.get("alpha", 1)
+    is_left = left == Ref(id)
     if left == right or given.get("rounding_mode") or not isinstance(alpha, int | float):
         return None
     if op.family == "mul":

@@ -50,9 +50,11 @@ def _quantize(last: Op, evidence: Evidence) -> Iterator[Fact]:
     # A zero point that is added after the clamp would move its limits.
     if not (op and clamp and "round" in steps) or list(steps)[1:] == ["add", "clamp"]:
         return
-    scale, bounds = _divisor(op, evidence), whole_bounds(clamp)
+    scale = _divisor(op, evidence)
+    bounds = whole_bounds(clamp)
     scaled, views = evidence.strip(first_argument(op), {"reshape"})
-    source, seen = evidence.tensor(scaled), evidence.tensor(first_argument(op))
+    source = evidence.tensor(scaled)
+    seen = evidence.tensor(first_argument(op))
     if scale is None or not (bounds and source and seen):
         return
     if len(seen.shape or ()) < len(source.shape or ()):
@@ -103,7 +105,9 @@ def _is_undone(result: Tensor, parameters: Sequence[Argument], evidence: Evidenc
 
 def steps_after(op: Op, source: Tensor, evidence: Evidence) -> list[Op]:
     """The casts after a conversion, and the views that give it back the shape of its source."""
-    steps, kept, current = [], 0, op.results[0]
+    steps = []
+    kept = 0
+    current = op.results[0]
     while (step := evidence.only_reader(current)) and step.family in SAME_ORDER:
         if first_argument(step) != Ref(current) or step.module != op.module:
             break
@@ -136,8 +140,13 @@ def _chains(
     evidence: Evidence, written: dict[str, Conversion]
 ) -> tuple[dict[str, Affine], set[str]]:
     """The chain that ends in each tensor, and the ids of the ops that continue one."""
-    graph, continued = evidence.graph, set()
-    chains = {t.id: Affine(t, t.id) for t in graph.tensors if _is_stored_integers(t, evidence)}
+    graph = evidence.graph
+    continued = set()
+    chains = {
+        tensor.id: Affine(tensor, tensor.id)
+        for tensor in graph.tensors
+        if _is_stored_integers(tensor, evidence)
+    }
     for id, fact in written.items():
         views = tuple(graph.op[view] for view in fact.through)
         chains[id] = Affine(graph.tensor[fact.source], id, views)
@@ -216,7 +225,8 @@ def _dequantize(
     encoding = chain.encoding(evidence, written.encoding if written else None)
     unread = () if encoding.is_static else ids_in(*map(evidence.origin, chain.parameters))
     if written and not encoding.is_static and set(unread) == set(written.unread):
-        encoding, unread = written.encoding or encoding, written.unread
+        encoding = written.encoding or encoding
+        unread = written.unread
     elif written and encoding != written.encoding and not chain.zero_point:
         return  # A lone factor that is not the scale may as well be the model's own.
     through = tuple(view.id for view in chain.views) if is_rearranged else ()
@@ -270,7 +280,7 @@ def _scale_after(
     raw, steps = evidence.strip(op.argument("input"), REARRANGING | {"add", "sub"})
     passed = [evidence.tensor(raw), *(evidence.graph.tensor[step.results[0]] for step in steps)]
     owes_input_scale = any(tensor and is_narrow(tensor.dtype) for tensor in passed)
-    fact = next((written[t.id] for t in passed if t and t.id in written), None)
+    fact = next((written[tensor.id] for tensor in passed if tensor and tensor.id in written), None)
     current, found = op.results[0], None
     while (found is None or owes_input_scale) and (step := evidence.only_reader(current)):
         others = [value for value in list(step.arguments.values())[:2] if value != Ref(current)]
@@ -311,7 +321,8 @@ def _along_outputs(
     factor: Argument, op: Op, weight: Ref, chain: Affine, evidence: Evidence
 ) -> Tiles | None:
     """A factor on the result as a scale of the stored weight, if it follows only the channels."""
-    tiles, result = tiles_of(factor, evidence), sizes_of(evidence.graph.tensor[op.results[0]])
+    tiles = tiles_of(factor, evidence)
+    result = sizes_of(evidence.graph.tensor[op.results[0]])
     shape = sizes_of(evidence.graph.tensor[weight.id])
     if not (tiles and result and shape) or (tiles := tiles.broadcast(result)) is None:
         return None

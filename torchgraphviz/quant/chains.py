@@ -53,7 +53,8 @@ def roundings_in(graph: Graph, facts: Sequence[Fact]) -> Iterator[Rounding]:
         if not isinstance(fact, Conversion):
             continue
         root = roots[fact.result] = roots.get(fact.source, fact.source)
-        op, encoding = graph.producer(fact.result), fact.encoding
+        op = graph.producer(fact.result)
+        encoding = fact.encoding
         is_in_order = all(graph.op[id].family != "transpose" for id in fact.through)
         result = [fact.result] if is_in_order else []
         if encoding is None:

@@ -70,7 +70,8 @@ class Tiles(Struct, frozen=True):
                 step = min(length, size // taken)
                 if length % step or size // taken % step or (is_changing and taken > count):
                     return None
-                count, taken = count * (step if is_changing else 1), taken * step
+                count = count * (step if is_changing else 1)
+                taken = taken * step
                 stretches[:1] = [[length // step, is_changing]] if step < length else []
             counts.append(count)
         return self._with(shape, tuple(counts))
@@ -109,7 +110,8 @@ def value_of(argument: object, evidence: Evidence) -> Array | None:
     if not isinstance(argument, Ref):
         array = None if argument is None else np.asarray(argument)
         return None if array is None or array.dtype.kind in "OUS" else widened(array)
-    tensor, tiles = evidence.tensor(argument), tiles_of(argument, evidence)
+    tensor = evidence.tensor(argument)
+    tiles = tiles_of(argument, evidence)
     if tiles is None or tensor is None or tiles.shape != tensor.shape:
         return None
     return tiles.spread(tiles.shape).numbers
@@ -144,7 +146,8 @@ def _computed(op: Op, result: Tensor, shape: Sizes, evidence: Evidence, depth: i
         fill = {"zeros": 0, "ones": 1}.get(op.family, given.get("fill_value", given.get("s")))
         return uniform(fill, shape) if isinstance(fill, int | float) else None
     if op.family in (*_ARITHMETIC, "neg", "reciprocal") and result.id in evidence.static:
-        family, pair = op.family, (first_argument(op), given.get("other"))
+        family = op.family
+        pair = (first_argument(op), given.get("other"))
         if family in ("neg", "reciprocal"):
             family, pair = ("sub", (0, pair[0])) if family == "neg" else ("div", (1, pair[0]))
         first, second = (
@@ -167,7 +170,8 @@ def _computed(op: Op, result: Tensor, shape: Sizes, evidence: Evidence, depth: i
 
 def viewed(tiles: Tiles, op: Op, evidence: Evidence, backwards: bool = False) -> Tiles | None:
     """The tiles of a rearranging op's result from those of its input, or the other way round."""
-    source, result = evidence.tensor(first_argument(op)), evidence.graph.tensor[op.results[0]]
+    source = evidence.tensor(first_argument(op))
+    result = evidence.graph.tensor[op.results[0]]
     if op.family == "transpose":
         order = permutation(op, len(tiles.shape))
         if order is not None and backwards:

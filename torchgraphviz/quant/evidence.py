@@ -54,7 +54,11 @@ class Evidence:
                 self.users[id].append(op)
         self.returned = {output.tensor for output in graph.outputs}
         self.mutated = self._mutated()
-        self.static = {t.id for t in graph.tensors if t.is_stored and t.id not in self.mutated}
+        self.static = {
+            tensor.id
+            for tensor in graph.tensors
+            if tensor.is_stored and tensor.id not in self.mutated
+        }
         """What depends on no input and no state."""
         for op in graph.ops:
             is_fixed = op.family not in ("random", "carry")
@@ -117,9 +121,12 @@ class Evidence:
 
     def _mutated(self) -> set[str]:
         names = {output.name for output in self.graph.outputs if output.role == "state"}
-        found = {t.id for t in self.graph.tensors if t.is_stored and t.name in names}
+        found = {
+            tensor.id for tensor in self.graph.tensors if tensor.is_stored and tensor.name in names
+        }
         for op in self.graph.ops:
-            title, written = op.title, [op.arguments.get(name) for name in op.spec.writes]
+            title = op.title
+            written = [op.arguments.get(name) for name in op.spec.writes]
             if title.endswith("_") and not title.endswith("__") and title not in _NOT_MUTATING:
                 written.append(first_argument(op))
             targets = [self.tensor(self.strip(argument, _VIEWS)[0]) for argument in written]

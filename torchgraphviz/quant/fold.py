@@ -103,7 +103,7 @@ class _Folder:
         )
         needed = {out.operand.tensor for out in outputs if out.operand} | set(self._encodings)
         ops = self._with_roles(operands, needed)
-        tensors = tuple(self._finished(t, ops, needed) for t in self._tensors.values())
+        tensors = tuple(self._finished(tensor, ops, needed) for tensor in self._tensors.values())
         return replace(self._graph, ops=tuple(ops.values()), tensors=tensors, outputs=outputs)
 
     def _attach(self, id: str, encoding: Encoding) -> Encoding:
@@ -167,7 +167,8 @@ class _Folder:
 
     def _scale_arithmetic(self) -> set[str]:
         """The ops that can be part of a Q: they read only constants and the tensor it quantizes."""
-        known, found = self._sources | self._evidence.static, set()
+        known = self._sources | self._evidence.static
+        found = set()
         for op in self._graph.ops:
             read = (id for _, id in self._evidence.references[op.id])
             is_simple = op.family not in _NEVER_HIDDEN
@@ -178,7 +179,9 @@ class _Folder:
 
     def _in_dataflow_order(self) -> list[Op]:
         """A branching or looping op has its id before its body's, but reads the body's results."""
-        scopes, ordered, waiting = self._graph.scope, [], list[Op]()
+        scopes = self._graph.scope
+        ordered = []
+        waiting = list[Op]()
         callers = {scope.caller for scope in scopes.values()}
         for op in self._graph.ops:
             while waiting and not op.scope.startswith(f"{waiting[-1].scope}/"):

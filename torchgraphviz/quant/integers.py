@@ -61,7 +61,9 @@ class _Marker:
     def mark_weights(self, ops: list[Op]) -> None:
         """Stored integers that reach a layer or an unknown op, through whatever arithmetic."""
         tensors = self._graph.tensor
-        origins = {t.id: {t.id} for t in self._graph.tensors if _may_be_weight(t)}
+        origins = {
+            tensor.id: {tensor.id} for tensor in self._graph.tensors if _may_be_weight(tensor)
+        }
         if not origins:
             return
         for op in ops:
@@ -103,7 +105,10 @@ class _Marker:
         own, result = tensors[operand.tensor], tensors[op.results[0]]
         others = [tensors[o.tensor] for o in op.operands if o != operand]
         size = element_count(result.shape) or 0
-        has_whole = any(is_real(t.dtype) and (element_count(t.shape) or 0) >= size for t in others)
+        has_whole = any(
+            is_real(tensor.dtype) and (element_count(tensor.shape) or 0) >= size
+            for tensor in others
+        )
         return not (has_whole and (op.family in ("gather", "embedding") or is_mask(own)))
 
     def mark(self, op: Op) -> None:
@@ -133,7 +138,11 @@ class _Marker:
             return
         read = [self._read_as(operand, op) for operand in op.operands]
         carried = [encoding for encoding in read if encoding] if self._takes_integers(op) else []
-        carried += [self._carried[o.tensor] for o in op.operands if o.tensor in self._carried]
+        carried += [
+            self._carried[operand.tensor]
+            for operand in op.operands
+            if operand.tensor in self._carried
+        ]
         for result in results:
             source = unreadable(None, _NO_SCALE) if is_kernel else next(iter(carried), None)
             if exact := _worked_out(op, read, result):
@@ -152,7 +161,9 @@ class _Marker:
 
     def _restored_after(self, rounding: Op) -> str | None:
         """The result of `(clamp(round(x / s + z)) - z) * s`, however its clamp is spelled."""
-        graph, op, is_clamped = self._graph, rounding, False
+        graph = self._graph
+        op = rounding
+        is_clamped = False
         while op.results and (op is rounding or op.family in _AFTER_ROUNDING):
             is_clamped |= op.family in _CLAMPING
             # A comparison beside a `where` reads it too, but gives no values.
@@ -167,11 +178,15 @@ class _Marker:
         graph, found = self._graph, self._found
 
         def with_operands(op: Op) -> Op:
-            operands = [replace(o, encoding=self._read_as(o, op)) for o in op.operands]
+            operands = [
+                replace(operand, encoding=self._read_as(operand, op)) for operand in op.operands
+            ]
             return replace(op, operands=tuple(operands))
 
         def is_affected(op: Op) -> bool:
-            return any(self._read_as(o, op) is not o.encoding for o in op.operands)
+            return any(
+                self._read_as(operand, op) is not operand.encoding for operand in op.operands
+            )
 
         outputs = [
             replace(out, operand=replace(out.operand, encoding=self._read_as(out.operand, None)))
@@ -182,7 +197,8 @@ class _Marker:
         return replace(
             graph,
             tensors=tuple(
-                replace(t, encodings=(found[t.id],)) if t.id in found else t for t in graph.tensors
+                replace(tensor, encodings=(found[tensor.id],)) if tensor.id in found else tensor
+                for tensor in graph.tensors
             ),
             ops=tuple(with_operands(op) if is_affected(op) else op for op in graph.ops),
             outputs=tuple(outputs),
@@ -245,11 +261,9 @@ def _shifted(known: Encoding, op: Op, result: Tensor) -> Encoding | None:
         return None
     if known.qmin is None or known.qmax is None or known.zero_points is None:
         return None
-    qmin, qmax, zero_points = (
-        known.qmin + shift,
-        known.qmax + shift,
-        known.zero_points.astype(int) + shift,
-    )
+    qmin = known.qmin + shift
+    qmax = known.qmax + shift
+    zero_points = known.zero_points.astype(int) + shift
     if qmin < limits[0] or qmax > limits[1] or op.arguments.get("alpha", 1) != 1:
         return None
     return replace(known, dtype=result.dtype, qmin=qmin, qmax=qmax, zero_points=zero_points)
@@ -257,16 +271,23 @@ def _shifted(known: Encoding, op: Op, result: Tensor) -> Encoding | None:
 
 def _worked_out(op: Op, read: list[Encoding | None], result: Tensor) -> Encoding | None:
     """What a backend's integer arithmetic gives: an accumulator, or a rescaled tensor."""
-    scales = [e.scales.astype(float) for e in read[:2] if e and e.scales is not None]
-    ratios, zero_point = op.arguments.get("scale"), op.arguments.get("out_zp", 0)
+    scales = [
+        encoding.scales.astype(float)
+        for encoding in read[:2]
+        if encoding and encoding.scales is not None
+    ]
+    ratios = op.arguments.get("scale")
+    zero_point = op.arguments.get("out_zp", 0)
     if not op.spec.is_kernel or not scales or not isinstance(zero_point, int):
         return None
     if op.family in PRODUCTS and result.dtype == "int32" and len(scales) == 2:
         if len(scales[0]) > 1:
             return None
-        found, note = scales[0] * scales[1], "an accumulator: input scale × weight scale"
+        found = scales[0] * scales[1]
+        note = "an accumulator: input scale × weight scale"
     elif op.family == "requantize" and isinstance(ratios, tuple) and len(ratios) == len(scales[0]):
-        found, note = scales[0] / np.array(ratios), f"worked out from the ratio in {op.title}"
+        found = scales[0] / np.array(ratios)
+        note = f"worked out from the ratio in {op.title}"
         if not np.allclose(found, found[0], rtol=1e-6, atol=0):
             return None
         found = found[:1]

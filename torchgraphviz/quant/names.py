@@ -56,7 +56,7 @@ def restore_names(graph: Graph, spare: Sequence[Tensor]) -> Graph:
             renamed[id] = _named(graph.tensor[id], name)
     for id in [tensor.original for tensor in renamed.values() if tensor.original]:
         renamed[id] = replace(graph.tensor[id], name=f"{graph.tensor[id].name} (float original)")
-    return replace(graph, tensors=tuple(renamed.get(t.id, t) for t in graph.tensors))
+    return replace(graph, tensors=tuple(renamed.get(tensor.id, tensor) for tensor in graph.tensors))
 
 
 def _named(tensor: Tensor, name: str) -> Tensor:
@@ -67,7 +67,9 @@ def _named(tensor: Tensor, name: str) -> Tensor:
 def _name_by_use(tensor: Tensor, graph: Graph) -> tuple[str, bool]:
     """The name it would have in its consumer's module, and whether that is a standard layer."""
     for op in graph.consumers(tensor.id):
-        slot = _slot(next(o for o in op.operands if o.tensor == tensor.id), op, graph)
+        slot = _slot(
+            next(operand for operand in op.operands if operand.tensor == tensor.id), op, graph
+        )
         if slot in ("weight", "bias") and (op.modules or _STANDARD_LAYER.fullmatch(graph.name)):
             layer = op.modules[-1].type if op.modules else graph.name
             return f"{op.module}.{slot}".lstrip("."), bool(_STANDARD_LAYER.fullmatch(layer))
@@ -79,7 +81,11 @@ def _slot(operand: Operand, op: Op, graph: Graph) -> str:
         return "bias"
     if op.family == "matmul" and operand == op.operand("input"):
         # It is the weight of `w @ x`, unless the other factor is a constant too.
-        return "" if all(graph.tensor[o.tensor].is_static for o in op.factors) else "weight"
+        return (
+            ""
+            if all(graph.tensor[operand.tensor].is_static for operand in op.factors)
+            else "weight"
+        )
     for role in ("weight", "bias"):
         if operand == op.operand(role):
             return role

@@ -110,12 +110,15 @@ def _form(given: Parameters, shape: Shape, evidence: Evidence) -> Encoding:
     lowest, highest = (None if given.range_unknown else full_range(given.dtype)) or (None, None)
     qmin = lowest if given.quant_min is None else _whole(given.quant_min, evidence)
     qmax = highest if given.quant_max is None else _whole(given.quant_max, evidence)
-    dtype, axis, block = given.dtype, given.axis, None
+    dtype = given.dtype
+    axis = given.axis
+    block = None
     if dtype is None and qmin is not None and qmax is not None:
         ranges = ((name, full_range(name) or (0, 0)) for name in _INTEGER_DTYPES)
         dtype = next((name for name, (low, high) in ranges if low <= qmin <= qmax <= high), "int64")
     if given.block_size:
-        axis, block = None, tuple(_block_side(size, evidence) for size in given.block_size)
+        axis = None
+        block = tuple(_block_side(size, evidence) for size in given.block_size)
         if shape and len(block) <= len(shape):
             block = (1,) * (len(shape) - len(block)) + block
             block = tuple(n if b == -1 else b for b, n in zip(block, shape, strict=True))
@@ -211,7 +214,8 @@ def stated_encoding(tensor: Tensor, evidence: Evidence) -> Encoding | None:
     subclass = _plain(tensor) or (tensor.values.subclass if tensor.values else None)
     if subclass is None:
         return None
-    extent, stated = stated_range(tensor), dict[str, Any](subclass.attributes)
+    extent = stated_range(tensor)
+    stated = dict[str, Any](subclass.attributes)
     parts = {n: part.load() for n, part in subclass.parts.items() if n in ("scale", "zero_point")}
     if extent is None or "scale" not in parts or any(part is None for part in parts.values()):
         return unreadable(None, f"the scales inside this {subclass.name} cannot be read")

@@ -81,7 +81,11 @@ def _logits(graph: Graph, method: str, constants: _Constants) -> _Found:
     """Qualcomm's language models state the scale of the one output that spans the vocabulary."""
     numbers = [*constants.get("get_logits_scale", ()), *constants.get("get_logits_zero_point", ())]
     vocabulary = tuple(constants.get("get_vocab_size", ()))
-    logits = [t for t in _returned(graph, method) if t and (t.shape or ())[-1:] == vocabulary]
+    logits = [
+        tensor
+        for tensor in _returned(graph, method)
+        if tensor and (tensor.shape or ())[-1:] == vocabulary
+    ]
     logits = [tensor for tensor in logits if len(tensor.shape or ()) == 3]
     if len(logits) == 1:
         yield logits[0], _encoding(logits[0], numbers, "stated by get_logits_scale()")

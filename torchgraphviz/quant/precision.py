@@ -133,13 +133,21 @@ class _Judge:
         The quantizers of such backends give biases a scale, or make activations unsigned or wider.
         """
         graph = self._graph
-        encodings = [e for t in graph.tensors for e in t.encodings if e.scheme != "dynamic"]
-        if any((e.bits or 0) > 8 or e.qmin == 0 for e in encodings):
+        encodings = [
+            encoding
+            for tensor in graph.tensors
+            for encoding in tensor.encodings
+            if encoding.scheme != "dynamic"
+        ]
+        if any((encoding.bits or 0) > 8 or encoding.qmin == 0 for encoding in encodings):
             return False
         if any(op.is_for_arm or op.spec.is_kernel for op in graph.ops):
             return False
         weights = (op.operand("weight") for op in graph.ops if op.family in PRODUCTS)
-        return any(w and w.encoding and graph.tensor[w.tensor].is_static for w in weights)
+        return any(
+            operand and operand.encoding and graph.tensor[operand.tensor].is_static
+            for operand in weights
+        )
 
     def _is_left_in_float(self, op: Op) -> bool:
         """Whether a backend has had its turn, and left the op to compute with floats."""
@@ -156,7 +164,10 @@ class _Judge:
                 return self._is_apart_from_its_scales(op)
         # The tensors as the op takes them, before a DQ is folded away.
         taken = (self._graph.tensor[id] for id in (*op.results, *dict(op.references()).values()))
-        return all(is_real(t.dtype) or t.dtype in ("int64", "bool") or not t.shape for t in taken)
+        return all(
+            is_real(tensor.dtype) or tensor.dtype in ("int64", "bool") or not tensor.shape
+            for tensor in taken
+        )
 
     def _is_apart_from_its_scales(self, op: Op) -> bool:
         """XNNPACK fuses an op with a DQ and a Q that touch it, but no view that lies between.
@@ -176,7 +187,10 @@ class _Judge:
 
     def _is_plainly_torch(self, op: Op) -> bool:
         """An op of torch's own that touches nothing quantized has no room to hide a scale."""
-        tensors = [self._graph.tensor[id] for id in (*(o.tensor for o in op.operands), *op.results)]
+        tensors = [
+            self._graph.tensor[id]
+            for id in (*(operand.tensor for operand in op.operands), *op.results)
+        ]
         return "." not in op.kind and not any(tensor.encodings for tensor in tensors)
 
     def _is_fused(self, op: Op) -> bool:

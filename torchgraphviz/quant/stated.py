@@ -79,7 +79,8 @@ def _kernel(op: Op, place: ScaleArguments, evidence: Evidence) -> Iterator[Fact]
     ids = op.results[:1] if is_result else ids_in(op.arguments.get(place.tensor))
     if not ids or op.arguments.get(place.scale) is None:
         return
-    tensor, scale = evidence.graph.tensor[ids[0]], evidence.tensor(op.arguments[place.scale])
+    tensor = evidence.graph.tensor[ids[0]]
+    scale = evidence.tensor(op.arguments[place.scale])
     if is_real(tensor.dtype) and place.per != "token":
         return  # The kernel was given floats here, and ignores the scale.
     if tensor.is_stored:
@@ -114,7 +115,8 @@ def _parameters(op: Op, place: ScaleArguments, tensor: Tensor, evidence: Evidenc
         return replace(given, axis=arguments["axis"])
     if "block_size" in arguments:
         return replace(given, block_size=arguments["block_size"])
-    shape, scale = tensor.shape or (), evidence.tensor(given.scale)
+    shape = tensor.shape or ()
+    scale = evidence.tensor(given.scale)
     counts = (scale.shape if scale else None) or ()
     layout = "O" if place.tensor == "bias" else op.spec.weight_layout or ""
     axis = next(iter(axes_of("O", layout, len(shape))), None)
@@ -208,7 +210,8 @@ def _observed(op: Op, evidence: Evidence) -> Iterator[Fact]:
 def _on_result(op: Op, annotation: Annotation, evidence: Evidence) -> Iterator[Fact]:
     given = annotation.parameters
     for id in op.results[annotation.index : annotation.index + 1]:
-        tensor, reader = evidence.graph.tensor[id], evidence.only_reader(id)
+        tensor = evidence.graph.tensor[id]
+        reader = evidence.only_reader(id)
         # Arm leaves a layer's note on the op that now gives its accumulator.
         if not _fits(given, tensor) and reader and reader.family == "requantize":
             tensor = evidence.graph.tensor[reader.results[0]]
@@ -221,7 +224,8 @@ def _on_result(op: Op, annotation: Annotation, evidence: Evidence) -> Iterator[F
 def _on_argument(op: Op, annotation: Annotation, evidence: Evidence) -> Iterator[Fact]:
     for id in ids_in(op.arguments.get(annotation.argument or "")):
         given, tensor = annotation.parameters, evidence.graph.tensor[id]
-        shape, is_weight = tensor.shape or (), annotation.argument == op.argument_name("weight")
+        shape = tensor.shape or ()
+        is_weight = annotation.argument == op.argument_name("weight")
         outputs = axes_of("O", op.spec.weight_layout or "", len(shape))
         if op.spec.is_kernel and is_weight and outputs and given.axis is not None:
             # The backend has permuted the weight, and the note still has the axis from before.

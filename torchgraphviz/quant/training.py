@@ -75,7 +75,8 @@ def _facts(found: _Scaffolding, evidence: Evidence) -> Iterator[Fact]:
 
     def folded(tensor: Tensor, fold: Callable[[FoldedNorm, Array], Array | None]) -> Unpacked:
         def load() -> Array | None:
-            numbers, values = folded_norm(norm, evidence.graph), tensor.load()
+            numbers = folded_norm(norm, evidence.graph)
+            values = tensor.load()
             result = None if numbers is None or values is None else fold(numbers, widened(values))
             return None if result is None else result.astype("float32")
 

@@ -87,7 +87,9 @@ class _Assembler:
     def add_method(self, name: str, raw: RawGraph) -> None:
         self._name_size = SizeNamer(name, raw, self._symbols)
         scope = Scope(name, "method", name, backend=raw.backend, method=name)
-        self._spare += [self._tensor("", n, n.results[0], scope) for n in raw.spare_weights]
+        self._spare += [
+            self._tensor("", node, node.results[0], scope) for node in raw.spare_weights
+        ]
         results = self._add_scope(scope, raw, [], 0, 0)
         outputs = [output for output in raw.outputs if output.role == "output"]
         for index, (output, result) in enumerate(zip(outputs, results, strict=True)):
@@ -225,7 +227,8 @@ class _Assembler:
             name = value.key if node.keys_are_names else node_name
             module = node.modules[-1].path if node.modules else ""
         else:
-            name, module = node.target, node.target.rpartition(".")[0]
+            name = node.target
+            module = node.target.rpartition(".")[0]
         return Tensor(
             id=id,
             name=name,

@@ -46,7 +46,8 @@ def read_file(location: str | os.PathLike[str], weights: Sequence[str] = ()) -> 
     try:
         with open(path, "rb") as file:
             head = file.read(4096)
-            shipped, is_archive = _EXECUTORCH.match(head), head.startswith(b"PK")
+            shipped = _EXECUTORCH.match(head)
+            is_archive = head.startswith(b"PK")
             if weights and not (shipped and shipped[1] == b"E"):
                 raise OptionError(ONLY_FOR_PTE)
             if (shipped or is_archive) and not file.seekable():

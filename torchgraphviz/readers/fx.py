@@ -165,14 +165,16 @@ class _FxReader:
         """Treat `getitem` on an op with many results as a name for one of them."""
         if node.target is not operator.getitem or not isinstance(node.args[0], Node):
             return False
-        whole, index = self._nodes.get(node.args[0].name), node.args[1]
+        whole = self._nodes.get(node.args[0].name)
+        index = node.args[1]
         if not (whole and whole.returns_many and isinstance(index, int)):
             return False
         index = index + len(whole.results) if index < 0 else index
         whole.results += [
             RawValue(f"{whole.name}.{i}") for i in range(len(whole.results), index + 1)
         ]
-        key, value = whole.results[index].key, self._types.value(node)
+        key = whole.results[index].key
+        value = self._types.value(node)
         if whole.results[index].dtype is None:
             whole.results[index] = raw_value(key, value)
         whole.annotations += [replace(a, index=index) for a in backend_annotations(node, ())]
@@ -261,7 +263,8 @@ def _is_unpacked_call(node: Node, raw: RawNode) -> bool:
 
 
 def lineage_of(node: Node) -> tuple[str, ...]:
-    names, sources = [], node.meta.get("from_node")
+    names = []
+    sources = node.meta.get("from_node")
     while sources:
         names.append(sources[0].name)
         sources = sources[0].from_node

@@ -54,7 +54,8 @@ def read_live(program: Any) -> Assembly:
 
 
 def _why_unreadable(program: Any) -> str:
-    kind, torch = type(program).__name__, sys.modules.get("torch")
+    kind = type(program).__name__
+    torch = sys.modules.get("torch")
     if torch and isinstance(program, torch.nn.Module):
         return (
             f"{kind} is an nn.Module, which has no graph yet. "

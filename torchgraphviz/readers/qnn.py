@@ -33,7 +33,9 @@ _DTYPES = {
 
 def read_wrappers(wrappers: Sequence[Any]) -> RawGraph:
     """The wrappers may come in any order; the result does not depend on it."""
-    ops, sources, readable = [], {}, set()
+    ops = []
+    sources = {}
+    readable = set()
     for wrapper in wrappers:
         op = wrapper.GetOpWrapper()
         config = op.GetOpConfig()
@@ -132,7 +134,7 @@ def _annotations(tensor: Any, wrapper: Any, index: int) -> list[Annotation]:
 
 def _in_order(ops: list[RawNode], sources: dict[str, RawNode]) -> list[RawNode]:
     """Topological, with ties broken by name, and each input or constant before its first use."""
-    ops = sorted(ops, key=lambda op: (len(op.name), op.name, [r.key for r in op.results]))
+    ops = sorted(ops, key=lambda op: (len(op.name), op.name, [value.key for value in op.results]))
     produced = {result.key for op in ops for result in op.results}
     missing = [set(_keys_read(op)) & produced for op in ops]
     waiting = defaultdict(list)

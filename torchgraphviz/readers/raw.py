@@ -111,7 +111,8 @@ def with_roles(raw: RawGraph, specified: Sequence[tuple[str, str]]) -> list[RawO
                 and node.results
             ):
                 in_place[names[first.id]] = RawOutput(Ref(node.results[0].key))
-    outputs, returned = [], iter(raw.outputs)
+    outputs = []
+    returned = iter(raw.outputs)
     for kind, target in specified:
         is_update = "MUTATION" in kind
         output = in_place.get(target) if is_update and missing > 0 else None
@@ -165,7 +166,8 @@ def named_outputs(outputs: list[RawOutput], nesting: Nesting | None) -> list[Raw
     if nesting is None or len(paths) != sum(output.role == "output" for output in outputs):
         return outputs
     is_flat = len(nesting.keys or ()) == len(paths)
-    remaining, named = iter(paths), []
+    remaining = iter(paths)
+    named = []
     for output in outputs:
         if output.role == "output":
             keys = next(remaining)

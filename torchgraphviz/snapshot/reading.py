@@ -127,7 +127,10 @@ class _SnapshotReader:
             for finding in snapshot.findings
         )
         skipped = tuple((n.rule, ids.optional(n.tensor) or "") for n in snapshot.not_checked)
-        parts = (replace(p, tensors=tuple(ids[key] for key in p.tensors)) for p in snapshot.parts)
+        parts = (
+            replace(part, tensors=tuple(ids[key] for key in part.tensors))
+            for part in snapshot.parts
+        )
         slots = tuple(replace(slot, tensor=ids[slot.tensor]) for slot in snapshot.slots)
         graph = Graph(
             name=snapshot.name,
@@ -218,7 +221,8 @@ class _SnapshotReader:
         )
 
     def _output(self, record: schema.Output) -> Output:
-        scope, tensor = self._scopes[record.scope].name, self._tensor_ids.optional(record.tensor)
+        scope = self._scopes[record.scope].name
+        tensor = self._tensor_ids.optional(record.tensor)
         operand = record.operand and self._operand(record.operand)
         return _restored(Output, record, scope=scope, tensor=tensor, operand=operand)
 
@@ -269,9 +273,11 @@ def _check_wiring(graph: Graph, node_count: int) -> None:
     if sorted([*sources, *graph.op]) != sorted(f"%{index}" for index in range(node_count)):
         raise DamageError("it does not have one op, input or constant for each of its nodes")
     results = sorted((op.id, id) for op in graph.ops for id in op.results)
-    if results != sorted((t.op_id, t.id) for t in graph.tensors if t.role == "activation"):
+    if results != sorted(
+        (tensor.op_id, tensor.id) for tensor in graph.tensors if tensor.role == "activation"
+    ):
         raise DamageError("it does not have one tensor for each result of an op")
-    if any(s.caller and graph.op[s.caller].scope != s.parent for s in graph.scopes):
+    if any(scope.caller and graph.op[scope.caller].scope != scope.parent for scope in graph.scopes):
         raise DamageError("a scope is called from outside its parent")
     needs = {
         op.id: [id.partition(".")[0] for _, id in op.references()]

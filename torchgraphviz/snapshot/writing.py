@@ -57,7 +57,9 @@ def _record(kind: type[_Record], item: object, /, **given: object) -> _Record:
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        names = {t.op_id: t.node for t in graph.tensors} | {op.id: op.name for op in graph.ops}
+        names = {tensor.op_id: tensor.node for tensor in graph.tensors} | {
+            op.id: op.name for op in graph.ops
+        }
         uses: Counter[str] = Counter()
         self._keys: dict[str, str] = {}
         for id in sorted(names, key=id_order):
@@ -65,12 +67,17 @@ class _Writer:
             uses[name] += 1
             self._keys[id] = name if uses[name] == 1 else f"{name}#{uses[name]}"
         self._scopes = {
-            s.name: f"{s.label} of {self._key(s.caller)}" if s.caller else s.name
-            for s in graph.scopes
+            scope.name: f"{scope.label} of {self._key(scope.caller)}"
+            if scope.caller
+            else scope.name
+            for scope in graph.scopes
         }
 
     def snapshot(self, checks: CheckRecord) -> schema.Snapshot:
-        graph, memory, key, optional = self._graph, self._graph.memory, self._key, self._optional
+        graph = self._graph
+        memory = self._graph.memory
+        key = self._key
+        optional = self._optional
         return schema.Snapshot(
             format=schema.FORMAT,
             version=schema.VERSION,
@@ -78,7 +85,10 @@ class _Writer:
             stage=graph.stage,
             unstated=tuple(sorted(graph.unstated)),
             symbols=[_record(schema.Symbol, symbol) for symbol in graph.symbols],
-            findings=[_record(schema.Finding, f, key=optional(f.id)) for f in checks.findings],
+            findings=[
+                _record(schema.Finding, finding, key=optional(finding.id))
+                for finding in checks.findings
+            ],
             not_checked=[schema.NotChecked(rule, optional(id)) for rule, id in checks.not_checked],
             rules=dict(checks.revisions),
             tensors=[self._tensor(tensor) for tensor in graph.tensors],
@@ -86,9 +96,13 @@ class _Writer:
             scopes=[self._scope(scope) for scope in graph.scopes],
             ops=[self._op(op) for op in graph.ops],
             nodes=list(self._keys.values()),
-            parts=tuple(replace(p, tensors=tuple(map(key, p.tensors))) for p in graph.parts),
+            parts=tuple(
+                replace(part, tensors=tuple(map(key, part.tensors))) for part in graph.parts
+            ),
             arenas=memory.arenas if memory else None,
-            slots=tuple(replace(s, tensor=key(s.tensor)) for s in memory.slots) if memory else (),
+            slots=tuple(replace(slot, tensor=key(slot.tensor)) for slot in memory.slots)
+            if memory
+            else (),
         )
 
     def _optional(self, id: str | None) -> str | None:
@@ -100,11 +114,13 @@ class _Writer:
 
     def _scope(self, scope: Scope) -> schema.Scope:
         parent = None if scope.parent is None else self._scopes[scope.parent]
-        key, caller = self._scopes[scope.name], self._optional(scope.caller)
+        key = self._scopes[scope.name]
+        caller = self._optional(scope.caller)
         return _record(schema.Scope, scope, key=key, parent=parent, caller=caller)
 
     def _tensor(self, tensor: Tensor) -> schema.Tensor:
-        key, stats = self._key(tensor.id), tensor.stats
+        key = self._key(tensor.id)
+        stats = tensor.stats
         return _record(
             schema.Tensor,
             tensor,
@@ -132,7 +148,8 @@ class _Writer:
         )
 
     def _output(self, output: Output) -> schema.Output:
-        scope, tensor = self._scopes[output.scope], self._optional(output.tensor)
+        scope = self._scopes[output.scope]
+        tensor = self._optional(output.tensor)
         operand = output.operand and self._operand(output.operand)
         return _record(schema.Output, output, scope=scope, tensor=tensor, operand=operand)
 
@@ -160,7 +177,9 @@ class _Writer:
 
 def _encoding(encoding: Encoding) -> schema.Encoding:
     given: dict[str, object] = dict.fromkeys(["scales", "zero_point", "zero_points", "summary"])
-    scales, zero_points, short = encoding.scales, encoding.zero_points, None
+    scales = encoding.scales
+    zero_points = encoding.zero_points
+    short = None
     limit = MAX_BLOCK_SCALES if encoding.scheme == "per-block" else MAX_CHANNEL_SCALES
     if scales is not None and zero_points is not None and len(scales) <= limit:
         short = _shortest_float32(scales)

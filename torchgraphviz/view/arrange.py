@@ -83,8 +83,11 @@ def _ranks(
 ) -> dict[str, int]:
     """Nothing stands beside a stack, which would double the picture's width."""
     ranks: dict[str, int] = {}
-    for _, grouped in groupby(cards, lambda card: [f for f in card.frames if f.kind == "blocks"]):
-        band, top = list(grouped), max(ranks.values(), default=-1) + 1
+    for _, grouped in groupby(
+        cards, lambda card: [frame for frame in card.frames if frame.kind == "blocks"]
+    ):
+        band = list(grouped)
+        top = max(ranks.values(), default=-1) + 1
         floors: dict[Frame, int] = {}
         for card in band:
             floor = max((floors.get(frame, top) for frame in card.frames), default=top)
@@ -92,7 +95,8 @@ def _ranks(
             if card.shape == "heading":
                 floors[card.frames[-1]] = ranks[card.key] + 1
         # What reads nothing near, such as an input, stands just above its first reader.
-        bottom, keys = max(ranks.values()), {card.key for card in band}
+        bottom = max(ranks.values())
+        keys = {card.key for card in band}
         for card in reversed(band):
             is_loose = not sources[card.key] or (card.frames and keys.isdisjoint(sources[card.key]))
             if is_loose and targets[card.key] and card.shape != "heading":
@@ -122,7 +126,8 @@ def _spine(rows: Sequence[list[str]], sources: dict[str, list[str]]) -> Iterator
         if below:
             yield key, below
         near = [source for source in sources[key] if row_of[key] - row_of[source] <= _NEAR_ROWS]
-        options, below = near or sources[key], key
+        options = near or sources[key]
+        below = key
         if not options and row_of[key]:
             options = rows[row_of[key] - 1]
 

@@ -72,7 +72,9 @@ class Series:
     ) -> None:
         self.members = members
         self.marks = [
-            sorted({m: m for id in member.ids for m in marks.get(id, ())}, key=pressing_first)
+            sorted(
+                {mark: mark for id in member.ids for mark in marks.get(id, ())}, key=pressing_first
+            )
             for member in members
         ]
         self._widths = [unit_widths(member.units, graph) for member in members]
@@ -95,7 +97,8 @@ class Series:
     def bars(self, shown: int | None, shows_heat: bool) -> tuple[Bar, ...]:
         if len(self.members) < 2:
             return ()
-        tints, bars = self._width_tints(), []
+        tints = self._width_tints()
+        bars = []
         # What every block has tells none of them apart.
         all_warn = all(any(mark.tone == "warning" for mark in marks) for marks in self.marks)
         for number, member in enumerate(self.members):
@@ -131,7 +134,9 @@ class Series:
         return self._scales[number], min(max(height, 0), 1)
 
     def _heat(self, number: int) -> tuple[float | None, float]:
-        heat = max((m.heat for m in self.marks[number] if m.heat is not None), default=None)
+        heat = max(
+            (mark.heat for mark in self.marks[number] if mark.heat is not None), default=None
+        )
         return heat, heat or 0
 
     def _width_tints(self) -> dict[str, Tint]:
@@ -188,7 +193,8 @@ class Series:
         for (tone, _), marked in kinds.items():
             worst = min(marked, key=lambda number: pressing_first(marked[number][0]))
             first = shown if shown is not None and shown in marked else worst
-            mark, others = marked[first][0], [number for number in marked if number != first]
+            mark = marked[first][0]
+            others = [number for number in marked if number != first]
             text = self._placed(mark.text, first, shown)
             if tone == "info":
                 yield replace(mark, text=text)
@@ -250,7 +256,9 @@ def _result_scale(units: Sequence[Unit], graph: Graph) -> float | None:
 
 
 def _weight_scale(units: Sequence[Unit]) -> float | None:
-    return largest_scale([u.weight.encoding for u in units if u.weight and u.weight.encoding])
+    return largest_scale(
+        [unit.weight.encoding for unit in units if unit.weight and unit.weight.encoding]
+    )
 
 
 def unit_widths(units: Sequence[Unit], graph: Graph) -> str:

@@ -98,7 +98,8 @@ def _named_stacks(units: Sequence[Unit]) -> Iterator[Stack]:
     stacks: list[Stack] = [[]]
     between: list[Unit] = []
     for path, grouped in groupby(units, block_of):
-        members, stack = list(grouped), stacks[-1]
+        members = list(grouped)
+        stack = stacks[-1]
         if not path:
             between = members
             continue

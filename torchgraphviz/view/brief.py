@@ -31,8 +31,10 @@ def earns_a_card(unit: Unit, graph: Graph) -> bool:
     op = unit.ops[0]
     is_opaque = op.precision == "unknown" or op.role == "mismatch"
     operands = (operand for op in unit.ops for operand in op.operands)
-    constants = (graph.tensor[o.tensor] for o in operands if o.encoding)
-    has_weight = unit.is_layer or any(t.is_stored and t.role != "state" for t in constants)
+    constants = (graph.tensor[operand.tensor] for operand in operands if operand.encoding)
+    has_weight = unit.is_layer or any(
+        tensor.is_stored and tensor.role != "state" for tensor in constants
+    )
     return has_weight or is_opaque or unit.has_own_scale(graph)
 
 
@@ -98,7 +100,9 @@ def _head(units: Sequence[Unit], name: str, graph: Graph, is_pill: bool) -> tupl
         return title, what
     stored = (graph.tensor[operand.tensor] for op in ops for operand in op.operands)
     is_one_module = len({unit.path for unit in units}) == 1 and bool(units[0].modules)
-    if is_one_module and any(t.role == "parameter" and t.module == units[0].path for t in stored):
+    if is_one_module and any(
+        tensor.role == "parameter" and tensor.module == units[0].path for tensor in stored
+    ):
         return title, units[-1].modules[-1].type
     return title, counted(len(ops), "op")
 
@@ -135,7 +139,8 @@ def _side_name(reader: Op, operand: Operand, graph: Graph) -> str:
     if "mask" in operand.name:
         return operand.name
     *_, whole = upstream(operand, graph, LAYOUT)
-    tensor, maker = graph.tensor[whole.tensor], graph.producer(whole.tensor)
+    tensor = graph.tensor[whole.tensor]
+    maker = graph.producer(whole.tensor)
     if not tensor.shape or (not reader.modules and graph.is_backend_form):
         return ""
     if not maker:

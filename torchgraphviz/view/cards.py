@@ -33,7 +33,7 @@ def unit_card(unit: Unit, graph: Graph, is_raw: bool, inside: str) -> Card:
         return output_card(unit.key, unit.output, graph)
     if tensor := unit.tensor:
         rows = [("in" if tensor.role == "input" else "holds", type_text(tensor))]
-        rows += [("as", encoding_text(e)) for e in tensor.encodings if not is_raw]
+        rows += [("as", encoding_text(encoding)) for encoding in tensor.encodings if not is_raw]
         if order := dim_order_text(tensor):
             rows.append(("", order))
         if is_raw:
@@ -110,11 +110,19 @@ def group_card(group: Group, graph: Graph, inside: str, leaving: Sequence[str]) 
         results.append(("", f"and {counted(len(leaving) - len(shown), 'more result')}"))
     # A scale that the card gives in full is not given again as part of a range.
     given = {encoding for id in shown for encoding in graph.tensor[id].encodings}
-    inner = (e for t in made if not t.is_weight for e in t.encodings if e not in given)
+    inner = (
+        encoding
+        for tensor in made
+        if not tensor.is_weight
+        for encoding in tensor.encodings
+        if encoding not in given
+    )
     holds = [("holds", _inventory(ops))] if ops else []
     rows = [
         *holds,
-        *words.range_rows("weights", (e for tensor in weights for e in tensor.encodings)),
+        *words.range_rows(
+            "weights", (encoding for tensor in weights for encoding in tensor.encodings)
+        ),
         *words.range_rows("activations", inner),
         *results,
     ]
@@ -134,7 +142,8 @@ def group_card(group: Group, graph: Graph, inside: str, leaving: Sequence[str]) 
 
 def entry_card(id: str, graph: Graph) -> Card:
     """A stand-in for where a tensor comes from, beyond the part that is drawn."""
-    tensor, producer = graph.tensor[id], graph.producer(id)
+    tensor = graph.tensor[id]
+    producer = graph.producer(id)
     maker = producer.title if producer else "input"
     return Card(
         f"from {id}",

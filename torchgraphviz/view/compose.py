@@ -106,7 +106,9 @@ class Composer:
                 card = group_card(item, self._graph, inside, self._leaving(units))
             else:
                 card = unit_card(item, self._graph, self._is_raw, inside)
-            marks = dict.fromkeys(m for id in card.ids for m in self._marks.get(id, ()) if m.text)
+            marks = dict.fromkeys(
+                mark for id in card.ids for mark in self._marks.get(id, ()) if mark.text
+            )
             if not card.is_folded:
                 # A weight and its bias may have the same finding, which one line can say.
                 marks = dict.fromkeys({mark.text: mark for mark in marks}.values())
@@ -192,7 +194,9 @@ def _above_first_reader(
     readers = {source: target for target in reversed(by_name) for source, _ in by_name[target]}
     pairs = []
     for source, target in islice(readers.items(), _MOST_LIFTED):
-        frame = next((f for f in cards[target].frames if f not in cards[source].frames), None)
+        frame = next(
+            (frame for frame in cards[target].frames if frame not in cards[source].frames), None
+        )
         inside = (key for key, card in cards.items() if frame in card.frames)
         top = next(inside, target)
         if ranks[top] - ranks[source] < _NEAR_ROWS:
@@ -202,7 +206,8 @@ def _above_first_reader(
 
 def _reference_name(id: str, graph: Graph) -> str:
     """The id with the op that makes it, or with its module where the readers lie outside that."""
-    tensor, op = graph.tensor[id], graph.producer(id)
+    tensor = graph.tensor[id]
+    op = graph.producer(id)
     is_own_module = not any(op.module.startswith(tensor.module) for op in graph.consumers(id))
     if is_own_module:
         name = tensor.module.rpartition(".")[2]

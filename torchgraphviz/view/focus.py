@@ -20,7 +20,11 @@ def select(graph: Graph, focus: str | int) -> set[str]:
     except OptionError:
         # An input that nothing reads has no op around it, and is drawn alone.
         inputs = (tensor for tensor in graph.tensors if tensor.role in ("input", "state"))
-        if ids := {t.id for t in inputs if text in (t.id, t.id[1:], t.name, t.node)}:
+        if ids := {
+            tensor.id
+            for tensor in inputs
+            if text in (tensor.id, tensor.id[1:], tensor.name, tensor.node)
+        }:
             return ids
         raise
     ids = {id for op in ops for id in (op.id, *op.results)}
@@ -35,7 +39,8 @@ def _matching_ops(graph: Graph, text: str) -> list[Op]:
             return found
     if re.fullmatch(r"%\S*|\d+", text):
         return _around(graph, graph.find_id(text))
-    path, lowered = text.removesuffix("."), text.lower()
+    path = text.removesuffix(".")
+    lowered = text.lower()
     words = re.findall(r"\w+", lowered)
 
     def in_module(matches: Callable[[str], bool]) -> list[Op]:
@@ -43,7 +48,11 @@ def _matching_ops(graph: Graph, text: str) -> list[Op]:
 
     def named() -> list[Op]:
         ids = [op.id for op in graph.ops if op.name == text]
-        ids += [t.id for t in graph.tensors if text in (t.name, t.node) and not t.is_unused]
+        ids += [
+            tensor.id
+            for tensor in graph.tensors
+            if text in (tensor.name, tensor.node) and not tensor.is_unused
+        ]
         return [op for id in dict.fromkeys(ids) for op in _around(graph, id)]
 
     def of_type() -> list[Op]:
@@ -71,7 +80,9 @@ def _matching_ops(graph: Graph, text: str) -> list[Op]:
     for search in searches:
         if found := search():
             return found
-    names = {name for op in graph.ops for name in (op.name, op.kind, *(c.path for c in op.modules))}
+    names = {
+        name for op in graph.ops for name in (op.name, op.kind, *(call.path for call in op.modules))
+    }
     names |= {name.rpartition(".")[2] for name in names}
     raise OptionError(
         f"Nothing matches the focus {text!r}.{near_matches(text, names)} "
@@ -92,7 +103,8 @@ def _around(graph: Graph, id: str) -> list[Op]:
     while op and not op.is_shown and (references := op.references()):
         id = references[0][1]
         op = graph.producer(id)
-    upstream, downstream = [id], list(op.results) if op else [id]
+    upstream = [id]
+    downstream = list(op.results) if op else [id]
     for step in range(_STEPS_AROUND + 1):
         producers = [maker for id in upstream if (maker := graph.producer(id))]
         consumers = [

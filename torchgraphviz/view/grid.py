@@ -80,7 +80,9 @@ class BlockGrid(Struct, frozen=True):
         names = distinct_parts([row.block for row in self.rows])
         rows = (replace(row, block=name) for row, name in zip(self.rows, names, strict=True))
         runs = []
-        for _, alike in groupby(rows, lambda row: [c and (c.text, c.sqnr_db) for c in row.cells]):
+        for _, alike in groupby(
+            rows, lambda row: [cell and (cell.text, cell.sqnr_db) for cell in row.cells]
+        ):
             first, *rest = alike
             runs.append(replace(first, block=f"{first.block}–{rest[-1].block}") if rest else first)
         return runs
@@ -153,7 +155,10 @@ def _layer_cell(readings: Sequence[_Reading], graph: Graph) -> Cell:
 
 def _other_cell(tensors: Sequence[Tensor], errors: Mapping[str, float]) -> Cell:
     widths = {
-        width_text(encoding) for t in tensors if not t.is_weight for encoding in t.encodings
+        width_text(encoding)
+        for tensor in tensors
+        if not tensor.is_weight
+        for encoding in tensor.encodings
     } - {""}
     text = ", ".join(f"A{width}" for width in sorted(widths, key=lambda text: (len(text), text)))
     return _with_worst(Cell(text or "float", None), (tensor.id for tensor in tensors), errors)

@@ -13,7 +13,8 @@ _PLAIN_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 
 def layer_text(op: Op, graph: Graph, with_kind: bool = True) -> str:
     """Such as `linear 576 → 192` or `depthwise 3×3, 8 → 8, stride 2`, as far as that is stated."""
-    kind, parts = op.title if with_kind else "", []
+    kind = op.title if with_kind else ""
+    parts = []
     if window := window_of(op, graph):
         parts.append("×".join(map(str, window)) if len(window) > 1 else f"kernel {window[0]}")
     if sizes := features_of(op, graph):
@@ -37,7 +38,8 @@ def layer_text(op: Op, graph: Graph, with_kind: bool = True) -> str:
 
 def features_of(op: Op, graph: Graph) -> tuple[Size, Size] | None:
     """How many features or channels go in and come out. A packed weight's shape cannot tell."""
-    given, made = _shape(op, "input", graph), graph.tensor[op.results[0]].shape
+    given = _shape(op, "input", graph)
+    made = graph.tensor[op.results[0]].shape
     weight = _shape(op, "weight", graph)
     if op.family == "matmul" and len(given) > 1 and weight and _has_weight_first(op, graph):
         return given[-1], given[-2]
@@ -60,7 +62,8 @@ def _has_weight_first(product: Op, graph: Graph) -> bool:
 
 def window_of(op: Op, graph: Graph) -> tuple[Size, ...]:
     """The sizes of a convolution's kernel, or nothing where its weight's layout hides them."""
-    shape, layout = _shape(op, "weight", graph), op.spec.weight_layout or "?"
+    shape = _shape(op, "weight", graph)
+    layout = op.spec.weight_layout or "?"
     if op.family not in CONVOLUTIONS or "?" in layout or len(shape) < 3:
         return ()
     return tuple(shape[axis] for axis in axes_of(".", layout, len(shape)))
@@ -69,13 +72,18 @@ def window_of(op: Op, graph: Graph) -> tuple[Size, ...]:
 def is_depthwise(op: Op, graph: Graph) -> bool:
     if "depthwise" in op.title.lower():
         return True
-    groups, features = op.arguments.get("groups"), features_of(op, graph)
+    groups = op.arguments.get("groups")
+    features = features_of(op, graph)
     return features is not None and groups == features[0] != 1
 
 
 def largest_scale(encodings: Sequence[Encoding]) -> float | None:
     """NaN if any is, and None if none has numbers."""
-    scales = [e.summary.scale_max for e in encodings if e.summary and not e.is_off]
+    scales = [
+        encoding.summary.scale_max
+        for encoding in encodings
+        if encoding.summary and not encoding.is_off
+    ]
     return max(scales, key=lambda scale: (math.isnan(scale), scale), default=None)
 
 

@@ -37,7 +37,8 @@ class Level(Struct, frozen=True):
 
 def levels_of(graph: Graph) -> list[Level]:
     """The overview first, and every level before those inside it."""
-    units, composer = units_of(graph, Detail.MERGE_LAYOUT), Composer(graph)
+    units = units_of(graph, Detail.MERGE_LAYOUT)
+    composer = Composer(graph)
     is_framed = sum(scope.kind == "delegate" for scope in graph.scopes) <= _MOST_FRAMED_DELEGATES
     root = build_tree(graph, units, is_framed)
     tops = [root]
@@ -182,7 +183,8 @@ def _without_fans(picture: Picture, graph: Graph) -> Picture:
     """A mask that every block of a repeat reads is named on their cards instead of drawn."""
     cards = {card.key: card for card in picture.cards}
     fans = Counter(edge.source for edge in picture.edges if cards[edge.source].kind == "outside")
-    edges, by_name = [], defaultdict(list)
+    edges = []
+    by_name = defaultdict(list)
     for edge in picture.edges:
         if fans[edge.source] > _MOST_EDGES_FROM_OUTSIDE and edge.span > 1:
             by_name[edge.target].append((edge.source, cards[edge.source].about))

@@ -84,7 +84,8 @@ def depth_first(
     roots: Iterable[_Node], sources_of: Callable[[_Node], Sequence[_Node]]
 ) -> list[_Node]:
     """All that the roots depend on, each after its sources. Graphs are too deep to recurse."""
-    ordered, seen = [], set()
+    ordered = []
+    seen = set()
     for root in roots:
         if root in seen:
             continue

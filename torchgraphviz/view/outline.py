@@ -199,7 +199,9 @@ class Outline:
         else:
             ids = [tensor.id for tensor in graph.tensors if tensor.role in ("input", "state")]
         tensors = {id: self._port_tensor(id) for id in ids}
-        return {id: Unit(id, t.scope, tensor=t) for id, t in tensors.items() if t}
+        return {
+            id: Unit(id, tensor.scope, tensor=tensor) for id, tensor in tensors.items() if tensor
+        }
 
     @staticmethod
     def _sources(
@@ -234,7 +236,8 @@ class Outline:
         for unit in units:
             if len(unit.sources) != 1 or not unit.ops or readers[unit.sources[0]] > 1:
                 continue
-            head, op = joined.get(unit.sources[0], unit.sources[0]), unit.ops[0]
+            head = joined.get(unit.sources[0], unit.sources[0])
+            op = unit.ops[0]
             if not head.ops or head.ops[0].role != "compute" or head.scales(self._graph):
                 continue
             first = head.ops[0]
@@ -250,7 +253,8 @@ class Outline:
 
     def _merge(self, units: Sequence[Unit]) -> dict[Unit, Unit]:
         """A unit with no weight or scale joins the one unit that reads it, in the same module."""
-        readers, skips = unit_readers(units), self._skip_connections(units)
+        readers = unit_readers(units)
+        skips = self._skip_connections(units)
         op_counts = Counter(unit.modules for unit in units if unit.ops)
         op_counts.update(
             unit.modules[:depth] for unit in units for depth in range(len(unit.modules))

@@ -67,7 +67,9 @@ class Overview:
         self._graph = graph
         self._marks = marks_by_holder(marks, graph)
         self._maker = CardMaker(graph, self._marks)
-        kept = {id for id, found in self._marks.items() if any(m.tone != "info" for m in found)}
+        kept = {
+            id for id, found in self._marks.items() if any(mark.tone != "info" for mark in found)
+        }
         if whole and selected is None and not whole.outline.leaves_out_any(kept):
             self._structure = whole
         else:
@@ -105,7 +107,9 @@ class Overview:
 
     def _sections(self, units: Sequence[Unit], finds_stacks: bool) -> list[_Section]:
         stacks = self._structure.stacks if finds_stacks else []
-        numbers = {u: n for n, stack in enumerate(stacks) for b in stack for u in b.units}
+        numbers = {
+            unit: n for n, stack in enumerate(stacks) for block in stack for unit in block.units
+        }
         sections = []
         for own in by_method(units, self._graph):
             for number, run in groupby(own, numbers.get):
@@ -144,9 +148,9 @@ class Overview:
                     links.append((entry, own[0].key))
             else:
                 cards += [maker.loose_card(p, names[p], shows_inputs) for p in section.places]
-                links += [(s, u) for p in section.places for u in p.units for s in u.sources]
+                links += [(unit, u) for p in section.places for u in p.units for unit in u.sources]
         links += [(source, unit) for unit in units if not unit.ops for source in unit.sources]
-        homes = {u: p.key for section in sections for p in section.places for u in p.units}
+        homes = {unit: p.key for section in sections for p in section.places for unit in p.units}
         cards, port_homes = with_ports(cards, units, homes, entries, maker)
         homes |= port_homes
 
@@ -154,7 +158,9 @@ class Overview:
             return homes[end] if isinstance(end, Unit) else end
 
         distinct = dict.fromkeys((key(a), key(b)) for a, b in links if key(a) != key(b))
-        is_repeated = maker.backend and any(u.ops and u.ops[0].family != "delegate" for u in units)
+        is_repeated = maker.backend and any(
+            unit.ops and unit.ops[0].family != "delegate" for unit in units
+        )
         legend = (f"on {maker.backend} unless marked",) if is_repeated else ()
         cards = _with_warnings_once(cards)
         return Form(_with_branch_headings(cards), list(distinct), legend, self._unplaced(cards))
@@ -235,7 +241,9 @@ def _with_branch_headings(cards: Sequence[Card]) -> list[Card]:
     titled: list[Card] = []
     seen: set[Frame] = set()
     for card in cards:
-        frames = tuple(replace(f, title="") if f.kind == "subgraph" else f for f in card.frames)
+        frames = tuple(
+            replace(frame, title="") if frame.kind == "subgraph" else frame for frame in card.frames
+        )
         for depth, frame in enumerate(card.frames, 1):
             if frame.kind == "subgraph" and frame not in seen:
                 seen.add(frame)

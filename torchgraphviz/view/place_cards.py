@@ -25,7 +25,7 @@ class CardMaker:
 
     def __init__(self, graph: Graph, marks: Mapping[str, Sequence[Mark]]) -> None:
         self.graph, self._marks = graph, marks
-        self._shows_heat = any(m.heat is not None for found in marks.values() for m in found)
+        self._shows_heat = any(mark.heat is not None for found in marks.values() for mark in found)
         self._is_lowered = is_lowered(graph)
         backends = {scope.backend for scope in graph.scopes if scope.kind == "delegate"}
         self.backend = (backends.pop() or "") if len(backends) == 1 else ""
@@ -34,7 +34,7 @@ class CardMaker:
     def frames(self, units: Sequence[Unit]) -> tuple[Frame, ...]:
         """Those of the methods, branches and loops that hold all these units."""
         graph = self.graph
-        chains = [scope_chain(graph.scope[name], graph) for name in {u.scope for u in units}]
+        chains = [scope_chain(graph.scope[name], graph) for name in {unit.scope for unit in units}]
         frames = []
         for scope in (scope for scope in chains[0] if all(scope in chain for chain in chains)):
             if scope.kind == "method" and len(graph.methods) > 1:
@@ -71,7 +71,8 @@ class CardMaker:
         title, kind = _stack_title(stack)
         cards = [Card(frames[-1].key, "outside", title, kind, rows, frames=frames, shape="heading")]
         drawn = {place: _drawn_block(place, shown) for place in places}
-        entry, far_readers = _entry_of(stack), _far_readers(stack, self.graph)
+        entry = _entry_of(stack)
+        far_readers = _far_readers(stack, self.graph)
         links = list(_stack_links(stack, drawn, entry, cards[0].key))
         with_arrows = {source for source, _ in links}
         read = {source for block in stack for unit in block.units for source in unit.sources}
@@ -154,7 +155,9 @@ def place_names(places: Sequence[CardPlace]) -> list[str]:
             others = (path for number, path in enumerate(paths) if number != index)
             is_shared = any(is_within(path, place.path) for path in others)
             if is_shared or not place.path:
-                around = [u.path for place in places for u in place.by_block[block] if u.is_layer]
+                around = [
+                    unit.path for place in places for unit in place.by_block[block] if unit.is_layer
+                ]
                 ends = distinct_ends([*layers, *around])[: len(layers)]
                 names[index] = " … ".join(dict.fromkeys([ends[0], ends[-1]]))
     return names
@@ -219,7 +222,11 @@ def _stack_links(
     blocks = {unit: number for number, block in enumerate(stack) for unit in block.units}
     places = {unit: place for place in drawn for unit in place.units}
     pairs = [(source, unit) for unit in blocks for source in unit.sources]
-    inner = {(places[source], places[u]) for source, u in pairs if blocks.get(source) == blocks[u]}
+    inner = {
+        (places[source], places[unit])
+        for source, unit in pairs
+        if blocks.get(source) == blocks[unit]
+    }
     for source, unit in pairs:
         block, shown = blocks[unit], drawn[places[unit]]
         if source is not entry and source not in blocks:
@@ -241,7 +248,8 @@ def _block_names(stack: Stack) -> list[str]:
     if not stack[0].path:
         return [f"block {number}" for number in range(len(stack))]
     paths = [block.path for block in stack]
-    container, parts = common_path(paths).rpartition(".")[2], distinct_parts(paths)
+    container = common_path(paths).rpartition(".")[2]
+    parts = distinct_parts(paths)
     if all(part.isdigit() for part in parts):
         return [f"{'layer' if container.startswith('layer') else 'block'} {part}" for part in parts]
     return [f"{container}.{part}" if part[0].isdigit() and container else part for part in parts]

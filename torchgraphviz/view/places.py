@@ -152,7 +152,8 @@ def closed_to(places: Sequence[CardPlace], most: int) -> list[CardPlace]:
         for cut in range(min(sources, default=index) + 1, index + 1):
             crossing[cut] += 1
     depths = [0] + [_depth(common_path([a.path, b.path])) for a, b in pairwise(places)]
-    closed, pending = [], [(0, len(places))]
+    closed = []
+    pending = [(0, len(places))]
     while pending:
         start, stop = pending.pop()
         if stop - start <= most:

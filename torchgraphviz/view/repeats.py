@@ -127,7 +127,8 @@ class _Finder:
 
     def _ways_to_cut(self, marks: Sequence[int], start: int, stop: int) -> Iterator[list[int]]:
         """One for each place where the most usual stretch can be cut, the latest first."""
-        rough, crossing = self._rough, self._crossing(marks)
+        rough = self._rough
+        crossing = self._crossing(marks)
         gaps = list(pairwise(marks))
         usual = Counter(rough[a:b] for a, b in gaps).most_common(1)[0][0]
         first, last = next((a, b) for a, b in reversed(gaps) if rough[a:b] == usual)
@@ -162,7 +163,8 @@ class _Finder:
 
     def _is_whole(self, start: int, stop: int, cuts: Sequence[int], usual: _Run) -> bool:
         """What comes before or after the blocks may be much like one, but lacks some layer."""
-        run, own = self._rough[start:stop], self._layers(start, stop)
+        run = self._rough[start:stop]
+        own = self._layers(start, stop)
         has_all = any(self._layers(a, b) <= own for a, b in pairwise(cuts) if a != start)
         return has_all and 2 * _matches(run, usual) >= _LEAST_LIKENESS * (len(run) + len(usual))
 

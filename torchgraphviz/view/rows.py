@@ -66,7 +66,8 @@ def read_rows(op: Op, graph: Graph, shows_inputs: bool) -> Iterator[Row]:
     weight = weight_of(op, graph)
     constants: list[Row] = []
     for operand in op.operands:
-        tensor, encoding = graph.tensor[operand.tensor], read_as(operand, graph)
+        tensor = graph.tensor[operand.tensor]
+        encoding = read_as(operand, graph)
         is_told = operand == op.operand("bias") or (weight and weight.encoding is encoding)
         if encoding is None or is_told:
             continue
@@ -109,7 +110,8 @@ def result_rows(ops: Sequence[Op], graph: Graph) -> Iterator[Row]:
             shorthands.setdefault(operand.encoding, "same scale" if is_clear else whose)
     results = ops[-1].results
     for index, id in enumerate(results):
-        label, tensor = f"out.{index}" if len(results) > 1 else "out", graph.tensor[id]
+        label = f"out.{index}" if len(results) > 1 else "out"
+        tensor = graph.tensor[id]
         yield from tensor_rows(label, tensor, shorthands)
         for encoding in tensor.encodings:
             if encoding.summary and not encoding.is_off:
@@ -125,7 +127,8 @@ def tensor_rows(
     label: str, tensor: Tensor, shorthands: dict[Encoding, str] | None = None
 ) -> Iterator[Row]:
     """`shorthands` stand for the encodings whose numbers are in the picture already."""
-    encodings, shorthands = list(tensor.encodings), shorthands or {}
+    encodings = list(tensor.encodings)
+    shorthands = shorthands or {}
     # A run-time encoding is applied by the reader, and one that is off by nobody,
     # so the result itself is still float.
     if encodings and encodings[0].scheme != "dynamic" and not encodings[0].is_off:
@@ -179,9 +182,11 @@ def mismatch_rows(op: Op, graph: Graph) -> Iterator[Row]:
     written = op.operands[0]
     if written.encoding:
         yield "quantized", encoding_text(written.encoding)
-    operands = [o for op in graph.consumers(written.tensor) for o in op.operands]
+    operands = [operand for op in graph.consumers(written.tensor) for operand in op.operands]
     operands += [output.operand for output in graph.outputs if output.operand]
-    for encoding in dict.fromkeys(o.encoding for o in operands if o.mismatch == op.id):
+    for encoding in dict.fromkeys(
+        operand.encoding for operand in operands if operand.mismatch == op.id
+    ):
         if encoding:
             yield "but read as", encoding_text(encoding)
 
@@ -223,7 +228,9 @@ def _delegate_rows(delegate: Scope, graph: Graph) -> Iterator[Row]:
     """Partitions mostly share their compile specs, which only the first of them lists."""
     if delegate.size is not None:
         # Methods may share one blob, which the file then holds, and lists among its parts, once.
-        stored = [p for p in graph.parts if (p.kind, p.bytes) == ("delegate", delegate.size)]
+        stored = [
+            part for part in graph.parts if (part.kind, part.bytes) == ("delegate", delegate.size)
+        ]
         owner = next(scope for scope in graph.scopes if scope.size == delegate.size)
         is_shared = len(stored) == 1 and owner is not delegate
         yield "compiled", f"shared with {owner.caller}" if is_shared else bytes_text(delegate.size)
@@ -238,7 +245,8 @@ def _delegate_rows(delegate: Scope, graph: Graph) -> Iterator[Row]:
 
 
 def _weight_rows(tensor: Tensor, operand: Operand, op: Op) -> Iterator[Row]:
-    name, encoding = tensor.name.removeprefix(f"{op.module}."), operand.encoding
+    name = tensor.name.removeprefix(f"{op.module}.")
+    encoding = operand.encoding
     label = "bias" if name == "weight_bias" else shortened(name, 22)
     yield (
         label,

@@ -16,7 +16,8 @@ class Structure:
     def __init__(
         self, graph: Graph, selected: Collection[str] | None = None, kept: Collection[str] = ()
     ) -> None:
-        self.graph, self.outline = graph, Outline(graph, selected, kept)
+        self.graph = graph
+        self.outline = Outline(graph, selected, kept)
 
     @cached_property
     def units(self) -> list[Unit]:

@@ -164,7 +164,8 @@ def source_of(operand: Operand, graph: Graph, reader: Op | None = None) -> str:
 def _changes_nothing(op: Op, graph: Graph) -> bool:
     if op.family not in ("copy", "cast") or not op.operands:
         return False
-    given, made = graph.tensor[op.operands[0].tensor], graph.tensor.get(op.id)
+    given = graph.tensor[op.operands[0].tensor]
+    made = graph.tensor.get(op.id)
     if made is None or given.is_stored:
         return False
     is_same_type = (given.dtype, given.dim_order) == (made.dtype, made.dim_order)
@@ -264,4 +265,4 @@ def _can_merge(op: Op, home: Unit, graph: Graph, detail: Detail) -> bool:
         return False
     in_sight = {encoding for id in home.ops[0].results for encoding in graph.tensor[id].encodings}
     in_sight.update(operand.encoding for operand in op.operands if operand.encoding)
-    return all(e in in_sight for id in op.results for e in graph.tensor[id].encodings)
+    return all(encoding in in_sight for id in op.results for encoding in graph.tensor[id].encodings)

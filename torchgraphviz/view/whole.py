@@ -43,7 +43,9 @@ def _split_if_long(picture: Picture, graph: Graph) -> Picture:
     framed: dict[str, Card] = {}
     for number, (start, end) in enumerate(zip(cuts, [*cuts[1:], len(cards)], strict=True), 1):
         part = Frame(f"part {number}", "part", f"part {number} of {len(cuts)}")
-        framed |= {c.key: replace(c, frames=(part, *c.frames)) for c in cards[start:end]}
+        framed |= {
+            card.key: replace(card, frames=(part, *card.frames)) for card in cards[start:end]
+        }
     edges = []
     by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for edge in picture.edges:

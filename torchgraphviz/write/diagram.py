@@ -146,7 +146,8 @@ class _Drafter:
             if least_height(picture) > form.tallest or len(form.links) > _MOST_EDGES:
                 break
             if picture != previous:
-                drawing, previous = self._draw(picture, ["svg"]), picture
+                drawing = self._draw(picture, ["svg"])
+                previous = picture
                 if drawing.size[0] <= MAX_WIDTH:
                     break
         return drawing
@@ -154,7 +155,8 @@ class _Drafter:
     def _draw(self, picture: Picture, formats: Sequence[str]) -> Drawing:
         """Clusters can defeat Graphviz's ranking, so a failure is tried again in other ways."""
         source_of = partial(dot_source, picture, self._heading)
-        source, timeout = source_of(), self._contents.timeout
+        source = source_of()
+        timeout = self._contents.timeout
         self.first_source = self.first_source or source
         for keeps_clusters in (True, False):
             try:

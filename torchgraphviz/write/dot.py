@@ -94,7 +94,8 @@ def _add_cards(
     """`depth` is how many frames are around `graph`."""
     loose, framed = by_frame(cards, depth)
     for card in loose:
-        name, tooltip = names[card.key], _plain(card.tooltip or card.title)
+        name = names[card.key]
+        tooltip = _plain(card.tooltip or card.title)
         graph.node(name, f"<{card_label(card)}>", id=name, tooltip=tooltip)
     for frame, inside in framed.items():
         style = {**_FRAME_STYLES[frame.kind], "fillcolor": "#f0f2f5" if depth % 2 else "#f8f9fb"}

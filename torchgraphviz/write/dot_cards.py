@@ -58,11 +58,13 @@ def card_label(card: Card) -> str:
     styles = {"float": ["dashed"], "outside": ["dotted"]}.get(card.kind, [])
     if card.shape == "pill":
         words = filter(None, [escaped(card.title), coloured(card.subtitle, MUTED)])
-        head, padding = f"<TD> {'  '.join(words)} </TD>", 3
+        head = f"<TD> {'  '.join(words)} </TD>"
+        padding = 3
         styles.insert(0, "rounded")
         ground = "white" if card.kind == "float" and card.heat is None else fill
     else:
-        head, padding = f'<TD BGCOLOR="{fill}" CELLPADDING="3">{_head(card)}</TD>', 2
+        head = f'<TD BGCOLOR="{fill}" CELLPADDING="3">{_head(card)}</TD>'
+        padding = 2
         ground = "white"
     look = f' COLOR="{border}" BGCOLOR="{ground}"'
     if styles:
@@ -101,7 +103,8 @@ def _body(card: Card) -> Iterator[str]:
         pairs.append((coloured("on", DELEGATE), coloured(backend, DELEGATE)))
     if pairs:
         # Spare width is shared among the columns, so empty ones keep the text near its label.
-        gap, spare = '<TD WIDTH="4"></TD>', "<TD></TD>" * _SPARE_COLUMNS
+        gap = '<TD WIDTH="4"></TD>'
+        spare = "<TD></TD>" * _SPARE_COLUMNS
         yield f"<TD>{table(left(label) + gap + left(text) + spare for label, text in pairs)}</TD>"
     if card.bars:
         yield f"<TD>{_bars(card.bars)}</TD>"

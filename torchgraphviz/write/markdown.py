@@ -46,8 +46,10 @@ def model_markdown(contents: Contents, picture: Path | None = None) -> str:
             *_fallbacks(graph, overlay.ms_by_id),
             *_grids(block_grids(graph, overlay.figures)),
             _ops(graph),
-            _encodings("Quantized activations", [t for t in encoded if not t.is_weight]),
-            _encodings("Quantized weights", [t for t in encoded if t.is_weight]),
+            _encodings(
+                "Quantized activations", [tensor for tensor in encoded if not tensor.is_weight]
+            ),
+            _encodings("Quantized weights", [tensor for tensor in encoded if tensor.is_weight]),
         ]
     )
 
@@ -85,7 +87,7 @@ def _grid_rows(grid: BlockGrid) -> list[list[str]]:
     return [
         [
             text(row.block, 60),
-            *(words(c, u) if c else "" for c, u in zip(row.cells, usual, strict=True)),
+            *(words(cell, u) if cell else "" for cell, u in zip(row.cells, usual, strict=True)),
         ]
         for row in grid.runs()
     ]

@@ -81,7 +81,7 @@ def _card_line(name: str, card: Card) -> str:
     marks = [mark for mark in card.marks if mark.tone != "info"]
     if marks:
         rows += [f"<i>{_text(mark.text, 110)}</i>" for mark in marks[:2]]
-    elif worst := next((m for m in card.marks if (m.heat or 0) >= NOTABLE_HEAT), None):
+    elif worst := next((mark for mark in card.marks if (mark.heat or 0) >= NOTABLE_HEAT), None):
         rows.append(f"<i>{_text(worst.text, 110)}</i>")
     tone: str = card.kind
     if marks:

@@ -107,7 +107,9 @@ def _sections(tables: Tables) -> Iterator[SummaryTable]:
         for backend in sorted(backends.keys() - {None}, key=str):
             yield (f"Taken by {backend}", "ops"), list(_top(backends[backend]))
         yield ("Not delegated", "ops"), list(_top(backends[None])) or [("none", 0)]
-    sizes: list[Sequence[object]] = [(s.name, s.low, s.high, s.value) for s in graph.symbols]
+    sizes: list[Sequence[object]] = [
+        (symbol.name, symbol.low, symbol.high, symbol.value) for symbol in graph.symbols
+    ]
     yield ("Symbolic size", "lowest", "highest", "bound to"), sizes
 
 

@@ -35,7 +35,8 @@ class SheetXml:
         sheet.sheet_properties.pageSetUpPr.fitToPage = True
 
     def add_column(self, width: int, is_hidden: bool = False) -> None:
-        number, hidden = len(self._columns) + 1, ' hidden="1"' if is_hidden else ""
+        number = len(self._columns) + 1
+        hidden = ' hidden="1"' if is_hidden else ""
         place = f'min="{number}" max="{number}"'
         self._columns.append(f'<col {place} width="{width}" customWidth="1"{hidden}/>')
 
@@ -66,7 +67,8 @@ class SplicingWriter(ExcelWriter):
 
     def __init__(self, book: Workbook, archive: ZipFile, sheets: Iterable[SheetXml]) -> None:
         super().__init__(book, archive)
-        self._zip, self._by_title = archive, {xml.sheet.title: xml for xml in sheets}
+        self._zip = archive
+        self._by_title = {xml.sheet.title: xml for xml in sheets}
 
     def write_worksheet(self, ws: Any) -> None:
         """openpyxl's own takes each sheet through a file, and has no place to add rows."""

@@ -128,7 +128,10 @@ class Book(Workbook):
 
 def _lay_out(xml: SheetXml, body: TableRows, frozen: int) -> None:
     """The widths go before the header in the file, so both wait until the rows are known."""
-    sheet, writers, last_row, headings = xml.sheet, body.writers, body.last_row, []
+    sheet = xml.sheet
+    writers = body.writers
+    last_row = body.last_row
+    headings = []
     for writer in writers:
         column, letter = writer.column, writer.letter
         xml.add_column(writer.width, is_hidden=writer.is_empty)

@@ -92,7 +92,8 @@ def _fallback_rows(
 
 def _add_sizes(book: Book, graph: Graph) -> None:
     parts = sorted(graph.parts, key=lambda part: -part.bytes)
-    total, kinds = sum(part.bytes for part in parts), bytes_by_kind(parts)
+    total = sum(part.bytes for part in parts)
+    kinds = bytes_by_kind(parts)
     rows = [_size_row(part, total, graph) for part in parts]
     rows = [[*row, *kind] for row, kind in zip_longest(rows, kinds, fillvalue=(None, None))]
     table = book.add_table("Sizes", _SIZES, rows, 1)
@@ -102,7 +103,9 @@ def _add_sizes(book: Book, graph: Graph) -> None:
         (18, f"The largest {counted(largest, 'part')}, in bytes", "name", "bytes", largest),
     ):
         chart = _bars(table, labels, values, range(count))
-        chart.type, chart.legend, chart.height = "bar", None, 7 if top == 2 else 11
+        chart.type = "bar"
+        chart.legend = None
+        chart.height = 7 if top == 2 else 11
         chart.x_axis.scaling.orientation = "maxMin"
         add_chart(table.sheet, chart, title, table.beside(top))
 
@@ -112,7 +115,8 @@ def _size_row(part: Part, total: int, graph: Graph) -> list[object]:
     if not tensors:
         name = part.name or part.kind
         return [part.kind, "", name, part.bytes, part.bytes / total, "", "", part.file, ""]
-    first, others = tensors[0], len(tensors) - 1
+    first = tensors[0]
+    others = len(tensors) - 1
     name = f"{first.name} (scales)" if part.kind == "scales" else first.name
     type = "" if part.kind == "scales" else type_text(first)
     note = f"shared with {counted(others, 'equal tensor')}" if others else ""

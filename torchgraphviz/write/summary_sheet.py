@@ -28,7 +28,9 @@ class SummarySheet:
     """It must be the workbook's first sheet, and is filled last, since it links to the others."""
 
     def __init__(self, xml: SheetXml) -> None:
-        self._xml, self.sheet, self.next_row = xml, xml.sheet, 1
+        self._xml = xml
+        self.sheet = xml.sheet
+        self.next_row = 1
         for width in _WIDTHS.values():
             xml.add_column(width)
         self.sheet.sheet_view.showGridLines = False
@@ -39,8 +41,10 @@ class SummarySheet:
 
     def add_sentence(self, sentence: object, before: Row = (), style: Style = _LEFT) -> None:
         """It takes the rest of the row, after any values `before` it, and wraps if it must."""
-        letters, row = list(_WIDTHS)[len(before) :], self.next_row
-        text, height = _text_of(sentence), None
+        letters = list(_WIDTHS)[len(before) :]
+        row = self.next_row
+        text = _text_of(sentence)
+        height = None
         if not fits(text, _WIDTHS[letters[0]]):
             self.sheet.merged_cells.add(f"{letters[0]}{row}:{letters[-1]}{row}")
             height = height_for(text, sum(_WIDTHS[letter] for letter in letters))
@@ -77,7 +81,8 @@ class SummarySheet:
         for letter, (value, style) in zip(_WIDTHS, cells, strict=False):
             if isinstance(value, CellLink):
                 self._xml.add_link(f"{letter}{row}", value)
-                value, style = value.value, style._replace(font="link")
+                value = value.value
+                style = style._replace(font="link")
             texts.append(self._cell(value, style))
         settings = f' ht="{height}" customHeight="1"' if height else ""
         self._xml.add_rows(f"<row{settings}>{''.join(texts)}</row>")

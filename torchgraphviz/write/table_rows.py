@@ -125,7 +125,8 @@ class ColumnWriter:
         return cells
 
     def _numbers_xml(self, numbers: Sequence[float], is_link: bool, colour: str) -> list[str]:
-        fixed_format, sizes = self.column.fixed_format, magnitudes(numbers)
+        fixed_format = self.column.fixed_format
+        sizes = magnitudes(numbers)
         lengths, starts = [self.longest_number], {}
         for size in dict.fromkeys(sizes):
             shown_as, length = number_format(size, self.column.digits)

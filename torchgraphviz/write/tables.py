@@ -133,7 +133,8 @@ class TensorRow(Struct, frozen=True):
 
     def channels(self, indices: range) -> Batch:
         """Some of its rows on Channels."""
-        encoding, count = self.encoding, len(indices)
+        encoding = self.encoding
+        count = len(indices)
         assert encoding and encoding.scales is not None and encoding.zero_points is not None
         scales = encoding.scales[indices.start : indices.stop].tolist()
         zeros = encoding.zero_points[indices.start : indices.stop].tolist()
@@ -173,9 +174,13 @@ class Tables:
         first_use = {id: place for place, id in enumerate(dict.fromkeys(operands))}
         shown = sorted(
             (tensor for tensor in graph.tensors if not tensor.is_folded),
-            key=lambda t: first_use.get(t.id, len(first_use)) if t.is_weight else -1,
+            key=lambda tensor: first_use.get(tensor.id, len(first_use)) if tensor.is_weight else -1,
         )
-        entries = [TensorRow(t, encoding) for t in shown for encoding in t.encodings or (None,)]
+        entries = [
+            TensorRow(tensor, encoding)
+            for tensor in shown
+            for encoding in tensor.encodings or (None,)
+        ]
         self.weights = [entry for entry in entries if entry.tensor.is_weight]
         self.activations = [entry for entry in entries if not entry.tensor.is_weight]
         self._finding_rows: dict[str, dict[int, Finding]] = defaultdict(dict)
@@ -282,7 +287,8 @@ class Tables:
         for sheet, entries in (("Activations", self.activations), ("Weights", self.weights)):
             is_filtered = filter_of(entries) is not None
             for row, entry in enumerate(entries, 2):
-                id, op = entry.tensor.id, self._op_of(entry.tensor)
+                id = entry.tensor.id
+                op = self._op_of(entry.tensor)
                 if entry.encoding or not is_filtered:
                     links.setdefault(id, CellLink(id, sheet, row))
                 elif op and op.id in op_rows:
@@ -291,7 +297,8 @@ class Tables:
 
     def finding_rows(self) -> Iterator[Row]:
         for f in self.findings:
-            severity, id = _by_severity(f.severity, f.severity), self.links.get(f.id, f.id)
+            severity = _by_severity(f.severity, f.severity)
+            id = self.links.get(f.id, f.id)
             yield [severity, f.rule, id, f.module, f.name, f.message, f.source]
 
     def _op_of(self, tensor: Tensor) -> Op | None:

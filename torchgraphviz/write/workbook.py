@@ -27,7 +27,9 @@ from torchgraphviz.write.tables import (
 
 
 def write_workbook(path: Path, contents: Contents) -> None:
-    graph, overlay, tables = contents.graph, contents.overlay, Tables(contents)
+    graph = contents.graph
+    overlay = contents.overlay
+    tables = Tables(contents)
     with new_workbook(path) as book:
         summary = SummarySheet(book.add_sheet("Summary"))
         add_layers_sheet(book, tables)

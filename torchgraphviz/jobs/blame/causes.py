@@ -139,11 +139,13 @@ def _stretched(
         return None
 
     def refitted(values: Tensor, _: Tensor, grid: Grid) -> Tensor:
-        rounded, is_mask = _fitted(grid, low, high).nearest(values), evidence.sums.mask_in(values)
+        rounded = _fitted(grid, low, high).nearest(values)
+        is_mask = evidence.sums.mask_in(values)
         return rounded if is_mask is None else values.where(is_mask, rounded)
 
     start, end = map(float, grid.ends())
-    own, step = range_text(low, high), number_text(float(grid.scale))
+    own = range_text(low, high)
+    step = number_text(float(grid.scale))
     if evidence.masked and start < low:
         seen = f"A mask stretches its range to {number_text(start)}"
         seen += f", so the other values, {own}, get a step of {step}"
@@ -186,10 +188,8 @@ def _outliers(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
         return None
     found.sort(key=lambda candidate: candidate[0])
     rest, axis, outliers, others, peak = found[0]
-    low, high = (
-        float(evidence.slices[axis][0][others].min()),
-        float(evidence.slices[axis][1][others].max()),
-    )
+    low = float(evidence.slices[axis][0][others].min())
+    high = float(evidence.slices[axis][1][others].max())
 
     def without_outliers(values: Tensor, _: Tensor, grid: Grid) -> Tensor:
         indices = outliers[outliers < values.shape[axis]]
@@ -230,7 +230,8 @@ def _loud_tokens(evidence: ValueStatistics) -> str:
 
 def _group(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
     """Too many values share a scale."""
-    encoding, block = grid.encoding, grid.encoding.block_shape(grid.shape)
+    encoding = grid.encoding
+    block = grid.encoding.block_shape(grid.shape)
     is_weight = evidence.tensor.is_weight
     if block is None or len(block) < 2 or (encoding.is_static and not is_weight):
         return None
@@ -238,20 +239,16 @@ def _group(evidence: ValueStatistics, grid: Grid) -> Remedy | None:
         outputs = [a for a in range(len(block)) if evidence.meaning_of(a) == "output channel"]
         single = (outputs or [0]) if is_weight else range(len(block) - 1)
         smaller = tuple(1 if axis in single else size for axis, size in enumerate(block))
-        seen, change = (
-            "Too large a group: one scale serves the whole tensor",
-            f"A scale for each {'output channel' if is_weight else 'token'}",
-        )
+        seen = "Too large a group: one scale serves the whole tensor"
+        change = f"A scale for each {'output channel' if is_weight else 'token'}"
     else:
         axis = max(range(len(block)), key=block.__getitem__)
         size = min(32, block[axis] // 4)
         if size < _SMALLEST_GROUP or not is_weight:
             return None
         smaller = tuple(size if other_axis == axis else 1 for other_axis in range(len(block)))
-        seen, change = (
-            f"Too large a group: {math.prod(block):,} values share each scale",
-            f"A group of {size}",
-        )
+        seen = f"Too large a group: {math.prod(block):,} values share each scale"
+        change = f"A group of {size}"
 
     def regrouped(values: Tensor, restored: Tensor, grid: Grid) -> Tensor:
         # A size that spans an axis is given as a symbol, since batches may differ in length.

@@ -48,7 +48,9 @@ class Estimates:
         self, editable: EditableModel, scores: int | None, watch: Callable[[Rounded], None]
     ) -> None:
         self._editable, self._scores, self._watch = editable, scores, watch
-        self._changes = editable.changes({d: partial(self._tapped, d) for d in editable.decisions})
+        self._changes = editable.changes(
+            {decision: partial(self._tapped, decision) for decision in editable.decisions}
+        )
         self._state = editable.fresh_state()
         self._anchor = torch.zeros((), requires_grad=True)
         self._generator = torch.Generator().manual_seed(0)

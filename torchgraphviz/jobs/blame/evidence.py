@@ -33,7 +33,9 @@ class ValueStatistics:
     """`add_error` sees every batch first, since `add_details` needs the range for a histogram."""
 
     def __init__(self, rounding: Rounding, graph: Graph, is_maskable: bool) -> None:
-        self.rounding, self.tensor, self._graph = rounding, graph.tensor[rounding.tensor], graph
+        self.rounding = rounding
+        self.tensor = graph.tensor[rounding.tensor]
+        self._graph = graph
         self.sums = ErrorSums(rounding.tensor, graph, is_maskable)
         """The errors that it has when no other tensor is quantized."""
         self.extremes, self.local = self.sums.extremes, self.sums.local
@@ -151,7 +153,8 @@ class ValueStatistics:
             values = grid.steps(values)
             range_low, range_high = grid.qmin, grid.qmax
             margin = (range_high - range_low) / 8
-            low, high = range_low - margin, range_high + margin
+            low = range_low - margin
+            high = range_high + margin
         if not math.isfinite(high - low) or low == high:
             return
         if is_mask is not None:

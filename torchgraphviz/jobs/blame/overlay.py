@@ -34,7 +34,8 @@ class BlameOverlay(Overlay):
 
     def marks(self, graph: Graph, finding_marks: list[Mark]) -> list[Mark]:
         """The shade follows the output's SQNR, but never against the order of the ranking."""
-        marks, heat = list(finding_marks), 1.0
+        marks = list(finding_marks)
+        heat = 1.0
         for rank, entry in enumerate(self._blame.tensors, 1):
             if rank > 1 and entry.alone_sqnr_db is not None:
                 heat = min(heat, heat_of(entry.alone_sqnr_db))

@@ -114,8 +114,10 @@ class BlameSearch:
         self._plan_entries = PlanEntries(model.graph)
         seen = record_checks(model.graph, only=("value-overflow", "lost-write")).findings
         errors = [finding for finding in seen if finding.severity == "error"]
-        self._overflows = {f.id: f for f in errors if f.rule == "value-overflow"}
-        self._lost_writes = [f for f in errors if f.rule == "lost-write"]
+        self._overflows = {
+            finding.id: finding for finding in errors if finding.rule == "value-overflow"
+        }
+        self._lost_writes = [finding for finding in errors if finding.rule == "lost-write"]
         masked = maskable(model.graph)
         self._evidence = {
             rounding: ValueStatistics(rounding, model.graph, rounding.tensor in masked)
@@ -126,7 +128,7 @@ class BlameSearch:
         self._whole = Trial(editable, metric, {}, "on")
         # The error that is reported is the one in the program as it is, as `measure` gives it.
         self._whole.changes = editable.watching(
-            {r: e.add_as_run for r, e in self._evidence.items()}
+            {rounding: e.add_as_run for rounding, e in self._evidence.items()}
         )
         self._perfect = OutputComparison(model, metric, is_brief=True)
         self._scores = next(iter(self._perfect.scores), None)
@@ -227,16 +229,21 @@ class BlameSearch:
     def _shortlist(self) -> list[Decision]:
         """The decisions to measure: first the likely and doubtful, then any that may be listed."""
         losses = {
-            d: self._estimates.loss(d) for d in self._by_estimate() if d not in self._suspects
+            decision: self._estimates.loss(decision)
+            for decision in self._by_estimate()
+            if decision not in self._suspects
         }
         known = [decision for decision, loss in losses.items() if loss is not None]
         if ranked := self._ranked()[: self._top]:
             least = min(suspect.alone.loss for suspect in ranked)
             sure = [decision for decision in known if (losses[decision] or 0) > least]
-            margin, room = self._underestimate(ranked), _MOST_RUNS * self._top - len(self._suspects)
+            margin = self._underestimate(ranked)
+            room = _MOST_RUNS * self._top - len(self._suspects)
             maybe = [decision for decision in known if (losses[decision] or 0) * margin > least]
             return (sure or maybe[: max(room, 0)])[: self._top]
-        likely = [d for d in losses if losses[d] is None] + known[: self._top + _SPARE]
+        likely = [decision for decision in losses if losses[decision] is None] + known[
+            : self._top + _SPARE
+        ]
         doubtful = filter(self._has_large_error, known[self._top + _SPARE :])
         return likely + sorted(doubtful, key=self._local_sqnr)[: self._top]
 
@@ -300,7 +307,8 @@ class BlameSearch:
 
     def _entry(self, decision: Decision, suspect: _Suspect | None, is_listed: bool) -> BlamedTensor:
         tensors = [self._editable.model.graph.tensor[id] for id in decision.ids]
-        worst, loss = self._evidence_of(decision)[0], self._estimates.loss(decision)
+        worst = self._evidence_of(decision)[0]
+        loss = self._estimates.loss(decision)
         score = suspect.alone.score if suspect else None
         sqnr = suspect.alone.worst("sqnr") if suspect else None
         kind: CauseKind | None = None
@@ -315,7 +323,8 @@ class BlameSearch:
                 estimated_kl = loss
         as_run = (statistics.as_run.local.decibels for statistics in self._evidence_of(decision))
         encoding, entries = decision.roundings[0].read, self._plan_entries
-        own, readers = entries.of_tensor(tensors[0]), entries.of_readers(decision.ids, encoding)
+        own = entries.of_tensor(tensors[0])
+        readers = entries.of_readers(decision.ids, encoding)
         return BlamedTensor(
             id=tensors[0].id,
             name=tensors[0].name,
@@ -343,7 +352,8 @@ class BlameSearch:
         if without is None or self._whole.score is None:
             return None
         best = self._perfect.metrics()[0].value if callable(self._metric) else 1.0
-        whole, left = loss_of(self._whole.score, best), loss_of(without, best)
+        whole = loss_of(self._whole.score, best)
+        left = loss_of(without, best)
         return min(max(1 - left / whole, 0.0), 1.0) if whole > 0 and left < math.inf else None
 
 

@@ -100,7 +100,11 @@ def _damage_chart(table: SheetTable, blame: Blame) -> Any:
 
 
 def _add_histograms(book: Book, blame: Blame) -> None:
-    shown = [(rank, e, e.histogram) for rank, e in enumerate(blame.tensors, 1) if e.histogram]
+    shown = [
+        (rank, entry, entry.histogram)
+        for rank, entry in enumerate(blame.tensors, 1)
+        if entry.histogram
+    ]
     if not shown:
         return
     rows = [row for rank, entry, histogram in shown for row in _bins(rank, entry.id, histogram)]

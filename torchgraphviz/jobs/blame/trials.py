@@ -34,7 +34,8 @@ class Trial:
         edits: Mapping[Decision, Edit],
         default: Literal["on", "off"] = "off",
     ) -> None:
-        self.changes, self.state = editable.changes(edits, default), editable.fresh_state()
+        self.changes = editable.changes(edits, default)
+        self.state = editable.fresh_state()
         self.comparison = OutputComparison(editable.model, metric, is_brief=True)
         self.metrics: tuple[OutputMetric, ...] = ()
         """Replaced whole after each batch, so that an interruption leaves no half-made figure."""
@@ -99,7 +100,8 @@ def run_trials(
 
     With state, such as a KV cache, they differ from the first op of the second batch on.
     """
-    model, unquantized = editable.model, editable.changes({}, "off")
+    model = editable.model
+    unquantized = editable.changes({}, "off")
     with progress_bar(text, len(trials) * batches.count, "run", progress) as bar:
         for inputs, expected in batches:
             shared_run = (
@@ -129,14 +131,15 @@ class ReferenceComparison:
     ) -> None:
         self._editable, self._reference, self._partners = editable, reference, partners
         model = editable.model
-        self._renamed, self._state = (
-            paired_inputs(model, reference, "the reference"),
-            reference.fresh_state(),
-        )
+        self._renamed = paired_inputs(model, reference, "the reference")
+        self._state = reference.fresh_state()
         self._quantized = OutputComparison(model, metric, is_brief=True)
         self._unquantized = OutputComparison(model, None, is_brief=True)
         dtypes = {
-            t.dtype for side in (model, reference) for t in side.graph.tensors if not t.is_folded
+            tensor.dtype
+            for side in (model, reference)
+            for tensor in side.graph.tensors
+            if not tensor.is_folded
         }
         self._same = _SAME_IN_HALF_PRECISION_DB if dtypes & {"float16", "bfloat16"} else _SAME_DB
         self._departing: Inputs | None = None
@@ -154,11 +157,13 @@ class ReferenceComparison:
     def departure(self) -> Departure | None:
         if self._departing is None or not (output := self._departs()):
             return None
-        graph, sqnrs = self._editable.model.graph, self._sqnrs(self._departing)
+        graph = self._editable.model.graph
+        sqnrs = self._sqnrs(self._departing)
         # Going back from the output passes over a pair that differs harmlessly, as when a
         # quantizer rescales a tensor and the next layer undoes that.
         pending = [out.operand.tensor for out in self._editable.model.outputs if out.operand]
-        seen, departing = set(pending), []
+        seen = set(pending)
+        departing = []
         while pending:
             id = pending.pop()
             if sqnrs.get(id, 0) < self._same and (op := graph.producer(id)):
@@ -178,7 +183,9 @@ class ReferenceComparison:
             module=tensor.module,
             sqnr_db=sqnrs[tensor.id],
             source=str(op.source or ""),
-            is_still_quantized=any(o.tensor in self._editable.not_switched for o in op.operands),
+            is_still_quantized=any(
+                operand.tensor in self._editable.not_switched for operand in op.operands
+            ),
         )
 
     def _departs(self) -> OutputMetric | None:
@@ -191,7 +198,9 @@ class ReferenceComparison:
 
     def _sqnrs(self, inputs: Inputs) -> dict[str, float]:
         """The SQNR of each tensor that has a counterpart, with no quantization applied."""
-        editable, truths, found = self._editable, dict[str, list[Any]](), dict[str, float]()
+        editable = self._editable
+        truths = dict[str, list[Any]]()
+        found = dict[str, float]()
         wanted = {
             id for id in self._partners.values() if not self._reference.graph.tensor[id].is_stored
         }

@@ -42,7 +42,8 @@ def check(
     require_inputs(inputs, reference=reference, method=method, float16=float16 or None)
     measurement = None
     if inputs is not None:
-        program, weights = open_runnable(program, method, weights, names), ()
+        program = open_runnable(program, method, weights, names)
+        weights = ()
         (measurement,) = measure_each([program], inputs, reference=reference, float16=float16)
     with collector_paused():
         graph = read(program, sizes=sizes, names=names, weights=weights)

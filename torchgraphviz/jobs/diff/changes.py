@@ -36,7 +36,9 @@ def difference_between(
     changes = list(dict.fromkeys(entry.change for entry in ledger.entries if entry.change))
     added = tuple(change for change in changes if change.aspect == "added")
     removed = tuple(change for change in changes if change.aspect == "removed")
-    changed = sorted((c for c in changes if c.aspect not in ("added", "removed")), key=_rank)
+    changed = sorted(
+        (change for change in changes if change.aspect not in ("added", "removed")), key=_rank
+    )
     findings = FindingChanges(ledger, changed, measurements)
     has_other_widths = any(change.aspect in ("encoding", "precision") for change in changed)
     hidden = _news_among_the_hidden(ledger)
@@ -106,18 +108,18 @@ def focused(difference: Difference, ids: Collection[str]) -> Difference:
     added, removed, changed = map(
         within, (difference.added, difference.removed, difference.changed)
     )
-    places = {(t.name, t.module) for t in difference.new.tensors if t.id in ids}
+    places = {(tensor.name, tensor.module) for tensor in difference.new.tensors if tensor.id in ids}
     modules = {module for _, module in places if module}
     return dataclasses.replace(
         difference,
         added=added,
         removed=removed,
         changed=changed,
-        new_findings=tuple(f for f in difference.new_findings if f.id in ids),
+        new_findings=tuple(finding for finding in difference.new_findings if finding.id in ids),
         fixed_findings=tuple(
-            f
-            for f in difference.fixed_findings
-            if f.module in modules or (f.name, f.module) in places
+            finding
+            for finding in difference.fixed_findings
+            if finding.module in modules or (finding.name, finding.module) in places
         ),
         groups=change_groups([*added, *removed, *changed], difference.new),
         costs=(),
@@ -142,7 +144,8 @@ class FindingChanges:
         changes = [
             change for change in changes if change.aspect in ("encoding", "scale", "precision")
         ]
-        pairs, earlier = ledger.pairs, ledger.partners()
+        pairs = ledger.pairs
+        earlier = ledger.partners()
         old_side = replace(
             pairs.old, partner={**pairs.old.partner, **{a: b for b, a in earlier.items()}}
         )
@@ -157,7 +160,9 @@ class FindingChanges:
         self.appeared = tuple(new.missing_from(old, self._doubtful))
         self.gone = tuple(old.missing_from(new, self._doubtful))
         known = {(finding.rule, finding.severity) for finding in old.findings}
-        self.of_new_rules = tuple(f for f in new.findings if (f.rule, f.severity) not in known)
+        self.of_new_rules = tuple(
+            finding for finding in new.findings if (finding.rule, finding.severity) not in known
+        )
         """The findings of which the old graph has none at all, whether or not it could have."""
 
     def sentences(self) -> Iterator[str]:
@@ -177,9 +182,15 @@ class _Findings:
         record = record_checks(side.graph, measurement)
         self._was_run = measurement is not None
         self._has_closed_delegates = any(opaque_results(side.graph))
-        self.findings, self._not_checked = record.findings, set(record.not_checked)
-        self._on_tensors = {(f.rule, f.severity, f.id) for f in record.findings}
-        self._on_links = {(f.rule, f.severity, self._split_link(f.id)) for f in record.findings}
+        self.findings = record.findings
+        self._not_checked = set(record.not_checked)
+        self._on_tensors = {
+            (finding.rule, finding.severity, finding.id) for finding in record.findings
+        }
+        self._on_links = {
+            (finding.rule, finding.severity, self._split_link(finding.id))
+            for finding in record.findings
+        }
 
     def missing_from(
         self, other: "_Findings", doubtful: dict[str, list[Finding]]
@@ -189,7 +200,8 @@ class _Findings:
             shown_by_data = set(self.findings) - set(record_checks(self._side.graph).findings)
         for finding in self.findings:
             rule, severity, id = finding.rule, finding.severity, finding.id
-            partner, link = id and self._side.partner.get(id), self._split_link(id)
+            partner = id and self._side.partner.get(id)
+            link = self._split_link(id)
             if (rule, severity, partner) in other._on_tensors:
                 continue
             if link and (rule, severity, link) in other._on_links:
@@ -220,7 +232,9 @@ class _Findings:
             return True  # The first release hid some such tensors, or took them for plain integers.
         if id is None:
             return self._has_closed_delegates
-        return (rule, id) in self._not_checked or any(e.scheme == "unreadable" for e in encodings)
+        return (rule, id) in self._not_checked or any(
+            encoding.scheme == "unreadable" for encoding in encodings
+        )
 
     def _split_link(self, tensor_id: str) -> Link | None:
         """The link that makes the tensor, if one of its sides is in pieces."""
@@ -229,5 +243,7 @@ class _Findings:
 
     def _touches_a_change(self, link: Link) -> bool:
         ops = (link.new if self._is_new else link.old).ops
-        ids = (id for op in ops for id in (*op.results, *(o.tensor for o in op.operands)))
+        ids = (
+            id for op in ops for id in (*op.results, *(operand.tensor for operand in op.operands))
+        )
         return not self._changed.isdisjoint(ids)

@@ -62,7 +62,9 @@ def _work(before: dict[str, str], after: dict[str, str]) -> str:
 
 
 def _delegates(old: Graph, new: Graph) -> Iterator[str]:
-    before, after = (sum(s.kind == "delegate" for s in graph.scopes) for graph in (old, new))
+    before, after = (
+        sum(scope.kind == "delegate" for scope in graph.scopes) for graph in (old, new)
+    )
     if not before and not after:
         return
     left_before, left = (

@@ -45,12 +45,15 @@ class RunResults(Struct, frozen=True):
 
 def verdict_of(difference: Difference, results: RunResults, asked: str | None) -> Verdict:
     """`asked` is the name of the metric that the caller wants to decide."""
-    old, new, metrics = results.old, results.new, _paired_metrics(results)
+    old = results.old
+    new = results.new
+    metrics = _paired_metrics(results)
     accuracies = [metric for metric in metrics if metric.known.name == ACCURACY]
     closenesses = [metric for metric in metrics if metric.known.name != ACCURACY]
     by_labels = asked in (None, ACCURACY) and results.labels_can_decide
     ranked: list[MetricChange] = []
-    remark, obstacle = "", _obstacle(difference, results, closenesses)
+    remark = ""
+    obstacle = _obstacle(difference, results, closenesses)
     if not obstacle:
         ranked, remark = _rankable(closenesses, difference, results, asked)
     if by_labels:
@@ -58,7 +61,8 @@ def verdict_of(difference: Difference, results: RunResults, asked: str | None) -
     elif asked == ACCURACY and old and new:
         obstacle = "Accuracy cannot tell them apart."
     elif not obstacle and not ranked:
-        obstacle, remark = f"{remark} {_cure(results)}".strip(), ""
+        obstacle = f"{remark} {_cure(results)}".strip()
+        remark = ""
     return Verdict(
         metrics=(
             *(
@@ -78,7 +82,12 @@ def verdict_of(difference: Difference, results: RunResults, asked: str | None) -
 
 def one_function_db(*graphs: Graph) -> float:
     """How close two runs of one function are, at the precision in which these compute."""
-    tensors = (t for graph in graphs for t in graph.tensors if not (t.is_folded or t.is_stored))
+    tensors = (
+        tensor
+        for graph in graphs
+        for tensor in graph.tensors
+        if not (tensor.is_folded or tensor.is_stored)
+    )
     is_half = any(tensor.dtype in ("float16", "bfloat16") for tensor in tensors)
     return SLIGHT_ROUNDING_DB if is_half else FLOAT_ROUNDING_DB
 
@@ -103,7 +112,9 @@ def _rankable(
     if results.labels_can_decide:
         return [], f"{_RETRAINED}, so only accuracy ranks them."
     # Training alone moves the SQNR by many decibels, so a loss counts only with a new recipe.
-    is_recoded = any(c.aspect == "encoding" and all(c.encodings) for c in difference.changed)
+    is_recoded = any(
+        change.aspect == "encoding" and all(change.encodings) for change in difference.changed
+    )
     if is_recoded and (losses := [metric for metric in closenesses if _is_clear_loss(metric)]):
         return losses, f"{_RETRAINED}, and the new encodings lose far more of theirs."
     return [], f"{_RETRAINED}, so these figures say only what quantizing loses of each."
@@ -196,7 +207,11 @@ def _without_reference(
 ) -> str:
     if old.is_of_a_file or new.is_of_a_file:
         return "To judge the output of a quantized .pte, give the float model as the reference."
-    recoded = [difference.new.tensor[c.new_id] for c in difference.changed if any(c.encodings)]
+    recoded = [
+        difference.new.tensor[change.new_id]
+        for change in difference.changed
+        if any(change.encodings)
+    ]
     is_partial = old.weights_not_measured or new.weights_not_measured
     weights = [tensor for tensor in recoded if tensor.is_weight and is_partial]
     # A bias follows its input's scale, and its rounding is slight.
@@ -229,11 +244,14 @@ def _lack_of_numbers(metrics: Sequence[MetricChange]) -> str:
 
 
 def _largest_loss(difference: Difference, old: Measurement, new: Measurement) -> str:
-    before, after = ({t.id: t.local_sqnr_db for t in reversed(m.tensors)} for m in (old, new))
+    before, after = (
+        {error.id: error.local_sqnr_db for error in reversed(m.tensors)} for m in (old, new)
+    )
     losses = []
     for change in (change for change in difference.changed if any(change.encodings)):
         # A tensor that was not quantized had no error.
-        was, now = before.get(change.old_id, math.inf), after.get(change.new_id)
+        was = before.get(change.old_id, math.inf)
+        now = after.get(change.new_id)
         if was is not None and now is not None and now < was - _NOTABLE_LOSS_DB:
             grown = 10 ** (-max(now, -1000) / 10) - 10 ** (-max(was, -1000) / 10)
             losses.append((grown, was, now, change))

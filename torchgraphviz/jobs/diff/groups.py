@@ -64,7 +64,8 @@ def _noun(change: Change, graph: Graph) -> str:
 
 
 def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
-    first, noun = changes[0], _noun(changes[0], graph)
+    first = changes[0]
+    noun = _noun(changes[0], graph)
     if any(first.encodings):
         return _encoding_group(changes, noun, graph)
     detail = ""
@@ -94,11 +95,15 @@ def _group(changes: Sequence[Change], graph: Graph) -> ChangeGroup:
 
 
 def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> ChangeGroup:
-    first, distinct = changes[0], list(changes)
+    first = changes[0]
+    distinct = list(changes)
     if noun == "activation" and all(first.encodings):
         # A view repeats the scale of what it reads. Each scale is counted and listed once.
         shared = SharedScales(graph)
-        keys = ((c.encodings[0], shared.first(c.new_id, c.encodings[1])) for c in changes)
+        keys = (
+            (change.encodings[0], shared.first(change.new_id, change.encodings[1]))
+            for change in changes
+        )
         distinct = [same[0] for same in grouped(zip(keys, changes, strict=True)).values()]
     # A bias's scale is derived from others, and only repeats their exceptions.
     usual, exceptions = _split(distinct, finds_exceptions=noun != "bias" and len(distinct) > _FEW)
@@ -109,7 +114,9 @@ def _encoding_group(changes: Sequence[Change], noun: str, graph: Graph) -> Chang
         text = f"{subject} {counted(len(distinct), noun)}{where} {verb}."
         if first.group_text:
             text += f" Their dtype changed too: {first.group_text}."
-        if steps := max((c.shift.zero_point_steps for c in usual if c.shift), default=0):
+        if steps := max(
+            (change.shift.zero_point_steps for change in usual if change.shift), default=0
+        ):
             text += f" Zero points moved by up to {steps:.5g}."
     else:
         text = f"{counted(len(changes), noun)} changed{where}: {first.group_text}."
@@ -154,7 +161,7 @@ def _split(changes: Sequence[Change], finds_exceptions: bool) -> tuple[list[Chan
     limit = max(_LEAST_OUTLIER, 5 * statistics.median_low(gaps.values()))
     limit = limit if finds_exceptions else math.inf
     usual = [change for change, gap in gaps.items() if gap <= limit and math.isfinite(gap)]
-    exceptions = sorted(gaps.keys() - set(usual), key=lambda c: (-gaps[c], c.new_id))
+    exceptions = sorted(gaps.keys() - set(usual), key=lambda change: (-gaps[change], change.new_id))
     return usual, exceptions
 
 

@@ -72,7 +72,7 @@ class Difference(Printed):
     def headline_parts(self) -> list[str]:
         """Quality and size, then the errors that came and went, then what else changed."""
         new, fixed = (
-            Counter(f.severity for f in findings)
+            Counter(finding.severity for finding in findings)
             for findings in (self.new_findings, self.fixed_findings)
         )
         serious = _counts(
@@ -164,7 +164,9 @@ def findings_by_rule(findings: Sequence[Finding]) -> list[str]:
     """A line for each rule, such as `error: range-blown: 6 tensors (%12 add, %40 add_1, …)`."""
     lines = []
     for (severity, rule), found in _by_rule(findings).items():
-        places = [place_text(f.id, f.name, f.module) for f in found if f.id]
+        places = [
+            place_text(finding.id, finding.name, finding.module) for finding in found if finding.id
+        ]
         where = listed(places, 2)
         where = f"{counted(len(places), 'tensor')} ({where})" if len(places) > 1 else where
         lines.append(f"{severity}: {rule}: {where or found[0].summary}".rstrip(": "))

@@ -97,7 +97,9 @@ class Verdict:
 
     @property
     def outcome(self) -> Outcome:
-        found = {m.outcome for m in self.metrics if self.chosen in (None, m.known.name)}
+        found = {
+            metric.outcome for metric in self.metrics if self.chosen in (None, metric.known.name)
+        }
         if self.obstacle or not found - {"unknown"}:
             return "unknown"
         if found >= {"better", "worse"}:
@@ -108,7 +110,10 @@ class Verdict:
 
     @property
     def measures_disagree(self) -> bool:
-        return not self.obstacle and {m.outcome for m in self.metrics} >= {"better", "worse"}
+        return not self.obstacle and {metric.outcome for metric in self.metrics} >= {
+            "better",
+            "worse",
+        }
 
     @property
     def word(self) -> str:
@@ -116,7 +121,9 @@ class Verdict:
         if self.outcome == "same" and self.chosen:
             # What decides has not moved, but a reviewer should still hear of what has.
             worse = [self.label(metric) for metric in self.metrics if metric.outcome == "worse"]
-            label = next(self.label(m) for m in self.metrics if m.known.name == self.chosen)
+            label = next(
+                self.label(metric) for metric in self.metrics if metric.known.name == self.chosen
+            )
             return f"About the same by {label}, worse by {worse[0]}" if worse else _WORDS["same"]
         if not self.measures_disagree:
             return _WORDS[self.outcome]
@@ -156,8 +163,10 @@ class Verdict:
     def notes(self) -> list[str]:
         notes = []
         for method in self.methods:
-            own = tuple(m for m in self.metrics if m.method == method)
-            chosen = self.chosen if any(m.known.name == self.chosen for m in own) else None
+            own = tuple(metric for metric in self.metrics if metric.method == method)
+            chosen = (
+                self.chosen if any(metric.known.name == self.chosen for metric in own) else None
+            )
             part = replace(self, metrics=own, methods=(), chosen=chosen)
             notes.append(f"{method}: {part.word}: {' · '.join(part.figures)}".removesuffix(": "))
         notes += [f"Measured on {self.basis}.", *self.remarks, self.obstacle]

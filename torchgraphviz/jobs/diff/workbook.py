@@ -81,8 +81,12 @@ def write_diff_workbook(path: Path, difference: Difference, heading: str) -> Non
         _fill_summary(summary, difference, links)
         remarks = _remarks(difference, sum(listed.values()), total)
         summary.add_sentences(["Notes"], [[remark] for remark in remarks])
-        book.add_table("Structure", _STRUCTURE, (in_order(_STRUCTURE, vars(c)) for c in structure))
-        encoding_rows = (_encoding_row(c, difference, first_rows.get(c)) for c in encodings)
+        book.add_table(
+            "Structure", _STRUCTURE, (in_order(_STRUCTURE, vars(change)) for change in structure)
+        )
+        encoding_rows = (
+            _encoding_row(change, difference, first_rows.get(change)) for change in encodings
+        )
         book.add_table("Encodings", _ENCODINGS, encoding_rows)
         book.add_table("Channels", _CHANNELS, _channel_rows(listed))
         book.add_table("Findings", _FINDINGS, _finding_rows(difference))
@@ -110,7 +114,9 @@ def _fill_summary(
     lines: list[object] = []
     for group in difference.groups:
         lines.append(group.text)
-        lines += [CellLink(f"    {c}", *links[c]) for c in group.notable[:_MOST_NOTABLE]]
+        lines += [
+            CellLink(f"    {change}", *links[change]) for change in group.notable[:_MOST_NOTABLE]
+        ]
         if len(group.notable) > _MOST_NOTABLE:
             lines.append(f"    … and {len(group.notable) - _MOST_NOTABLE:,} more")
     summary.add_sentences(["Changes"], [[line] for line in lines])
@@ -137,7 +143,8 @@ def _channel_shares(changes: Sequence[Change]) -> tuple[dict[Change, int], int]:
         for change in changes
         if change.shift and change.shift.count and change.shift.new.scheme != "per-tensor"
     }
-    shares, room = dict(wanted), CHANNEL_ROW_LIMIT
+    shares = dict(wanted)
+    room = CHANNEL_ROW_LIMIT
     for done, change in enumerate(sorted(wanted, key=wanted.__getitem__)):
         shares[change] = min(wanted[change], room // (len(wanted) - done))
         room -= shares[change]

@@ -102,7 +102,8 @@ def draw_graph(
     if inputs is not None:
         from torchgraphviz.run import open_runnable
 
-        program, weights = open_runnable(program, method, weights, names), ()
+        program = open_runnable(program, method, weights, names)
+        weights = ()
     # A run makes garbage that must be collected. Reading and drawing make none.
     with collector_paused() if inputs is None else contextlib.nullcontext():
         graph = read(program, sizes=sizes, names=names, weights=weights)
@@ -142,7 +143,8 @@ def write_report(
     title: str | None = None,
 ) -> Report:
     """`draw_graph`, for a graph that is read and options that are checked."""
-    paths, overlay = _paths(path, formats), overlay or Overlay()
+    paths = _paths(path, formats)
+    overlay = overlay or Overlay()
     selected = None if focus is None else select(graph, focus)
     findings = Findings([*overlay.findings(graph), *run_checks(graph, ignore, overlay.figures)])
     summary = " · ".join([headline(graph, findings), *overlay.headline_parts()])

@@ -31,7 +31,8 @@ def extract_part(
     method = source.graph.method_of(source.graph.tensor.get(first) or source.graph.op[first])
     model = Model(source, method)
     model.signature.sizes = sizes or {}
-    targets, cuts = _nodes(model, keys), list(dict.fromkeys(_nodes(model, cut_keys)))
+    targets = _nodes(model, keys)
+    cuts = list(dict.fromkeys(_nodes(model, cut_keys)))
     flat = model.flat
     originals = flat.graph.find_nodes(op="placeholder")
     given = example_inputs(model)

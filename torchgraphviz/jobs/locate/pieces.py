@@ -52,7 +52,9 @@ class ProgramPart(Struct, frozen=True):
 
 class Cutter:
     def __init__(self, model: Model, batches: Sequence[Inputs]) -> None:
-        self._model, self._batches, self._graph = model, batches, model.flat.graph
+        self._model = model
+        self._batches = batches
+        self._graph = model.flat.graph
         self._memory = Memory(self._graph)
         self.pieces = self._pieces()
         self._rounded = {piece.end: piece.encoding for piece in self.pieces if piece.encoding}
@@ -76,7 +78,8 @@ class Cutter:
         return self._values_of(part.inputs)
 
     def _values_of(self, nodes: Sequence[Node]) -> Iterator[tuple[Any, ...]]:
-        wanted, state = {node.meta[ID]: node for node in nodes}, self._model.fresh_state()
+        wanted = {node.meta[ID]: node for node in nodes}
+        state = self._model.fresh_state()
         values: dict[Node, Any] = {}
 
         def keep(id: str, value: Any) -> None:
@@ -93,21 +96,33 @@ class Cutter:
             yield tuple(values[node] for node in nodes)
 
     def _pieces(self) -> list[Piece]:
-        model, graph, nodes = self._model, self._model.graph, self._model.flat.nodes
-        static = (r for r in roundings(model) if r.written.is_static and not r.is_simulated)
-        rounded = {r.source: r for r in reversed([*static]) if r.source and r.restored}
+        model = self._model
+        graph = self._model.graph
+        nodes = self._model.flat.nodes
+        static = (
+            rounding
+            for rounding in roundings(model)
+            if rounding.written.is_static and not rounding.is_simulated
+        )
+        rounded = {
+            rounding.source: rounding
+            for rounding in reversed([*static])
+            if rounding.source and rounding.restored
+        }
         position = model.schedule.position
         last_writes = {
             owner: position[node]
             for node, owners in self._memory.written.items()
             for owner in owners
         }
-        pieces, starts = [], set[str]()
+        pieces = []
+        starts = set[str]()
         for op in graph.ops:
             if not (op.is_shown and graph.method_of(op) == model.method):
                 continue
             for id in op.results:
-                tensor, rounding = graph.tensor[id], rounded.get(id)
+                tensor = graph.tensor[id]
+                rounding = rounded.get(id)
                 is_used = graph.consumers(id) or id in graph.returned
                 if id not in nodes or tensor.is_static or tensor.shape is None or not is_used:
                     continue
@@ -119,9 +134,9 @@ class Cutter:
                     continue
                 before = piece_before(id, graph, starts)
                 computing = [
-                    o
-                    for o in before
-                    if o.role == "compute" and not graph.tensor[o.results[0]].is_static
+                    op
+                    for op in before
+                    if op.role == "compute" and not graph.tensor[op.results[0]].is_static
                 ]
                 if computing:
                     first = min(computing, key=lambda op: id_order(op.id))
@@ -139,13 +154,18 @@ class Cutter:
         outputs: Sequence[Piece],
         keeps_sizes: bool,
     ) -> ProgramPart:
-        nodes, part = self._graph.nodes, Cut(self._model)
+        nodes = self._graph.nodes
+        part = Cut(self._model)
         placeholders = self._graph.find_nodes(op="placeholder")
         given = dict(zip(placeholders, self._batches[0].values(), strict=True))
-        copied = [n for n in nodes if n in needed and n.op not in ("placeholder", "output")]
+        copied = [
+            node for node in nodes if node in needed and node.op not in ("placeholder", "output")
+        ]
         read = {source for node in copied for source in node.all_input_nodes}
         tensor_inputs = {node for node, value in given.items() if isinstance(value, torch.Tensor)}
-        inputs = [n for n in nodes if n in read and (n in cuts or n in tensor_inputs)]
+        inputs = [
+            node for node in nodes if node in read and (node in cuts or node in tensor_inputs)
+        ]
         part.read_as.update(given)  # An input that is no tensor becomes a constant.
         for node in inputs:
             part.add_input(node, f"{node.name}_in")

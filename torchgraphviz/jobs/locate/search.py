@@ -141,7 +141,8 @@ class Locator:
 
     def _shrink(self, pieces: Sequence[Piece], sought: str) -> None:
         """Drops ever shorter runs of pieces, for as long as the fault shows without them."""
-        size, tried = len(pieces), set[tuple[Piece, ...]]()
+        size = len(pieces)
+        tried = set[tuple[Piece, ...]]()
         while len(before := pieces) > 1:
             size = math.ceil(min(size, len(pieces)) / 2)
             for start in reversed(range(0, len(before), size)):

@@ -98,7 +98,8 @@ def accuracy_of(sides: Sequence[Accuracy]) -> tuple[list[OutputMetric], bool]:
     count = len(hits[0])
     metrics = [OutputMetric(ACCURACY, name, int(own.sum()) / count, count) for own in hits]
     # This is McNemar's test, at two standard deviations.
-    gap, changed = abs(int(hits[0].sum()) - int(hits[-1].sum())), int((hits[0] != hits[-1]).sum())
+    gap = abs(int(hits[0].sum()) - int(hits[-1].sum()))
+    changed = int((hits[0] != hits[-1]).sum())
     return metrics, LEAST_ACCURACY_CHANGE * count < gap <= 2 * math.sqrt(changed)
 
 

@@ -22,7 +22,8 @@ _MEANS_INFINITY = FILLS | MASKING | {"log", "log_softmax", "pad"}
 
 def is_half(graph: Graph) -> bool:
     return any(
-        t.dtype == "float16" and t.role == "activation" and not t.is_static for t in graph.tensors
+        tensor.dtype == "float16" and tensor.role == "activation" and not tensor.is_static
+        for tensor in graph.tensors
     )
 
 
@@ -30,7 +31,8 @@ class Float16Watcher:
     """Only the op at which a value first leaves the range is named, and not all that follow."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._maskable = graph, maskable(graph)
+        self._graph = graph
+        self._maskable = maskable(graph)
         self._beyond: set[str] = set()
         self._faults: dict[tuple[str, Float16Kind], float] = {}
         self._sensitive_readers: dict[str, list[Op]] = defaultdict(list)
@@ -61,7 +63,8 @@ class Float16Watcher:
                 self._see_reader(op, value)
 
     def _see_overflow(self, id: str, peak: float) -> None:
-        tensor, op = self._graph.tensor[id], self._graph.producer(id)
+        tensor = self._graph.tensor[id]
+        op = self._graph.producer(id)
         if (
             tensor.is_static
             or tensor.is_folded

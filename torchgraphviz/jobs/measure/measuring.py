@@ -57,7 +57,8 @@ class _ReferenceRun:
     """A reference runs once on each batch, however many models are held against it."""
 
     def __init__(self, reference: Runnable, first: Runnable) -> None:
-        self._reference, self._state = reference, reference.fresh_state()
+        self._reference = reference
+        self._state = reference.fresh_state()
         self._renamed = paired_inputs(first, reference, "the reference")
         self.wanted: set[str] = set()
         self.outputs: list[Any] = []
@@ -152,8 +153,11 @@ class _FileMeter:
     """A .pte cannot be run with quantization off, so only a reference gives it an error."""
 
     def __init__(self, model: FileModel, has_reference: bool, metric: Metric | None) -> None:
-        self._model, self._has_reference, self._batches = model, has_reference, 0
-        self._state, self._outputs = model.fresh_state(), OutputComparison(model, metric)
+        self._model = model
+        self._has_reference = has_reference
+        self._batches = 0
+        self._state = model.fresh_state()
+        self._outputs = OutputComparison(model, metric)
         self.counterparts: dict[str, str] = {}
         self.borrowed: list[tuple[Tensor, torch.Tensor]] = []
 
@@ -190,21 +194,29 @@ class _Meter:
         float16: bool,
         runs_unquantized: bool,
     ) -> None:
-        self._model, self._has_reference, graph = model, reference is not None, model.graph
+        self._model = model
+        self._has_reference = reference is not None
+        graph = model.graph
         partners, self._floats = match_reference(model, reference, runs_unquantized)
         self.borrowed = self._floats.borrowed
         editable = EditableModel(model, self._floats)
         self._tensors = [
-            t for t in graph.tensors if t.encodings and graph.method_of(t) == model.method
+            tensor
+            for tensor in graph.tensors
+            if tensor.encodings and graph.method_of(tensor) == model.method
         ]
         self.counterparts = {
-            t.id: partners[t.id] for t in self._tensors if t.id in partners and not t.is_stored
+            tensor.id: partners[tensor.id]
+            for tensor in self._tensors
+            if tensor.id in partners and not tensor.is_stored
         }
         self._maskable = maskable(graph)
         self._sums: dict[tuple[str, int], ErrorSums] = {}
         # A tensor may be quantized for each of its readers in the same way; the first counts.
         firsts = {
-            (r.tensor, r.read): r for r in reversed(editable.roundings) if r.source or r.restored
+            (rounding.tensor, rounding.read): rounding
+            for rounding in reversed(editable.roundings)
+            if rounding.source or rounding.restored
         }
         self._changes = editable.watching(dict.fromkeys(firsts.values(), self._count))
         self._state = editable.fresh_state()
@@ -248,7 +260,9 @@ class _Meter:
             tensors=tuple(rows),
             batches=self._batches,
             unmatched=tuple(
-                t.id for t in self._tensors if self._has_reference and t.id not in with_total
+                tensor.id
+                for tensor in self._tensors
+                if self._has_reference and tensor.id not in with_total
             ),
             is_random=is_random,
             outputs=self._outputs.errors() if self._has_reference else (),
@@ -256,7 +270,9 @@ class _Meter:
             has_reference=self._has_reference,
             method=self._model.method,
             float16_faults=self._half.faults() if self._half else (),
-            weights_not_measured=sum(t.id in blank for t in self._tensors if t.is_weight),
+            weights_not_measured=sum(
+                tensor.id in blank for tensor in self._tensors if tensor.is_weight
+            ),
             notes=tuple(unapplied_rounding(self._model.graph)),
         )
 

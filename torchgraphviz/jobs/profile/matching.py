@@ -42,7 +42,8 @@ def timing_in(
     for instruction in graph.instructions:
         ticks = [call.ticks[instruction.index] for call in calls]
         if instruction.method == method and instruction.op and any(ticks):
-            ms, op = statistics.median(ticks) / _TICKS_A_MS, graph.op[instruction.op]
+            ms = statistics.median(ticks) / _TICKS_A_MS
+            op = graph.op[instruction.op]
             ops.append(_timed(op, delegates.get(op.id), inside[op.id], ms, ms / (total or 1)))
     steps = sorted(_steps(graph, calls, method, inside, names), key=lambda step: -step.amount)
     ops.sort(key=lambda op: -op.ms)
@@ -57,7 +58,9 @@ def _steps(
     names: Program | None,
 ) -> Iterator[TimedStep]:
     """The ops inside each delegate that times them."""
-    delegates = [s for s in graph.scopes if s.kind == "delegate" and s.method == method]
+    delegates = [
+        scope for scope in graph.scopes if scope.kind == "delegate" and scope.method == method
+    ]
     indices = {
         instruction.op: instruction.index
         for instruction in graph.instructions
@@ -95,7 +98,11 @@ def _steps(
 
 def _ops_by_node(lowered: Graph, method: str, number: int) -> dict[str, Op]:
     """Only in the lowered program do a delegate's ops have the names that QNN was given."""
-    scopes = [s.name for s in lowered.scopes if s.kind == "delegate" and s.method == method]
+    scopes = [
+        scope.name
+        for scope in lowered.scopes
+        if scope.kind == "delegate" and scope.method == method
+    ]
     return {op.name: op for op in lowered.ops if [op.scope] == scopes[number : number + 1]}
 
 
@@ -135,7 +142,11 @@ def _calls_of_one_method(
 
 def _misfit(call: TimedCall, graph: Graph, method: str, inside: Mapping[str, Sequence[Op]]) -> str:
     """Why the call is not one of this method, if it is not."""
-    ops = {i.index: graph.op.get(i.op) for i in graph.instructions if i.method == method}
+    ops = {
+        instruction.index: graph.op.get(instruction.op)
+        for instruction in graph.instructions
+        if instruction.method == method
+    }
     backends = {scope.caller: scope.backend for scope in graph.scopes if scope.kind == "delegate"}
     always = {index for index, op in ops.items() if op and op.scope == method}
     if not always <= call.kernels.keys() <= ops.keys():

@@ -39,13 +39,16 @@ class TimeOverlay(Overlay):
 
     def _mark(self, timed: TimedOp, graph: Graph) -> Mark:
         """A delegate's time goes on its first op, and that of a Q or DQ on its tensor."""
-        id, op, subject = timed.id, graph.op[timed.id], ""
+        id = timed.id
+        op = graph.op[timed.id]
+        subject = ""
         if timed.inner:
             id = timed.inner[0]
             if len(timed.inner) > 1:
                 subject = f"the {timed.name} that starts here: "
         elif op.role == "folded" and op.results:
-            id, subject = graph.shown_source(op.results[0]), f"its {op.title}: "
+            id = graph.shown_source(op.results[0])
+            subject = f"its {op.title}: "
         remark = subject + timed.figures if timed.share >= _NOTABLE_SHARE else ""
         return Mark(id, "info", remark, timed.ms / (self._timing.ops[0].ms or 1))
 

@@ -93,8 +93,14 @@ class Timing(Printed, Drawable):
         if steps := self.steps[:most]:
             heading = f"{'in a delegate':>16}", "of it", "delegate", "op", "module"
             cells = (
-                (f"{s.amount_text:>16}", f"{s.share:5.0%}", s.delegate, s.name, s.module)
-                for s in steps
+                (
+                    f"{step.amount_text:>16}",
+                    f"{step.share:5.0%}",
+                    step.delegate,
+                    step.name,
+                    step.module,
+                )
+                for step in steps
             )
             yield Section(table=[heading, *cells])
         modules: Counter[str] = Counter()

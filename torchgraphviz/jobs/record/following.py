@@ -65,7 +65,9 @@ def _transition(pairs: Correspondence) -> Transition:
     findings = FindingChanges(ledger, encodings + precisions)
     # A scale that we lost sight of must not pass for one that stayed.
     lost = [
-        e._replace(reason=NOT_FOUND) for e in entries if e.state == "different" and not e.change
+        entry._replace(reason=NOT_FOUND)
+        for entry in entries
+        if entry.state == "different" and not entry.change
     ]
     unseen = [entry for entry in entries if entry.state == "hidden"]
     ((old_method, new_method),) = pairs.methods
@@ -103,7 +105,11 @@ def _is_move(change: Change) -> bool:
 
 
 def _findings_in(graph: Graph, method: str, findings: tuple[Finding, ...]) -> list[Finding]:
-    return [f for f in findings if not f.id or graph.method_of(graph.tensor[f.id]) == method]
+    return [
+        finding
+        for finding in findings
+        if not finding.id or graph.method_of(graph.tensor[finding.id]) == method
+    ]
 
 
 def _with_names_of(graph: Graph, earlier: Graph, ids: Mapping[str, str]) -> Graph:
@@ -115,7 +121,7 @@ def _with_names_of(graph: Graph, earlier: Graph, ids: Mapping[str, str]) -> Grap
             renamed[tensor.id] = replace(tensor, name=original.name, module=original.module)
     if not renamed:
         return graph
-    return replace(graph, tensors=tuple(renamed.get(t.id, t) for t in graph.tensors))
+    return replace(graph, tensors=tuple(renamed.get(tensor.id, tensor) for tensor in graph.tensors))
 
 
 def _with_its_record(named: Graph, graph: Graph) -> Graph:
@@ -202,11 +208,15 @@ class History:
             for scope in graph.scopes
             if scope.kind == "method" and any(graph.method_of(op) == scope.name for op in graph.ops)
         ]
-        beside = [p for p in places if self.stages[p.stage].is_delegate and self.source_of(p)]
+        beside = [
+            place
+            for place in places
+            if self.stages[place.stage].is_delegate and self.source_of(place)
+        ]
         main = [place for place in places if place not in beside]
         continued = set(map(self.source_of, main))
         # Where partitioning did not finish, its delegates end a lowering.
-        loose = [p for p in beside if self.stages[p.stage].part_of not in self.stages]
+        loose = [place for place in beside if self.stages[place.stage].part_of not in self.stages]
         continued -= set(map(self.source_of, loose))
         for last in main:
             if last in continued:
@@ -215,11 +225,11 @@ class History:
             while source := self.source_of(path[0]):
                 path.insert(0, source)
             numbers = {place.stage for place in path}
-            own = [p for p in loose if self.source_of(p) == last]
+            own = [place for place in loose if self.source_of(place) == last]
             own += [
-                p
-                for p in beside
-                if self.source_of(p) in path and self.stages[p.stage].part_of in numbers
+                place
+                for place in beside
+                if self.source_of(place) in path and self.stages[place.stage].part_of in numbers
             ]
             yield sorted(path + own)
 
@@ -230,9 +240,13 @@ def _ids_in_whole(part: Graph, whole: Graph, method: str) -> dict[str, str]:
     def key(tensor: Tensor) -> tuple[str, str]:
         return tensor.node, tensor.id.partition(".")[2]
 
-    outside = (t for t in whole.tensors if whole.scope[t.scope].kind != "delegate")
-    in_whole = {key(t): t.id for t in outside if whole.method_of(t) == method and not t.is_folded}
-    return {t.id: in_whole[key(t)] for t in part.tensors if key(t) in in_whole}
+    outside = (tensor for tensor in whole.tensors if whole.scope[tensor.scope].kind != "delegate")
+    in_whole = {
+        key(tensor): tensor.id
+        for tensor in outside
+        if whole.method_of(tensor) == method and not tensor.is_folded
+    }
+    return {tensor.id: in_whole[key(tensor)] for tensor in part.tensors if key(tensor) in in_whole}
 
 
 def _from_whole(step: Transition, ids: Mapping[str, str]) -> Transition:
@@ -262,7 +276,9 @@ class _Follower:
         for place in self._path:
             self._visit(place)
         # A backend's form does not know its method's name.
-        method = next((p.method for p in reversed(self._path) if p.method != "forward"), "")
+        method = next(
+            (place.method for place in reversed(self._path) if place.method != "forward"), ""
+        )
         name = history.graphs[self._path[0].stage].name
         tracks = dict.fromkeys(self._tracks.values())
         # An op that left its delegate often turns float by that, and is listed once.
@@ -271,7 +287,9 @@ class _Follower:
             title=f"{name}.{method}" if method else name,
             stages=tuple(history.stages[place.stage] for place in self._path),
             tracks=tuple(
-                t for t in tracks if any(tensor.encodings for tensor in t.tensors.values())
+                track
+                for track in tracks
+                if any(tensor.encodings for tensor in track.tensors.values())
             ),
             moves=tuple(self._moves),
             fallbacks=tuple(sorted(fallbacks.values(), key=lambda fallback: fallback.stage.number)),
@@ -282,7 +300,8 @@ class _Follower:
     def _visit(self, place: Place) -> None:
         history, number = self._history, place.stage
         stage, graph = history.stages[number], history.graphs[number]
-        step, source = history.transitions.get(place), history.source_of(place)
+        step = history.transitions.get(place)
+        source = history.source_of(place)
         before = source.stage if source else 0
         for tensor in graph.tensors:
             if graph.method_of(tensor) == place.method and not tensor.is_folded:
@@ -290,7 +309,7 @@ class _Follower:
                 track = self._tracks.get((before, earlier)) or Track()
                 if number in track.tensors:
                     # A weight was copied into several delegates, and each copy goes its own way.
-                    track = Track({n: t for n, t in track.tensors.items() if n != number})
+                    track = Track({n: tensor for n, tensor in track.tensors.items() if n != number})
                 track.tensors[number] = tensor
                 self._tracks[number, tensor.id] = track
         recorded = graph.record.findings if graph.record else ()
@@ -318,7 +337,9 @@ class _Follower:
     def _undelegated(self) -> Iterator[Fallback]:
         """What one partitioner leaves the next may take, so only the last one's leavings count."""
         stages = self._history.stages
-        for place in [p for p in self._path if stages[p.stage].kind == "partitioned"][-1:]:
+        for place in [place for place in self._path if stages[place.stage].kind == "partitioned"][
+            -1:
+        ]:
             graph = self._history.graphs[place.stage]
             for op in graph.ops:
                 if op.fallback_reason and graph.method_of(op) == place.method:

@@ -160,7 +160,8 @@ def _note_error(recorder: Recorder) -> None:
     if error is None or not recorder.is_recording:
         return
     with recorder.guarded("where the script stopped"):
-        frames, last = list(traceback.walk_tb(error.__traceback__)), recorder.journal.failure
+        frames = list(traceback.walk_tb(error.__traceback__))
+        last = recorder.journal.failure
         failure = Failure(error_text(error), script_line(reversed(frames)))
         if last and any(script_line([frame]) == last.line for frame in frames):
             failure = replace(failure, line=last.line, call=last.call)

@@ -68,8 +68,12 @@ def _lowering(number: int, lowering: Lowering) -> Iterator[str]:
 
 def _moves(lowering: Lowering) -> str:
     rows = (
-        [m.stage.name, code(track_name(m)), *map(text, (m.change.old, m.change.new, move_text(m)))]
-        for m in lowering.moves
+        [
+            move.stage.name,
+            code(track_name(move)),
+            *map(text, (move.change.old, move.change.new, move_text(move))),
+        ]
+        for move in lowering.moves
     )
     headers = "Stage", "Tensor", "Before", "After", "Change"
     return table(headers, rows, len(lowering.moves), _TABLE_BYTES, _ROWS)
@@ -93,12 +97,12 @@ def _findings(findings: list[Appearance]) -> str:
     rows = (
         [
             stage.name + (f", gone at {gone_at.name}" if gone_at else ""),
-            f"**{f.severity}**" if f.severity == "error" else f.severity,
-            code(f.rule),
-            place(f.id, f.name, f.module),
-            prose(f.message),
+            f"**{finding.severity}**" if finding.severity == "error" else finding.severity,
+            code(finding.rule),
+            place(finding.id, finding.name, finding.module),
+            prose(finding.message),
         ]
-        for stage, f, gone_at in ordered
+        for stage, finding, gone_at in ordered
     )
     headers = "First stage", "Severity", "Rule", "Where", "What"
     return table(headers, rows, len(ordered), _TABLE_BYTES, _ROWS)
@@ -107,8 +111,13 @@ def _findings(findings: list[Appearance]) -> str:
 def _tracks(lowering: Lowering) -> str:
     """Tensors that moved come first, and the temporaries of a single stage last."""
     moved = {move.track for move in lowering.moves}
-    tracks = sorted(lowering.tracks, key=lambda t: (t not in moved, len(t.tensors) == 1))
-    rows = ([place("", t.first.name, t.first.module), _course(t, lowering)] for t in tracks)
+    tracks = sorted(
+        lowering.tracks, key=lambda track: (track not in moved, len(track.tensors) == 1)
+    )
+    rows = (
+        [place("", track.first.name, track.first.module), _course(track, lowering)]
+        for track in tracks
+    )
     body = table(("Tensor", "Stages and encoding"), rows, len(tracks), 2 * _TABLE_BYTES)
     return folded("Each tensor's encoding", len(tracks), body)
 

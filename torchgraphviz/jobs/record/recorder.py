@@ -89,7 +89,8 @@ def _node_key(node: Any) -> Hashable:
 
 def _call_key(node: Any) -> Hashable:
     """One call, such as that of an attention, may be many ops. Their lineage tells those apart."""
-    call, first_name = node.meta.get("torch_fn"), (node.name, *lineage_of(node))[-1]
+    call = node.meta.get("torch_fn")
+    first_name = (node.name, *lineage_of(node))[-1]
     return call and (*call, first_name, node.meta.get("stack_trace"))
 
 
@@ -120,7 +121,9 @@ class Recorder:
     """It holds programs only weakly, and writes nothing into them."""
 
     def __init__(self, journal: Journal, process: int) -> None:
-        self.journal, self.thread, self._process = journal, _Thread(), process
+        self.journal = journal
+        self.thread = _Thread()
+        self._process = process
         self._saving = threading.Lock()
         self.quantized = WeakIdKeyDictionary()
         """The modules that `quantize_` changed, each with the line of the call."""

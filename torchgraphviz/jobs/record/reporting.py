@@ -76,7 +76,9 @@ def _write_reports(recording: Recording, draft: Path) -> None:
 
 
 def _recording_of(script: str, status: int, journal: Journal) -> Recording:
-    history, headlines, problems = History(), {}, list(_shortfalls(journal))
+    history = History()
+    headlines = {}
+    problems = list(_shortfalls(journal))
     stages = [journal.stages[number] for number in sorted(journal.stages)]
     for stage in stages:
         with _warning_on_failure(f"compare {stage.name} with the stage before it", problems):

@@ -152,9 +152,12 @@ def firsts(lowering: Lowering) -> list[First]:
     ]
     by_severity = sorted(lowering.findings, key=lambda e: SEVERITIES.index(e.finding.severity))
     findings = [
-        (stage, f"{f.severity}: {f.rule}: {place_text(f.id, f.name, f.module)}".rstrip(": "))
-        for stage, f, _ in by_severity
-        if f.severity != "info"
+        (
+            stage,
+            _finding_text(finding),
+        )
+        for stage, finding, _ in by_severity
+        if finding.severity != "info"
     ]
     return [
         _first("A scale moved", moves),
@@ -204,3 +207,8 @@ def summary_lines(recording: Recording) -> Iterator[str]:
         for event, stage, what in firsts(lowering):
             if stage:
                 yield f"  {event} at {stage.name}: {what}"
+
+
+def _finding_text(finding: Finding) -> str:
+    place = place_text(finding.id, finding.name, finding.module)
+    return f"{finding.severity}: {finding.rule}: {place}".rstrip(": ")

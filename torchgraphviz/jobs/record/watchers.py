@@ -89,7 +89,8 @@ def convert(recorder: Recorder, /, model: Any, *_: Any, **__: Any) -> Watch:
 
 def _read_calibrated(recorder: Recorder, model: Any) -> None:
     """The prepared stage is written again, now that its observers have seen the data."""
-    stages, place = recorder.journal.stages, recorder.place_of(model)
+    stages = recorder.journal.stages
+    place = recorder.place_of(model)
     if place and (stage := stages[place.stage]).kind == "prepared":
         # Copies of one prepared model may each be calibrated on other data.
         is_taken = any(place in stage.sources.values() for stage in stages.values())
@@ -296,7 +297,8 @@ def _note_refusal(recorder: Recorder, speaker: Any, node: Any, reason: Any) -> N
         source, backend = call.partitioning
         call.refusals[source].add(node, backend, reason)
     elif logger := getattr(speaker, "logger", None):
-        place, named = _source_of(recorder, call, node.graph), backend_in(logger.name)
+        place = _source_of(recorder, call, node.graph)
+        named = backend_in(logger.name)
         if place and named:
             call.refusals[place].add_before_decomposing(node, named, reason)
 

@@ -146,7 +146,9 @@ def _add_tensors(book: Book, name: str, lowering: Lowering) -> None:
             tensor = track.tensors.get(stage.number)
             text = encodings_text(tensor) if tensor else ""
             cells.append(Shaded(text, _MOVED) if (track, stage.number) in moved else text)
-        first = next((s.name for s in lowering.stages if (track, s.number) in moved), None)
+        first = next(
+            (stage.name for stage in lowering.stages if (track, stage.number) in moved), None
+        )
         rows.append([track.first.module, track.first.name, first, *cells])
     stages = (Column(stage.name, 48) for stage in lowering.stages)
     book.add_table(name, [_MODULE, _NAME, Column("first_moved"), *stages], rows)

@@ -71,7 +71,8 @@ def departure(
     """How the value departs from what was expected, if it does."""
     if value is None:
         return "it has no value in this run"
-    computed, golden = as_tensor(as_array(value)), as_tensor(expected.values)
+    computed = as_tensor(as_array(value))
+    golden = as_tensor(expected.values)
     is_flat = golden.ndim <= 1 and golden.numel() == computed.numel()
     if golden.shape != computed.shape and not is_flat:
         return f"its shape is {shape_text(computed.shape)}, not {shape_text(golden.shape)}"

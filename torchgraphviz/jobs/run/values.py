@@ -25,7 +25,11 @@ def named_ids(model: Runnable, keys: Sequence[str]) -> dict[str, str]:
                 model.graph.tensor[id]
                 for id in sorted(model.flat.nodes.keys() & model.graph.tensor.keys(), key=id_order)
             )
-            shown = (t.id for t in tensors if not (t.is_folded or t.is_stored or t.role == "input"))
+            shown = (
+                tensor.id
+                for tensor in tensors
+                if not (tensor.is_folded or tensor.is_stored or tensor.role == "input")
+            )
             found.update({id: id for id in shown if not model.enclosing(id, ("loop",))})
             continue
         ids = model.tensor_ids(key)

@@ -69,7 +69,9 @@ class WeightSearch(PlanSearch):
     ) -> None:
         if not isinstance(model, nn.Module) or not linear_layers(model):
             raise OptionError("quantize_ works on linear layers. Pass an nn.Module that has some.")
-        self._model, self._config, self._layers = model, config, linear_layers(model)
+        self._model = model
+        self._config = config
+        self._layers = linear_layers(model)
         granularity = getattr(config, granularity_field(config))
         self._group = getattr(granularity, "group_size", math.inf)
         if allow is None:  # XNNPACK runs groups only with four bits.
@@ -120,7 +122,8 @@ class WeightSearch(PlanSearch):
         return export_for_batches(self._module(changes), batches)
 
     def improve(self, start: PlanTrial) -> None:
-        found, losses = self.blame_of(self._start, _CONFIRMED), defaultdict[str, float](float)
+        found = self.blame_of(self._start, _CONFIRMED)
+        losses = defaultdict[str, float](float)
         for entry in (*found.tensors, *found.others):
             if entry.kind != "weight":
                 continue
@@ -140,10 +143,13 @@ class WeightSearch(PlanSearch):
         def trial_with(count: int) -> PlanTrial:
             latest = {change.module: change for change in steps[:count]}
             changes = (latest[name] for name in self._layers if name in latest)
-            return self.trial_of(merged(replace(c, module=pattern_for(c.module)) for c in changes))
+            return self.trial_of(
+                merged(replace(change, module=pattern_for(change.module)) for change in changes)
+            )
 
         # If all the steps are enough, halving finds the fewest that are.
-        low, high = 0, len(steps)
+        low = 0
+        high = len(steps)
         while self.is_enough(trial_with(high)) and high - low > max(1, high // 20):
             middle = (low + high) // 2
             low, high = (low, middle) if self.is_enough(trial_with(middle)) else (middle, high)
@@ -156,12 +162,14 @@ class WeightSearch(PlanSearch):
 
     def _options(self, name: str, loss: float) -> list[_Option]:
         """The layer as it is, and under each change that it could have."""
-        layer, settings = self._layers[name], list[dict[str, Any]]()
+        layer = self._layers[name]
+        settings = list[dict[str, Any]]()
         for group in _GROUPS:
             if group < min(self._group, layer.in_features) and layer.in_features % group == 0:
                 settings.append({"action": "group", "group": group})
         settings += [{"action": "int8"}, {"action": "float"}]
-        found, error = [_Option(None, 0, loss)], _weight_error(layer, self._config)
+        found = [_Option(None, 0, loss)]
+        error = _weight_error(layer, self._config)
         for setting in settings:
             if setting["action"] in self._allowed and error:
                 change = PlanChange(module=name, why=_REASONS[setting["action"]], **setting)

@@ -108,11 +108,13 @@ class QuantizerSearch(PlanSearch):
         return export_for_batches(self._converted(changes).program, batches)
 
     def improve(self, start: PlanTrial) -> None:
-        current, chosen = start, list[PlanChange]()
+        current = start
+        chosen = list[PlanChange]()
         if self._suits_dynamic_linears():
             trial = self.trial_if_allowed(_DYNAMIC_LINEARS)
             if trial and trial.loss < current.loss * _WORTH_KEEPING:
-                current, chosen = trial, list(_DYNAMIC_LINEARS)
+                current = trial
+                chosen = list(_DYNAMIC_LINEARS)
                 if self.is_enough(current):
                     return
         for _ in range(_ROUNDS):
@@ -131,7 +133,8 @@ class QuantizerSearch(PlanSearch):
             # If they are too large together, or one of them is refused, each gets its own try.
             for cure in [together] if self.trial_if_allowed(_plan(chosen + together)) else cures:
                 if trial := self.trial_if_allowed(_plan(chosen + cure)):
-                    current, chosen = trial, chosen + cure
+                    current = trial
+                    chosen = chosen + cure
             if self.is_enough(current):
                 return
         self.notes.append(f"The search ended after {_ROUNDS} rounds.")
@@ -153,7 +156,8 @@ class QuantizerSearch(PlanSearch):
 
     def _converted(self, changes: PlanChanges) -> Model:
         if self._last is None or self._last[0] != changes:
-            is_repeat, program = self._last is not None, self.original.program
+            is_repeat = self._last is not None
+            program = self.original.program
             # Quantizers write to the graph and even to constants, so they get a copy of both.
             module = program if isinstance(program, GraphModule) else program.module(False)
             with warnings.catch_warnings():
@@ -227,7 +231,11 @@ class QuantizerSearch(PlanSearch):
                 worst = worst or _loss(culprit)
                 loss = max(loss - _loss(culprit), 0)
         # Weights in float take four times the room, so they wait while anything else is left.
-        light = [c for c in found if not any(e.action == "float" and e.op in LAYERS for e in c)]
+        light = [
+            c
+            for c in found
+            if not any(change.action == "float" and change.op in LAYERS for change in c)
+        ]
         self._offered.update(change.bare for cure in light or found for change in cure)
         return light or found
 
@@ -236,7 +244,8 @@ def _cures_by_cost(culprit: BlamedTensor, model: Model) -> Iterator[list[PlanCha
     """The cures that suit the cause, the cheapest first."""
     encoding = model.graph.tensor[culprit.id].encodings[culprit.encoding_index]
     writers, readers = _ops_around(culprit.ids, encoding, model)
-    kind, seen = culprit.cause_kind or "unknown", culprit.histogram
+    kind = culprit.cause_kind or "unknown"
+    seen = culprit.histogram
     why = _REASONS.get(kind, kind)
 
     def change(op: _Address, action: str, **settings: Any) -> PlanChange:
@@ -269,7 +278,9 @@ def _ops_around(
 
     A tensor stays quantized for as long as any of them wants it so.
     """
-    graph, writers, readers = model.graph, [], []
+    graph = model.graph
+    writers = []
+    readers = []
     for id in ids:
         if graph.tensor[id].encodings[0] == encoding and encoding.scheme != "dynamic":
             writers.append(graph.producer(id))

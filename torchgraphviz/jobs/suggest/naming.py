@@ -73,7 +73,8 @@ class Names(OpsByModule[Node]):
         return varying & needed
 
     def _near_misses(self, change: PlanChange, path: str) -> str:
-        module, calls = path or "the model", self.inside[path]
+        module = path or "the model"
+        calls = self.inside[path]
         if change.call is not None and change.call not in calls:
             return f"{module} has {counted(len(calls), 'call')}, and `call` counts from 0."
         nodes = calls[min(calls) if change.call is None else change.call]

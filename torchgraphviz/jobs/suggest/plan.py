@@ -144,7 +144,10 @@ class Plan(Printed):
         """Every change is listed, since a plan is applied whole."""
         if self.proof:
             yield Section([*_headline(self.proof)])
-        if rows := [[c.action_text, c.why, c.gain, c.cost, c.place_text] for c in self.changes]:
+        if rows := [
+            [change.action_text, change.why, change.gain, change.cost, change.place_text]
+            for change in self.changes
+        ]:
             columns = zip(["change", "why", "gain", "cost", "where"], *rows, strict=True)
             filled = [column for column in columns if any(column[1:])]
             yield Section(table=list(zip(*filled, strict=True)))

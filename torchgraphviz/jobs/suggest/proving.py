@@ -58,7 +58,8 @@ def prove_on_runtime(
         try:
             if failure := lower_here(program, lower, path):
                 return "simulation", f"The plan FAILED to lower. {failure.text}", None
-            partition, found = Partition.of(read(path)), verify(path, program, batches)
+            partition = Partition.of(read(path))
+            found = verify(path, program, batches)
         except NotLoweredError:
             return "lowering", "", None
         except TorchGraphvizError as error:

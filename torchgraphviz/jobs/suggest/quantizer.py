@@ -33,11 +33,14 @@ class PlannedQuantizer(Quantizer):  # type: ignore[misc]
                 raise change.error(
                     position, f"has the action {change.action}, which is only for quantize_."
                 )
-        self.quantizer, self.changes = quantizer, tuple(changes)
+        self.quantizer = quantizer
+        self.changes = tuple(changes)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """XNNPACK's turns the 0 of an integer `arange + 0` into a float. This undoes that."""
-        integers = {n: (n.target, n.args) for n in model.graph.nodes if holds_integers(n)}
+        integers = {
+            node: (node.target, node.args) for node in model.graph.nodes if holds_integers(node)
+        }
         transformed: GraphModule = self.quantizer.transform_for_annotation(model)
         for node in [node for node in transformed.graph.nodes if node in integers]:
             target, arguments = integers[node]
@@ -113,7 +116,8 @@ def backends_of(quantizer: Any) -> set[str]:
 
 def known_actions(quantizer: Any) -> set[str]:
     """The actions that its backend is known to run. A new scale suits any."""
-    actions, backends = {"observer", "range"}, backends_of(quantizer)
+    actions = {"observer", "range"}
+    backends = backends_of(quantizer)
     if backends == {"xnnpack"}:
         return actions | {"dynamic", "float"}
     if backends == {"qualcomm"}:

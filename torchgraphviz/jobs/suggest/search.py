@@ -38,7 +38,9 @@ class Examples:
     """They are kept, so that an iterator or a shuffling loader gives each plan the same."""
 
     def __init__(self, model: Model, inputs: Sequence[Inputs]) -> None:
-        self._model, self.inputs, state = model, inputs, model.fresh_state()
+        self._model = model
+        self.inputs = inputs
+        state = model.fresh_state()
         self._expected = [list(map(snapshot, model.run(batch, state=state))) for batch in inputs]
 
     def arguments(self) -> list[Arguments]:
@@ -67,7 +69,8 @@ def open_with_examples(model: object, batches: object) -> tuple[Model, Examples,
     if any(tensor.encodings and not tensor.is_weight for tensor in opened.graph.tensors):
         raise OptionError("The model is quantized already. Pass the float model.")
     inputs = [tree_map(snapshot, batch) for batch in opened.signature.batches(batches)]
-    seen, unseen = [batch for i, batch in enumerate(inputs) if i % 3 != 2], inputs[2::3]
+    seen = [batch for i, batch in enumerate(inputs) if i % 3 != 2]
+    unseen = inputs[2::3]
     return opened, Examples(opened, seen), Examples(opened, unseen) if unseen else None
 
 

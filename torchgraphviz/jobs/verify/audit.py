@@ -161,7 +161,9 @@ class Audit:
         entries = (entry for entry in self.ledger.entries if isinstance(entry.reason, Noteworthy))
         for alike in grouped((entry.reason, entry) for entry in entries).values():
             seen = self.ledger.sentences(alike)[0].removesuffix(".")
-            if ratios := [e.change.ratio for e in alike if e.change and e.change.ratio]:
+            if ratios := [
+                entry.change.ratio for entry in alike if entry.change and entry.change.ratio
+            ]:
                 seen += f", by up to {max(abs(ratio - 1) for ratio in ratios):.2%}"
             yield self._finding(
                 "known-rounding", "", Fault("info", seen, "The backend always does that.")
@@ -170,7 +172,8 @@ class Audit:
 
 def _wording(entry: Entry, pairs: Correspondence) -> tuple[str, str]:
     """The rule, and what was seen."""
-    change, rule = entry.change, _RULE_OF_A_SUBJECT.get(entry.subject, "other-program")
+    change = entry.change
+    rule = _RULE_OF_A_SUBJECT.get(entry.subject, "other-program")
     owner = "file" if entry.new_id else "program"
     if change is None:
         return rule, f"Only the {owner} has this {entry.subject}"

@@ -111,7 +111,9 @@ class RunCoverage:
             if tensor.is_static or element_count(tensor.shape) == 0 or self._has_no_choice:
                 telling.add(tensor.id)
         covered = _ops_before(telling, side)
-        read = {side.views.source(o.tensor) for id in covered for o in graph.op[id].operands}
+        read = {
+            side.views.source(operand.tensor) for id in covered for operand in graph.op[id].operands
+        }
         read |= {side.views.source(id) for id in telling}
         for op in graph.ops:
             # No edge leads from an op that writes through a view to those that read the tensor.
@@ -134,6 +136,6 @@ def _ops_before(ids: Iterable[str], side: Side, starts: Container[str] = ()) -> 
         op = side.graph.producer(pending.pop())
         if op and op.id not in found:
             found.add(op.id)
-            read = [id for _, id in op.references()] + [o.tensor for o in op.operands]
+            read = [id for _, id in op.references()] + [operand.tensor for operand in op.operands]
             pending += [id for id in read if id not in starts]
     return found

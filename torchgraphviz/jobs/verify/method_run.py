@@ -57,9 +57,17 @@ class MethodRun:
         self._runtime, self._model, self._method = runtime, model, method
         self._shipped = ledger.pairs.new.graph
         self._planned = self._shipped.inputs_of(method)
-        self._states = [t for t in self._shipped.tensors if t.role == "state" and t.scope == method]
-        in_method = (t for t in model.graph.tensors if model.graph.method_of(t) == model.method)
-        self.has_state = bool(self._states) or any(t.role == "state" for t in in_method)
+        self._states = [
+            tensor
+            for tensor in self._shipped.tensors
+            if tensor.role == "state" and tensor.scope == method
+        ]
+        in_method = (
+            tensor
+            for tensor in model.graph.tensors
+            if model.graph.method_of(tensor) == model.method
+        )
+        self.has_state = bool(self._states) or any(tensor.role == "state" for tensor in in_method)
         """A compiled delegate may keep it inside, where the file does not show it."""
         self.piecewise = Piecewise(model, ledger, method)
         self.coverage = RunCoverage(ledger.pairs, (model.method, method), self.piecewise)
@@ -88,7 +96,8 @@ class MethodRun:
 
         The very first call is run at another size too.
         """
-        remaining, earlier = iter(calls), len(self.calls)
+        remaining = iter(calls)
+        earlier = len(self.calls)
         if (first := next(remaining, None)) is None:
             return
         self._require_runnable(first.inputs)
@@ -164,8 +173,14 @@ class MethodRun:
             for instruction in self._shipped.instructions
             if instruction.method == self._method
         )
-        returned = (self._shipped.tensor[o.tensor] for o in self._shipped.outputs if o.tensor)
-        return math.ceil(total) + sum((t.nbytes or 0) + _PADDING for t in returned) + _PADDING
+        returned = (
+            self._shipped.tensor[output.tensor] for output in self._shipped.outputs if output.tensor
+        )
+        return (
+            math.ceil(total)
+            + sum((tensor.nbytes or 0) + _PADDING for tensor in returned)
+            + _PADDING
+        )
 
     def _execute(self, call: Call) -> list[Any]:
         values = list(call.inputs.values())
@@ -232,7 +247,8 @@ class MethodRun:
         positions = {output.name: index for index, output in enumerate(self._model.outputs)}
         prefix = f"{self._method} " if len(self._shipped.methods) > 1 else ""
         for seen in (seen for seen in observations if seen.output):
-            index, name = positions[seen.output], prefix + seen.output
+            index = positions[seen.output]
+            name = prefix + seen.output
             self.worst[index] = min(self.worst[index] or seen, seen, key=_rank)
             pieces = worst_before[seen.is_integer].get(seen.id), seen, self._worst_pieces.get(name)
             if measured := [piece for piece in pieces if piece and piece.closeness]:

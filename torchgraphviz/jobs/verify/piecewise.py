@@ -124,7 +124,9 @@ class Piecewise:
             closer = {(seen.id, seen.output): seen for seen in again if seen.outcome == "agrees"}
             for seen in observations:
                 if seen.outcome == "departs" and (other := closer.get((seen.id, seen.output))):
-                    seen.outcome, seen.wanted, seen.score_with_biases = "agrees", None, other.score
+                    seen.outcome = "agrees"
+                    seen.wanted = None
+                    seen.score_with_biases = other.score
         if any(seen.wanted is not None for seen in observations):
             self._allow_for_rounding(observations, inputs, before, trace)
         return observations
@@ -195,7 +197,8 @@ class Piecewise:
         array = trace.result(place.instruction, place.position)
         if array is None or not isinstance(own, Tensor) or not own.numel():
             return own
-        given, wanted = as_tensor(array), own
+        given = as_tensor(array)
+        wanted = own
         if own.is_floating_point() and not given.is_floating_point():
             if (grid := _grid(place.encoding, given)) is None:
                 return own
@@ -393,7 +396,8 @@ def _ranking(op: Op, scores: Any, needed_db: float) -> Ranking | None:
         return None
     axis = op.arguments.get("dim", None if op.kind in ("argmax", "argmin") else -1)
     if not isinstance(axis, int):
-        scores, axis = scores.flatten(), 0
+        scores = scores.flatten()
+        axis = 0
     size = float(widen(scores).nan_to_num(0, 0, 0).abs().median())
     return Ranking(scores, axis, size * 10 ** ((_TIE_DB - needed_db) / 20))
 

@@ -55,7 +55,8 @@ def probed_db(island: Island, ledger: Ledger) -> float | None:
     new_end = island.new[-1].results[0] if island.new else first[1]
     if (old_end, new_end) not in ledger.trusted:
         return None
-    generator, scores = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    scores = []
     for reach in _REACHES:
         before, after = {}, {}
         for (old_id, new_id), ends in inputs.items():
@@ -124,7 +125,9 @@ class _Stretch:
     """Both sides start from the same random values, at the nearest tensors that were read."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._program, self._shipped = ledger, ledger.pairs.old, ledger.pairs.new
+        self._ledger = ledger
+        self._program = ledger.pairs.old
+        self._shipped = ledger.pairs.new
         self._generator = torch.Generator().manual_seed(0)
         self._starts: dict[str, Tensor] = {}
         """The values to start from, by the file's id. Each is taken out as the file reads it."""
@@ -146,8 +149,10 @@ class _Stretch:
         return Island(*ops), closeness_of(torch.from_numpy(wanted), torch.from_numpy(given)).score
 
     def _start_of_the_program(self, operand: Operand) -> Tensor | None:
-        program, source = self._program, self._program.views.source_of(operand)
-        new_id, maker = program.partner.get(source.id, ""), program.graph.producer(source.id)
+        program = self._program
+        source = self._program.views.source_of(operand)
+        new_id = program.partner.get(source.id, "")
+        maker = program.graph.producer(source.id)
         is_read = maker is None or self._ledger.state("op", program, maker.id) != "hidden"
         if source.is_static or not is_read or (source.id, new_id) not in self._ledger.trusted:
             return None

@@ -75,7 +75,8 @@ def _shared_rounding(tensor: Tensor, trail: Trail, ledger: Ledger) -> Encoding |
 
 def _is_computed(tensor: Tensor, graph: Graph) -> bool:
     """Whether it gets a value of its own, once in a run, that something needs."""
-    op, scope = graph.producer(tensor.id), graph.scope[tensor.scope]
+    op = graph.producer(tensor.id)
+    scope = graph.scope[tensor.scope]
     while scope.parent and scope.kind != "loop":
         scope = graph.scope[scope.parent]
     is_read = bool(graph.consumers(tensor.id)) or tensor.id in graph.returned
@@ -91,7 +92,8 @@ def _order(
     tensor: Tensor, trail: Trail, ledger: Ledger, known: dict[Hashable, Array | None]
 ) -> Array | None:
     program, shipped = ledger.pairs.old.views, ledger.pairs.new.views
-    moves, moved = shipped.moves(trail), ledger.channels_moved.get(trail.source.id)
+    moves = shipped.moves(trail)
+    moved = ledger.channels_moved.get(trail.source.id)
     if moved is None:
         raise CannotFollow
     if not moves and not moved:

@@ -44,7 +44,9 @@ class MethodTrial:
     def __init__(
         self, runtime: Runtime, live: LiveProgram, audit: Audit, program_method: str, method: str
     ) -> None:
-        self.method, self._audit, self._model = method, audit, Model(live, program_method)
+        self.method = method
+        self._audit = audit
+        self._model = Model(live, program_method)
         self._run = MethodRun(runtime, self._model, audit.ledger, method)
         self._shipped = audit.pairs.new.graph
         self._where = f" of {method}" if len(self._shipped.methods) > 1 else ""
@@ -214,7 +216,8 @@ class MethodTrial:
 
     def _departure(self, occurrence: Occurrence, later: int) -> Finding:
         seen, program = occurrence.observation, self._model.graph
-        tensor, op = program.tensor.get(seen.id), program.producer(seen.id)
+        tensor = program.tensor.get(seen.id)
+        op = program.producer(seen.id)
         name = seen.output or (tensor.name if tensor else "")
         message = f"On {occurrence.call}{self._where}, {_distance_text(seen)}."
         if later:
@@ -267,7 +270,11 @@ class MethodTrial:
     def _unset_state(self) -> str:
         """A sentence, if the first call's outputs depend on state that a delegate keeps inside."""
         program, model = self._audit.pairs.old, self._model
-        states = [t for t in program.tensors if t.role == "state" and t.id not in program.partner]
+        states = [
+            tensor
+            for tensor in program.tensors
+            if tensor.role == "state" and tensor.id not in program.partner
+        ]
         if not (states and self._batches and self._state_cure()):
             return ""
         other = model.fresh_state()
@@ -278,8 +285,9 @@ class MethodTrial:
         pairs = ((a, b) for a, b in zip(*runs, strict=True) if isinstance(a, torch.Tensor))
         if all(torch.equal(first, second) for first, second in pairs):
             return ""
+        names = listed([tensor.name for tensor in states], 3)
         return (
-            f"The outputs depend on the first value of {listed([t.name for t in states], 3)}, "
+            f"The outputs depend on the first value of {names}, "
             f"which a delegate keeps inside and does not set. {self._state_cure()}"
         )
 
@@ -306,7 +314,14 @@ def _distance_text(seen: Observation) -> str:
 
 def _computes_in_half(shipped: Graph, method: str) -> bool:
     """Whether a delegate's compile specs, or its tensors, say so."""
-    scopes = {s.name: s for s in shipped.scopes if s.backend and s.method == method}
-    specs = (value for s in scopes.values() for key, value in s.compile_specs if "precision" in key)
-    dtypes = (t.dtype for t in shipped.tensors if t.scope in scopes)
+    scopes = {
+        scope.name: scope for scope in shipped.scopes if scope.backend and scope.method == method
+    }
+    specs = (
+        value
+        for scope in scopes.values()
+        for key, value in scope.compile_specs
+        if "precision" in key
+    )
+    dtypes = (tensor.dtype for tensor in shipped.tensors if tensor.scope in scopes)
     return "float16" in (*specs, *dtypes)

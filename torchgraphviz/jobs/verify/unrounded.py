@@ -111,7 +111,8 @@ class Computation:
 
 
 def _stored(tensor: ir.Tensor) -> Tensor:
-    dtype, values = _dtype_of(tensor), tensor.load()
+    dtype = _dtype_of(tensor)
+    values = tensor.load()
     if values is None or tensor.encodings:
         raise CannotFollow
     return torch.tensor(values, dtype=dtype)

@@ -120,7 +120,9 @@ class _Verifier:
         findings = dict.fromkeys(self._findings)
         return Verification(
             outcome=outcome,
-            findings=tuple(sorted(findings, key=lambda f: SEVERITIES.index(f.severity))),
+            findings=tuple(
+                sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+            ),
             outputs=tuple(self._outputs),
             not_checked=tuple(dict.fromkeys([*self._doubts, *self._notes])),
             encodings_compared=sum(audit.count("encoding") for audit in self._audits),
@@ -223,7 +225,11 @@ class _Verifier:
                 said.setdefault((finding.rule, entry.old_id, entry.new_id), finding)
         # An entry with no change of its own, as an added op's weight, goes with one that has.
         self._findings += list(said.values()) or unlisted
-        self._findings += [f for f in audit.roundings() if not is_ignored(f.rule, f.id, f.module)]
+        self._findings += [
+            finding
+            for finding in audit.roundings()
+            if not is_ignored(finding.rule, finding.id, finding.module)
+        ]
         constants = [
             entry for entry in audit.entries("hidden") if entry.reason is Case.NO_CONSTANTS
         ]

@@ -231,7 +231,8 @@ def _label(archive: Zip, name: str) -> str:
 
 
 def _json_bytes(archive: Zip, name: str) -> bytes:
-    info, what = archive.member(name), f"{name} in {archive.path}"
+    info = archive.member(name)
+    what = f"{name} in {archive.path}"
     check_json_size(info.file_size, what)
     if info.file_size > max(_ALWAYS_INFLATED, MAX_EXPANSION * info.compress_size):
         raise ReadError(

@@ -43,7 +43,8 @@ class Zip:
     """Holds no file open, so a graph neither locks its archive nor uses up descriptors."""
 
     def __init__(self, path: str, file: BinaryIO) -> None:
-        self.path, self._absolute = path, os.path.abspath(path)
+        self.path = path
+        self._absolute = os.path.abspath(path)
         self._identity = _identity(file)
         self._verified: set[str] = set()
         try:
@@ -96,7 +97,8 @@ class Zip:
                     checksum = zlib.crc32(file.read(min(left, _SMALLEST_MAPPED)), checksum)
                 self._verify(info, info.compress_size, checksum)
             lead = start % mmap.ALLOCATIONGRANULARITY
-            length, offset = lead + info.file_size, start - lead
+            length = lead + info.file_size
+            offset = start - lead
             mapped = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
         return memoryview(mapped)[lead:]
 
@@ -151,7 +153,8 @@ class Weights:
         self._unpickled = lru_cache(maxsize=1)(self._unpickle)
 
     def values(self, key: str, folder: str, entry: Payload) -> Values | None:
-        member, meta = folder + entry.path_name, entry.tensor_meta
+        member = folder + entry.path_name
+        meta = entry.tensor_meta
         if meta is None:  # a custom object
             return None
         if member not in self._archive.members:

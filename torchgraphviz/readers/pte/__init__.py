@@ -35,7 +35,7 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
         if not graphs or len(graphs) < len(methods) or any("/" in n or not n for n in graphs):
             raise DamageError("its methods are missing, or lack names of their own")
     # Methods such as `get_max_seq_len` only return a constant.
-    working = {n: raw for n, raw in graphs.items() if any(_is_computed(x) for x in raw.nodes)}
+    working = {n: raw for n, raw in graphs.items() if any(_is_computed(node) for node in raw.nodes)}
     assembly, ids = _assembled(path, working or graphs)
     for method in methods:
         ids |= {
@@ -77,11 +77,13 @@ def read_pte(path: str, weights: Sequence[str] = ()) -> Assembly:
 def read_ptd(path: str) -> Assembly:
     """A graph that returns each stored tensor. What a delegate stored has no dtype or shape."""
     file = DataFile(path)
-    nodes, claims = [], [Claim(file.index, "graph", "index")]
+    nodes = []
+    claims = [Claim(file.index, "graph", "index")]
     with blaming(path, CURE):
         for entry in file.entries:
             key, table = entry["key"], entry["tensor_layout"]
-            span, node = file.named[key], RawNode(key, key, [RawValue(key)], "constant")
+            span = file.named[key]
+            node = RawNode(key, key, [RawValue(key)], "constant")
             if table:
                 tensor = layout_of(table)
                 layout = tensor.dtype, tensor.shape, tensor.dim_order
@@ -113,7 +115,8 @@ def _assembled(path: str, methods: Mapping[str, RawGraph]) -> tuple[Assembly, di
             pending += [
                 argument for argument in node.arguments.values() if isinstance(argument, RawGraph)
             ]
-    assembly, ids = assemble(methods, "file"), {}
+    assembly = assemble(methods, "file")
+    ids = {}
     for id, handle in assembly.handles.items():
         assert isinstance(handle, RawNode)
         for index, result in enumerate(handle.results):

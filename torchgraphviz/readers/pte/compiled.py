@@ -30,14 +30,16 @@ def compile_specs(key: str, value: bytes) -> Sequence[tuple[str, str]]:
 
 def _qnn_options(value: bytes) -> Iterator[tuple[str, str]]:
     options = root_table(in_memory(value), "qnn", "QnnExecuTorchOptions", Budget(len(value)))
-    chips, backend = [options.required("soc_info")], options.required("backend_options")
+    chips = [options.required("soc_info")]
+    backend = options.required("backend_options")
     if several := options["target_options"]:
         chips = [target.required("soc_info") for target in several["targets"]] or chips
     yield "SoC", ", ".join(chip["soc_model"] for chip in chips)
     if backend["backend_type"] != "kHtpBackend":
         yield "runs on", backend["backend_type"].removeprefix("k").removesuffix("Backend").upper()
         return
-    htps, settings = [chip.required("htp_info") for chip in chips], backend.required("htp_options")
+    htps = [chip.required("htp_info") for chip in chips]
+    settings = backend.required("htp_options")
     yield "HTP", "; ".join(f"{h['htp_arch']}, {h['vtcm_size_in_mb']} MB of VTCM" for h in htps)
     yield "precision", "float16" if settings["precision"] == "kHtpFp16" else "quantized"
     if settings["use_weight_sharing"]:

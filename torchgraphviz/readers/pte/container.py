@@ -68,7 +68,8 @@ class Container:
     """A .pte being read. It notes what each range of bytes turns out to be."""
 
     def __init__(self, path: str, weights: Sequence[str] = ()) -> None:
-        self.path, self.span = path, whole_file(path)
+        self.path = path
+        self.span = whole_file(path)
         self.budget = Budget(self.span.length)
         version, magic, size, base = _PROGRAM_HEADER.unpack(self.span.head(_PROGRAM_HEADER.size))
         if version != b"ET12":
@@ -166,7 +167,8 @@ class Container:
 
     @cached_property
     def _beside(self) -> list[DataFile]:
-        folder, found = os.path.dirname(self.path), []
+        folder = os.path.dirname(self.path)
+        found = []
         for name in sorted(os.listdir(folder or ".")):
             if name.endswith(".ptd"):
                 try:
@@ -193,7 +195,8 @@ class Container:
         return tuple(self.program["backend_delegate_data"])
 
     def _in_segment(self, segment: int, offsets: Sequence[int], index: int) -> Span:
-        whole, offset = item(self._segments, segment, "segment"), item(offsets, index, "constant")
+        whole = item(self._segments, segment, "segment")
+        offset = item(offsets, index, "constant")
         return whole.part(offset, whole.length - offset, "a constant")
 
 
@@ -248,7 +251,8 @@ def parts_of(file: Span, claims: Sequence[Claim], ids: Mapping[str, str]) -> Ite
             same[claim.span.start, claim.span.end].append(claim)
     totals: Counter[Part] = Counter()
     name = os.path.basename(file.path)
-    open_parts, position = [(file.length, Part(name, "padding", 0))], 0
+    open_parts = [(file.length, Part(name, "padding", 0))]
+    position = 0
     for start, end in [*sorted(same, key=lambda ends: (ends[0], -ends[1])), (file.length,) * 2]:
         while position < start:
             stop, part = open_parts[-1]

@@ -69,7 +69,8 @@ def read_times(path: str) -> list[TimedCall]:
         for block in _calls(path):
             call = TimedCall()
             for event in filter(None, (event["profile_event"] for event in block["events"])):
-                name, index = event["name"] or "", event["instruction_id"]
+                name = event["name"] or ""
+                index = event["instruction_id"]
                 if (ticks := event["end_time"] - event["start_time"]) < 0:
                     raise DamageError("an event ends before it starts")
                 if name == "Method::execute":
@@ -86,7 +87,8 @@ def read_times(path: str) -> list[TimedCall]:
 
 
 def read_traces(events_path: str, values_path: str) -> list[Trace]:
-    values, traces = whole_file(values_path), []
+    values = whole_file(values_path)
+    traces = []
     with blaming(events_path, _CURE):
         for block in _calls(events_path):
             logged: dict[int, list[tuple[Span, Table] | None]] = defaultdict(list)

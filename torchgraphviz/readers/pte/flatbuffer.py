@@ -61,7 +61,10 @@ class Budget:
 
 class _Buffer:
     def __init__(self, span: Span, schema: Schema, budget: Budget) -> None:
-        self.span, self.data, self.schema, self.budget = span, span.view(), schema, budget
+        self.span = span
+        self.data = span.view()
+        self.schema = schema
+        self.budget = budget
         self._vtables: dict[int, tuple[int, ...]] = {}
 
     def number(self, type: str, position: int) -> Any:
@@ -104,7 +107,9 @@ class Table:
     __slots__ = ("_buffer", "_fields", "_offsets", "_position", "kind")
 
     def __init__(self, buffer: _Buffer, position: int, table: str, kind: str = "") -> None:
-        self._buffer, self._position, self.kind = buffer, position, kind or table
+        self._buffer = buffer
+        self._position = position
+        self.kind = kind or table
         self._fields = buffer.schema.tables.get(table, {})
         self._offsets = buffer.field_offsets(position)
         buffer.budget.spend(4)
@@ -124,7 +129,8 @@ class Table:
 
     def __getitem__(self, name: str) -> Any:
         slot, type, default = self._fields[name]
-        buffer, position = self._buffer, self._place(slot)
+        buffer = self._buffer
+        position = self._place(slot)
         if type in _CODES:
             if position:
                 return buffer.number(type, position)

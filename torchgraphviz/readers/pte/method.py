@@ -49,7 +49,8 @@ class Method:
     def __init__(self, plan: Table, container: Container) -> None:
         self.name: str = plan["name"]
         self.arenas: tuple[int, ...] = plan["non_const_buffer_sizes"]
-        self._plan, self._values = plan, PlanValues(plan, container)
+        self._plan = plan
+        self._values = PlanValues(plan, container)
         self._budget = container.budget
         self.lifetimes = Lifetimes(self._values, self.arenas)
         self._wiring = Wiring(self._values, self.lifetimes, container)
@@ -69,7 +70,8 @@ class Method:
 
     def read(self) -> RawGraph:
         wiring, inputs = self._wiring, self._plan["inputs"]
-        meta, last = self._plan["container_meta_type"], max(len(self._steps) - 1, 0)
+        meta = self._plan["container_meta_type"]
+        last = max(len(self._steps) - 1, 0)
         keywords = _keywords(meta["encoded_inp_str"]) if meta else []
         names = (["input"] * len(inputs) + keywords)[len(keywords) :]
         wiring.add_sources(inputs, names, last)
@@ -142,7 +144,8 @@ class Method:
 
     def _split(self, step: Table) -> tuple[str, list[int], tuple[int, ...]]:
         """A kernel takes its arguments, then its `out` tensors, then these again as its result."""
-        target, given = item(self._targets, step["op_index"], "operator"), list(step["args"])
+        target = item(self._targets, step["op_index"], "operator")
+        given = list(step["args"])
         if not given:
             raise DamageError("a kernel has no arguments")
         if target == _WRITES_FIRST_ARGUMENT:
@@ -246,8 +249,10 @@ class Delegates:
         """The key that each result of an opened delegate has inside it."""
 
     def call(self, index: int, arguments: Sequence[int]) -> RawNode:
-        table, wiring = item(self._tables, index, "delegate"), self._wiring
-        backend, span = table["id"] or "unnamed backend", self._container.blob(table)
+        table = item(self._tables, index, "delegate")
+        wiring = self._wiring
+        backend = table["id"] or "unnamed backend"
+        span = self._container.blob(table)
         if not all(wiring.values.members(argument) == (argument,) for argument in arguments):
             raise DamageError("a delegate is passed a list")
         reader = READERS.get(backend)
@@ -284,7 +289,8 @@ class Delegates:
         They are the last arguments, new, and numbered in a row. A view is new too: it is told by
         lying on a tensor of another shape that is still needed, or by being the only input.
         """
-        wiring, count = self._wiring, len(arguments)
+        wiring = self._wiring
+        count = len(arguments)
         while count and not wiring.is_defined(index := arguments[count - 1]):
             if count < len(arguments):
                 tensor = wiring.values[index]
@@ -300,7 +306,9 @@ class Delegates:
         return count
 
     def _joined(self, opened: BlobGraph, inputs: Sequence[int], outputs: Sequence[int]) -> RawGraph:
-        raw_value, nodes, results = self._wiring.values.raw_value, [], []
+        raw_value = self._wiring.values.raw_value
+        nodes = []
+        results = []
         for place, inner in opened.inputs:
             outer = raw_value(inputs[place])
             bridge = self._bridge(outer, inner, opened.converts)

@@ -51,7 +51,8 @@ class Span(Struct, frozen=True):
                     file.seek(self.start)
                     return file.read(self.length)
                 lead = self.start % mmap.ALLOCATIONGRANULARITY
-                size, offset = lead + self.length, self.start - lead
+                size = lead + self.length
+                offset = self.start - lead
                 mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
                 return memoryview(mapped)[lead:]
         except OSError as error:

@@ -91,7 +91,8 @@ class _TosaReader:
             return self._numbers(shape["data"], "int64", (shape["rank"],))
         if use.endswith("_zp") or use in ("multiplier", "shift", "pad_const"):
             tensor = self._table(name)
-            dtype, sizes = _DTYPES.get(tensor["type"]), checked_shape(tensor["shape"])
+            dtype = _DTYPES.get(tensor["type"])
+            sizes = checked_shape(tensor["shape"])
             return self._numbers(self._data(tensor), dtype, () if sizes == (1,) else sizes)
         return Ref(self._tensor(name, use).key)
 
@@ -109,7 +110,8 @@ class _TosaReader:
         if name in self._known:
             return self._known[name]
         value, tensor = self._raw_value(name), self._table(name)
-        span, container = self._data(tensor), self._blob.container
+        span = self._data(tensor)
+        container = self._blob.container
         node = self._blob.name.stored(use, value, name.replace(".", "_"))
         if value.dtype in ("int4", "int48", "bool"):  # packed in ways of TOSA's own
             container.claims.append(Claim(span, "weights", key=value.key))

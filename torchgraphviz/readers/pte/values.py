@@ -140,7 +140,8 @@ class PlanValues:
 
     def raw_value(self, index: int) -> RawValue:
         """It gets a new key, since an instruction may write a value that another has written."""
-        key, tensor = self._container.new_key(), self.tensor(index)
+        key = self._container.new_key()
+        tensor = self.tensor(index)
         if tensor is None:
             return RawValue(key, _SCALARS.get(self._kinds[index]))
         return RawValue(key, tensor.dtype, tensor.shape, None, tensor.dim_order, tensor.is_dynamic)
@@ -154,7 +155,8 @@ def dtype_numbered(number: int) -> str:
 
 def layout_of(table: Table) -> PlanTensor:
     """The layout in a `Tensor` of a .pte, or in a `TensorLayout` of a .ptd."""
-    shape, order = checked_shape(table["sizes"]), tuple(table.small_bytes("dim_order"))
+    shape = checked_shape(table["sizes"])
+    order = tuple(table.small_bytes("dim_order"))
     if sorted(order) != list(range(len(shape))):
         raise DamageError("a tensor's dim order does not fit its shape")
     return PlanTensor(dtype_named(table["scalar_type"]), shape, order)
@@ -172,7 +174,9 @@ def _decoded(table: Table | None, container: Container) -> Any:
 
 
 def _tensor(table: Table, container: Container) -> PlanTensor:
-    layout, place, data = layout_of(table), None, None
+    layout = layout_of(table)
+    place = None
+    data = None
     index, extra = table["data_buffer_idx"], table["extra_tensor_info"]
     name = extra["fully_qualified_name"] if extra else ""
     if allocation := table["allocation_info"]:

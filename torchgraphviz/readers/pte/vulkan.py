@@ -36,7 +36,9 @@ def output_count(blob: Span) -> int:
 
 class _VulkanReader:
     def __init__(self, blob: Blob, root: Table, constants: Span) -> None:
-        self._blob, self._constants, self._data = blob, constants, root["constants"]
+        self._blob = blob
+        self._constants = constants
+        self._data = root["constants"]
         self._values = [value["value"] for value in root["values"]]
         self._nodes: list[RawNode] = []
         self._known: dict[int, RawValue] = {}
@@ -50,7 +52,8 @@ class _VulkanReader:
             raise DamageError("a Vulkan delegate has more inputs than arguments")
         if surplus > 0:
             # The new values of state come first, and the call has no place for them.
-            ids, self._nodes[-1].miswiring = ids[surplus:], Miswiring("surplus")
+            ids = ids[surplus:]
+            self._nodes[-1].miswiring = Miswiring("surplus")
         outputs = [self._tensor(id, "output") for id in ids]
         return BlobGraph(inputs, self._nodes, outputs, converts=True)
 
@@ -102,7 +105,8 @@ class _VulkanReader:
         if kind != "VkTensor" or table["constant_id"] < 0:
             self._nodes.append(self._blob.name.op("memory.alloc", {}, [value]))
             return value
-        entry, container = item(self._data, table["constant_id"], "constant"), self._blob.container
+        entry = item(self._data, table["constant_id"], "constant")
+        container = self._blob.container
         if key := entry["named_key"]:
             span = container.by_key(key, entry["length"])
         else:

@@ -34,7 +34,8 @@ class Wiring:
 
     def add_sources(self, inputs: Sequence[int], names: Sequence[str], last: int) -> None:
         """Inputs, and state, which is planned like any tensor but comes before the inputs."""
-        given, last_input = set(inputs), max(inputs, default=0)
+        given = set(inputs)
+        last_input = max(inputs, default=0)
         for index in range(len(self.values)):
             tensor = self.values.tensor(index)
             if tensor and index not in given and _is_state(tensor, index < last_input):
@@ -63,7 +64,9 @@ class Wiring:
         return index in self._defined or tensor is None or tensor.data is not None
 
     def state_outputs(self) -> list[RawOutput]:
-        return [RawOutput(self.top.current[i], "state", n.target) for i, n in self._states.items()]
+        return [
+            RawOutput(self.top.current[i], "state", node.target) for i, node in self._states.items()
+        ]
 
     def read(self, index: int, use: str = "") -> Any:
         """The argument for a value: a `Ref`, a literal or a tuple. `use` is the argument's name."""
@@ -114,7 +117,8 @@ class Wiring:
         return self.name.op("memory.view", arguments, [value])
 
     def _add_state(self, index: int, tensor: PlanTensor) -> None:
-        name, value = self.name("state"), self.values.raw_value(index)
+        name = self.name("state")
+        value = self.values.raw_value(index)
         node = RawNode(name, tensor.name or name, [value], "buffer")
         node.starts_unset = tensor.data is None
         if tensor.data is not None:

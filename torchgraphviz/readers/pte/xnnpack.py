@@ -67,7 +67,8 @@ def tables_of(blob: Span, budget: Budget) -> XnnpackTables | None:
         return None
     values = {}
     for value in root["xvalues"]:
-        tensor, quantization = value.required("xvalue_union"), None
+        tensor = value.required("xvalue_union")
+        quantization = None
         if tensor.kind == "XNNQuantizedTensorValue":
             tensor, quantization = tensor.required("tensor_value"), tensor["quant_params"]
         elif tensor.kind != "XNNTensorValue":
@@ -88,7 +89,8 @@ def read_and_written(step: Table) -> tuple[dict[str, int], list[int]]:
         fields = [f"input{number + 1}_id" for number in range(int(step.kind[-1]))] + ["output_id"]
     read, written = {}, []
     for field in fields:
-        id, name = step[field], field.removesuffix("_id")
+        id = step[field]
+        name = field.removesuffix("_id")
         if name.startswith("output"):
             written.append(id)
         elif id != _NO_VALUE:
@@ -98,7 +100,9 @@ def read_and_written(step: Table) -> tuple[dict[str, int], list[int]]:
 
 class _XnnpackReader:
     def __init__(self, blob: Blob, tables: XnnpackTables) -> None:
-        self._blob, self._container, self._constants = blob, blob.container, tables.constants
+        self._blob = blob
+        self._container = blob.container
+        self._constants = tables.constants
         self._data, self._inline = tables.root["constant_data"], tables.root["constant_buffer"]
         self._tables, self._steps = tables.values, tables.steps
         self._nodes: list[RawNode] = []
@@ -166,7 +170,8 @@ class _XnnpackReader:
             return self._known[id]
         value = self._raw_value(id)
         if index := self._tables[id][0]["constant_buffer_idx"]:
-            node, shape = self._blob.name.stored(use, value), _shape(self._tables[id][0])
+            node = self._blob.name.stored(use, value)
+            shape = _shape(self._tables[id][0])
             node.values = self._container.weights(self._span(index), value.key, value.dtype, shape)
         else:
             node = self._blob.name.op("memory.undefined", {}, [value])
@@ -193,7 +198,8 @@ class _XnnpackReader:
     def _parameters(self, id: int, value: RawValue) -> list[Parameters]:
         """The parameters of the value, if it is quantized."""
         (tensor, given), dtype = self._tables[id], value.dtype
-        shape, kind = _shape(tensor), given.kind if given else ""
+        shape = _shape(tensor)
+        kind = given.kind if given else ""
         if given is None or kind.startswith("unknown"):
             is_quantized = given is not None or tensor["datatype"].startswith("xnn_datatype_q")
             reason = "the blob states no scale for it that we can read"
@@ -262,11 +268,13 @@ def _miswirings(tables: XnnpackTables, graph: RawGraph, ops: list[RawNode]) -> I
     by_handle = {op.debug_handle: op for op in reversed(ops)}
     for node, step in tables.steps:
         read, written = read_and_written(step)
-        op, first = by_handle.get(node["debug_handle"]), next(iter(read.values()), None)
+        op = by_handle.get(node["debug_handle"])
+        first = next(iter(read.values()), None)
         if not filled.issuperset(read.values()):
             yield op, Miswiring("unwritten")
         elif step.kind != "XNNConvert" and written and first is not None and first not in constants:
-            given, taken = dtypes.get(first), dtypes.get(written[0])
+            given = dtypes.get(first)
+            taken = dtypes.get(written[0])
             if lacks_a_conversion(given, taken, is_dynamic=first in dynamic):
                 yield op, Miswiring("node", given, taken)
         filled.update(written)

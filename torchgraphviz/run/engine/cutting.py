@@ -22,7 +22,8 @@ class Cut:
     """A new graph, into which the caller copies some nodes of the model, in their order."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self.graph = model, Graph()
+        self._model = model
+        self.graph = Graph()
         self.read_as: dict[Node, Any] = {}
         """What a copied node reads in place of each of the model's: an input, a copy or a value."""
         self.copies: dict[Node, Node] = {}
@@ -79,7 +80,9 @@ class Cut:
 
 
 def dynamic_axes(model: Runnable, tensor: Tensor, use_names: bool) -> Iterator[tuple[int, Any]]:
-    symbols = {s.name: s for s in model.graph.symbols if not s.is_data_dependent}
+    symbols = {
+        symbol.name: symbol for symbol in model.graph.symbols if not symbol.is_data_dependent
+    }
     for axis, size in enumerate(tensor.shape or ()):
         if isinstance(size, str) and (symbol := symbols.get(size)):
             bounds = {"min": symbol.low, "max": symbol.high}

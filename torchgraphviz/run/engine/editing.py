@@ -58,7 +58,9 @@ class Rounded(Struct, dict=True):
 
         It comes from the real ops, if any.
         """
-        rounding, grid, own = self.rounding, self.read, self.own.detach()
+        rounding = self.rounding
+        grid = self.read
+        own = self.own.detach()
         if rounding.restored and not rounding.is_simulated:
             return widen(own).reshape(self.values.shape)
         if grid is None:
@@ -89,7 +91,11 @@ class EditableModel:
             if not rounding.written.is_off
             and not (rounding.is_simulated and rounding.written.scheme == "unreadable")
         ]
-        usable = [r for r in switchable(applied, graph) if r.source or self.original(r) is not None]
+        usable = [
+            rounding
+            for rounding in switchable(applied, graph)
+            if rounding.source or self.original(rounding) is not None
+        ]
         self.decisions = decisions_of(usable, graph)
         switched = {(rounding.tensor, rounding.read) for rounding in usable}
         idle = {(rounding.tensor, rounding.read) for rounding in set(self.roundings) - set(applied)}
@@ -100,8 +106,8 @@ class EditableModel:
             if graph.method_of(tensor) == model.method
             and tensor.id not in integer_views
             and any(
-                (tensor.id, e) not in switched and (tensor.id, e) not in idle
-                for e in tensor.encodings
+                (tensor.id, encoding) not in switched and (tensor.id, encoding) not in idle
+                for encoding in tensor.encodings
             )
         )
         """Ids of the quantized tensors that no edit reaches."""
@@ -181,7 +187,8 @@ class EditableModel:
         found = self.replacements(rounding, lambda rounded: rounded.values)
         tensors = self.model.graph.tensor
         for id in rounding.restored:
-            shape, dtype = tensors[id].shape, getattr(torch, tensors[id].dtype or "", None)
+            shape = tensors[id].shape
+            dtype = getattr(torch, tensors[id].dtype or "", None)
             if dtype is None or shape is None or shape != tensors[rounding.tensor].shape:
                 continue
             if rounding.source:
@@ -194,7 +201,10 @@ class EditableModel:
 
     def _calibrated_fakes(self) -> list[str]:
         return [
-            id for r in self.roundings if r.written.is_static and not r.stored for id in r.restored
+            id
+            for rounding in self.roundings
+            if rounding.written.is_static and not rounding.stored
+            for id in rounding.restored
         ]
 
     def _compiled_scales(self) -> dict[str, Replacement]:

@@ -66,7 +66,11 @@ class Changes:
     def differences(self, other: "Changes") -> set[Node]:
         """The nodes that the two treat differently."""
         nodes = self.replacements.keys() | other.replacements.keys()
-        differing = {n for n in nodes if self.replacements.get(n) is not other.replacements.get(n)}
+        differing = {
+            node
+            for node in nodes
+            if self.replacements.get(node) is not other.replacements.get(node)
+        }
         return differing | (self.skipped ^ other.skipped) | (self.kept.keys() - other.kept.keys())
 
 
@@ -179,7 +183,8 @@ class Run:
         if node.op == "call_module":
             function = self._state[function]
         elif node.op == "call_method":
-            function, args = getattr(args[0], function), args[1:]
+            function = getattr(args[0], function)
+            args = args[1:]
         elif (
             isinstance(function, torch._ops.HigherOrderOperator) and function.name() in CONTROL_FLOW
         ):
@@ -235,7 +240,8 @@ def _while_loop(condition: _Body, body: _Body, carried: _Values, extra: _Values)
 
 
 def _scan(body: _Body, carried: _Values, sequences: _Values, extra: _Values) -> _Values:
-    count, turns = len(carried), []
+    count = len(carried)
+    turns = []
     for items in zip(*sequences, strict=True):
         results = body(*carried, *items, *extra)
         carried = results[:count]

@@ -80,7 +80,8 @@ class Flattened:
         if signature is None:
             return results
         holders = {spec.target or node.name: known[node] for node, spec in stored.items()}
-        outputs, returned = [], iter(results)
+        outputs = []
+        returned = iter(results)
         missing = len(signature.output_specs) - len(results)
         for spec in signature.output_specs:
             if "MUTATION" not in spec.kind.name:
@@ -159,7 +160,9 @@ class Flattened:
         return into.get_attr(self._store("body", GraphModule(self.used_by(graph), graph)))
 
     def used_by(self, graph: Graph) -> dict[str, Any]:
-        targets = (str(n.target) for n in graph.nodes if n.op in ("get_attr", "call_module"))
+        targets = (
+            str(node.target) for node in graph.nodes if node.op in ("get_attr", "call_module")
+        )
         return {target: self.attributes[target] for target in targets}
 
     def _attribute(self, node: Node, into: Graph, name: str, value: object) -> Any:

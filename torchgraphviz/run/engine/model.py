@@ -192,7 +192,8 @@ class Model:
         return self.copy_of(self.flat.attributes)
 
     def copy_of(self, attributes: Mapping[str, Any]) -> Attributes:
-        state, copies = dict(attributes), dict[int, Any]()
+        state = dict(attributes)
+        copies = dict[int, Any]()
         for target in self.schedule.written_attributes:
             value = state[target]
             is_computed = isinstance(value, torch.Tensor) and not value.is_leaf

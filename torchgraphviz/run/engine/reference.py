@@ -39,15 +39,19 @@ class FloatWeights:
     ) -> None:
         self._model, self._reference, self._matches = model, reference, matches
         # Conversion leaves them behind unused, and a tied weight may live on under its other name.
-        plain = [t for t in model.graph.tensors if not t.encodings and not t.is_folded]
+        plain = [
+            tensor
+            for tensor in model.graph.tensors
+            if not tensor.encodings and not tensor.is_folded
+        ]
         own = (
-            t
-            for t in plain + model.assembly.spare_weights
-            if model.graph.method_of(t) == model.method
+            tensor
+            for tensor in plain + model.assembly.spare_weights
+            if model.graph.method_of(tensor) == model.method
         )
         self._own = FloatOriginals(own)
         others = reference.graph.tensors if reference else ()
-        self._named = {t.name: t for t in others if t.is_stored}
+        self._named = {tensor.name: tensor for tensor in others if tensor.is_stored}
         self._found: dict[str, torch.Tensor | None] = {}
         self.borrowed: list[tuple[Tensor, torch.Tensor]] = []
         """The weights for which `of` has given the reference's values, each with those."""
@@ -66,7 +70,9 @@ class FloatWeights:
             return None
         partner = self._reference.graph.tensor.get(self._matches.new.partner.get(weight.id, ""))
         fitting = (
-            t for t in (self._named.get(weight.name), partner) if t and t.shape == weight.shape
+            tensor
+            for tensor in (self._named.get(weight.name), partner)
+            if tensor and tensor.shape == weight.shape
         )
         values = _floats(next(fitting, None), self._reference)
         for op in self._model.graph.consumers(weight.id)[:1]:
@@ -118,7 +124,8 @@ def _computed(node: Node, model: Model, known: dict[Node, Any]) -> Any:
 
 def _is_pure(node: Node, model: Model) -> bool:
     """Whether it can be run on the caller's own tensors, and gives what it would in a run."""
-    op, schedule = model.graph.producer(node.meta.get(ID, "")), model.schedule
+    op = model.graph.producer(node.meta.get(ID, ""))
+    schedule = model.schedule
     is_written = not schedule.volatile.isdisjoint([node, *node.all_input_nodes])
     is_view = op is not None and op.family in REARRANGING | SELECTIONS
     return is_view or not (is_written or node in schedule.drawing)
@@ -188,7 +195,11 @@ def match_reference(
     methods = reference.method, model.method
     matches = match_values(reference.graph, model.graph, methods=methods, inputs=inputs)
     floats = FloatWeights(model, reference, matches)
-    weights = (floats.in_reference(t) for t in model.graph.tensors if t.is_stored and t.encodings)
+    weights = (
+        floats.in_reference(tensor)
+        for tensor in model.graph.tensors
+        if tensor.is_stored and tensor.encodings
+    )
     # Without parameters nothing shows another model, since a quantizer may split up every op.
     tensors = (*model.graph.tensors, *reference.graph.tensors)
     can_tell = not may_be_other and any(tensor.role == "parameter" for tensor in tensors)
@@ -235,7 +246,10 @@ def _exported(module: torch.nn.Module, model: Runnable) -> ExportedProgram:
         has_scale = any(encoding.is_static for encoding in tensor.encodings)
         if model.program is None and has_scale and is_short_integer(tensor.dtype):
             inputs[name] = inputs[name].float()
-    axes = (dict(dynamic_axes(model, t, use_names=False)) for t in model.signature.inputs.values())
+    axes = (
+        dict(dynamic_axes(model, tensor, use_names=False))
+        for tensor in model.signature.inputs.values()
+    )
     args, kwargs = model.signature.as_arguments(inputs.values())
     try:
         return export_quietly(module, args, kwargs, zip(inputs.values(), axes, strict=True))

@@ -74,7 +74,10 @@ def decisions_of(roundings: Sequence[Rounding], graph: Graph) -> list[Decision]:
     for group in groups.values():
         # The first always counts, since the tensor that it repeats may be out of a run's reach.
         repeats = (
-            r for r in group[1:] if (r.tensor, r.read) in shared.repeats and r.read == r.written
+            rounding
+            for rounding in group[1:]
+            if (rounding.tensor, rounding.read) in shared.repeats
+            and rounding.read == rounding.written
         )
         decisions.append(Decision(tuple(group), frozenset(repeats)))
     return decisions

@@ -142,7 +142,8 @@ class Schedule:
 
     def _add(self, graph: Graph, pause: int | None) -> None:
         nodes = [node for node in graph.nodes if node.op != "output"]
-        memory, autocasts = Memory(graph), []
+        memory = Memory(graph)
+        autocasts = []
         written = {owner for owners in memory.written.values() for owner in owners}
         calls = (node for node in nodes if node.op.startswith("call"))
         unannounced = (target for node in calls for target in self._unannounced(node))
@@ -196,7 +197,8 @@ class Schedule:
 
     def _can_wait(self, node: Node) -> bool:
         id = node.meta.get(ID, "")
-        op, tensor = self.graph.producer(id), self.graph.tensor.get(id)
+        op = self.graph.producer(id)
+        tensor = self.graph.tensor.get(id)
         return bool(
             op and op.role == "folded" and tensor and tensor.is_static
         ) and self.volatile.isdisjoint([node, *node.all_input_nodes])
@@ -207,7 +209,8 @@ class Schedule:
 
     def _is_opaque(self, node: Node) -> bool:
         """Python code or an unknown library's op, which may do anything with its arguments."""
-        op, target = self.graph.producer(node.meta.get(ID, "")), node.target
+        op = self.graph.producer(node.meta.get(ID, ""))
+        target = node.target
         if isinstance(target, torch._ops.OpOverload):
             return target.namespace != "aten" and (op is None or op.family == "unknown")
         is_plain = op is not None and (

@@ -33,7 +33,7 @@ def batches_by_method(
 ) -> dict[str | None, object]:
     """A dict holds either one batch by input name, or batches by method. None is for no name."""
     methods = {name for graph in graphs for name in graph.methods}
-    inputs = {t.name for graph in graphs for t in graph.tensors if t.role == "input"}
+    inputs = {tensor.name for graph in graphs for tensor in graph.tensors if tensor.role == "input"}
     if not isinstance(batches, Mapping):
         return {method: batches}
     has_sources = any(isinstance(given, BatchSource) for given in batches.values())

@@ -37,7 +37,8 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def _loaded(path: Path) -> Any:
-    suffix, cure = path.suffix.lower(), "Write it with numpy.savez."
+    suffix = path.suffix.lower()
+    cure = "Write it with numpy.savez."
     if suffix not in (".npy", ".npz"):
         cure = f"If it holds bare numbers, as from ndarray.tofile, rename it to .raw. Else: {cure}"
     return _read(path, *_READERS.get(suffix, (_numpy_file, cure)))
@@ -226,7 +227,8 @@ def is_raw(path: Path) -> bool:
 
 def raw_values(data: bytes, tensor: Tensor) -> Array:
     """ExecuTorch's runner uses a tensor's own dtype, and qnn-net-run float32 for any."""
-    dtype, count = numpy_dtype(tensor.dtype or ""), element_count(tensor.shape)
+    dtype = numpy_dtype(tensor.dtype or "")
+    count = element_count(tensor.shape)
     if dtype is None or len(data) % 4 or (dtype.itemsize != 4 and len(data) != 4 * (count or 0)):
         return np.frombuffer(data, dtype)
     floats = np.frombuffer(data, np.float32)

@@ -42,7 +42,7 @@ class RandomBatches(Struct, frozen=True):
 
     def __iter__(self) -> Iterator[Inputs]:
         signature = self.model.signature
-        free = {n: t for n, t in signature.inputs.items() if n not in signature.fixed}
+        free = {n: tensor for n, tensor in signature.inputs.items() if n not in signature.fixed}
         for name in self.ranges.keys() - free.keys():
             near = near_matches(name, free)
             raise OptionError(f"No input is called {name!r}. The model takes {signature}.{near}")
@@ -87,7 +87,8 @@ def like_the_examples(model: Model, examples: Inputs, are_whole: bool = False) -
     if are_whole:
         ranges |= dict.fromkeys(floats, (-2, 2))
         careful |= dict.fromkeys(floats, (0.5, 2.5))
-    state, refusals = model.fresh_state(), 0
+    state = model.fresh_state()
+    refusals = 0
     if model.schedule.written_attributes:
         model.run(copy.deepcopy(examples), state=state)
     for seed in itertools.count():
@@ -123,7 +124,9 @@ def _symbol_values(model: Runnable) -> dict[str, int]:
         sizes = [example] if isinstance(example, torch.SymInt) else getattr(example, "shape", ())
         tensor = signature.inputs[name]
         for size, expression in zip(sizes, tensor.shape or [tensor.size or 0], strict=False):
-            bound = {s.name: s.value for s in graph.symbols if s.value is not None}
+            bound = {
+                symbol.name: symbol.value for symbol in graph.symbols if symbol.value is not None
+            }
             # `int(size)` would pin the symbol in the caller's program.
             hint = size.node.hint if isinstance(size, torch.SymInt) else None
             unbound = set(symbols_in(expression)) - bound.keys()
@@ -133,9 +136,11 @@ def _symbol_values(model: Runnable) -> dict[str, int]:
                 value = (hint - int(first)) // max(int(second) - int(first), 1)
                 graph = signature.bound(bound | {symbol: value})
     return {
-        s.name: min(max(s.low or 0, 2), s.high or 2**62) if s.value is None else s.value
-        for s in graph.symbols
-        if not s.is_data_dependent
+        symbol.name: min(max(symbol.low or 0, 2), symbol.high or 2**62)
+        if symbol.value is None
+        else symbol.value
+        for symbol in graph.symbols
+        if not symbol.is_data_dependent
     }
 
 
@@ -168,7 +173,8 @@ def _drawn(
                 f"{extent[0]:g}..{extent[1]:g}. Give whole numbers within {lowest}..{highest}."
             )
     elif limit is not None:
-        low, high = 0, min(max(limit - 1, 0), highest)
+        low = 0
+        high = min(max(limit - 1, 0), highest)
     elif "mask" in tensor.name.lower():  # a row with nothing to attend to would give NaN
         low, high = 1, 1
     else:
@@ -178,7 +184,7 @@ def _drawn(
 
 def _index_limits(graph: Graph, values: Mapping[str, int]) -> dict[str, int]:
     """The number that each input must stay below, if it is used as an index."""
-    origins = {t.id: {t.id: 0} for t in graph.tensors if t.role == "input"}
+    origins = {tensor.id: {tensor.id: 0} for tensor in graph.tensors if tensor.role == "input"}
     limits: dict[str, int] = {}
     for op in graph.ops:
         for index, size in _indexed_sizes(op, graph):
@@ -197,7 +203,8 @@ def _index_limits(graph: Graph, values: Mapping[str, int]) -> dict[str, int]:
 
 
 def _indexed_sizes(op: Op, graph: Graph) -> Iterator[tuple[Ref, Size]]:
-    table, indices = first_argument(op), op.arguments.get("indices", op.arguments.get("index"))
+    table = first_argument(op)
+    indices = op.arguments.get("indices", op.arguments.get("index"))
     shape = graph.tensor[table.id].shape if isinstance(table, Ref) else None
     axis = op.arguments.get("dim", 0)
     if shape and isinstance(axis, int):

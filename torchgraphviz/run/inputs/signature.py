@@ -23,9 +23,14 @@ Inputs = dict[str, Any]
 
 class Signature:
     def __init__(self, program: Any, graph: Graph, method: str, examples: Inputs) -> None:
-        named = {t.name: t for t in graph.tensors if t.role == "input" and t.scope == method}
+        named = {
+            tensor.name: tensor
+            for tensor in graph.tensors
+            if tensor.role == "input" and tensor.scope == method
+        }
         self.inputs = {name: named[name] for name in examples}
-        self.examples, self.is_of_a_file = examples, program is None
+        self.examples = examples
+        self.is_of_a_file = program is None
         self.fixed = {
             name: value
             for name, value in examples.items()
@@ -98,7 +103,10 @@ class Signature:
         """The inputs alone, under these sizes and the user's."""
         # Export reports a lowest size of 2 where it only means "not specialised to 0 or 1".
         is_small = 1 in tree_leaves([*sizes.values(), *self.sizes.values()])
-        symbols = (replace(s, low=1) if is_small and s.low == 2 else s for s in self._graph.symbols)
+        symbols = (
+            replace(symbol, low=1) if is_small and symbol.low == 2 else symbol
+            for symbol in self._graph.symbols
+        )
         graph = replace(self._graph, symbols=tuple(symbols))
         for name in self.sizes.keys() & sizes.keys():
             if tree_leaves(self.sizes[name]) != tree_leaves(sizes[name]):

@@ -106,7 +106,8 @@ def main() -> None:
     # Our own modules must not shadow those that torch imports.
     sys.path = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     # Whatever a kernel prints goes to the log, and not among the replies.
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests = sys.stdin.buffer
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     from executorch.runtime import Runtime
 

@@ -24,7 +24,8 @@ class _Loaded:
     """A method in a runtime of its own, which keeps its state from call to call."""
 
     def __init__(self, graph: Graph) -> None:
-        self.runtime, self.is_loaded = Runtime(graph, _LONGEST_WAIT).__enter__(), False
+        self.runtime = Runtime(graph, _LONGEST_WAIT).__enter__()
+        self.is_loaded = False
         weakref.finalize(self, self.runtime.__exit__, None)
 
 
@@ -32,10 +33,12 @@ class FileModel:
     """It has what `Model` has for the code that only calls a model and looks at its outputs."""
 
     def __init__(self, graph: Graph, method: str | None = None) -> None:
-        self.graph, self.method = graph, chosen_method(method, list(graph.methods))
+        self.graph = graph
+        self.method = chosen_method(method, list(graph.methods))
         self.outputs, self._planned = graph.outputs_of(self.method), graph.inputs_of(self.method)
         examples = {tensor.name: _example(tensor) for tensor in self._planned}
-        self.program, self.signature = None, Signature(None, graph, self.method, examples)
+        self.program = None
+        self.signature = Signature(None, graph, self.method, examples)
         self._original: Model | None = None
 
     @property

@@ -36,7 +36,8 @@ def without_folders(text: str) -> str:
     while found := _URL_OR_ROOT.search(text, position):
         start, position = found.span()
         if found["root"] and (end := _end_of_folders(text, start, position)) > position:
-            text, position = text[:start] + text[end:], start
+            text = text[:start] + text[end:]
+            position = start
     return text
 
 

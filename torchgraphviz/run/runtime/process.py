@@ -141,7 +141,9 @@ class Runtime:
     """`graph` is the file's. `timeout` is for all the waiting together, in seconds."""
 
     def __init__(self, graph: Graph, timeout: float) -> None:
-        self._graph, self._path, self._data_paths = graph, graph.files[0], graph.files[1:]
+        self._graph = graph
+        self._path = graph.files[0]
+        self._data_paths = graph.files[1:]
         self._timeout = self._seconds_left = timeout
         self._child: _Child | None = None
         self._abilities: tuple[list[str], list[str], list[str]] | None = None
@@ -233,7 +235,8 @@ class Runtime:
         return self._abilities
 
     def _ask(self, *request: Any) -> Any:
-        child, started = self._child, time.monotonic()
+        child = self._child
+        started = time.monotonic()
         assert child is not None
         timer = threading.Timer(max(self._seconds_left, 0), child.kill)
         timer.start()

@@ -75,7 +75,8 @@ def closeness_of(
         score = max(sqnr, decibels(plain.signal, beyond.noise))
         channel = _wrong_channel(wanted, error.reshape(wanted.shape), float(grid.scale.max()))
     elif plain.noise:
-        truth, error = wanted, (given - wanted).abs_().masked_fill_(given == wanted, 0)
+        truth = wanted
+        error = (given - wanted).abs_().masked_fill_(given == wanted, 0)
         if (is_kept := _ordinary(wanted)) is not None:
             rest = Ratio()
             rest.compare(wanted[is_kept], given[is_kept])
@@ -145,7 +146,8 @@ def _of_integers(wanted: Tensor, given: Tensor, ranking: Ranking | None) -> Clos
     if ranking and differs.any():
         differs &= ~_are_tied(wanted, given, ranking)
     share = int(differs.sum()) / differs.numel()
-    sqnr, extremes = decibels(plain.signal, plain.noise), _extremes(wanted.double())
+    sqnr = decibels(plain.signal, plain.noise)
+    extremes = _extremes(wanted.double())
     return Closeness(sqnr, plain.peak, 1 - share, decibels(1, share), wanted.numel(), extremes)
 
 

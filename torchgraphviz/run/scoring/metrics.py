@@ -42,7 +42,8 @@ class OutputComparison:
     """
 
     def __init__(self, model: Runnable, metric: Metric | None, is_brief: bool = False) -> None:
-        self._model, self._function = model, metric if callable(metric) else None
+        self._model = model
+        self._function = metric if callable(metric) else None
         self.name = metric_name(metric)
         self.ratios = [Ratio() for _ in model.outputs]
         self._means: dict[tuple[str, str], _Mean] = {}
@@ -140,7 +141,8 @@ def _divergence(truth: Tensor, scores: Tensor) -> Tensor:
 
 def _divergence_of_rows(truth: Tensor, scores: Tensor) -> Tensor:
     expected, found = truth.log_softmax(-1), scores.log_softmax(-1)
-    probability, gap = expected.exp(), found - expected
+    probability = expected.exp()
+    gap = found - expected
     # With this form every term is positive, so that a tiny divergence is not lost in rounding.
     terms = gap.expm1().sub_(gap).mul_(probability)
     if (total := terms.sum(-1)).isfinite().all():

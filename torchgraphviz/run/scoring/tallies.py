@@ -202,7 +202,8 @@ class ErrorSums:
     def add_levels(self, grid: Grid, restored: Tensor) -> None:
         if is_float(grid.encoding.dtype):
             narrow = grid.stored(restored).to(getattr(torch, str(grid.encoding.dtype)))
-            count, codes = 256, narrow.view(torch.uint8)
+            count = 256
+            codes = narrow.view(torch.uint8)
         elif grid.qmax - grid.qmin < _MOST_LEVELS:
             count = int(grid.qmax - grid.qmin) + 1
             shifted = grid.steps(restored).round_().sub_(grid.qmin).nan_to_num_(0)

@@ -35,7 +35,9 @@ def page_text(contents: Contents) -> str:
     model = {
         "name": printable(graph.name),
         "headline": printable(contents.headline),
-        "findings": [{name: printable(text) for name, text in vars(f).items()} for f in findings],
+        "findings": [
+            {name: printable(text) for name, text in vars(finding).items()} for finding in findings
+        ],
         **node_records(graph, findings, overlay.figures, overlay.ms_by_id),
         **dict.fromkeys(_RECORDS_OF_JOBS),
         **overlay.page_records(),

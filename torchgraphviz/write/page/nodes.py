@@ -93,7 +93,9 @@ def node_records(
 ) -> Record:
     needed = {operand.tensor for op in graph.ops if op.is_shown for operand in op.operands}
     needed |= {finding.id for finding in findings}
-    tensors = {t.id: t for t in graph.tensors if not t.is_folded or t.id in needed}
+    tensors = {
+        tensor.id: tensor for tensor in graph.tensors if not tensor.is_folded or tensor.id in needed
+    }
     makers = {tensor.op_id for tensor in tensors.values()}
     ops = {op.id: op for op in graph.ops if op.is_shown or op.role == "call" or op.id in makers}
     whole = kept_in_full(tensors.values(), findings)
@@ -135,7 +137,8 @@ def _leaving(graph: Graph) -> dict[str, list[str]]:
 
 
 def _op_record(op: Op, graph: Graph, tensors: Collection[str]) -> _Op:
-    scope, read = graph.scope[op.scope], {operand.name for operand in op.operands}
+    scope = graph.scope[op.scope]
+    read = {operand.name for operand in op.operands}
     backend, compiled = backend_of(op, graph), opaque_delegate(op, graph)
     specs = compiled.compile_specs if compiled else ()
     return _Op(

@@ -82,7 +82,8 @@ def kept_in_full(tensors: Collection[Tensor], findings: Sequence[Finding]) -> se
         for encoding in tensor.encodings
         if encoding.scales is not None
     ]
-    kept, room = set(), _MOST_SCALES_IN_FULL
+    kept = set()
+    room = _MOST_SCALES_IN_FULL
     for _, count, encoding in sorted(candidates, key=lambda candidate: candidate[:2]):
         if count <= room and encoding not in kept:
             kept.add(encoding)

@@ -54,7 +54,8 @@ def _start() -> None:
     if separator:
         os.environ["PYTHONPATH"] = own_path
     sys.path.remove(here)
-    process, watcher = os.getpid(), ImportWatcher()
+    process = os.getpid()
+    watcher = ImportWatcher()
 
     def install(_: object) -> None:
         # We may be running from a checkout, which the script's path does not include.
