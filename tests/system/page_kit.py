@@ -121,6 +121,15 @@ def column(page, name):
     ]
 
 
+def seen_text(cell):
+    """With `…` for each part of a path that is left out. It must fit its cell."""
+    assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+    return cell.evaluate(
+        """cell => [...cell.childNodes].map(
+            node => node.className === "cut" ? "…" : node.textContent).join("")"""
+    )
+
+
 def filtered(page, text, name="name"):
     page.locator("#filter").fill(text)
     return column(page, name)

@@ -19,6 +19,7 @@ from page_kit import (
     filtered,
     is_inside,
     search,
+    seen_text,
     sheet_rows,
     status,
     with_scales,
@@ -199,11 +200,7 @@ def test_the_columns_that_matter_are_in_view_and_stay_put(visit):
     assert page.locator("td.number").evaluate_all(cut) == []
     # What tells two names apart is their number and their end.
     name = page.locator('td[title$="module.1.projection.weight"]')
-    visible = """cell => [...cell.querySelectorAll("span")].map(part => {
-        const [text, room] = [part.firstChild, part].map(each => each.getBoundingClientRect());
-        return Math.abs(text.right - room.right) < 1 && room.width > 18;
-    })"""
-    assert name.evaluate(visible) == [True, True]
+    assert seen_text(name) == "…1.projection.weight"
     scroller.evaluate("scroller => scroller.scrollLeft = 500")
     assert is_inside(heading("id"), scroller) and is_inside(heading("name"), scroller)
     box = heading("scale_max").bounding_box()

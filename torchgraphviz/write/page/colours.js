@@ -7,6 +7,7 @@ import { decibelText, numberText, tally } from "./text.js";
 
 const CATEGORY_COLOURS = 8;
 const LEAST_TOP_HEAT = 0.45;
+const RATIO_FOR_FULL_HEAT = 10;
 const KINDS = {
   quantized: "quantized",
   mixed: "partly",
@@ -86,13 +87,14 @@ function byCategory(valuesIn) {
 /**
  * A card takes the hottest of its readings, each { heat, label }. A heat of Infinity is a fault and
  * has its own colour: at the end of the ramp it would pass for the worst of the healthy values.
+ * `topFor(hottest, coolest)` says how much of the ramp to use, so that like values stay calm.
  */
 function byHeat(readingsIn, [coolWord, hotWord], faultWords, topFor = () => 1) {
   const hottestOf = (readings) => readings.reduce((a, b) => (b.heat > a.heat ? b : a), readings[0]);
   const all = readingsIn(overview);
   const healthy = all.filter(({ heat }) => Number.isFinite(heat)).sort((a, b) => a.heat - b.heat);
   const [coolest, hottest] = [healthy[0], healthy.at(-1)];
-  const top = hottest && topFor(hottest.heat);
+  const top = hottest && topFor(hottest.heat, coolest.heat);
   return {
     legend: [
       coolest && ramp(`${coolWord} ${coolest.label}`, `${hotWord} ${hottest.label}`, top),
@@ -124,7 +126,9 @@ function scaleReading(encoding) {
 
 function byScale(listIn) {
   const readingsIn = (part) => listIn(part).flatMap((each) => each.encodings.flatMap(scaleReading));
-  return byHeat(readingsIn, ["largest scale, from", "to"], "invalid scale");
+  const topFor = (highest, lowest) =>
+    Math.min((highest - lowest) / Math.log(RATIO_FOR_FULL_HEAT), 1);
+  return byHeat(readingsIn, ["largest scale, from", "to"], "invalid scale", topFor);
 }
 
 function byError(name) {
@@ -152,7 +156,9 @@ function byTime() {
     const label = ms ? `${numberText(ms, 3)} ms` : `its delegate: ${numberText(whole, 3)} ms`;
     return ms || whole ? { heat: ms || whole, label } : [];
   };
-  return byHeat((part) => opsIn(part).flatMap(readingOf), ["quickest", "slowest"]);
+  const readingsIn = (part) => opsIn(part).flatMap(readingOf);
+  const topFor = (slowest, quickest) => 1 - quickest / slowest;
+  return byHeat(readingsIn, ["quickest", "slowest"], undefined, topFor);
 }
 
 function byPrecision() {

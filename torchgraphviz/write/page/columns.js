@@ -31,7 +31,7 @@ export const ID_COLUMN = textColumn("id", {
   text: (row) => row.id,
 });
 
-/** Paths differ at their ends, so it is their beginnings that a narrow cell leaves out. */
+/** Paths differ in their numbers and at their ends, so a narrow cell leaves out other words. */
 export const pathColumn = (name, widest) => textColumn(name, { widest, isPath: true });
 
 /** The page counts "2 warnings", and so that word finds them. */

@@ -47,7 +47,9 @@ function equalTo(column, text, { rows, notes }) {
     Number(value.toPrecision(Math.min(digits, 17))) === limit;
   const holds = (row, test) => (column.everyValue?.(row) ?? column.values(row)).some(test);
   const exact = new Set(rows.filter((row) => holds(row, isExact)));
-  const rounded = new Set(rows.filter((row) => !exact.has(row) && holds(row, isRounded)));
+  const isShown = (row) => column.text(row).split(" ").map(numberIn).includes(limit);
+  const isNear = (row) => holds(row, isRounded) || isShown(row);
+  const rounded = new Set(rows.filter((row) => !exact.has(row) && isNear(row)));
   const test = (row) => exact.has(row) || rounded.has(row);
   const spans = ([low, high]) => low < limit && limit < high;
   const open = rows.filter((row) => column.isReduced?.(row) && spans(column.values(row)));
@@ -59,9 +61,15 @@ function equalTo(column, text, { rows, notes }) {
   return test;
 }
 
+/** `units` has the factor of each unit that the column's numbers may be written in. */
+function withoutUnit(given, units = {}) {
+  const [, number, unit] = /^(.*?)([a-z]*)$/.exec(given.toLowerCase());
+  if (!Object.hasOwn(units, unit) || numberIn(number) === undefined) return given;
+  return units[unit] === 1 ? number : String(numberIn(number) * units[unit]);
+}
+
 function numberCondition(column, sign, given, list) {
-  const hasUnit = column.unit && given.toLowerCase().endsWith(column.unit.toLowerCase());
-  const text = hasUnit ? given.slice(0, -column.unit.length) : given;
+  const text = withoutUnit(given, column.units);
   const limit = numberIn(text);
   if (limit === undefined) throw new FilterError(`${column.name} takes a number, not “${given}”.`);
   if (sign === "=" || sign === ":") return equalTo(column, text, list);

@@ -11,15 +11,17 @@ import {
 
 // Brackets are part of a word in a shape, and so are the parentheses of `per-channel(0)`.
 const TOKEN =
-  /["“](?<quoted>[^"”]*)(?<closed>["”])?|(?<sign>[<>=!]=|[<>=≤≥≠])|(?<bracket>[()])|(?<word>(?:\[[^\]]*\]|\([\d×]+\)|!(?!=)|[^\s()<>=!"“≤≥≠])+)/g;
+  /["“](?<quoted>[^"”]*)(?<closed>["”])?|(?<sign>[<>=!]=|[<>=≤≥≠])|(?<bracket>[()])|(?<word>(?:\[[^\]]*\]|\([\d×x]+\)|!(?!=)|[^\s()<>=!"“≤≥≠])+)/g;
 const SIGN_SPELLINGS = { "==": "=", "≤": "<=", "≥": ">=", "≠": "!=" };
-const BYTE_UNITS = new Map(Object.entries({ b: 1, kb: 1e3, mb: 1e6, gb: 1e9 }));
 const OPERATORS = new Map(
   Object.entries({ or: "or", "|": "or", "||": "or", and: "and", "&&": "and", not: "not" }),
 );
 
 function wordTokens(word, list) {
   if (!word) return [];
+  // A block's sides are shown as `(1×32)`, which few keyboards can type.
+  const typed = word.replace(/\([\dx]+\)/, (sides) => sides.replaceAll("x", "×"));
+  if (typed !== word) return wordTokens(typed, list);
   if (OPERATORS.has(word.toLowerCase())) return [{ kind: OPERATORS.get(word.toLowerCase()), word }];
   if (/^[-!](?![\d.])/.test(word) && numberIn(word) === undefined) {
     return [{ kind: "not", word: word[0] }, ...wordTokens(word.slice(1), list)];
@@ -88,10 +90,11 @@ function parsed(text, list) {
     if (!sign) return wordCondition(name.word, name.isQuoted, list);
     const value = take("word");
     if (!value) throw unexpected();
-    const factor = /bytes$/i.test(name.word) && BYTE_UNITS.get(tokens[0]?.word.toLowerCase());
-    if (factor && take("word")) value.word = String(numberIn(value.word) * factor);
-    const unit = columnCalled(name.word, list)?.unit;
-    if (unit && tokens[0]?.word.toLowerCase() === unit.toLowerCase()) take("word");
+    // A unit may stand apart from its number.
+    const units = columnCalled(name.word, list)?.units ?? {};
+    if (Object.hasOwn(units, tokens[0]?.word.toLowerCase()) && tokens[0].kind === "word") {
+      value.word += take("word").word;
+    }
     return comparison(name.word, sign.word, value.word, list);
   }
   function conjunction() {

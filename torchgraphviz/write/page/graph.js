@@ -2,7 +2,7 @@
 
 import { COLOURINGS } from "./colours.js";
 import { byId, fill, html, isPlainClick, svg } from "./dom.js";
-import { cardIdsOf, consumersOf, findingsIn, idsIn, levelsRunBy, model, opsIn } from "./model.js";
+import { cardIdsOf, findingsIn, idsIn, levelsRunBy, model, opsIn, readersBeyond } from "./model.js";
 import { address, levelLink, nodeAddress, route, select, setSetting } from "./route.js";
 import { counted } from "./text.js";
 import { keepInSight, lookAt } from "./viewport.js";
@@ -22,9 +22,10 @@ function placed(element, box) {
 function linkOf(card) {
   if (card.opens !== undefined) return { href: address({ level: model.levels[card.opens] }) };
   if (card.kind === "outside") {
-    const readers = consumersOf(card.about).filter((op) => !idsIn(route.level).includes(op.id));
     if (card.is_entry) return { href: nodeAddress(card.about) };
+    const readers = readersBeyond(card.about, route.level);
     if (readers.length === 1) return { href: nodeAddress(readers[0].id) };
+    if (readers.length > 1) return { href: address({ readersOf: card.about }) };
   }
   const node = card.about ?? card.ids?.[0];
   if (!node) return {};
@@ -44,7 +45,7 @@ function findingTags(card) {
     const alike = findings.filter((finding) => finding.severity === severity);
     const noun = severity === "info" ? "note" : severity;
     const words = alike.length === 1 ? alike[0].rule : counted(alike.length, noun);
-    return html("span", { class: `tag ${severity}` }, words);
+    return html("span", { class: `tag ${severity}`, title: words }, words);
   });
 }
 
@@ -64,13 +65,8 @@ function cardElement(card) {
     { class: classes, ...linkOf(card) },
     html("div", { class: "head" }, html("b", {}, card.title), html("span", {}, card.subtitle)),
     cells.length > 0 && html("div", { class: "rows" }, cells),
-    html(
-      "div",
-      { class: "tags" },
-      findingTags(card),
-      fallbackTag(card),
-      html("span", { class: "tag value" }),
-    ),
+    html("div", { class: "tags" }, findingTags(card), fallbackTag(card)),
+    html("div", { class: "tags below" }, html("span", { class: "tag value" })),
   );
 }
 
@@ -158,7 +154,7 @@ export function showGraph() {
     if (!levelsRunBy(route.node).length) route.notices.push({ text, ids });
   }
   // A card that was just clicked must not move from under the pointer.
-  if (drawn.arrival !== route.arrival) keepInSight(card ?? drawn.left, !isClicking);
+  if (drawn.arrival !== route.arrival) keepInSight(card ?? drawn.left, !isClicking, Boolean(card));
   Object.assign(drawn, { arrival: route.arrival, left: undefined });
 }
 

@@ -95,6 +95,15 @@ export function errorOf(tensor, encodingIndex) {
   return tensor.errors?.find((error) => error.encoding_index === encodingIndex);
 }
 
+export function readersBeyond(id, level) {
+  return consumersOf(id).filter((op) => !idsIn(level).includes(op.id));
+}
+
+/** The levels that show the inside of a delegate. Each one's `place` is the id of its call. */
+export const delegates = model.levels.filter(
+  (level) => level.kind === "delegate" && ops.has(level.place),
+);
+
 export const fallbacks = model.ops.filter((op) => op.is_fallback);
 
 export function isMeasured(name) {

@@ -3,10 +3,10 @@
 import { ID_COLUMN, METHOD_COLUMN, numberColumn, pathColumn, textColumn } from "./columns.js";
 import { html, muted } from "./dom.js";
 import { listSetting } from "./list.js";
-import { fallbacks, idsIn, model, opsIn, overview } from "./model.js";
+import { delegates, fallbacks, idsIn, model, ops, opsIn, overview } from "./model.js";
 import { address } from "./route.js";
 import { tableView } from "./table.js";
-import { tally } from "./text.js";
+import { counted, tally } from "./text.js";
 
 const MOST_COUNTED_OPS = 24;
 
@@ -20,7 +20,11 @@ const OP_COLUMNS = {
   precision: textColumn("precision"),
   backend: textColumn("backend", { get: backendOf, ...ifLowered }),
   reason: textColumn("reason", { widest: 700, get: (op) => op.fallback_reason, ...ifLowered }),
-  ms: numberColumn("ms", { digits: 3, absent: model.timed ? undefined : "it was not profiled" }),
+  ms: numberColumn("ms", {
+    digits: 3,
+    units: { us: 1e-3, ms: 1, s: 1e3 },
+    absent: model.timed ? undefined : "it was not profiled",
+  }),
   role: textColumn("role"),
   method: METHOD_COLUMN,
   source: textColumn("source", { widest: 900 }),
@@ -45,11 +49,27 @@ function opCounts(rows) {
 // The filter keeps each row's words on the row, and the two tables have their own.
 const copies = (list) => list.map((op) => ({ ...op }));
 
+/** A delegate is timed as a whole, so it has a row. Its module is the one around all its ops. */
+function delegateRow(level) {
+  const inside = opsIn(level);
+  const paths = inside.filter((op) => op.module).map((op) => op.module.split("."));
+  const [first = []] = paths;
+  const end = first.findIndex((part, at) => paths.some((path) => path[at] !== part));
+  const module = (end < 0 ? first : first.slice(0, end)).join(".");
+  const title = `delegate of ${counted(inside.length, "op")}`;
+  return { ...ops.get(level.place), title, module, backend: inside[0]?.backend };
+}
+
+function allOpRows() {
+  const rows = [...copies(opsIn(overview)), ...delegates.map(delegateRow)];
+  return rows.sort((a, b) => a.id.slice(1) - b.id.slice(1));
+}
+
 export const showOps = tableView({
   noun: "op",
   example: "precision=float role=compute",
   columns: opColumns("op name module precision backend ms role method reason source"),
-  allRows: () => copies(opsIn(overview)).sort((a, b) => a.id.slice(1) - b.id.slice(1)),
+  allRows: allOpRows,
   idsIn,
 });
 

@@ -5,6 +5,7 @@ import { byId, facts, fill, html, muted, section } from "./dom.js";
 import { findingDigest, findingSection } from "./findings.js";
 import { layersDigest } from "./grid.js";
 import {
+  delegates,
   findingsIn,
   idsIn,
   levelsOfModule,
@@ -13,12 +14,15 @@ import {
   ops,
   opsIn,
   overview,
+  readersBeyond,
   tensors,
+  tensorsIn,
 } from "./model.js";
 import { moduleAt } from "./names.js";
 import { opDetails, opLinks, tensorDetails } from "./node_panel.js";
+import { noteChannels } from "./plot.js";
 import { levelLink, listAddress, moduleLink, nodeLink, route } from "./route.js";
-import { counted, decibelText, tally } from "./text.js";
+import { bytesText, counted, decibelText, numberText, tally } from "./text.js";
 
 const MOST_NAMESAKES = 6;
 const HELP = [
@@ -55,6 +59,8 @@ function measuredSection(measured) {
 function opFacts(inside, level) {
   const linked = (words, tab, filter) =>
     level ? html("a", { href: listAddress(tab, filter, level) }, words) : words;
+  // The whole model's list has a row for each delegate too, which these counts leave out.
+  const onlyOps = level === overview && delegates.length > 0 ? "role!=call" : "";
   const compute = inside.filter((op) => op.is_compute);
   const counts = new Map([["quantized", 0], ...tally(compute.map((op) => op.precision))]);
   const precisions = [...counts].map(([precision, count]) => {
@@ -63,11 +69,11 @@ function opFacts(inside, level) {
   });
   const backends = tally(inside.flatMap((op) => op.backend ?? [])).map(([backend, count]) => [
     "backend",
-    linked(`${backend}: ${counted(count, "op")}`, "ops", `backend="${backend}"`),
+    linked(`${backend}: ${counted(count, "op")}`, "ops", `backend="${backend}" ${onlyOps}`.trim()),
   ]);
   const left = inside.filter((op) => op.is_fallback).length;
   return [
-    ["holds", linked(counted(inside.length, "op"), "ops", "")],
+    ["holds", linked(counted(inside.length, "op"), "ops", onlyOps)],
     ...precisions,
     ...backends,
     ["fallbacks", left > 0 && linked(counted(left, "op"), "fallbacks", "")],
@@ -94,6 +100,29 @@ function restOfModule(level) {
   return section("More of this module is elsewhere", links, opLinks(opsIn({ ids: loose })));
 }
 
+function delegateFacts(level) {
+  const call = level.kind === "delegate" && ops.get(level.place);
+  if (!call) return [];
+  const weights = tensorsIn(level).reduce((sum, tensor) => sum + (tensor.bytes ?? 0), 0);
+  const share = call.ms && `${numberText((100 * call.ms) / model.timed.total_ms, 2)}% of the call`;
+  return [
+    ["compiled", call.compiled_bytes && bytesText(call.compiled_bytes)],
+    ["weights", weights && bytesText(weights)],
+    ["time", call.ms && `${numberText(call.ms, 3)} ms, ${share}, on ${model.timed.place}`],
+  ];
+}
+
+function readerDetails(id) {
+  const readers = readersBeyond(id, route.level);
+  return [
+    html("h2", {}, `Read by ${counted(readers.length, "op")} elsewhere`),
+    facts([
+      ["tensor", nodeLink(id, tensors.get(id).name)],
+      ["read by", opLinks(readers)],
+    ]),
+  ];
+}
+
 function levelDetails(level) {
   const findings = level === overview ? model.findings : findingsIn(level);
   return [
@@ -101,6 +130,7 @@ function levelDetails(level) {
     facts([
       [level.place.startsWith("%") ? "id" : "module", level.place],
       ["method", level !== overview && methodOf(idsIn(level)[0])],
+      ...delegateFacts(level),
       ...opFacts(opsIn(level), level),
     ]),
     restOfModule(level),
@@ -122,6 +152,7 @@ function moduleDetails(module) {
 }
 
 function details() {
+  if (route.readersOf) return readerDetails(route.readersOf);
   if (ops.has(route.node)) return opDetails(ops.get(route.node));
   if (route.node) return tensorDetails(tensors.get(route.node));
   return route.module ? moduleDetails(route.module) : levelDetails(route.level);
@@ -146,6 +177,7 @@ export function showPanel() {
   panelPlaces.set(panelShows.subject, panel.scrollTop);
   panelShows = { arrival: route.arrival, subject: route.node ?? route.module?.path ?? route.level };
   fill(byId("details"), details());
+  noteChannels();
   panel.scrollTop = route.notices.length ? 0 : (panelPlaces.get(panelShows.subject) ?? 0);
   panel.querySelector("figure.chosen")?.scrollIntoView({ block: "nearest" });
 }

@@ -1,7 +1,7 @@
 // The plot of an encoding's scales, along its channels or blocks.
 
-import { html, muted, svg } from "./dom.js";
-import { route, setChannel } from "./route.js";
+import { byId, html, muted, svg } from "./dom.js";
+import { chosenChannels, noteChannelsOf } from "./route.js";
 import { faultsOf, isFatal, keptScales } from "./scales.js";
 import { counted, numberText, rangeText } from "./text.js";
 
@@ -71,8 +71,10 @@ function pointFinder(points, width) {
   };
 }
 
+const isChannel = (index, count) => Number.isInteger(index) && index >= 0 && index < count;
+
 function readingAt(index, points, { count, step }) {
-  if (!Number.isInteger(index) || index < 0 || index >= count) return `runs from 0 to ${count - 1}`;
+  if (!isChannel(index, count)) return `runs from 0 to ${count - 1}`;
   const point = points.find((each) => each.index === index);
   if (point) {
     const isPlain = !point.fault || ["nan", "inf", "zero"].includes(point.fault);
@@ -102,6 +104,10 @@ function captionOf(encoding, axis, noun) {
   );
 }
 
+export function noteChannels() {
+  noteChannelsOf([...byId("panel").querySelectorAll("figure")].map(({ dataset }) => dataset.id));
+}
+
 /** `id` is the tensor's, for the address to say in which plot a channel was chosen. */
 export function scalePlot(encoding, id) {
   if (!(encoding.count > 1)) return undefined;
@@ -128,8 +134,7 @@ export function scalePlot(encoding, id) {
     marks,
   );
 
-  const [, chosenId, chosenIndex] = /^(.*)-(\d+)$/.exec(route.place.channel ?? "") ?? [];
-  let isChosen = `%${chosenId}` === id;
+  let isChosen = chosenChannels.has(id);
   function show() {
     const index = box.valueAsNumber;
     reading.value = readingAt(index, points, encoding);
@@ -137,7 +142,9 @@ export function scalePlot(encoding, id) {
   }
   function choose() {
     isChosen = box.value !== "";
-    setChannel(isChosen && `${id.slice(1)}-${box.value}`);
+    if (isChannel(box.valueAsNumber, encoding.count)) chosenChannels.set(id, box.valueAsNumber);
+    else chosenChannels.delete(id);
+    noteChannels();
     pointed.textContent = "";
     show();
   }
@@ -162,9 +169,9 @@ export function scalePlot(encoding, id) {
   plot.onpointerleave = () => pointed.replaceChildren();
 
   const notable = points.find(isBroken) ?? points.find((point) => point.fault);
-  box.value = isChosen ? chosenIndex : (notable ?? bestOf(points, ({ scale }) => -scale)).index;
+  box.value = chosenChannels.get(id) ?? (notable ?? bestOf(points, ({ scale }) => -scale)).index;
   show();
   const controls = html("div", { class: "reading" }, html("label", {}, `${noun} `, box), reading);
-  const attributes = { class: isChosen && "chosen" };
+  const attributes = { class: isChosen && "chosen", "data-id": id };
   return html("figure", attributes, plot, controls, pointed, captionOf(encoding, axis, noun));
 }

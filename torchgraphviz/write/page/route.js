@@ -1,7 +1,7 @@
 // All that the reader has chosen lives in the address, so that links, reload and Back work.
 //
-// An address has a place (`node`, `in`, `tab`, `channel`) and settings. A link inside the page
-// names only a place, and the settings in force are carried over to it.
+// An address has a place (`node`, `in`, `readers`, `tab`, `channel`) and settings. A link inside
+// the page names only a place, and the settings in force are carried over to it.
 
 import { html, isPlainClick } from "./dom.js";
 import { levelFor, model, overview, tensors } from "./model.js";
@@ -18,7 +18,7 @@ const HAS_TAB = {
 };
 export const TABS = Object.keys(HAS_TAB).filter((tab) => HAS_TAB[tab]);
 
-const PLACE_KEYS = ["node", "in", "tab", "channel"];
+const PLACE_KEYS = ["node", "in", "readers", "tab", "channel"];
 const PREFERENCES = ["colour", "theme"];
 const LISTS = ["tensors", "ops", "fallbacks", "findings"];
 const LIST_SETTINGS = ["filter", "sort", "group", "only"];
@@ -35,17 +35,25 @@ export const route = {
   level: overview,
   node: undefined,
   module: undefined,
+  /** The id of a tensor whose readers beyond this level are shown. */
+  readersOf: undefined,
 };
+
+/** By a tensor's id, the channel that the reader chose in its plot. */
+export const chosenChannels = new Map();
 
 /** "%42" is an id, though it looks like an escaped "B". It is neither escaped nor unescaped. */
 const isIds = (key, text) => ["node", "in"].includes(key) && /^%[\d.%~]+$/.test(text);
 
 function decoded(key, text) {
   if (isIds(key, text)) return text;
-  // A "+" stands for a space, except in a number such as 1e+3.
-  const escapes = text.replace(/(\de)\+(?=\d)/gi, "$1%2B");
+  // A "+" stands for a space, except in a number such as 1e+3. The "3E" of "%3E" is none.
+  const escapes = text.replace(/(?<!%)(\de)\+(?=\d)/gi, "$1%2B");
   return new URLSearchParams(`text=${escapes}`).get("text");
 }
+
+/** A space is never written as "+", which could be read back as the sign of an exponent. */
+const encoded = (parameters) => `${new URLSearchParams(parameters)}`.replaceAll("+", "%20");
 
 function pairsOf(hash) {
   const pairOf = (part) => {
@@ -55,7 +63,20 @@ function pairsOf(hash) {
   return hash.slice(1).split("&").filter(Boolean).map(pairOf);
 }
 
-/** A link inside the page keeps the channel that the reader chose. */
+/** Takes a list such as `217-5,218-40`, and gives the id of the first tensor that has a plot. */
+function readChannels(list, notices) {
+  let first;
+  for (const choice of list.split(",")) {
+    const [, number, index] = /^(.*)-(\d+)$/.exec(choice) ?? [];
+    const id = `%${number}`;
+    if (tensors.get(id)?.encodings.some(({ count, scales }) => count > 1 && scales)) {
+      chosenChannels.set(id, Number(index));
+      first ??= number;
+    } else notices.push({ text: `No plot has the channel “${choice}”.` });
+  }
+  return first;
+}
+
 function read(hash, carried, isLink = true) {
   const pairs = pairsOf(hash);
   const place = Object.fromEntries(pairs.filter(([key]) => PLACE_KEYS.includes(key)));
@@ -74,21 +95,17 @@ function read(hash, carried, isLink = true) {
     if (isKnown || PREFERENCES.includes(name)) settings[name] = value;
     else notices.push({ text: `The “${key}” in the address means nothing here.` });
   }
-  if (place.channel) {
-    const [, id] = /^(.*)-\d+$/.exec(place.channel) ?? [];
-    const hasPlot = tensors.get(`%${id}`)?.encodings.some((each) => each.count > 1 && each.scales);
-    if (!hasPlot) {
-      notices.push({ text: `No plot has the channel “${place.channel}”.` });
-      place.channel = undefined;
-    } else if (!isLink && !history.state?.isVisited) place.node ??= id;
-  }
+  // An address that names only a channel leads to its plot.
+  const plotted = place.channel && readChannels(place.channel, notices);
+  if (plotted && !isLink) place.node ??= plotted;
+  const readersOf = tensors.has(`%${place.readers}`) ? `%${place.readers}` : undefined;
+  if (place.readers && !readersOf) notices.push({ text: `There is no tensor %${place.readers}.` });
   const { level, node, module } = placeCalled(place.node, place.in, notices);
-  Object.assign(route, { place, settings, notices, tab, level, node, module });
+  Object.assign(route, { place, settings, notices, tab, level, node, module, readersOf });
 }
 
 function hashOf(parameters) {
-  const partOf = ([key, text]) =>
-    isIds(key, text) ? `${key}=${text}` : new URLSearchParams({ [key]: text });
+  const partOf = ([key, text]) => (isIds(key, text) ? `${key}=${text}` : encoded({ [key]: text }));
   const given = Object.entries(parameters).filter(([, text]) => text);
   return `#${given.map(partOf).join("&")}`;
 }
@@ -129,18 +146,25 @@ export function setSetting(name, value) {
   announce({ isMove: false });
 }
 
-/** Keeps the channel that the reader chose in a plot, which shows it already. */
-export function setChannel(channel) {
-  route.place.channel = channel;
+/** The address has the channels of the plots on screen, so that it opens on what the reader saw. */
+export function noteChannelsOf(plottedIds) {
+  const chosen = [...new Set(plottedIds)].filter((id) => chosenChannels.has(id));
+  route.place.channel = chosen.map((id) => `${id.slice(1)}-${chosenChannels.get(id)}`).join(",");
   history.replaceState(history.state, "", wholeHash());
 }
 
 /** `settings` are those of the list in `tab`, such as `filter`; an empty one is cleared. */
-export function address({ level = route.level, module, node, tab = "graph", ...settings }) {
+export function address({ level = route.level, tab = "graph", ...rest }) {
+  const { module, node, readersOf, ...settings } = rest;
   const isImplied = level === (node ? levelFor(node) : overview);
   const inside = module ?? (isImplied ? "" : level.key);
-  const place = hashOf({ node: node?.slice(1), in: inside, tab: tab !== "graph" && tab });
-  return [place, `${new URLSearchParams(settings)}`].filter(Boolean).join("&");
+  const place = hashOf({
+    node: node?.slice(1),
+    in: inside,
+    readers: readersOf?.slice(1),
+    tab: tab !== "graph" && tab,
+  });
+  return [place, encoded(settings)].filter(Boolean).join("&");
 }
 
 export const nodeAddress = (id) => address({ level: levelFor(id, route.level), node: id });

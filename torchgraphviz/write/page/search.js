@@ -2,14 +2,22 @@
 
 import { byId, fill, html, muted } from "./dom.js";
 import { focusView } from "./keys.js";
-import { idsIn, methodOf, model, ops, tensors } from "./model.js";
+import { idsIn, levelsOfModule, methodOf, model, ops, tensors } from "./model.js";
 import { findNodes, isUnused } from "./names.js";
 import { backendOf } from "./ops.js";
 import { address, nodeAddress } from "./route.js";
-import { counted, wordPattern } from "./text.js";
+import { counted, escaped, wordPattern } from "./text.js";
 
 const MOST_RESULTS = 50;
-const RANKS = { named: 0, wholeName: 1, endOfName: 2, inName: 3, elsewhere: 4 };
+const RANKS = {
+  named: 0,
+  wholeName: 1,
+  endOfName: 2,
+  path: 3,
+  inName: 4,
+  inNames: 5,
+  elsewhere: 6,
+};
 
 const searchBox = byId("search");
 const resultList = byId("results");
@@ -35,9 +43,29 @@ function tensorEntry({ id, name, role, node, module, encodings, dtype }) {
   return entry({ id, title: name, detail }, [name, node], [id, module]);
 }
 
+function delegateAround(level) {
+  return level?.kind === "delegate" ? level : level && delegateAround(model.levels[level.parent]);
+}
+
+/** A module that is called twice, or that delegates cut up, has several levels to tell apart. */
+function levelEntry(level) {
+  let detail = level.place;
+  if (level.kind === "module" && levelsOfModule(level.place).length > 1) {
+    const [ids, delegate] = [idsIn(level), delegateAround(level)];
+    detail += `, ${counted(ids.length, "op")} from ${ids[0]}`;
+    if (delegate) detail += ` in delegate ${delegate.place}`;
+  }
+  return entry({ level, title: level.title, detail }, [level.place, level.title], []);
+}
+
+/** The words in order, each number right after its word: `layer 2 mlp` fits `layers.2.mlp`. */
+function pathPattern(words) {
+  const partOf = (word) =>
+    /^\d+$/.test(word) ? `[a-z]*[._]?(?<!\\d)${word}(?!\\d)` : `.*${escaped(word)}`;
+  return new RegExp(words.map(partOf).join(""), "i");
+}
+
 function allEntries() {
-  const levelEntry = (level) =>
-    entry({ level, title: level.title, detail: level.place }, [level.place, level.title], []);
   return [
     ...model.levels.filter(({ parent, kind }) => parent !== null && kind !== "run").map(levelEntry),
     ...model.ops.map(opEntry),
@@ -49,13 +77,21 @@ function allEntries() {
 function matches(query) {
   searchable ??= allEntries();
   const named = new Set(findNodes(query).map(({ id }) => id));
-  const [patterns, whole] = [query.split(/\s+/).map(wordPattern), query.toLowerCase()];
+  const words = query.split(/\s+/);
+  const [patterns, asPath, whole] = [
+    words.map(wordPattern),
+    pathPattern(words),
+    query.toLowerCase(),
+  ];
   const rankOf = ({ id, names }) => {
     if (named.has(id)) return RANKS.named;
     if (names.includes(whole)) return RANKS.wholeName;
     if (names.some((name) => name.endsWith(`.${whole}`))) return RANKS.endOfName;
+    const holding = names.filter((name) => patterns.every((pattern) => pattern.test(name)));
+    if (holding.length)
+      return holding.some((name) => asPath.test(name)) ? RANKS.path : RANKS.inName;
     const isInNames = patterns.every((pattern) => names.some((name) => pattern.test(name)));
-    return isInNames ? RANKS.inName : RANKS.elsewhere;
+    return isInNames ? RANKS.inNames : RANKS.elsewhere;
   };
   const isById = /^%?[\d.]+$/.test(query);
   const isLast = ({ id }) => isUnused(id) && !(isById && named.has(id));

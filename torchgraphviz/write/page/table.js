@@ -47,7 +47,11 @@ function rowElement(row, columns) {
     const classes =
       [column.isNumber && "number", column.tone?.(row)].filter(Boolean).join(" ") || undefined;
     const title = column.title?.(row) ?? text;
-    return html("td", { class: classes, title }, column.isPath ? pathElement(text) : text);
+    return html(
+      "td",
+      { class: classes, title },
+      column.isPath ? pathElement(text, column.width) : text,
+    );
   });
   const attributes = { "data-id": row.id, class: isSelected(row.id) && "selected", onclick };
   return html("tr", attributes, html("td", {}, nodeLink(row.id)), cells);

@@ -21,6 +21,8 @@ import {
 import { faultsOf, isFatal, keptScales, scaleEnds, scaleText } from "./scales.js";
 import { tableView } from "./table.js";
 
+const BYTE_UNITS = { b: 1, kb: 1e3, mb: 1e6, gb: 1e9 };
+
 /** Until the reader sorts them, weights are next to the op that first reads them. */
 function placeOf(tensor) {
   if (tensor.role === "unused") return Number.MAX_VALUE;
@@ -93,13 +95,13 @@ const TENSOR_COLUMNS = [
     everyValue: (row) => keptScales(row.encoding)?.zeroPoints,
     isReduced,
   }),
-  measuredColumn("local_sqnr_db", { unit: "dB" }),
+  measuredColumn("local_sqnr_db", { units: { db: 1 } }),
   textColumn("findings", {
     widest: 120,
     get: (row) => distinct(findingsOf(row.id).map((finding) => finding.rule)),
     tone: (row) => findingsOf(row.id)[0]?.severity,
   }),
-  measuredColumn("total_sqnr_db", { unit: "dB" }),
+  measuredColumn("total_sqnr_db", { units: { db: 1 } }),
   textColumn("shape"),
   textColumn("op", {
     get: (row) => row.about.flatMap((op) => [op.title, op.target]),
@@ -125,8 +127,8 @@ const TENSOR_COLUMNS = [
   textColumn("kind", { isUnsearched: true }),
   textColumn("role"),
   textColumn("stored_dtype", { isUnsearched: true }),
-  numberColumn("bytes"),
-  numberColumn("packed_bytes"),
+  numberColumn("bytes", { units: BYTE_UNITS }),
+  numberColumn("packed_bytes", { units: BYTE_UNITS }),
   textColumn("backend", {
     isHidden: true,
     get: (row) => distinct(row.about.map((op) => op.backend)),

@@ -64,10 +64,11 @@ export function reveal(element) {
 }
 
 /** The element stays in view when the window changes its size. */
-export function keepInSight(element, shouldReveal) {
+export function keepInSight(element, shouldReveal, mustBeReadable) {
   followed = element;
   if (!element || !shouldReveal) return;
-  if (camera.zoom < READABLE_ZOOM / 2) zoomBy(READABLE_ZOOM / camera.zoom);
+  const least = mustBeReadable ? READABLE_ZOOM : READABLE_ZOOM / 2;
+  if (camera.zoom < least) zoomBy(READABLE_ZOOM / camera.zoom);
   reveal(element);
 }
 

@@ -19,19 +19,42 @@ export function widthOf(column, rows) {
   return Math.ceil(Math.max(width, measure(`${column.name}↓`) + CELL_PADDING));
 }
 
-function pathPart(text, room) {
-  const part = html("span", { class: "path" }, html("bdi", {}, text));
-  part.style.maxWidth = room;
-  return part;
+const isIndex = (part) => /^\d+$/.test(part);
+
+/** The places of a path's words, in the order in which they may go. Its numbers and end stay. */
+function leastTellingFirst(parts) {
+  const words = [...parts.keys()].filter((at) => !isIndex(parts[at]) && at < parts.length - 1);
+  const firstIndex = parts.findIndex(isIndex);
+  const lastIndex = parts.findLastIndex(isIndex);
+  // The word before the first number says what is counted, such as `stages`.
+  const turnOf = (at) => (at === firstIndex - 1 ? lastIndex : at);
+  return words.sort((a, b) => turnOf(a) - turnOf(b));
 }
 
-/** What is cut from a path is its start, and then its middle: its number and its end tell most. */
-export function pathElement(path) {
-  const [, head, tail] = /^(.{3,}\.\d+\.)(.+)$/.exec(path) ?? [];
-  if (!head) return pathPart(path, "100%");
-  const least = Math.ceil(measure(`…${/[\d.]+$/.exec(head)[0].replace(/^\./, "")}`)) + 1;
-  return [
-    pathPart(head, `max(${least}px, 100% - ${Math.ceil(measure(tail)) + 1}px)`),
-    pathPart(tail, `calc(100% - ${least}px)`),
-  ];
+/** Runs of `{ text, isCut }`. A cut takes the dots around it along. */
+function runsOf(parts, cut) {
+  const runs = [];
+  function add(text, isCut) {
+    if (runs.at(-1)?.isCut === isCut) runs.at(-1).text += text;
+    else runs.push({ text, isCut });
+  }
+  parts.forEach((part, at) => {
+    if (at > 0) add(".", cut.has(at) || cut.has(at - 1));
+    add(part, cut.has(at));
+  });
+  return runs;
+}
+
+/** Words are left out until it fits, as in `…2…0…1.convolution`. A copy still has them all. */
+export function pathElement(path, columnWidth) {
+  const [parts, cut] = [path.split("."), new Set()];
+  const widthOfRuns = (runs) =>
+    measure(runs.map(({ text, isCut }) => (isCut ? "…" : text)).join(""));
+  for (const at of leastTellingFirst(parts)) {
+    if (widthOfRuns(runsOf(parts, cut)) <= columnWidth - CELL_PADDING) break;
+    cut.add(at);
+  }
+  return runsOf(parts, cut).map(({ text, isCut }) =>
+    isCut ? html("span", { class: "cut" }, text) : text,
+  );
 }
