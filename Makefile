@@ -38,7 +38,7 @@ stacks: stack-oldest stack-newest
 # ExecuTorch 1.0 ignores QNN_SDK_ROOT, and downloads no SDK only if it believes it is being built.
 stack-%: system-tools
 	$(PYTHON) -m venv out/$@
-	out/$@/bin/python -m pip install --quiet $(STACK_$*) transformers lxml --editable ".[quick]"
+	out/$@/bin/python -m pip install --quiet $(STACK_$*) transformers lxml expecttest --editable ".[quick]"
 	PATH="$(CURDIR)/out/$@/bin:$$PATH" EXECUTORCH_BUILDING_WHEEL=1 OMP_NUM_THREADS=1 \
 		out/$@/bin/python -m pytest -n 2 --dist loadgroup -q tests/exports $(ARGS)
 	rm -r out/$@
@@ -53,7 +53,7 @@ lint: .venv/dev.installed node_modules/.package-lock.json
 benchmark: .venv/dev.installed system-tools
 	$(BIN)/python benchmarks/goals.py
 
-pictures: .venv/examples.installed
+pictures: .venv/dev.installed system-tools
 	$(BIN)/python docs/pictures.py
 
 .venv/%.installed: pyproject.toml

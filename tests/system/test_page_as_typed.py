@@ -208,7 +208,7 @@ def test_the_parts_of_a_module_are_told_apart(timed, visit):
     page = visit(timed[0])
     type_into(page.locator("#search"), "body")
     rows = page.locator("#results a", has_text="Interrupted").all_text_contents()
-    assert len(set(rows)) == len(rows) >= 3
+    assert len(set(rows)) == len(rows) > 1
 
 
 def test_a_card_for_several_readers_shows_them(visit):

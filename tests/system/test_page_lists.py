@@ -219,7 +219,7 @@ def test_fallbacks_are_listed_and_found(visit):
     page.get_by_role("link", name="Fallbacks (1)").click()
     assert (column(page, "op"), column(page, "reason")) == (["cumsum"], [reason])
     page.get_by_role("link", name="Ops", exact=True).click()
-    assert filtered(page, "backend=XnnpackBackend", "op") == ["linear", "linear"]
+    assert filtered(page, "backend=XnnpackBackend", "op") == ["delegate of 1 op", "linear"] * 2
     assert filtered(page, "fallback", "op") == ["cumsum"]
     for query in ("fallback", "running"):
         search(page, query)
