@@ -1,4 +1,9 @@
-"""How much of a graph is quantized, and who runs it."""
+"""How much of a graph is quantized, and who runs it.
+
+A program and its file have the same share of multiply-adds. In a tiny model their shares of weight
+bytes can differ by a few points, since a file stores equal weights once and does not say that a
+vector, such as a norm's gain, was a parameter.
+"""
 
 import math
 from collections import Counter, defaultdict

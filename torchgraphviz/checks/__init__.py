@@ -2,6 +2,11 @@
 
 In: a graph and, if it was run, its measurement. Out: findings. A rule is a function in `RULES` that
 takes a `Context` and yields an `Answer` for each tensor that is faulty or that it could not check.
+
+These look odd but are sound, and get no finding on purpose: scales that are computed at run time,
+reduced ranges, fractional offsets, constants and zeros in a concat, per-channel tensors that move,
+channels that are known to have been zero, an added epsilon, and a backend's own layout of a weight.
+Tensors that share an observer count as one.
 """
 
 from collections import defaultdict

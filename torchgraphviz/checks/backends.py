@@ -2,6 +2,10 @@
 
 Each was seen on ExecuTorch's runtime. A live program shows the cause, such as a zero point; its
 .pte may show only the effect, or nothing.
+
+The faults are those of ExecuTorch 1.5. Versions 1.0 and 1.6 refuse to lower a weight-only linear,
+and they lower an unquantized tensor at a delegate's edge correctly. Version 1.0 also lowers a pad
+with zeros correctly.
 """
 
 from collections.abc import Iterator

@@ -3,12 +3,12 @@
 In: two graphs. Out: a `Ledger`, in which every op, stored value, encoding, input, output and method
 is equal, explained, hidden or different. Nothing is dropped, so nothing passes by failing to match.
 
-    pairing.py, lowered.py         say which op is which, by structure
-    wiring.py, trust.py            hold each pair together, and say which pairs can be relied on
+    pairing.py, backend_pairing.py              say which op is which, by structure
+    wiring.py, trust.py                         check each pair, and say which can be relied on
     ops.py, ends.py, encodings.py, values.py    settle in the ledger what they have compared
-    leftovers.py                   lists the rest, which stays different
-    diff.py, verify.py, names.py       are policies over the result, as is recording/following.py
+    leftovers.py                                lists the rest, which stays different
 
+The jobs `diff`, `verify` and `record` read the ledger, and `names.py` lends names along the pairs.
 Measuring uses the same pairs, through `equal_values.py`.
 """
 

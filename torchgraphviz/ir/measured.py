@@ -69,11 +69,14 @@ class TensorError:
     module: str
     local_sqnr_db: float | None
     total_sqnr_db: float | None = None
+    """The reference's values are the signal here, unlike in torchao's numeric debugger."""
     rmse_over_scale: float | None = None
+    """Plain rounding gives 0.289. Less means that many values were on the grid already."""
     clipped_share: float | None = None
     levels_used: int | None = None
     observed_min: float | None = None
     observed_max: float | None = None
+    """A weight without float values has those of its quantized ones."""
     encoding_index: int = 0
     """Its position in `Tensor.encodings`."""
     clipping_sqnr_db: float | None = None
@@ -96,7 +99,8 @@ def data_text(batches: int, is_random: bool) -> str:
 
 
 def decibels_text(sqnr: float) -> str:
-    return "exact" if sqnr == math.inf else f"{sqnr:.1f} dB"
+    # Adding zero takes the sign off a value that rounds to -0.0.
+    return "exact" if sqnr == math.inf else f"{round(sqnr, 1) + 0.0:.1f} dB"
 
 
 def clipping_advice(cut_by: Observer | None) -> str:

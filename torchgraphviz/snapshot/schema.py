@@ -2,6 +2,8 @@
 
 An attribute has the name of the field of `ir/` that it stores, so a plain field needs one line
 here and none elsewhere. Records refer to each other by key, since one new op shifts every id.
+
+Unknown fields are refused on reading, so a new field means a new version.
 """
 
 from typing import Annotated, Any, Literal

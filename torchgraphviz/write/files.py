@@ -1,4 +1,8 @@
-"""Puts finished files in place, so that a failure never leaves half of one."""
+"""Puts finished files in place, so that a failure never leaves half of one.
+
+A file keeps its mode, and a symbolic link is followed. A hard link, a pipe or a device cannot be
+replaced at once, so it gets a copy, which a failure can cut short.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""`diff` as a policy over the ledger: every change, and the findings that came and went."""
+"""Takes every change from the ledger, and works out which findings came and went."""
 
 import dataclasses
 from collections import defaultdict
@@ -218,7 +218,7 @@ class _Findings:
                 )
                 doubtful[why].append(finding)
             elif rule == "unreadable" and partner and self._side.graph.record:
-                continue  # An earlier release wrote the snapshot; the ledger counts these tensors.
+                continue  # The snapshot does not hold these scales. The ledger counts such tensors.
             elif link and severity != "error" and not self._touches_a_change(link):
                 doubtful["came or went with the pieces of a lowered op"].append(finding)
             else:
@@ -229,7 +229,7 @@ class _Findings:
         graph = self._side.graph
         encodings = graph.tensor[id].encodings if id else ()
         if rule == "unreadable" and "unreadable tensors" in graph.unstated and not encodings:
-            return True  # The first release hid some such tensors, or took them for plain integers.
+            return True  # A snapshot of version 1 may leave such a tensor out, or call it plain.
         if id is None:
             return self._has_closed_delegates
         return (rule, id) in self._not_checked or any(

@@ -3,6 +3,8 @@
 The whole program is lowered and run, and so is a copy that is cut into pieces, each with exact
 inputs. If the whole fails, or differs though no piece does, pieces are taken away for as long as it
 still does so in the same way.
+
+The whole must be run too, because cutting changes a backend's partitions and layouts.
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""Streams batches through a program and its reference, and sums up each tensor's error."""
+"""Streams batches through a program and its reference, and sums up each tensor's error.
+
+A weight is compared with the original that `convert_pt2e` leaves behind, or else with the
+reference's, into which a batch norm is folded first. A prepared or annotated graph is quantized as
+its observers state.
+"""
 
 import math
 from collections import Counter, defaultdict

@@ -5,6 +5,9 @@ root to a leaf. A backend's form of one delegate hangs beside the path:
 
     exported → prepared → converted → exported → edge → partitioned → final
                                                    ↘ qnn, qnn, …
+
+A stage's source is the object that it was made from. So a program that was saved and loaded, or
+built anew, starts a new lowering.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""`verify` as a policy over the ledger: all that it can tell without running anything."""
+"""Puts into words all that the ledger tells of a file, without running anything."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
