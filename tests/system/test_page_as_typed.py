@@ -188,6 +188,8 @@ def test_delegates_are_listed_with_their_times(timed, visit):
     for _ in ("ascending", "descending"):
         page.get_by_role("button", name="ms", exact=True).click()
     assert column(page, "id")[: len(timing.ops)] == [op.id for op in timing.ops]
+    cells = page.locator("tbody td:nth-child(3)", has_text="executorch_call_delegate").all()
+    assert len({seen_text(cell) for cell in cells}) == sum(bool(op.backend) for op in timing.ops)
     limit = (timing.ops[1].ms + timing.ops[2].ms) / 2
     for text in (f"ms > {limit} ms", f"ms>{1000 * limit}us"):
         assert filtered(page, text, "id") == [op.id for op in timing.ops[:2]]

@@ -47,14 +47,27 @@ function runsOf(parts, cut) {
 
 /** Words are left out until it fits, as in `…2…0…1.convolution`. A copy still has them all. */
 export function pathElement(path, columnWidth) {
+  const fits = (runs) =>
+    measure(runs.map(({ text, isCut }) => (isCut ? "…" : text)).join("")) <=
+    columnWidth - CELL_PADDING;
   const [parts, cut] = [path.split("."), new Set()];
-  const widthOfRuns = (runs) =>
-    measure(runs.map(({ text, isCut }) => (isCut ? "…" : text)).join(""));
   for (const at of leastTellingFirst(parts)) {
-    if (widthOfRuns(runsOf(parts, cut)) <= columnWidth - CELL_PADDING) break;
+    if (fits(runsOf(parts, cut))) break;
     cut.add(at);
   }
-  return runsOf(parts, cut).map(({ text, isCut }) =>
-    isCut ? html("span", { class: "cut" }, text) : text,
-  );
+  const runs = runsOf(parts, cut);
+  if (!fits(runs)) {
+    // Even the last word is too long. Its start goes, since a node's name ends in its number.
+    const [start, end] = [
+      { text: "", isCut: true },
+      { text: parts.at(-1), isCut: false },
+    ];
+    runs.at(-1).text = runs.at(-1).text.slice(0, -end.text.length);
+    runs.push(start, end);
+    while (!fits(runs) && end.text.length > 1) {
+      start.text += end.text[0];
+      end.text = end.text.slice(1);
+    }
+  }
+  return runs.map(({ text, isCut }) => (isCut ? html("span", { class: "cut" }, text) : text));
 }
