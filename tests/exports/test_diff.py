@@ -291,3 +291,11 @@ def test_command_line():
     assert (change["kind"], change["name"], change["module"]) == ("tensor", "b.weight", "b")
     assert change["channels"][0]["new_scale"] == "inf"
     assert Path("diff.md").exists()
+
+
+def test_a_model_that_loses_nearly_all_its_size_says_by_what_factor():
+    old, new = (
+        torch.export.export(nn.Linear(8, width, bias=False), (torch.ones(1, 8),))
+        for width in (1000, 2)
+    )
+    assert "packed size 32 kB → 64 B (×0.002)" in diff(old, new).headline

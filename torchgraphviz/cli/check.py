@@ -37,7 +37,7 @@ _MOST_OF_A_RULE = 20
     help="The least severity that gives exit status 1.",
 )
 @ignore_option
-@click.option("--reference", metavar="FLOAT", help="The float model, to judge the output by.")
+@click.option("--reference", metavar="FLOAT_MODEL", help="The float model, to judge the output by.")
 @click.option("--float16", is_flag=True, help="With inputs, look for what float16 cannot hold.")
 @names_option
 @weights_option
@@ -63,10 +63,11 @@ def check_command(
     """
     source: Program = model
     measurement = None
-    if inputs.has_source or inputs.method or reference or float16:
+    needs_run = inputs.are_given or inputs.method or reference or float16
+    if needs_run:
         inputs.require_one_source()
         opened = inputs.open(model, weights, names)
-        weights = ()
+        weights = ()  # The opened graph has them, and `read` takes them only with a file.
         batches = inputs.batches(opened)
         source = opened.graph
         (measurement,) = measure_each([opened], batches, reference=reference, float16=float16)
@@ -78,19 +79,23 @@ def check_command(
     else:
         _show(findings)
         click.echo(printable(headline(graph, findings)) + ("" if findings else " · no findings"))
-    levels: Sequence[str] = SEVERITIES
-    failing = levels[: levels.index(fail_on) + 1] if fail_on in levels else ()
+    if fail_on == "never":
+        return
+    gravest_first: Sequence[str] = SEVERITIES
+    failing = gravest_first[: gravest_first.index(fail_on) + 1]
     if any(finding.severity in failing for finding in findings):
         raise click.exceptions.Exit(1)
 
 
 def _show(findings: Sequence[Finding]) -> None:
     totals = Counter((finding.severity, finding.rule) for finding in findings)
-    shown: Counter[tuple[str, str]] = Counter()
+    seen: Counter[tuple[str, str]] = Counter()
     for finding in findings:
-        shown[key := (finding.severity, finding.rule)] += 1
-        if shown[key] <= _MOST_OF_A_RULE:
+        key = finding.severity, finding.rule
+        seen[key] += 1
+        is_last_of_its_rule = seen[key] == totals[key]
+        if seen[key] <= _MOST_OF_A_RULE:
             show_finding(finding)
-        elif shown[key] == totals[key]:
+        elif is_last_of_its_rule:
             rest = f"… and {totals[key] - _MOST_OF_A_RULE:,} more; --json lists them all"
             click.echo(f"{coloured(finding.severity)}: {finding.rule}: {rest}")

@@ -44,7 +44,7 @@ _MOST_UNDER_A_HEADING = 20
     "--reference",
     "references",
     multiple=True,
-    metavar="FLOAT",
+    metavar="FLOAT_MODEL",
     help="The float model that both were quantized from. Or give it twice: OLD's, then NEW's.",
 )
 @click.option(
@@ -94,7 +94,7 @@ def diff_command(
         refuse_overwriting(paths.values(), [old, new, *references, *read_files])
     elif focus or title:
         raise OptionError("--focus and --title are for the files that -o writes. Give -o STEM too.")
-    is_run = inputs.has_source or inputs.method or references or metric
+    is_run = inputs.are_given or inputs.method or references or metric
     batches = inputs.sources() if is_run else None
     with progress(f"Comparing {new}"):
         difference = diff(

@@ -61,7 +61,7 @@ class InputOptions(Struct, frozen=True):
     sizes: Sizes
 
     @property
-    def has_source(self) -> bool:
+    def are_given(self) -> bool:
         return bool(self.files or self.is_random or self.ranges)
 
     def require_one_source(self) -> None:

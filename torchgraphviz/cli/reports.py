@@ -38,7 +38,9 @@ def report_options(command: Callable[..., Any]) -> Callable[..., Any]:
             type=click.IntRange(1),
             help=f"How many random batches; {RANDOM_BATCHES} by default.",
         ),
-        click.option("--reference", metavar="FLOAT", help="The float model, to compare with."),
+        click.option(
+            "--reference", metavar="FLOAT_MODEL", help="The float model, to compare with."
+        ),
         metric_option,
         click.option("--json", "as_json", is_flag=True, help="Print JSON."),
         click.option(

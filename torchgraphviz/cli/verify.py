@@ -65,7 +65,7 @@ def verify_command(
     )
     read_files = with_listed_files(inputs.files_of_all_methods())
     refuse_overwriting([output], [path, program, *read_files, *weights, *beside])
-    batches = inputs.sources() if inputs.has_source else None
+    batches = inputs.sources() if inputs.are_given else None
     with progress(f"Verifying {path}"):
         result = verify(
             path,

@@ -44,6 +44,11 @@ class Change:
     """The op now computes in float, or has left its delegate."""
 
     @property
+    def has_encoding(self) -> bool:
+        """Whether the old side has one, the new side, or both."""
+        return any(self.encodings)
+
+    @property
     def ratio(self) -> float | None:
         """New scale over old, where it moved most. None unless `aspect` is "scale"."""
         return self.shift.ratio if self.shift else None

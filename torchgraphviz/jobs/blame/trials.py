@@ -12,7 +12,7 @@ from torchgraphviz.ir.measured import Metric, OutputMetric
 from torchgraphviz.jobs.blame.result import Departure
 from torchgraphviz.run.engine.editing import Edit, EditableModel
 from torchgraphviz.run.engine.execution import keeping
-from torchgraphviz.run.engine.isolation import progress_bar, snapshot
+from torchgraphviz.run.engine.isolation import frozen_copy, progress_bar
 from torchgraphviz.run.engine.model import Model
 from torchgraphviz.run.engine.reference import paired_inputs
 from torchgraphviz.run.engine.roundings import Decision
@@ -80,7 +80,7 @@ class KeptBatches:
     def add(self, inputs: Inputs, outputs: list[Any]) -> None:
         # A view would be saved with all of the tensor that it is a view of.
         pickle.dump(
-            ({name: snapshot(value) for name, value in inputs.items()}, outputs), self._file
+            ({name: frozen_copy(value) for name, value in inputs.items()}, outputs), self._file
         )
         self.count += 1
 

@@ -15,6 +15,7 @@ _EXCEPTIONS_PRINTED = 5
 _FINDINGS_OF_A_RULE = 3
 _LEAST_PERCENTAGE = 0.001
 """A smaller change in size is given in bytes."""
+_LEAST_FACTOR = 1.9
 
 
 @dataclass(frozen=True)
@@ -107,14 +108,8 @@ class Difference(Printed):
         before, after = ("?" if size is None else bytes_text(size) for size in (old, new))
         if old == new:
             return f"{label} {before}, unchanged" if old else ""
-        share = ""
-        if old and new and abs(new / old - 1) < _LEAST_PERCENTAGE:
-            share = f" ({'+' if new > old else '-'}{bytes_text(abs(new - old))})"
-        elif old and new:
-            share = (
-                f" (×{new / old:.1f})" if new > 1.9 * old else f" ({100 * (new / old - 1):+.2g}%)"
-            )
-        return f"{label} {before} → {after}{share}"
+        change = f" ({_size_change_text(old, new)})" if old and new else ""
+        return f"{label} {before} → {after}{change}"
 
     def _change_counts(self) -> list[str]:
         found = Counter((change.section, change.aspect) for change in self.changed)
@@ -158,6 +153,16 @@ class Difference(Printed):
         opening, *details = self.contents(BRIEF)
         picture = image_html(picture_svg(picture_contents(self)), "The changes")
         return sections_html([opening]) + picture + sections_html(details)
+
+
+def _size_change_text(old: int, new: int) -> str:
+    share = new / old - 1
+    if abs(share) < _LEAST_PERCENTAGE:
+        return f"{'+' if new > old else '-'}{bytes_text(abs(new - old))}"
+    if new > _LEAST_FACTOR * old:
+        return f"×{new / old:.1f}"
+    # Two digits would round the loss of nearly everything to 100%.
+    return f"{100 * share:+.2g}%" if share > -0.995 else f"×{new / old:.2g}"
 
 
 def findings_by_rule(findings: Sequence[Finding]) -> list[str]:

@@ -37,6 +37,7 @@ class MetricChange:
 
     @property
     def known(self) -> OutputMetric:
+        """The figure of a side that was run, for the name and the output that both have."""
         known = self.new or self.old
         assert known is not None
         return known

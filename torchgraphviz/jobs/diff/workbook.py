@@ -1,4 +1,4 @@
-"""A difference as a workbook, with old and new side by side."""
+"""A difference as a workbook, with old and new side by side. Sheets without rows are left out."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,20 +15,21 @@ from torchgraphviz.write.summary_sheet import SummarySheet
 from torchgraphviz.write.tables import CHANNEL_ROW_LIMIT, FINDING_COLUMNS, encoding_cells
 
 _MOST_NOTABLE = 10
+_FIRST_DATA_ROW = 2
 
 
 def _both(name: str, digits: int = 4) -> tuple[Column, Column]:
     return Column(f"old_{name}", digits=digits), Column(f"new_{name}", digits=digits)
 
 
-_PLACE = path_column("module"), path_column("name", 22)
+_PLACE = path_column("module"), path_column("name", widest=22)
 _RATIO, _SCALES = Column("ratio", digits=7), _both("scale", digits=5)
 _STRUCTURE = (
     *_PLACE,
     Column("aspect"),
     Column("kind"),
-    Column("old", 42, wraps=True),
-    Column("new", 42, wraps=True),
+    Column("old", widest=42, wraps=True),
+    Column("new", widest=42, wraps=True),
     *_both("id"),
 )
 _ENCODINGS = (
@@ -52,7 +53,7 @@ _ENCODINGS = (
     *_both("id"),
 )
 _CHANNELS = (
-    path_column("name", 60),
+    path_column("name", widest=60),
     Column("index"),
     _RATIO,
     *_SCALES,
@@ -64,22 +65,25 @@ _FINDINGS = Column("status"), *FINDING_COLUMNS
 
 def write_diff_workbook(path: Path, difference: Difference, heading: str) -> None:
     changes = [change for section in difference.sections().values() for change in section]
-    encodings = [change for change in changes if any(change.encodings)]
-    structure = [change for change in changes if not any(change.encodings)]
-    listed, total = _channel_shares(encodings)
-    first_rows, row = {}, 2
-    for change, count in listed.items():
-        first_rows[change], row = row, row + count
+    encodings = [change for change in changes if change.has_encoding]
+    structure = [change for change in changes if not change.has_encoding]
+    row_counts, total = _channel_row_counts(encodings)
+    # The rows are worked out first, so that each sheet can link to those after it.
+    first_rows = {}
+    next_row = _FIRST_DATA_ROW
+    for change, count in row_counts.items():
+        first_rows[change] = next_row
+        next_row += count
     links = {
         change: (sheet, row)
         for sheet, members in (("Structure", structure), ("Encodings", encodings))
-        for row, change in enumerate(members, 2)
+        for row, change in enumerate(members, _FIRST_DATA_ROW)
     }
     with new_workbook(path) as book:
         summary = SummarySheet(book.add_sheet("Summary"))
         summary.add_title(difference.title, heading)
         _fill_summary(summary, difference, links)
-        remarks = _remarks(difference, sum(listed.values()), total)
+        remarks = _remarks(difference, sum(row_counts.values()), total)
         summary.add_sentences(["Notes"], [[remark] for remark in remarks])
         book.add_table(
             "Structure", _STRUCTURE, (in_order(_STRUCTURE, vars(change)) for change in structure)
@@ -88,7 +92,7 @@ def write_diff_workbook(path: Path, difference: Difference, heading: str) -> Non
             _encoding_row(change, difference, first_rows.get(change)) for change in encodings
         )
         book.add_table("Encodings", _ENCODINGS, encoding_rows)
-        book.add_table("Channels", _CHANNELS, _channel_rows(listed))
+        book.add_table("Channels", _CHANNELS, _channel_rows(row_counts))
         book.add_table("Findings", _FINDINGS, _finding_rows(difference))
 
 
@@ -103,7 +107,8 @@ def _fill_summary(
         rows: list[Row] = []
         for metric in verdict.metrics:
             label = verdict.label(metric) + (", dB" if metric.known.name == "sqnr" else "")
-            rows.append([label, *(side and side.value for side in metric.sides), metric.outcome])
+            old, new = (side.value if side else None for side in metric.sides)
+            rows.append([label, old, new, metric.outcome])
         summary.add_figures(("Quality", "old", "new", "outcome"), rows)
     summary.add_figures(("Size", "old", "new"), [("packed bytes", *difference.packed_bytes)])
     for title, findings in (
@@ -136,8 +141,8 @@ def _remarks(difference: Difference, listed: int, total: int) -> Iterator[str]:
         )
 
 
-def _channel_shares(changes: Sequence[Change]) -> tuple[dict[Change, int], int]:
-    """How many rows each tensor gets, and how many all would need."""
+def _channel_row_counts(changes: Sequence[Change]) -> tuple[dict[Change, int], int]:
+    """How many rows of `Channels` each tensor gets, and how many all would need."""
     wanted = {
         change: change.shift.count
         for change in changes
@@ -145,6 +150,7 @@ def _channel_shares(changes: Sequence[Change]) -> tuple[dict[Change, int], int]:
     }
     shares = dict(wanted)
     room = CHANNEL_ROW_LIMIT
+    # The smallest go first. Each takes at most an equal share of the room that is left.
     for done, change in enumerate(sorted(wanted, key=wanted.__getitem__)):
         shares[change] = min(wanted[change], room // (len(wanted) - done))
         room -= shares[change]
@@ -152,13 +158,13 @@ def _channel_shares(changes: Sequence[Change]) -> tuple[dict[Change, int], int]:
 
 
 def _encoding_row(change: Change, difference: Difference, channel_row: int | None) -> Row:
-    count = change.shift.count if change.shift else None
+    moved = change.shift.count if change.shift else None
     cells = {
         **vars(change),
         "change": change.group_text,
         "ratio": change.ratio,
         "range_ratio": change.range_ratio,
-        "channels_changed": CellLink(count, "Channels", channel_row) if channel_row else count,
+        "channels_changed": CellLink(moved, "Channels", channel_row) if channel_row else moved,
     }
     tensors = difference.old.tensor[change.old_id], difference.new.tensor[change.new_id]
     for side, encoding, tensor in zip(("old", "new"), change.encodings, tensors, strict=True):
@@ -167,7 +173,7 @@ def _encoding_row(change: Change, difference: Difference, channel_row: int | Non
 
 
 def _side_cells(encoding: Encoding | None, tensor: Tensor) -> dict[str, object]:
-    """A tensor that lacks the other side's second encoding still has its first."""
+    # Where only the other side has a further encoding, this side shows the one that it keeps.
     encoding = encoding or next(iter(tensor.encodings), None)
     if encoding is None:
         return {"dtype": tensor.dtype, "scheme": "none"}
@@ -175,12 +181,13 @@ def _side_cells(encoding: Encoding | None, tensor: Tensor) -> dict[str, object]:
     return encoding_cells(encoding) | form
 
 
-def _channel_rows(listed: dict[Change, int]) -> Iterator[Row]:
-    for change, count in listed.items():
+def _channel_rows(row_counts: dict[Change, int]) -> Iterator[Row]:
+    for change, count in row_counts.items():
         if not change.shift:
             continue
-        for index, *numbers, ratio in change.shift.channels(count):
-            yield change.name, index, ratio, *numbers, change.old_id, change.new_id
+        names = {"name": change.name, "old_id": change.old_id, "new_id": change.new_id}
+        for moved in change.shift.channels(count):
+            yield in_order(_CHANNELS, {**names, "index": moved.channel, **moved._asdict()})
 
 
 def _finding_rows(difference: Difference) -> Iterator[Row]:

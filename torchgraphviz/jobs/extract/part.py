@@ -9,11 +9,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from torchgraphviz.analysis.bind import Sizes, bind_sizes
-from torchgraphviz.errors import OptionError, TorchGraphvizError
+from torchgraphviz.errors import OptionError, TorchGraphvizError, first_line
 from torchgraphviz.ir import Size
 from torchgraphviz.run.engine.cutting import Cut
 from torchgraphviz.run.engine.flattening import ID
-from torchgraphviz.run.engine.isolation import first_line, snapshot
+from torchgraphviz.run.engine.isolation import frozen_copy
 from torchgraphviz.run.engine.model import LiveProgram, Model
 from torchgraphviz.run.engine.schedule import Memory, needed_nodes
 from torchgraphviz.run.inputs.random_batches import example_inputs
@@ -133,7 +133,7 @@ def _values(model: Model, examples: Inputs, nodes: list[Node]) -> dict[Node, Any
 
     def keep(id: str, value: Any) -> None:
         if id in ids:
-            found[id] = snapshot(value)
+            found[id] = frozen_copy(value)
         if len(found) == len(ids):
             raise _Complete
 

@@ -22,7 +22,7 @@ from torchgraphviz.jobs.verify.traced import piece_before
 from torchgraphviz.run.engine.cutting import Cut
 from torchgraphviz.run.engine.flattening import ID
 from torchgraphviz.run.engine.grids import grid_of
-from torchgraphviz.run.engine.isolation import snapshot
+from torchgraphviz.run.engine.isolation import frozen_copy
 from torchgraphviz.run.engine.model import Model
 from torchgraphviz.run.engine.roundings import roundings
 from torchgraphviz.run.engine.schedule import Memory, needed_nodes
@@ -89,7 +89,7 @@ class Cutter:
                 is_only_rounded = grid and len(node.users) == 1
                 if grid and is_only_rounded:
                     value = grid.nearest(value).to(value.dtype)
-                values[node] = snapshot(value if node.op == "placeholder" else _as_input(value))
+                values[node] = frozen_copy(value if node.op == "placeholder" else _as_input(value))
 
         for inputs in self._batches:
             self._model.run(inputs, state=state, visit=keep)

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torchgraphviz.checks import run_checks
 from torchgraphviz.cleanup import temporary_folder
 from torchgraphviz.compare import correspond, ledger_of
-from torchgraphviz.errors import OptionError
+from torchgraphviz.errors import OptionError, first_line
 from torchgraphviz.ir import Op, Tensor
 from torchgraphviz.ir.families import HAS_WEIGHTS, LAYERS
 from torchgraphviz.ir.finding import place_text
@@ -28,7 +28,7 @@ from torchgraphviz.jobs.locate.result import JudgedOp, Localization
 from torchgraphviz.jobs.verify.method_run import MethodRun
 from torchgraphviz.jobs.verify.piecewise import COARSE_DB, Observation
 from torchgraphviz.loading import read
-from torchgraphviz.run.engine.isolation import first_line, progress_bar, snapshot
+from torchgraphviz.run.engine.isolation import frozen_copy, progress_bar
 from torchgraphviz.run.engine.model import Model, open_model
 from torchgraphviz.run.inputs.random_batches import example_inputs
 from torchgraphviz.run.runtime.lowering import BackendFailure, Lower, lower_apart
@@ -53,7 +53,7 @@ class Locator:
         self._model, self._lower, self._progress = model, lower, progress
         self._deadline = time.monotonic() + time_limit
         given = [example_inputs(model)] if batches is None else model.signature.batches(batches)
-        self._batches = [{name: snapshot(x) for name, x in batch.items()} for batch in given]
+        self._batches = [{name: frozen_copy(x) for name, x in batch.items()} for batch in given]
         self._cutter = Cutter(model, self._batches)
         self._pieces_told = False
         self._kept: Sequence[Piece] = ()

@@ -1,9 +1,15 @@
-"""Applies a plan to a config of torchao's `quantize_`, for each linear layer of the model."""
+"""Applies a plan to a config of torchao's `quantize_`, for each linear layer of the model.
+
+`FqnToConfig` silently ignores a name that matches nothing, and a plan must not. So `quantize_` is
+given a config for the root module, whose handler sees the whole model. That handler checks the
+plan's entries, works out each layer's config, and calls `quantize_` again with those.
+"""
 
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,11 +23,12 @@ from torchgraphviz.errors import OptionError
 from torchgraphviz.jobs.suggest.changes import CONFIG_ACTIONS, PlanChange
 
 _PLANNED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+"""The modules whose root has been handled. The outer `quantize_` then visits each once more."""
 
 
 @dataclass
 class PlannedConfig(AOBaseConfig):  # type: ignore[misc]
-    """It gets the whole model, since `FqnToConfig` ignores a name that matches nothing."""
+    """The config of the root module."""
 
     config: Any
     changes: tuple[PlanChange, ...]
@@ -30,19 +37,22 @@ class PlannedConfig(AOBaseConfig):  # type: ignore[misc]
         """The config of each linear layer, or None to leave it in float."""
         layers = linear_layers(model)
         configs = dict.fromkeys(layers, self.config)
-        inside: dict[str, list[str]] = {}
+        layers_under: dict[str, list[str]] = {}
         for name in layers:
             parts = name.split(".")
             for length in range(len(parts) + 1):
-                inside.setdefault(".".join(parts[:length]), []).append(name)
+                layers_under.setdefault(".".join(parts[:length]), []).append(name)
         for position, change in enumerate(self.changes):
-            matches = change.paths(position, inside, "module with a linear layer")
-            for name in (name for paths in matches for path in paths for name in inside[path]):
-                if change.group and (width := layers[name].in_features) % change.group:
-                    raise change.error(
-                        position, f"has groups of {change.group}, but {name} has {width} inputs."
-                    )
-                configs[name] = changed(configs[name] or self.config, change)
+            matches = change.paths(position, layers_under, "module with a linear layer")
+            for path in chain.from_iterable(matches):
+                for name in layers_under[path]:
+                    width = layers[name].in_features
+                    if change.group and width % change.group:
+                        problem = f"has groups of {change.group}, but {name} has {width} inputs."
+                        raise change.error(position, problem)
+                    # Each entry builds on those before it. After `float`, one starts afresh.
+                    so_far = self.config if configs[name] is None else configs[name]
+                    configs[name] = changed(so_far, change)
         return configs
 
 
@@ -59,7 +69,8 @@ class _WholeModelOnly(AOBaseConfig):  # type: ignore[misc]
 
 
 @register_quantize_module_handler(_WholeModelOnly)  # type: ignore[untyped-decorator]
-def _refused(layer: nn.Module, _: _WholeModelOnly, **options: object) -> nn.Module:
+def _require_whole_model(layer: nn.Module, _: _WholeModelOnly, **unused: object) -> nn.Module:
+    """It takes whatever further options the caller gives to handlers."""
     if layer not in _PLANNED:
         raise OptionError(
             "A plan needs the whole model, and from_pretrained quantizes one layer at a time. Load "
@@ -78,15 +89,17 @@ def planned_config(config: Any, changes: Sequence[PlanChange]) -> Any:
             "A plan for quantize_ needs torchao's FqnToConfig, which 0.14 lacks. Upgrade torchao, "
             "or use a PT2E quantizer."
         )
-    granularity_field(config)
+    granularity_field(config)  # This refuses a config that a plan cannot change.
     for position, change in enumerate(changes):
-        narrows = change.op not in (None, "linear") or (change.call, change.index) != (None, None)
-        if change.action not in CONFIG_ACTIONS or narrows:
+        names_one_op = change.call is not None or change.index is not None
+        names_other_ops = change.op not in (None, "linear")
+        if change.action not in CONFIG_ACTIONS or names_one_op or names_other_ops:
             raise change.error(
                 position,
                 "is for a PT2E quantizer. With quantize_, name only modules, and choose from "
                 f"{', '.join(CONFIG_ACTIONS)}.",
             )
+    # The empty name is the root's, and `_default` is for every layer.
     return ao.FqnToConfig(
         OrderedDict({"": PlannedConfig(config, tuple(changes)), "_default": _WholeModelOnly()})
     )
@@ -98,10 +111,12 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def changed(config: Any, change: PlanChange) -> Any:
-    """Int8 has a float32 scale for each channel, since XNNPACK runs no other."""
+    """The config after the change, or None for a layer that stays float."""
     if change.action == "float":
         return None
     if change.action == "int8":
+        # XNNPACK runs int8 only with a scale for each channel, and not with the 16-bit scales that
+        # a config may ask for its groups. With None, the scales have the dtype of the weight.
         settings = {"weight_dtype": torch.int8, granularity_field(config): ao.PerAxis(0)}
         scales = {
             name: None for name in ("weight_scale_dtype", "scale_dtype") if hasattr(config, name)
@@ -111,6 +126,7 @@ def changed(config: Any, change: PlanChange) -> Any:
 
 
 def granularity_field(config: Any) -> str:
+    """Only the configs that torchao calls `Intx` take any width, and either groups or channels."""
     for name in ("weight_granularity", "granularity"):
         if hasattr(config, name) and "intx" in type(config).__name__.lower():
             return name

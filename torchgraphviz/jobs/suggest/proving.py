@@ -8,14 +8,13 @@ from torch.export import ExportedProgram
 from torchgraphviz.analysis.coverage import compute_ops
 from torchgraphviz.argument_types import Batches
 from torchgraphviz.cleanup import temporary_folder
-from torchgraphviz.errors import TorchGraphvizError
+from torchgraphviz.errors import TorchGraphvizError, first_line
 from torchgraphviz.ir import Graph
 from torchgraphviz.ir.graph import backend_of
 from torchgraphviz.ir.text import counted, listed
 from torchgraphviz.jobs.suggest.plan import Level
 from torchgraphviz.jobs.verify import verify
 from torchgraphviz.loading import read
-from torchgraphviz.run.engine.isolation import first_line
 from torchgraphviz.run.runtime.lowering import Lower, NotLoweredError, lower_here
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torchgraphviz.errors import OptionError, TorchGraphvizError
+from torchgraphviz.errors import OptionError, TorchGraphvizError, first_line
 from torchgraphviz.ir.measured import Metric, OutputMetric, metric_name
 from torchgraphviz.ir.text import bytes_text, counted, json_number
 from torchgraphviz.jobs.blame import blame
@@ -26,7 +26,7 @@ from torchgraphviz.jobs.suggest.changes import PlanChange
 from torchgraphviz.jobs.suggest.goal import Goal
 from torchgraphviz.jobs.suggest.plan import Figures, Level, Plan, Proof, checksum
 from torchgraphviz.jobs.suggest.proving import partition_of, prove_on_runtime
-from torchgraphviz.run.engine.isolation import export_quietly, first_line, progress_bar, snapshot
+from torchgraphviz.run.engine.isolation import export_quietly, frozen_copy, progress_bar
 from torchgraphviz.run.engine.model import Model, open_model
 from torchgraphviz.run.inputs.signature import Inputs, is_one_batch
 from torchgraphviz.run.scoring.metrics import OutputComparison
@@ -41,12 +41,12 @@ class Examples:
         self._model = model
         self.inputs = inputs
         state = model.fresh_state()
-        self._expected = [list(map(snapshot, model.run(batch, state=state))) for batch in inputs]
+        self._expected = [list(map(frozen_copy, model.run(batch, state=state))) for batch in inputs]
 
     def arguments(self) -> list[Arguments]:
         """Copies, since a model may write to its input."""
         nested = self._model.signature.as_arguments
-        return [nested(map(snapshot, batch.values())) for batch in self.inputs]
+        return [nested(map(frozen_copy, batch.values())) for batch in self.inputs]
 
     def metrics(self, outputs: Iterable[list[Any]], metric: Metric) -> tuple[OutputMetric, ...]:
         comparison = OutputComparison(self._model, metric, is_brief=True)
@@ -68,7 +68,7 @@ def open_with_examples(model: object, batches: object) -> tuple[Model, Examples,
     opened = open_model(model)
     if any(tensor.encodings and not tensor.is_weight for tensor in opened.graph.tensors):
         raise OptionError("The model is quantized already. Pass the float model.")
-    inputs = [tree_map(snapshot, batch) for batch in opened.signature.batches(batches)]
+    inputs = [tree_map(frozen_copy, batch) for batch in opened.signature.batches(batches)]
     seen = [batch for i, batch in enumerate(inputs) if i % 3 != 2]
     unseen = inputs[2::3]
     return opened, Examples(opened, seen), Examples(opened, unseen) if unseen else None

@@ -18,7 +18,7 @@ from torchgraphviz.jobs.verify.coverage import RunCoverage
 from torchgraphviz.jobs.verify.piecewise import Observation, Piecewise
 from torchgraphviz.jobs.verify.result import OutputDistance
 from torchgraphviz.readers.pte.etdump import Trace
-from torchgraphviz.run.engine.isolation import snapshot
+from torchgraphviz.run.engine.isolation import frozen_copy
 from torchgraphviz.run.engine.model import Model
 from torchgraphviz.run.inputs.signature import Inputs, as_fed, in_a_layout_of_the_runtime
 from torchgraphviz.run.runtime.process import CannotRun, FileFailure, Runtime
@@ -88,7 +88,7 @@ class MethodRun:
     def run(self, batches: object) -> None:
         checked = self._model.signature.batches(batches)
         # A loader may fill the same tensors again for its next batch.
-        copies = ({name: snapshot(x) for name, x in inputs.items()} for inputs in checked)
+        copies = ({name: frozen_copy(x) for name, x in inputs.items()} for inputs in checked)
         self.run_calls(Call(f"batch {index}", inputs) for index, inputs in enumerate(copies))
 
     def run_calls(self, calls: Iterable[Call]) -> None:

@@ -14,9 +14,9 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map
 
 from torchgraphviz import ir
-from torchgraphviz.errors import TorchGraphvizError
+from torchgraphviz.errors import TorchGraphvizError, first_line
 from torchgraphviz.run.engine.flattening import ENTER_AUTOCAST, EXIT_AUTOCAST, ID
-from torchgraphviz.run.engine.isolation import PrivateRandom, first_line, snapshot
+from torchgraphviz.run.engine.isolation import PrivateRandom, frozen_copy
 from torchgraphviz.run.engine.schedule import Schedule, ScheduledNode
 
 Visitor = Callable[[str, Any], object]
@@ -87,7 +87,7 @@ class Run:
         self._with_gradients = False
         self._position = 0
         placeholders = schedule.flat.graph.find_nodes(op="placeholder")
-        arguments = (snapshot(inputs[name]) for name in schedule.flat.examples)
+        arguments = (frozen_copy(inputs[name]) for name in schedule.flat.examples)
         self._values: dict[Node, Any] = dict(zip(placeholders, arguments, strict=True))
         self._kept: dict[str, Any] = {}
         self._random = PrivateRandom()
@@ -100,7 +100,7 @@ class Run:
         self._advance(len(self._schedule.steps[graph]))
         for holder, update in self._schedule.flat.updates.items():
             if holder.op == "get_attr":
-                self._state[str(holder.target)] = snapshot(self._values[update])
+                self._state[str(holder.target)] = frozen_copy(self._values[update])
         outputs: Any = map_arg(graph.output_node().args[0], self._values.__getitem__)
         return list(outputs)
 
@@ -266,6 +266,6 @@ def keeping(ids: Collection[str], into: dict[str, list[Any]]) -> Visitor:
 
     def keep(id: str, value: Any) -> None:
         if id in ids:
-            into.setdefault(id, []).append(snapshot(value))
+            into.setdefault(id, []).append(frozen_copy(value))
 
     return keep

@@ -18,7 +18,7 @@ _GENERATOR_LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
-    """Suspends the caller's fake mode, default device, autocast and inference mode."""
+    """Suspends the caller's fake mode, default device, autocast, inference mode and no_grad."""
     with contextlib.ExitStack() as modes:
         modes.enter_context(unset_fake_temporarily())
         modes.enter_context(torch.inference_mode(False))
@@ -38,13 +38,13 @@ class PrivateRandom:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         with _GENERATOR_LOCK:
-            callers = torch.get_rng_state()
+            callers_state = torch.get_rng_state()
             torch.set_rng_state(self._state)
             try:
                 yield
             finally:
                 self._state = torch.get_rng_state()
-                torch.set_rng_state(callers)
+                torch.set_rng_state(callers_state)
 
 
 def export_quietly(
@@ -53,29 +53,29 @@ def export_quietly(
     kwargs: dict[str, Any],
     varying: Iterable[tuple[Any, Any]],
 ) -> torch.export.ExportedProgram:
-    """`varying` pairs inputs with their dynamic axes. A failing export prints its whole graph."""
+    """Exports with stderr hidden, since torch prints the whole graph there if it fails.
+
+    `varying` pairs inputs with their dynamic axes.
+    """
     shapes = torch.export.ShapesCollection()
     for value, axes in varying:
         if axes:
             shapes[value] = axes
     dynamic = shapes.dynamic_shapes(module, args, kwargs) if len(shapes) else None
-    # A size that varies is wrapped only so that the collection can tell it from its equals.
+    # Callers wrap an int that varies, since the collection goes by identity. Export needs it bare.
     args, kwargs = tree_map_only(_IntWrapper, lambda wrapped: wrapped.val, (args, kwargs))
     with PrivateRandom().in_use(), contextlib.redirect_stderr(io.StringIO()):
         return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
 
 
-def snapshot(value: Any) -> Any:
+def frozen_copy(value: Any) -> Any:
     """The value as it is now, whatever later ops do to it in place."""
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300].rstrip(".")
-
-
 def progress_bar(text: str, total: int | None, unit: str, is_shown: bool | None) -> Any:
-    """It shows on a terminal unless `is_shown` says otherwise. A process may have no stderr."""
+    """A bar that by default shows only on a terminal."""
+    # A process without a console may have no stderr.
     is_open = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
     is_shown = is_open and (sys.stderr.isatty() if is_shown is None else is_shown)
     return tqdm(desc=text, total=total, unit=unit, leave=False, disable=not is_shown)

@@ -17,7 +17,7 @@ from msgspec import Struct
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 
-from torchgraphviz.errors import OptionError, ReadError, UnsupportedProgramError
+from torchgraphviz.errors import OptionError, ReadError, UnsupportedProgramError, first_line
 from torchgraphviz.ir import Graph
 from torchgraphviz.loading import collector_paused
 from torchgraphviz.quant import recognition
@@ -29,7 +29,6 @@ from torchgraphviz.readers.live import methods_of, read_live
 from torchgraphviz.readers.pt2 import is_etrecord, weights_without_data
 from torchgraphviz.run.engine.execution import Attributes, Changes, Run, Visitor, tensor_text
 from torchgraphviz.run.engine.flattening import Flattened
-from torchgraphviz.run.engine.isolation import first_line
 from torchgraphviz.run.engine.schedule import Schedule
 from torchgraphviz.run.inputs.signature import Signature
 

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from torchgraphviz.compare.equal_values import match_values
 from torchgraphviz.compare.pairing import Correspondence
-from torchgraphviz.errors import OptionError, TorchGraphvizWarning
+from torchgraphviz.errors import OptionError, TorchGraphvizWarning, first_line
 from torchgraphviz.ir import Graph, Op, Tensor, is_real
 from torchgraphviz.ir.dtypes import is_short_integer
 from torchgraphviz.ir.families import REARRANGING, SELECTIONS
@@ -21,7 +21,7 @@ from torchgraphviz.readers.fx_types import array_of
 from torchgraphviz.run.engine.cutting import dynamic_axes
 from torchgraphviz.run.engine.flattening import ID
 from torchgraphviz.run.engine.grids import as_tensor
-from torchgraphviz.run.engine.isolation import export_quietly, first_line
+from torchgraphviz.run.engine.isolation import export_quietly
 from torchgraphviz.run.engine.model import Model, open_program
 from torchgraphviz.run.inputs.random_batches import example_inputs
 from torchgraphviz.run.inputs.signature import Inputs

@@ -18,7 +18,7 @@ from torchgraphviz.ir.families import KEEPS_INDICES
 from torchgraphviz.ir.sizes import substitute, symbols_in
 from torchgraphviz.ir.text import near_matches
 from torchgraphviz.quant.evidence import first_argument
-from torchgraphviz.run.engine.isolation import snapshot
+from torchgraphviz.run.engine.isolation import frozen_copy
 from torchgraphviz.run.engine.model import Model
 from torchgraphviz.run.inputs.signature import Inputs, laid_out
 from torchgraphviz.run.runtime.file_model import Runnable
@@ -65,7 +65,7 @@ def example_inputs(model: Runnable) -> Inputs:
         named = dict(zip(model.signature.parameter_names, given[0], strict=False))
         with contextlib.suppress(OptionError):
             inputs = model.signature.checked(named | given[1])
-            return {name: snapshot(value) for name, value in inputs.items()}
+            return {name: frozen_copy(value) for name, value in inputs.items()}
     return model.signature.checked(next(iter(RandomBatches(model))))
 
 

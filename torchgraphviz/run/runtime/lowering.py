@@ -20,8 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchgraphviz.cleanup import not_outliving_us
-from torchgraphviz.errors import OptionError
-from torchgraphviz.run.engine.isolation import first_line
+from torchgraphviz.errors import OptionError, first_line
 from torchgraphviz.run.runtime.logs import STANDARD_ERROR, complaints, overheard, without_folders
 
 Lower = Callable[[Any], Any]

@@ -14,7 +14,7 @@ from torchgraphviz.ir.families import LAYOUT
 from torchgraphviz.ir.measured import METRICS, Metric, OutputMetric, TensorError, metric_name
 from torchgraphviz.readers.fx_types import torch_name
 from torchgraphviz.run.engine.grids import grid_of
-from torchgraphviz.run.engine.isolation import snapshot
+from torchgraphviz.run.engine.isolation import frozen_copy
 from torchgraphviz.run.runtime.file_model import Runnable, unknown_scale
 from torchgraphviz.run.scoring.tallies import CHUNK_ELEMENTS, Ratio, widen
 
@@ -112,7 +112,7 @@ class OutputComparison:
     def _add_function(self, outputs: Sequence[Any], expected: Sequence[Any]) -> None:
         assert self._function is not None
         # The function gets copies, since it may work in place.
-        given = (self._model.returned(list(map(snapshot, side))) for side in (outputs, expected))
+        given = (self._model.returned(list(map(frozen_copy, side))) for side in (outputs, expected))
         result = self._function(*given)
         try:
             value = float(result)
