@@ -65,9 +65,8 @@ class DrawGraph:
     def dot(self) -> Digraph:
         """The diagram, to add to or to render in another format."""
         with temporary_folder() as folder:
-            write_report(
-                self.report.graph, path := Path(folder, "graph.dot"), title=str(self.filename)
-            )
+            path = Path(folder, "graph.dot")
+            write_report(self.report.graph, path, title=str(self.filename))
             source = path.read_text("utf-8")
         statements = source[source.index("{") + 1 : source.rindex("}")].lstrip("\n")
         return Digraph(self.filename, format="svg", body=statements.splitlines(keepends=True))

@@ -189,7 +189,7 @@ def _bound(graph: Graph, values: Mapping[str, int]) -> Graph:
 
     def encoding(old: Encoding) -> Encoding:
         if id(old) not in encodings:
-            block = old.block and tuple(map(size, old.block))
+            block = None if old.block is None else tuple(map(size, old.block))
             encodings[id(old)] = old if block == old.block else replace(old, block=block)
         return encodings[id(old)]
 
@@ -199,8 +199,8 @@ def _bound(graph: Graph, values: Mapping[str, int]) -> Graph:
     def tensor(old: Tensor) -> Tensor:
         return replace(
             old,
-            shape=old.shape and tuple(map(size, old.shape)),
-            size=old.size and size(old.size),
+            shape=None if old.shape is None else tuple(map(size, old.shape)),
+            size=None if old.size is None else size(old.size),
             encodings=tuple(map(encoding, old.encodings)),
         )
 
@@ -209,7 +209,7 @@ def _bound(graph: Graph, values: Mapping[str, int]) -> Graph:
         tensors=tuple(map(tensor, graph.tensors)),
         ops=tuple(replace(op, operands=tuple(map(operand, op.operands))) for op in graph.ops),
         outputs=tuple(
-            replace(output, operand=output.operand and operand(output.operand))
+            replace(output, operand=operand(output.operand) if output.operand else None)
             for output in graph.outputs
         ),
         symbols=tuple(replace(symbol, value=values.get(symbol.name)) for symbol in graph.symbols),

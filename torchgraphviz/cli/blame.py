@@ -61,7 +61,8 @@ def blame_command(
     except KeyboardInterrupt:
         click.echo(_text(search.result(), as_json))
         raise
-    click.echo(_text(found := search.result(), as_json))
+    found = search.result()
+    click.echo(_text(found, as_json))
     if output is not None:
         write_files(model, output, formats, found, title)
 

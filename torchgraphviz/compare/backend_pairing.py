@@ -297,7 +297,9 @@ class LoweredPairing:
     def _labels_to_start_again(self) -> Iterator[Callable[[_Steps, Step], Hashable]]:
         def by_sizes(side: _Steps, step: Step) -> Hashable:
             weight = side.weight(step)
-            return weight and (side.views.count(weight.id), side.views.count(step.results[0]))
+            if weight is None:
+                return None
+            return side.views.count(weight.id), side.views.count(step.results[0])
 
         if self._new.graph.stage == "wrappers":
             yield lambda side, step: step.op.name  # QNN names an op after its node.

@@ -102,7 +102,7 @@ class Ledger:
         ledger = Ledger(pairs)
         ledger.trusted = {(new, old) for old, new in self.trusted}
         for entry in self.entries:
-            change = entry.change and _turned(entry.change, pairs.new)
+            change = _turned(entry.change, pairs.new) if entry.change else None
             ledger.settle(
                 entry.subject, entry.state, entry.new_id, entry.old_id, entry.reason, change
             )

@@ -92,7 +92,9 @@ class OrderCheck:
             tuple(tensor.shape for tensor in (trail.source, *trail.views))
             for trail in (before, after)
         ]
-        reader = link and (link.old.op.kind, link.new.op.kind, old.name, _result(link, self._old))
+        reader = None
+        if link:
+            reader = link.old.op.kind, link.new.op.kind, old.name, _result(link, self._old)
         key = moves, *shapes, layout, source_layout, reader
         if key not in self._answers:
             wanted, given = self._numbered(before, after, source_layout)

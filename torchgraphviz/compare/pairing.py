@@ -217,7 +217,7 @@ def _traits(step: Step, graph: Graph) -> dict[str, Hashable]:
         "shape": tuple(size if isinstance(size, int) else None for size in sizes),
         "code": op.source.code if op.source else "",
         "scales": scales,
-        "unscaled": None if scales else result and result.encodings,
+        "unscaled": result.encodings if result and not scales else None,
     }
 
 
@@ -334,7 +334,8 @@ class Pairing:
         if old not in self._old.steps or new not in self._new.steps:
             return
         del self._old.steps[old], self._new.steps[new]
-        self.links.append(link := link_between(old, new))
+        link = link_between(old, new)
+        self.links.append(link)
         for pair in paired_results(link, self._old.graph, self._new.graph):
             self._pair(*pair)
             self._frontier.append((*pair, True))

@@ -148,7 +148,8 @@ class WiringCheck:
         before, after = pairs.old.views.trail(old), pairs.new.views.trail(new)
         name = before.source.name
         op = link.old.op if link else None
-        writes = self.writes[0].before(op, old), self.writes[1].before(link and link.new.op, new)
+        counterpart = link.new.op if link else None
+        writes = self.writes[0].before(op, old), self.writes[1].before(counterpart, new)
         if writes[0] != writes[1]:
             first, second = (f"{name} after {counted(count, 'update')}" for count in writes)
             evidence.add("inputs", first, second)

@@ -142,7 +142,7 @@ class Encoding(Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def _identity(self) -> tuple[object, ...]:
-        digest = self.summary and self.summary.digest
+        digest = self.summary.digest if self.summary else None
         form = self.scheme, self.dtype, self.qmin, self.qmax, self.axis, self.block
         return *form, digest, self.is_off
 

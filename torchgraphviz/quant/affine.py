@@ -85,8 +85,8 @@ class Affine(Struct, frozen=True):
             scale=scale.numbers,
             zero_point=zero_points,
             dtype=dtype,
-            quant_min=extent and extent[0],
-            quant_max=extent and extent[1],
+            quant_min=extent[0] if extent else None,
+            quant_max=extent[1] if extent else None,
             block_size=block if math.prod(counts) > 1 else None,
             scale_dtype=self.scale_dtype,
             range_unknown=extent is None,
@@ -157,7 +157,7 @@ def _computed(op: Op, id: str, chain: Affine, evidence: Evidence) -> Affine | No
         if factors.count(Ref(id)) != 1 or given.get("value", 1) != 1:
             return None
         product = chain.scaled(factors[1 - factors.index(Ref(id))], evidence)
-        return product and product.shifted(first_argument(op), evidence)
+        return product.shifted(first_argument(op), evidence) if product else None
     left, right = [*given.values(), None][:2]
     if op.family == "rsub":
         left, right = right, left
@@ -173,7 +173,7 @@ def _computed(op: Op, id: str, chain: Affine, evidence: Evidence) -> Affine | No
     if is_left:
         return chain.shifted(right, evidence, times)
     product = chain if times == 1 else chain.scaled(times, evidence)
-    return product and product.shifted(left, evidence)
+    return product.shifted(left, evidence) if product else None
 
 
 def whole_bounds(op: Op) -> tuple[int, int] | None:

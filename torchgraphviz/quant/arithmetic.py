@@ -66,7 +66,7 @@ def _quantize(last: Op, evidence: Evidence) -> Iterator[Fact]:
     chain = Affine(source, source.id, tuple(views), bounds=bounds).scaled(scale, evidence)
     if chain and shift and shift.arguments.get("alpha", 1) == 1:
         shifted = replace(chain, scale=None).shifted(parameters[1], evidence, times=-1)
-        chain = shifted and replace(shifted, scale=chain.scale)
+        chain = replace(shifted, scale=chain.scale) if shifted else None
     elif shift:
         return
     if not chain or not (dtype or _is_undone(results[-1], parameters, evidence)):

@@ -46,7 +46,7 @@ def restore_names(graph: Graph, spare: Sequence[Tensor]) -> Graph:
             elif name:
                 renamed[tensor.id] = replace(
                     _named(tensor, name),
-                    original=(original and original.id) or None,
+                    original=original.id if original and original.id else None,
                     float_values=original.values if original else None,
                 )
     # A name that two weights would share is wrong for at least one of them.

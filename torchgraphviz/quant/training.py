@@ -45,17 +45,17 @@ def _scaffolding_before(norm: Op, evidence: Evidence) -> _Scaffolding | None:
 
     adding = maker(first_argument(norm), "add")
     dividing = maker(first_argument(adding or norm), "div")
-    factor = dividing and factor_of(dividing)
+    factor = factor_of(dividing) if dividing else None
     if not (dividing and factor and first_argument(factor) == norm.arguments.get("weight")):
         return None
     root = maker(factor.arguments.get("other"), "sqrt")
-    variance = root and maker(first_argument(root), "add")
+    variance = maker(first_argument(root), "add") if root else None
     convolution = evidence.producer(first_argument(dividing))
     if not (variance and convolution and convolution.family in CONVOLUTIONS):
         return None
     rounding = maker(convolution.argument("weight"), "fake_quantize")
-    scaling = rounding and maker(first_argument(rounding), "mul")
-    weight = scaling and evidence.tensor(first_argument(scaling))
+    scaling = maker(first_argument(rounding), "mul") if rounding else None
+    weight = evidence.tensor(first_argument(scaling)) if scaling else None
     if not (scaling and weight and weight.is_stored and factor_of(scaling) is factor):
         return None
     if first_argument(variance) != norm.arguments.get("running_var"):

@@ -192,7 +192,8 @@ class _Assembler:
         calling = _CALLING.get(kind, _Calling("branch"))
         names = list(arguments)
         passed = names[names.index(list(bodies)[-1]) + 1 :] if kind in _CALLING else []
-        groups = [v if isinstance(v := arguments[name], tuple) else (v,) for name in passed]
+        values = (arguments[name] for name in passed)
+        groups = [value if isinstance(value, tuple) else (value,) for value in values]
         operands = [operand for group in groups for operand in group]
         changing = sum(map(len, groups[: calling.changing_groups]))
         kept = {name: value for name, value in arguments.items() if name not in passed}
@@ -235,7 +236,7 @@ class _Assembler:
             node=node_name,
             role=node.role,
             dtype=value.dtype,
-            shape=value.shape and tuple(map(self._name_size, value.shape)),
+            shape=None if value.shape is None else tuple(map(self._name_size, value.shape)),
             scope=scope.name,
             module=module,
             size=None if value.size is None else self._name_size(value.size),

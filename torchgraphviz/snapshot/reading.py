@@ -223,7 +223,7 @@ class _SnapshotReader:
     def _output(self, record: schema.Output) -> Output:
         scope = self._scopes[record.scope].name
         tensor = self._tensor_ids.optional(record.tensor)
-        operand = record.operand and self._operand(record.operand)
+        operand = self._operand(record.operand) if record.operand else None
         return _restored(Output, record, scope=scope, tensor=tensor, operand=operand)
 
 

@@ -110,7 +110,7 @@ class _Writer:
 
     def _key(self, id: str) -> str:
         node, _, index = id.partition(".")
-        return self._keys[node] + (index and f":{index}")
+        return f"{self._keys[node]}:{index}" if index else self._keys[node]
 
     def _scope(self, scope: Scope) -> schema.Scope:
         parent = None if scope.parent is None else self._scopes[scope.parent]
@@ -129,9 +129,9 @@ class _Writer:
             scope=self._scopes[tensor.scope],
             original=self._optional(tensor.original),
             encodings=tuple(map(_encoding, tensor.encodings)),
-            min=stats and json_number(stats.low),
-            max=stats and json_number(stats.high),
-            samples=stats and tuple(map(json_number, stats.samples)),
+            min=json_number(stats.low) if stats else None,
+            max=json_number(stats.high) if stats else None,
+            samples=tuple(map(json_number, stats.samples)) if stats else None,
         )
 
     def _op(self, op: Op) -> schema.Op:
@@ -150,7 +150,7 @@ class _Writer:
     def _output(self, output: Output) -> schema.Output:
         scope = self._scopes[output.scope]
         tensor = self._optional(output.tensor)
-        operand = output.operand and self._operand(output.operand)
+        operand = self._operand(output.operand) if output.operand else None
         return _record(schema.Output, output, scope=scope, tensor=tensor, operand=operand)
 
     def _operand(self, operand: Operand) -> schema.Operand:
@@ -159,7 +159,7 @@ class _Writer:
             schema.Operand,
             operand,
             tensor=self._key(operand.tensor),
-            encoding=operand.encoding and encodings.index(operand.encoding),
+            encoding=encodings.index(operand.encoding) if operand.encoding else None,
             through=tuple(map(self._key, operand.through)),
             mismatch=self._optional(operand.mismatch),
             earlier=tuple(map(encodings.index, operand.earlier)),

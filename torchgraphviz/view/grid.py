@@ -131,7 +131,7 @@ def _grid(
             readings = layers.get(f"{block}.{name}", [])
             ids = _touched(readings, block, graph)
             cell = _layer_cell(readings, graph) if readings else None
-            cells.append(cell and _with_worst(cell, ids, errors))
+            cells.append(_with_worst(cell, ids, errors) if cell else None)
         if others:
             cells.append(_other_cell(others[block], errors) if block in others else None)
         rows.append(GridRow(block, tuple(cells)))

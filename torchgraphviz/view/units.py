@@ -135,7 +135,9 @@ def units_of(graph: Graph, detail: Detail, selected: Collection[str] | None = No
     units.sort(key=lambda unit: id_order(unit.key))
     shown = {id for unit in units for id in unit.ids}
     for index, output in enumerate(graph.outputs):
-        source = output.tensor if is_raw else output.operand and source_of(output.operand, graph)
+        source = output.tensor
+        if not is_raw:
+            source = source_of(output.operand, graph) if output.operand else None
         maker = (source or "").partition(".")[0]
         if selected is None or maker in shown:
             is_state = output.role == "state" and maker in calls

@@ -86,7 +86,7 @@ def _fallback_rows(
             reason,
             macs_of(op, graph),
             ms.get(op.id),
-            op.source and str(op.source),
+            str(op.source) if op.source else None,
         ]
 
 

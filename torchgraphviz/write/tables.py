@@ -235,7 +235,7 @@ class Tables:
         """Each activation that has a real range, with the ends of that range."""
         ranges = []
         for entry in self.activations:
-            summary = entry.encoding and entry.encoding.summary
+            summary = entry.encoding.summary if entry.encoding else None
             low, high = (summary.real_min, summary.real_max) if summary else (None, None)
             if low is not None and high is not None and 0 < high - low < math.inf:
                 ranges.append((entry.tensor, low, high))

@@ -71,5 +71,5 @@ def _grid_rows(grid: BlockGrid, links: Mapping[str, CellLink]) -> Iterator[list[
 
     is_measured = grid.is_measured
     for row in grid.rows:
-        errors = [cell and error(cell) for cell in row.cells if is_measured]
-        yield [row.block, *(cell and width(cell) for cell in row.cells), *errors]
+        errors = [error(cell) if cell else None for cell in row.cells if is_measured]
+        yield [row.block, *(width(cell) if cell else None for cell in row.cells), *errors]

@@ -103,7 +103,8 @@ class Estimates:
         effect = gradient * error
         if not math.isfinite(total := energy(effect)):
             # A mask's error may be infinite, where its gradient is zero.
-            total = energy(effect := effect.masked_fill_(gradient == 0, 0))
+            effect = effect.masked_fill_(gradient == 0, 0)
+            total = energy(effect)
         self._independent[decision] += total
         by_row = effect.reshape(rows, -1).sum(1)
         self._coherent[decision, rows] = self._coherent.get((decision, rows), 0) + by_row

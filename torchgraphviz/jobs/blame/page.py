@@ -32,6 +32,6 @@ def _blamed_record(entry: BlamedTensor, rank: int | None) -> Record:
             "estimate": entry.estimate_text,
             "cause": printable(entry.cause),
             "cause_kind": entry.cause_kind,
-            "histogram": histogram and asdict(histogram) | {"caption": histogram.caption},
+            "histogram": {**asdict(histogram), "caption": histogram.caption} if histogram else None,
         }
     )

@@ -110,7 +110,9 @@ class BlameSearch:
         self._editable = editable = EditableModel(model, floats)
         if not editable.decisions and not reference:
             raise OptionError(_nothing_to_switch(editable))
-        self._reference = reference and ReferenceComparison(editable, reference, partners, metric)
+        self._reference = None
+        if reference:
+            self._reference = ReferenceComparison(editable, reference, partners, metric)
         self._plan_entries = PlanEntries(model.graph)
         seen = record_checks(model.graph, only=("value-overflow", "lost-write")).findings
         errors = [finding for finding in seen if finding.severity == "error"]

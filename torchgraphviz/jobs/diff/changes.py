@@ -200,7 +200,7 @@ class _Findings:
             shown_by_data = set(self.findings) - set(record_checks(self._side.graph).findings)
         for finding in self.findings:
             rule, severity, id = finding.rule, finding.severity, finding.id
-            partner = id and self._side.partner.get(id)
+            partner = self._side.partner.get(id) if id else ""
             link = self._split_link(id)
             if (rule, severity, partner) in other._on_tensors:
                 continue

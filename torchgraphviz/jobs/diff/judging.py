@@ -146,7 +146,9 @@ def _results(
         own, reference = side.measurement, references[index]
         metrics = (*accuracies[index : index + 1], *own.metrics)
         measurements[number] = dataclasses.replace(own, method=name or own.method, metrics=metrics)
-        doubt = reference and doubt_about(models[index], reference, side, reference_count == 2)
+        doubt = ""
+        if reference:
+            doubt = doubt_about(models[index], reference, side, reference_count == 2)
         if doubt and is_named_twice and is_near_its_reference(side):
             remarks.append(
                 f"The {('old', 'new')[number]} program is more than its reference, quantized: "

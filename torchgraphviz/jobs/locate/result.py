@@ -95,7 +95,8 @@ class Localization(Printed, Drawable):
         """An ExportedProgram does not pickle, so it goes as the bytes of its .pt2."""
         values = {attribute.name: getattr(self, attribute.name) for attribute in fields(self)}
         if self.reproducer is not None:
-            importlib.import_module("torch.export").save(self.reproducer, file := io.BytesIO())
+            file = io.BytesIO()
+            importlib.import_module("torch.export").save(self.reproducer, file)
             values["reproducer"] = file.getvalue()
         return _unpickled, (values,)
 

@@ -78,7 +78,8 @@ class Locator:
         if isinstance(program, ExportedProgram):
             whole = self._try(program, self._model, self._batches)
         else:
-            program = (part := self._cutter.only(pieces)).program
+            part = self._cutter.only(pieces)
+            program = part.program
             whole = self._try_part(part)
         if isinstance(whole, BackendFailure):
             self._update(outcome="fails", error=whole.text)

@@ -50,5 +50,6 @@ def profile(
 
     assert isinstance(model, FileModel)
     with temporary_folder() as folder:
-        model.write_times(batches_of(inputs, model), dump := os.path.join(folder, "times"))
+        dump = os.path.join(folder, "times")
+        model.write_times(batches_of(inputs, model), dump)
         return timing_in(graph, dump, model.method, HERE, names)

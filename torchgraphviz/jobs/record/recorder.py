@@ -91,7 +91,7 @@ def _call_key(node: Any) -> Hashable:
     """One call, such as that of an attention, may be many ops. Their lineage tells those apart."""
     call = node.meta.get("torch_fn")
     first_name = (node.name, *lineage_of(node))[-1]
-    return call and (*call, first_name, node.meta.get("stack_trace"))
+    return (*call, first_name, node.meta.get("stack_trace")) if call else None
 
 
 class StageCall(Struct):

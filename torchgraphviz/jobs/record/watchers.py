@@ -157,7 +157,8 @@ def to_executorch(recorder: Recorder, manager: Any, /, *_: Any, **__: Any) -> Wa
             dir=recorder.journal.scratch, ignore_cleanup_errors=True
         ) as folder:
             # Asking for `buffer` would leave a copy of the whole file in the script's memory.
-            with open(path := Path(folder, "model.pte"), "wb") as file:
+            path = Path(folder, "model.pte")
+            with open(path, "wb") as file:
                 final.write_to_file(file)
             # `write_tensor_data_to_file` would write to the script's log.
             for number, data in enumerate((final._tensor_data or {}).values()):
@@ -259,13 +260,14 @@ def _delegate_stage(
     source = call.sources.get(recorder.delegate_methods.get(program.graph, "forward"))
     sources = {"forward": source} if source else {}
     stage = Stage(recorder.next_number(), kind, name, call.line, sources, part_of=call.number)
-    write_snapshot(recorder.journal.given_path(stage), given := read(program))
+    given = read(program)
+    write_snapshot(recorder.journal.given_path(stage), given)
     return stage, given
 
 
 def partition(recorder: Recorder, partitioner: Any, /, exported_program: Any) -> Watch:
     call = recorder.thread.call
-    source = call and _source_of(recorder, call, exported_program)
+    source = _source_of(recorder, call, exported_program) if call else None
     if not call or not source or call.partitioning:
         yield
         return

@@ -182,10 +182,11 @@ def _move_rows(lowering: Lowering) -> _Rows:
 
 def _fallback_rows(lowering: Lowering) -> _Rows:
     for stage, op, to, reason in lowering.fallbacks:
-        yield [stage.name, op.id, op.title, op.module, to, reason, op.source and str(op.source)]
+        source = str(op.source) if op.source else None
+        yield [stage.name, op.id, op.title, op.module, to, reason, source]
 
 
 def _finding_rows(lowering: Lowering) -> _Rows:
     for stage, f, gone_at in lowering.findings:
-        cells = {**vars(f), "stage": stage.name, "gone_at": gone_at and gone_at.name}
+        cells = {**vars(f), "stage": stage.name, "gone_at": gone_at.name if gone_at else None}
         yield in_order(_FINDINGS[1:], cells)

@@ -274,7 +274,8 @@ class MethodRun:
         try:
             if self._trace_bytes(None) > _LARGEST_TRACE and not is_largest:
                 raise TorchGraphvizError("its values would take over 4 GB")
-            self._model.run(copy.deepcopy(inputs := signature.checked(inputs)))
+            inputs = signature.checked(inputs)
+            self._model.run(copy.deepcopy(inputs))
         except TorchGraphvizError as error:
             cause = str(error).partition(". ")[0]
             self.notes.append(f"It was not run at {size}: {cause}. Give a batch of such a size.")

@@ -155,7 +155,7 @@ class Table:
 
     def _place(self, slot: int) -> int:
         offset: int = self._offsets[slot] if slot < len(self._offsets) else 0
-        return offset and self._position + offset
+        return self._position + offset if offset else 0
 
     def _extent(self, position: int) -> tuple[int, int]:
         """Where the items of a vector or string start, and how many there are."""

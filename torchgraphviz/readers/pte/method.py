@@ -320,7 +320,8 @@ class Delegates:
         nodes += opened.nodes
         for index, inner in zip(outputs, opened.outputs, strict=True):
             outer = raw_value(index)
-            nodes += (bridge := self._bridge(inner, outer, opened.converts))
+            bridge = self._bridge(inner, outer, opened.converts)
+            nodes += bridge
             results.append(RawOutput(Ref(outer.key if bridge else inner.key)))
         return RawGraph(nodes, results)
 

@@ -126,7 +126,8 @@ class PlanValues:
         return len(self._values)
 
     def tensor(self, index: int) -> PlanTensor | None:
-        return found if isinstance(found := self[index], PlanTensor) else None
+        found = self[index]
+        return found if isinstance(found, PlanTensor) else None
 
     def members(self, index: int) -> tuple[int, ...]:
         """The indices in a list, or else the index itself."""

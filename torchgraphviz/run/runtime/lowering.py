@@ -67,7 +67,7 @@ def lower_here(program: Any, lower: Lower, path: Path) -> BackendFailure | None:
         # Some backends rewrite the program that they are given.
         outcome = _outcome(copy.deepcopy(program), lower, path)
     failure = _unless_raised(outcome)
-    return failure and failure._replace(printed=printed)
+    return failure._replace(printed=printed) if failure else None
 
 
 def _unless_raised(outcome: _Outcome) -> BackendFailure | None:

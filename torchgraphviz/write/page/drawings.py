@@ -177,7 +177,7 @@ def drawing_records(graph: Graph, timeout: float) -> Record:
                 "title": printable(group.title),
                 "place": place,
                 "crumb": printable(_crumb(level, levels, numbers)),
-                "parent": level.parent and numbers[level.parent],
+                "parent": numbers[level.parent] if level.parent else None,
                 "layout": layout_numbers[shape],
                 "cards": [_card_record(card, level, numbers) for card in level.picture.cards],
                 "labels": _edge_labels(level.picture),

@@ -62,7 +62,7 @@ def _grid_record(grid: BlockGrid) -> Record:
     rows = [
         {
             "block": printable(row.block),
-            "cells": [cell and _cell_record(cell) for cell in row.cells],
+            "cells": [_cell_record(cell) if cell else None for cell in row.cells],
         }
         for row in grid.rows
     ]

@@ -59,7 +59,8 @@ def _start() -> None:
 
     def install(_: object) -> None:
         # We may be running from a checkout, which the script's path does not include.
-        sys.path.append(root := os.path.normpath(os.path.join(here, "..", "..", "..")))
+        package_parent, _, _ = here.rpartition(f"{os.sep}torchgraphviz{os.sep}")
+        sys.path.append(package_parent)
         try:
             from torchgraphviz.jobs.record.hooks import install_hooks
 
