@@ -68,7 +68,8 @@ def _start() -> None:
         except Exception as error:
             print(f"warning: torchgraphviz cannot record: {error!r}", file=sys.stderr)
         finally:
-            del sys.path[-1 - sys.path[::-1].index(root)]
+            # The script's own path may have it too, so only the last one goes.
+            del sys.path[max(at for at, entry in enumerate(sys.path) if entry == package_parent)]
 
     sys.meta_path.insert(0, watcher)
     watcher.when_imported("torch", install)
