@@ -19,7 +19,6 @@ from torch import nn
 from torch.export import Dim, export
 
 import torchgraphviz as tgv
-from torchgraphviz.jobs.measure.overlay import error_marks
 
 
 def by_name(measurement):
@@ -438,7 +437,7 @@ def test_the_picture_workbook_and_markdown_show_the_error():
     assert worst.id in markdown
     assert f"Output: SQNR {measurement.outputs[0].total_sqnr_db:.1f} dB" in markdown
     assert "image" in [each.name for each in report.findings if each.rule == "clipping"]
-    heats = [mark.heat for mark in error_marks(measurement)]
+    heats = [mark.heat for mark in measurement.overlay().marks(report.graph, [])]
     assert heats == sorted(heats, reverse=True) and 1 >= heats[0] > 0.8 and heats[-1] == 0
 
 

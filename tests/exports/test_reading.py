@@ -36,7 +36,7 @@ def drawn(function, *inputs, view="auto", **parts):
         (nn.Linear(2, 2), r"torch\.export\.export\(model"),
         (None, "Pass an ExportedProgram"),
         ([], "an empty list"),
-        ({"weight": torch.ones(1)}, "Pass an ExportedProgram"),
+        ({"weight": torch.ones(1)}, "Each entry must be the ExportedProgram"),
         (torch.ones(1), "Pass an ExportedProgram"),
     ],
 )
