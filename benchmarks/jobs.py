@@ -13,6 +13,7 @@ sys.path[:0] = [str(Path(__file__).parent.parent / name) for name in ("examples"
 import models  # noqa: E402
 import psutil  # noqa: E402
 import torch  # noqa: E402
+import torch.ao.quantization.fx._decomposed  # noqa: E402
 from clock import memory_of  # noqa: E402
 
 import torchgraphviz as tgv  # noqa: E402

@@ -33,6 +33,7 @@ CASES = {
 def lower(name):
     """Static int8 and XNNPACK. It prints the CPU seconds that it took to import and to load."""
     sys.path.insert(1, str(Path(__file__).parent.parent / "examples"))
+    import executorch.backends.xnnpack.partition.xnnpack_partitioner
     import executorch.backends.xnnpack.quantizer.xnnpack_quantizer  # noqa: F401
     import models
 

@@ -186,6 +186,9 @@ def test_cortex_m_leaves_a_multiplication_in_float():
 
 def test_the_tables_name_arguments_as_the_real_ops_do(monkeypatch):
     monkeypatch.setattr(typing, "override", typing_extensions.override, raising=False)
+    import executorch.backends.arm.tosa.dialect
+    import executorch.backends.cadence.aot.ops_registrations
+    import executorch.backends.cortex_m.passes.cortex_m_pass_manager
     import executorch.backends.vulkan.custom_ops_lib  # noqa: F401
 
     compared = 0

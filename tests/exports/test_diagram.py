@@ -12,6 +12,7 @@ import models
 import pytest
 import recipes as r
 import torch
+import torch.ao.quantization.fx._decomposed
 from evidence import sheets, svg_size, svg_text
 from recipes import Fn
 from torch import nn

@@ -9,6 +9,7 @@ import models
 import pytest
 import recipes as r
 import torch
+import torch.ao.quantization.fx._decomposed
 from drawings import assert_every_form_is_sound, drawn
 from evidence import sheets, svg_text
 from executorch.exir import to_edge

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import recipes as r
 import torch
+import torch.ao.quantization.fx._decomposed
 from evidence import row_named, sheets, svg_text, tensor_rows, workbook_parameters
 from hypothesis import given, settings
 from hypothesis import strategies as st

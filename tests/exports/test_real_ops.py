@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed
 from interpreted import sqnr
 from recipes import Fn
 from torch import nn

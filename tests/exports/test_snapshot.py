@@ -9,6 +9,7 @@ import pytest
 import recipes
 import saved
 import torch
+import torch.ao.quantization.fx._decomposed
 from torch import nn
 from torch.export import export
 

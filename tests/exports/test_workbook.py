@@ -12,6 +12,7 @@ import pytest
 import recipes as r
 import saved
 import torch
+import torch.ao.quantization.fx._decomposed
 from evidence import parameters, row_named, sheets, svg_text, workbook_parameters
 from recipes import Fn
 from torch import nn

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import recipes
 import torch
+import torch.ao.quantization.fx._decomposed
 from recipes import Fn
 from torch import nn
 from torch.export import export

@@ -13,6 +13,7 @@ from pathlib import Path
 os.environ.setdefault("QNN_SDK_ROOT", "")
 
 # The first loads the runtime, which the second needs to register the out variants.
+import executorch.extension.pybindings.portable_lib
 import executorch.kernels.quantized  # noqa: F401
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner

@@ -55,7 +55,9 @@ def compiled_scales():
 
     def watched(*arguments):
         encoding, config = make(*arguments)
-        steps = config[constants.QCOM_BLOCK_SCALE_OFFSET]["scale"]
+        pairs = config[constants.QCOM_BLOCK_SCALE_OFFSET]
+        # ExecuTorch 1.0 has a list of objects, where later versions have a structured array.
+        steps = np.array([p.scale for p in pairs]) if isinstance(pairs, list) else pairs["scale"]
         counts = np.asarray(config[constants.QCOM_BLOCK_SCALES]).reshape(len(steps), -1)
         found.append(counts * steps[:, None])
         return encoding, config

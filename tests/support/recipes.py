@@ -400,6 +400,7 @@ def xnnpack_8da4w_manager():
 @recipe
 def executorch_manager():
     # The first loads the runtime, which the second needs to register the .out overloads.
+    import executorch.extension.pybindings.portable_lib
     import executorch.kernels.quantized  # noqa: F401
 
     return edge_manager().to_executorch()

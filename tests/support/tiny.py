@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import torch
+import torch.ao.quantization.fx._decomposed
 from torch import nn
 from torch.export import export
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e

@@ -9,6 +9,7 @@ import numpy as np
 import openpyxl
 import recipes
 import torch
+import torch.ao.quantization.fx._decomposed  # registers the Q and DQ ops
 from torch import nn
 from torch.export import export
 
