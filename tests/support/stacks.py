@@ -40,7 +40,7 @@ OBSTACLES = {
             r"from_the_reference\[int8 dynamic|the_pass_sees_real|a_failure_in_the_pass|"
             r"own_reasons\[refusing|nan_scale_is_the_cause|portable_addmms|"
             r"qualcomms_quantizer\[llama|broke_fails\[a norm folded|"
-            r"builder_compiles\[transposed"
+            r"builder_compiles\[(transposed_)?convolution"
         ),
         "the class, option or file that the test needs came later": (
             "a_reduced_range|static_activation_of_torchao|an_mx_weight|static_cache_of_executorchs|"
@@ -70,11 +70,11 @@ OBSTACLES = {
             r"multi_method|pt2e_x86|qnn_(16a4w|block|multi|requantize)|scan|"
             r"xnnpack_manager|float_ep)|never_ran_is_called|replaced_keeps_its_path\[True|"
             r"values\[(pt2e_x86|ao_int8_dynamic_vnni|qnn_8a8w_ep|qnn_multi)|"
-            r"alarm\[qnn_multi_output_annotated|whatever_is_dumped|"
+            "whatever_is_dumped|"
             "test_samsung|leaving_a_delegate|lists_its_fallbacks|what_holds_a_program|"
             r"in_a_loop_body_can|float16_floor_of_torchao|own_reasons\[xnnpack|"
             r"followed_to_the_end\[qnn|stage_that_brought_it|"
-            r"called_lost.*\[into_a_part_that_is_read_alone-qnn"
+            r"called_lost.*\[into_a_part_that_is_read_alone-qnn|builder_compiles\[linear"
         ),
         "torch 2.9 saves no name for an op with several results": (
             r"test_invariants\[\(0,|several_models_are_methods|layout_of_torch_2_8"
@@ -84,6 +84,7 @@ OBSTACLES = {
         "torchao 0.14 freezes a state that is written in part, so no write is left to call lost": (
             r"called_lost.*\[into_state"
         ),
+        "importing torch 2.9 makes a temporary folder of its own": "a_signal_ends_the_runtime",
         "transformers' exporters need torch 2.11": "what_transformers_exports|stage_of_generation",
         **_WEIGHT_ONLY,
     },
