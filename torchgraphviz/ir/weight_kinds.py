@@ -1,4 +1,4 @@
-"""Which tensors count as weights. Each question is narrower than the one before.
+"""Which tensors count as weights. That depends on what is being asked.
 
 Tensor.is_weight    it is stored, or is quantized after being computed from what is stored
 is_used_weight      it is stored and read, and so counts towards the model's size
@@ -6,7 +6,7 @@ is_layer_weight     it is a matrix or a kernel, and not a bias or a norm's gains
 weight_of           it is the one that makes this op a layer
 """
 
-from torchgraphviz.ir import is_float
+from torchgraphviz.ir.dtypes import is_float
 from torchgraphviz.ir.families import KEEPS_VALUES, LAYERS
 from torchgraphviz.ir.flow import upstream
 from torchgraphviz.ir.graph import Graph

@@ -26,8 +26,9 @@ def measure(
     """Run `inputs` through the program, and give the error of its outputs and of every tensor.
 
     Args:
-        program: An ExportedProgram, a GraphModule, a program manager or the path of a `.pt2`
-            or a `.pte`, of which only the outputs are measured. Loading a file trusts it.
+        program: An ExportedProgram, a dict of them by method name, a GraphModule, a program
+            manager, or the path of a `.pt2` or a `.pte`. Of a `.pte`, only the outputs are
+            measured. Loading a file trusts it.
         inputs: A tuple of arguments, a dict of them, or an iterable of either.
         reference: The float program or `nn.Module`. It adds accumulated errors.
         metric: `sqnr` (the default), `kl`, `top1`, or a function
