@@ -1,9 +1,13 @@
-"""Halves the time that a small model takes to lower. What is lowered stays the same."""
+"""Spares the libraries work that they would repeat. What they make stays the same."""
 
+import copy
 import gc
+import types
 from functools import cache
 
+import torch
 from torch._export import utils
+from torchao.quantization.pt2e import qat_utils
 
 
 def hasten():
@@ -11,3 +15,30 @@ def hasten():
     # This only looks up each op by name, 150 times in one lowering. An op that is registered later
     # gets looked up by the model that uses it.
     utils._materialize_cpp_cia_ops = cache(utils._materialize_cpp_cia_ops)
+    qat_utils._get_aten_graph_module_for_pattern = remembering(
+        qat_utils._get_aten_graph_module_for_pattern
+    )
+
+
+def remembering(export_pattern):
+    """Preparing and converting for training exports the same hundred patterns for every model."""
+    exported = {}
+
+    def exported_once(*args, **kwargs):
+        key = identity((args, sorted(kwargs.items())))
+        if key not in exported:
+            exported[key] = export_pattern(*args, **kwargs)
+        return copy.deepcopy(exported[key])
+
+    return exported_once
+
+
+def identity(value):
+    """A pattern is a module around a closure, and only the shapes of its examples matter."""
+    if isinstance(value, torch.nn.Module):
+        return identity(value.fn)
+    if isinstance(value, types.FunctionType):
+        return value.__code__, identity([cell.cell_contents for cell in value.__closure__ or ()])
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype
+    return tuple(map(identity, value)) if isinstance(value, tuple | list) else value
