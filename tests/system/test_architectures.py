@@ -4,15 +4,19 @@ Lowering is slow, so only a few are lowered here. benchmarks/pictures.py lowers 
 """
 
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import architectures
 import models
 import mutants
 import pytest
+import torch
+import transformers
 from drawings import assert_every_form_is_sound, assert_fits
 
 import torchgraphviz as tgv
+from torchgraphviz.view.levels import levels_of
 
 # The blocks of each stack, as the configs state them.
 LOWERED = {
@@ -56,6 +60,32 @@ def test_whisper_with_two_methods():
     assert {"encode", "decode"} <= set(picture.text)
     assert stacks(picture) == [3, 3]
     assert_every_form_is_sound(graph)
+
+
+def page_levels(model):
+    program = torch.export.export(model.eval(), (torch.rand(1, 3, 64, 64),), {"return_dict": False})
+    return levels_of(tgv.read(program))
+
+
+@pytest.mark.parametrize("name", ["SwiftFormer", "PvtV2", "Segformer", "FocalNet"])
+def test_the_page_takes_no_layer_between_stages_for_a_block(name):
+    """A card for all such layers would both feed and read the stages, which makes a circle."""
+    depths = [3, 4, 3, 5]
+    config = getattr(transformers, f"{name}Config")(depths=depths)
+    levels = page_levels(getattr(transformers, f"{name}Model")(config))
+    for level in levels:
+        order = TopologicalSorter()
+        for edge in level.picture.edges:
+            order.add(edge.target, edge.source)
+        order.prepare()  # It raises an error for a circle.
+    assert [len(level.group.children) for level in levels if level.group.kind == "repeat"] == depths
+
+
+def test_the_page_counts_a_block_that_follows_a_long_stretch_of_other_layers():
+    model = transformers.MobileViTModel(transformers.MobileViTConfig())
+    expected = [len(stage.transformer.layer) for stage in model.encoder.layer[-2:]]
+    titles = [level.group.title for level in page_levels(model) if level.group.kind == "repeat"]
+    assert titles[-2:] == [f"MobileViTTransformerLayer × {count}" for count in expected]
 
 
 SHALLOW = {"bloom": {"n_layer": 2}, "swin": {"depths": [2, 1], "num_heads": [1, 2]}}

@@ -1,6 +1,7 @@
 """A picture of the inside of every module, repeat, delegate and branch, for a reader to walk."""
 
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
@@ -25,6 +26,8 @@ _WIDEST_GROUP, _LONGEST_REPEAT = 48, 160
 _MOST_EDGES_FROM_OUTSIDE = 6
 _FEWEST_IN_PREAMBLE = 5
 _FEWEST_UNITS_WITH_PREAMBLE = 100
+_BlockKey = tuple[int, int]
+"""The number of a stack, and that of a block in it."""
 
 
 class Level(Struct, frozen=True):
@@ -46,8 +49,9 @@ def levels_of(graph: Graph) -> list[Level]:
         # Many delegates would cut the modules to pieces, so they get levels on the side.
         tops += [group for group in groups_in(build_tree(graph, units)) if group.kind == "delegate"]
     stacks = _stacks_of(graph)
+    sizes = _block_sizes(units, stacks)
     for top in tops:
-        _fold_repeats(top, stacks)
+        _fold_repeats(top, stacks, sizes)
         _bundle_preambles(top, graph)
         _bundle_long_groups(top)
     return [
@@ -69,8 +73,8 @@ def _levels_from(
             yield from _levels_from(child, group, composer, graph)
 
 
-def _stacks_of(graph: Graph) -> dict[str, tuple[int, int]]:
-    """The numbers of each op's stack and block, as in the default picture, by its id."""
+def _stacks_of(graph: Graph) -> dict[str, _BlockKey]:
+    """Each op's block, as in the default picture, by its id."""
     blocks = {}
     for stack_number, stack in enumerate(Structure(graph).stacks):
         for block_number, block in enumerate(stack):
@@ -86,26 +90,60 @@ def _stacks_of(graph: Graph) -> dict[str, tuple[int, int]]:
     return blocks
 
 
-def _fold_repeats(group: Group, stacks: Mapping[str, tuple[int, int]]) -> None:
+def _block_sizes(units: Sequence[Unit], stacks: Mapping[str, _BlockKey]) -> dict[_BlockKey, float]:
+    """How many ops each block has, but no more than is usual in its stack.
+
+    The first block of a stage also holds all that lies between it and the stage before.
+    """
+    counts = Counter(stacks[op.id] for unit in units for op in unit.ops if op.id in stacks)
+    by_stack = defaultdict(list)
+    for (stack, _), count in counts.items():
+        by_stack[stack].append(count)
+    usual = {stack: statistics.median(sizes) for stack, sizes in by_stack.items()}
+    return {(stack, block): min(count, usual[stack]) for (stack, block), count in counts.items()}
+
+
+def _fold_repeats(
+    group: Group, stacks: Mapping[str, _BlockKey], sizes: Mapping[_BlockKey, float]
+) -> None:
     """The blocks of a stack become one card, whose level has a card for each."""
-    found: dict[int, dict[int, list[Item]]] = defaultdict(lambda: defaultdict(list))
+    parts: dict[_BlockKey, list[Item]] = defaultdict(list)
     for item in group.children:
         ops = [op for unit in units_in(item) for op in unit.ops]
         # A view at a block's start belongs to the block before, and so is not asked.
         ops = [op for op in ops if op.role != "layout"] or ops
         blocks = {stacks[op.id] for op in ops if op.id in stacks}
         if len(blocks) == 1:
-            ((stack, block),) = blocks
-            found[stack][block].append(item)
+            parts[blocks.pop()].append(item)
         elif isinstance(item, Group):
-            _fold_repeats(item, stacks)
+            _fold_repeats(item, stacks, sizes)
+    found: dict[int, dict[int, list[Item]]] = defaultdict(dict)
+    for (stack, block), items in parts.items():
+        # A stage's downsampling belongs to the next stage's first block, but is no block itself.
+        count = sum(len(unit.ops) for item in items for unit in units_in(item))
+        if count > sizes[stack, block] / 2:
+            found[stack][block] = items
     for blocks_of_stack in found.values():
-        if len(blocks_of_stack) >= _FEWEST_IN_A_REPEAT:
-            folded = {item for items in blocks_of_stack.values() for item in items}
-            first = next(item for item in group.children if item in folded)
-            repeat = _repeat(blocks_of_stack)
-            kept = (item for item in group.children if item is first or item not in folded)
-            group.children = [repeat if item is first else item for item in kept]
+        for row in _unbroken_rows(blocks_of_stack):
+            if len(row) >= _FEWEST_IN_A_REPEAT:
+                folded = {item for items in row.values() for item in items}
+                first = next(item for item in group.children if item in folded)
+                repeat = _repeat(row)
+                kept = (item for item in group.children if item is first or item not in folded)
+                group.children = [repeat if item is first else item for item in kept]
+
+
+def _unbroken_rows(blocks: Mapping[int, list[Item]]) -> list[dict[int, list[Item]]]:
+    """Splits the blocks where a number is missing.
+
+    A card for the blocks on both sides of the gap would feed what lies in it, and also read it.
+    """
+    rows: list[dict[int, list[Item]]] = []
+    for number in sorted(blocks):
+        if number - 1 not in blocks:
+            rows.append({})
+        rows[-1][number] = blocks[number]
+    return rows
 
 
 def _repeat(blocks: Mapping[int, list[Item]]) -> Group:
