@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recipes import Fn
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import torchgraphviz as tgv
 from torchgraphviz import draw_graph, read
@@ -302,8 +303,35 @@ def test_clipping_needs_data_outside_the_range():
     assert not of_rule("clipping", measured(quantized, x))
     share = ((3 * x < x.min()) | (3 * x > x.max())).float().mean()
     found = next(x for x in of_rule("clipping", measured(quantized, 3 * x)) if x.name == "x")
-    assert found.severity == "warning"
+    assert found.severity == "warning" and "earlier tensors" not in found.message
     assert float(found.message.split()[1].rstrip("%")) == pytest.approx(100 * share, abs=2)
+
+
+def nearly_cancelling():
+    """The sum is a 200th of x, which is less than the rounding error of its two terms."""
+    turn, back = f.dense(bias=0), f.dense(bias=0)
+    turn.weight.data = torch.linalg.qr(turn.weight.data).Q.contiguous()
+    back.weight.data = -0.995 * turn.weight.data.T.contiguous()
+    return Fn(lambda m, x: m.back(m.turn(x)) + x, turn=turn, back=back)
+
+
+def test_clipping_by_an_earlier_error_is_not_put_down_to_the_observer():
+    x = 100 * f.data(256, 8)
+    # A MinMaxObserver has seen this very batch, and so has cut nothing.
+    quantized = f.exported(f.xnnpack(nearly_cancelling(), x), x)
+    (found,) = of_rule("clipping", measured(quantized, x))
+    assert found.name == "add" and "error of earlier tensors" in found.message
+
+
+def test_an_observer_is_named_only_for_the_range_that_it_is_seen_to_cut():
+    x = 100 * f.data(256, 8)
+    batches = [(x,), (2 * x,)]
+    prepared = recipes.prepare(tiny.qnn_quantizer(), lambda: (nearly_cancelling(), batches[0]))
+    prepared(*batches[1])
+    findings = check(f.exported(convert_pt2e(prepared), x), inputs=batches)
+    messages = {finding.name: finding.message for finding in of_rule("clipping", findings)}
+    assert "moving average observer cut the range" in messages["x"]
+    assert "error of earlier tensors" in messages["add"]
 
 
 def test_data_shows_what_a_shared_observer_hides():

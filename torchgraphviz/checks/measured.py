@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from torchgraphviz.checks.context import Answer, Context, Fault
 from torchgraphviz.ir import Graph, Severity, id_order
 from torchgraphviz.ir.finding import place_text
-from torchgraphviz.ir.measured import Figures, clipping_advice, decibels_text, share_text
+from torchgraphviz.ir.measured import (
+    Figures,
+    TensorError,
+    clipping_advice,
+    decibels_text,
+    share_text,
+)
 from torchgraphviz.ir.text import number_text, range_text
 
 RUINED_DB, POOR_DB = 3.0, 6.0
@@ -79,8 +85,6 @@ def clipping(context: Context) -> Iterator[Answer]:
     """A count would miss one huge value, and blame many that lie just outside."""
     if (measurement := context.measurement) is None:
         return
-    # One observer's fingerprint shows that these are the calibration batches, for every tensor.
-    cut_by = next((error.range_cut_by for error in measurement.tensors if error.range_cut_by), None)
     for seen in measurement.tensors:
         left, local = seen.clipping_sqnr_db, seen.local_sqnr_db
         if left is None or local is None or seen.id not in context.graph.tensor:
@@ -96,10 +100,20 @@ def clipping(context: Context) -> Iterator[Answer]:
                 "info", f"{text}, on random data", "Measure real inputs to see if it matters."
             )
         else:
-            ends = context.observed_range(seen.id)
-            reach = f"The data spans {range_text(*ends)}. " if ends else ""
-            fault = Fault("warning", text, reach + clipping_advice(seen.range_cut_by or cut_by))
+            fault = Fault("warning", text, _advice_on_clipped_data(seen, context))
         yield Answer(seen.id, fault)
+
+
+def _advice_on_clipped_data(seen: TensorError, context: Context) -> str:
+    ends = context.observed_range(seen.id)
+    reach = f"The data spans {range_text(*ends)}. " if ends else ""
+    if seen.range_cut_by or context.graph.tensor[seen.id].role == "input":
+        return reach + clipping_advice(seen.range_cut_by)
+    # Calibration ran in float, but these values come from the quantized layers before it.
+    return (
+        f"{reach}The error of earlier tensors may have pushed it that far, which `blame` can tell. "
+        "If not, calibrate on these inputs with a MinMaxObserver, as others cut the range."
+    )
 
 
 def float16_overflow(context: Context) -> Iterator[Answer]:
