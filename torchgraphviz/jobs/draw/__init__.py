@@ -186,9 +186,10 @@ def _overlay_of(result: object, metric: Metric | None, graph: Graph) -> Overlay:
         raise OptionError(
             f"measurement= takes the result of measure, blame, locate or profile, not a {given}."
         )
-    result.overlay().require_result_of(graph)
+    overlay = result.overlay()
+    overlay.require_result_of(graph)
     if metric is None:
-        return result.overlay()
+        return overlay
     from torchgraphviz.jobs.measure.result import Measurement
 
     if not isinstance(result, Measurement):

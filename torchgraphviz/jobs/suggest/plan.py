@@ -32,7 +32,7 @@ _LEVEL_TEXTS = {
 _CURE = "Correct it, or write it again with `suggest`."
 
 
-class Figures(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class ScoreAndSize(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     score: float | Literal["inf", "-inf", "nan"]
     packed_bytes: int | None
 
@@ -46,8 +46,8 @@ class Proof(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     metric: str
     output: str
     count: int
-    before: Figures
-    after: Figures
+    before: ScoreAndSize
+    after: ScoreAndSize
     batches: int
     unseen: bool
     """Whether those batches were kept from both calibration and the search."""
@@ -55,7 +55,7 @@ class Proof(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     checksum: str
     """It is that of the changes that were measured, so that an edited plan claims nothing."""
 
-    def metric_of(self, figures: Figures) -> OutputMetric:
+    def metric_of(self, figures: ScoreAndSize) -> OutputMetric:
         return OutputMetric(self.metric, self.output, float(figures.score), self.count)
 
 

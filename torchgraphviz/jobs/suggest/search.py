@@ -24,7 +24,7 @@ from torchgraphviz.jobs.blame.result import Blame
 from torchgraphviz.jobs.blame.trials import loss_of
 from torchgraphviz.jobs.suggest.changes import PlanChange
 from torchgraphviz.jobs.suggest.goal import Goal
-from torchgraphviz.jobs.suggest.plan import Figures, Level, Plan, Proof, checksum
+from torchgraphviz.jobs.suggest.plan import Level, Plan, Proof, ScoreAndSize, checksum
 from torchgraphviz.jobs.suggest.proving import partition_of, prove_on_runtime
 from torchgraphviz.run.engine.isolation import export_quietly, frozen_copy, progress_bar
 from torchgraphviz.run.engine.model import Model, open_model
@@ -373,8 +373,8 @@ def _without(changes: PlanChanges, change: PlanChange) -> PlanChanges:
     return tuple(other for other in changes if other != change)
 
 
-def _figures(trial: PlanTrial) -> Figures:
-    return Figures(json_number(trial.reported.value), trial.size)  # type: ignore[arg-type]
+def _figures(trial: PlanTrial) -> ScoreAndSize:
+    return ScoreAndSize(json_number(trial.reported.value), trial.size)  # type: ignore[arg-type]
 
 
 def _costs(change: PlanChange, trial: PlanTrial, without: PlanTrial) -> Iterator[str]:
