@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 from drawings import assert_every_form_is_sound, assert_fits
+from torch import nn
 
 import torchgraphviz as tgv
 from torchgraphviz.view.levels import levels_of
@@ -67,18 +68,36 @@ def page_levels(model):
     return levels_of(tgv.read(program))
 
 
+def assert_no_circle(levels):
+    for level in levels:
+        order = TopologicalSorter()
+        for edge in level.picture.edges:
+            order.add(edge.target, edge.source)
+        order.prepare()  # It raises an error for a circle.
+
+
+def repeat_lengths(levels):
+    return [len(level.group.children) for level in levels if level.group.kind == "repeat"]
+
+
 @pytest.mark.parametrize("name", ["SwiftFormer", "PvtV2", "Segformer", "FocalNet"])
 def test_the_page_takes_no_layer_between_stages_for_a_block(name):
     """A card for all such layers would both feed and read the stages, which makes a circle."""
     depths = [3, 4, 3, 5]
     config = getattr(transformers, f"{name}Config")(depths=depths)
     levels = page_levels(getattr(transformers, f"{name}Model")(config))
-    for level in levels:
-        order = TopologicalSorter()
-        for edge in level.picture.edges:
-            order.add(edge.target, edge.source)
-        order.prepare()  # It raises an error for a circle.
-    assert [len(level.group.children) for level in levels if level.group.kind == "repeat"] == depths
+    assert_no_circle(levels)
+    assert repeat_lengths(levels) == depths
+
+
+def test_the_page_keeps_apart_the_blocks_before_and_after_a_module_of_like_blocks():
+    def blocks(count):
+        return [nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.ReLU()) for _ in range(count)]
+
+    model = nn.Sequential(*blocks(3), nn.Sequential(*blocks(2)), *blocks(4))
+    levels = levels_of(tgv.read(torch.export.export(model, (torch.rand(1, 4, 8, 8),))))
+    assert_no_circle(levels)
+    assert repeat_lengths(levels) == [3, 4]
 
 
 def test_the_page_counts_a_block_that_follows_a_long_stretch_of_other_layers():
