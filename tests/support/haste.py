@@ -3,10 +3,13 @@
 import copy
 import gc
 import types
+import typing
 from functools import cache
 
 import torch
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from torch._export import utils
+from torch.fx.traceback import NodeSource
 from torchao.quantization.pt2e import qat_utils
 
 
@@ -15,13 +18,18 @@ def hasten():
     # This only looks up each op by name, 150 times in one lowering. An op that is registered later
     # gets looked up by the model that uses it.
     utils._materialize_cpp_cia_ops = cache(utils._materialize_cpp_cia_ops)
-    qat_utils._get_aten_graph_module_for_pattern = remembering(
-        qat_utils._get_aten_graph_module_for_pattern
-    )
+    for module in (qat_utils, xnnpack_quantizer_utils):
+        module._get_aten_graph_module_for_pattern = remembering(
+            module._get_aten_graph_module_for_pattern
+        )
+    # Every pass copies each node's whole history, which nothing changes afterwards.
+    NodeSource.__deepcopy__ = lambda source, memo: source
+    # Overriding a kernel evaluates two annotations, and only typing's Callable caches them.
+    torch._ops.Callable = typing.Callable
 
 
 def remembering(export_pattern):
-    """Preparing and converting for training exports the same hundred patterns for every model."""
+    """Annotating for XNNPACK, and preparing for training, export the same patterns every time."""
     exported = {}
 
     def exported_once(*args, **kwargs):
